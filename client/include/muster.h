@@ -1,0 +1,192 @@
+/* Muster: a barrier that stamps every arrival, never hangs in silence, and says who is late.
+ *
+ * Calls give a muster_code. After an error, muster_last_error() has one line about it. The library
+ * never prints, exits or installs a signal handler. In a forked child all handles are invalid.
+ *
+ * One thread at a time may arrive or wait on a handle; a second gets MUSTER_E_INVALID. Calls marked
+ * "Any thread" may run beside it. No call may overlap muster_close() or muster_reset(). */
+#ifndef MUSTER_H
+#define MUSTER_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include <muster/code.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#pragma GCC visibility push(default)
+
+/* One rank's seat at a barrier. */
+typedef struct muster_barrier muster_barrier;
+
+/* A hybrid logical clock reading: Unix nanoseconds, whose low five bits count events within one
+ * tick of 32 ns. Stamps compare as plain integers. 0 is no stamp. */
+typedef uint64_t muster_stamp;
+
+/* Opening and closing */
+
+typedef struct muster_options {
+    uint32_t size; /* Set by MUSTER_OPTIONS_INIT. */
+    int32_t rank;  /* -1: from the launcher. */
+    int32_t ranks; /* 0: from the launcher. At most 256. */
+    muster_mode mode;
+    const char *name;    /* NULL: "default". Text is copied. */
+    const char *job;     /* NULL: from the launcher, or "default" without one. */
+    const char *socket;  /* NULL: $MUSTER_SOCKET, else the system's daemon, else the user's. */
+    uint64_t timeout_ms; /* For each wait. 0: the daemon's default, which is 10 minutes. */
+    uint64_t first_generation; /* 0: 1. All ranks must agree. */
+    uint32_t channels;  /* Independent barriers under this name. 0: 1. All ranks must agree. */
+    uint32_t this_host; /* Not 0: in a job that spans hosts, meet only this host's ranks. */
+    uint32_t fatal;     /* Not 0: a failed wait on the GPU traps, so nothing behind it runs. */
+    uint32_t reserved;
+} muster_options;
+
+#define MUSTER_OPTIONS_INIT                                                                        \
+    {                                                                                              \
+        sizeof(muster_options), -1, 0, MUSTER_MODE_AUTO, NULL, NULL, NULL, 0, 0, 0, 0, 0, 0        \
+    }
+
+/* Takes a seat without waiting for the other ranks. options may be NULL. The caller frees *barrier
+ * with muster_close(); after an error it is NULL. Fails with INVALID, TAKEN, MISMATCH, NO_DAEMON,
+ * DENIED, LIMIT or UNSUPPORTED. Any thread. */
+muster_code muster_open(const muster_options *options, muster_barrier **barrier);
+
+/* Leaves, and frees the handle with its channels. Ranks that then wait for this one get
+ * MUSTER_E_LEFT. Needs no daemon. A GPU handle first waits for its queued stream waits. NULL is
+ * fine. */
+void muster_close(muster_barrier *barrier);
+
+/* Replaces *barrier, broken or not, with a seat in a new incarnation that has the same options.
+ * Pass -1 and 0 to keep rank and size. After an error *barrier is as it was. */
+muster_code muster_reset(muster_barrier **barrier, int32_t rank, int32_t ranks);
+
+/* The handle of one channel, which works wherever a barrier does. Channel 0 is the barrier itself.
+ * It belongs to the barrier: closing it does nothing, unless it is channel 0. Any thread. */
+muster_code muster_channel(muster_barrier *barrier, uint32_t index, muster_barrier **channel);
+
+typedef struct muster_info {
+    const char *job; /* Text lasts as long as the handle. */
+    const char *name;
+    const char *note; /* Why auto did not choose peer, or "". */
+    int32_t rank;
+    int32_t ranks;
+    muster_mode mode; /* On a GPU handle, AUTO until the first wait has chosen. */
+    uint32_t channel;
+    uint32_t channels;
+    int32_t group;  /* After muster_split(): this group's place among its siblings, */
+    int32_t groups; /* and how many there are. Otherwise 0 of 1. */
+    uint32_t unused;
+    uint64_t timeout_ms;
+    uint64_t clock_error_ns; /* How far this rank's stamps may be from the host's clock. */
+    uint64_t reserved[8];
+} muster_info;
+
+/* Any thread. */
+muster_code muster_info_get(const muster_barrier *barrier, muster_info *info);
+
+/* Waiting */
+
+typedef struct muster_result {
+    uint64_t generation;  /* The first is 1. If the barrier is broken: the verdict's. */
+    muster_stamp release; /* The largest arrival stamp, the same for all ranks. 0 after an error. */
+    muster_stamp arrival; /* This rank's. */
+    uint64_t waited_ns;
+    uint64_t reserved[4];
+} muster_result;
+
+/* Arrives, and blocks until every member has. What any rank wrote before it arrived is then
+ * visible. Ranks that give a label must give the same. label and result may be NULL.
+ *
+ * TIMEOUT, DIED, LEFT, ABORTED and MISMATCH break the barrier for good, and all ranks get the same.
+ * After CANCELLED the arrival stands: result->generation is the token for muster_await(). */
+muster_code muster_wait(muster_barrier *barrier, const char *label, muster_result *result);
+
+/* As muster_wait(), without the promise that earlier writes are visible. */
+muster_code muster_wait_relaxed(muster_barrier *barrier, const char *label, muster_result *result);
+
+/* The generation that a rank has arrived at. */
+typedef uint64_t muster_token;
+
+/* The first half of muster_wait(). Does not wait for other ranks. A second arrival before the first
+ * was awaited is MUSTER_E_INVALID, and counts for nothing. */
+muster_code muster_arrive(muster_barrier *barrier, const char *label, muster_token *token);
+
+/* The second half. The timeout runs from the arrival. */
+muster_code muster_await(muster_barrier *barrier, muster_token token, muster_result *result);
+
+/* As muster_await(), but gives MUSTER_PENDING after limit_ms, and may then be called again. With
+ * a limit of 0 it only tests. */
+muster_code muster_try_await(muster_barrier *barrier, muster_token token, uint64_t limit_ms,
+                             muster_result *result);
+
+/* Arrives for the last time, and does not wait. From the next generation on, the others go on
+ * without this rank. It may then close or exit. */
+muster_code muster_arrive_and_drop(muster_barrier *barrier, const char *label);
+
+/* Every rank's stamp at the generation that this handle last passed on the host, and 0 for ranks
+ * that had dropped. count is the room in stamps: at least the number of ranks. */
+muster_code muster_arrivals(const muster_barrier *barrier, muster_stamp *stamps, size_t count);
+
+/* The forms above pass their place in the source along, for `muster why` and for mismatches.
+ * Wrappers and bindings call these to name their own caller. file may be NULL. */
+muster_code muster_wait_at(muster_barrier *barrier, const char *label, muster_result *result,
+                           const char *file, int line);
+muster_code muster_arrive_at(muster_barrier *barrier, const char *label, muster_token *token,
+                             const char *file, int line);
+
+/* Failure */
+
+/* MUSTER_OK, or the verdict. This is how errors on streams and in kernels reach the host. Does not
+ * block. Any thread. */
+muster_code muster_check(muster_barrier *barrier);
+
+/* As muster_check(), with the verdict's generation and missing ranks. Stores the first `room` of
+ * them in ascending order, and in *count how many there are. Any pointer may be NULL. */
+muster_code muster_verdict(muster_barrier *barrier, uint64_t *generation, int32_t *missing,
+                           size_t room, size_t *count);
+
+/* Breaks the barrier for all ranks, unless it is broken. reason may be NULL. Any thread. */
+muster_code muster_abort(muster_barrier *barrier, const char *reason);
+
+/* Makes the host wait that is blocked on this handle, or else the next that would block, give
+ * MUSTER_E_CANCELLED. Breaks nothing. Any thread, and safe in a signal handler. */
+void muster_cancel(muster_barrier *barrier);
+
+/* One line about this thread's last error. Valid until the thread's next call. */
+const char *muster_last_error(void);
+
+/* "MUSTER_E_TIMEOUT" and so on, "peer" and so on, and the library's version. Static text. */
+const char *muster_code_name(muster_code code);
+const char *muster_mode_name(muster_mode mode);
+const char *muster_version(void);
+
+/* Stamps */
+
+#define MUSTER_STAMP_TEXT_SIZE 48
+
+/* Below, at or above 0 as a is before, the same as or after b. */
+int muster_stamp_compare(muster_stamp a, muster_stamp b);
+
+/* Writes UTC time and counter, as in "2026-12-25T09:20:00.000000032Z+1". Returns text. */
+char *muster_stamp_text(muster_stamp stamp, char text[MUSTER_STAMP_TEXT_SIZE]);
+
+/* Merges a stamp from outside, or with 0 none, into this rank's clock, and gives a new stamp that
+ * is later than both. So are all of the rank's later ones. A stamp more than a minute ahead is
+ * MUSTER_E_INVALID. merged may be NULL. Any thread. */
+muster_code muster_stamp_merge(muster_barrier *barrier, muster_stamp outside, muster_stamp *merged);
+
+#pragma GCC visibility pop
+
+#ifdef __cplusplus
+}
+#endif
+
+#define muster_wait(barrier, label, result)                                                        \
+    muster_wait_at(barrier, label, result, __FILE__, __LINE__)
+#define muster_arrive(barrier, label, token)                                                       \
+    muster_arrive_at(barrier, label, token, __FILE__, __LINE__)
+
+#endif

@@ -1,0 +1,39 @@
+project('muster', 'c',
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>= 0.61',
+  default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=debugoptimized'])
+
+cc = meson.get_compiler('c')
+pkgconfig = import('pkgconfig')
+libexec_dir = get_option('libexecdir') / 'muster'
+
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-DMUSTER_VERSION="@0@"'.format(meson.project_version()),
+  cc.get_supported_arguments(
+    '-Wshadow', '-Wconversion', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wformat=2',
+    '-Wvla', '-Wundef',
+    '-Wno-format-truncation', # Messages are cut to their buffers on purpose.
+    '-Wno-tsan', # It ignores fences. Ours order futex wakes and reads of self-checking words.
+  ),
+  language: 'c')
+
+# Inner headers are included by their path from here, as in "proto/segment.h".
+root_include = include_directories('.')
+threads = dependency('threads')
+
+subdir('proto')
+subdir('config')
+subdir('daemon')
+subdir('client')
+subdir('gpu')
+subdir('cli')
+subdir('bench')
+subdir('systemd')
+if get_option('examples')
+  subdir('examples')
+endif
+if get_option('tests')
+  subdir('tests')
+endif

@@ -1,0 +1,142 @@
+/* The words that ranks exchange, as CPUs and GPUs both see them. Not for direct use: it is
+ * installed because the device header is compiled into users' kernels. */
+#ifndef MUSTER_DETAIL_WIRE_H
+#define MUSTER_DETAIL_WIRE_H
+
+#ifdef __CUDACC_RTC__ /* The run-time compiler has no C library headers. */
+typedef unsigned int uint32_t;
+typedef unsigned long long uint64_t;
+typedef long long int64_t;
+#else
+#include <stdint.h>
+#endif
+
+#if defined(__CUDACC__) || defined(__HIPCC__)
+#define MUSTER_WIRE_INLINE static __host__ __device__ inline __attribute__((always_inline))
+#else
+#define MUSTER_WIRE_INLINE static inline
+#endif
+
+#define MUSTER_WIRE_RANKS_MAX 256
+#define MUSTER_WIRE_SET_WORDS (MUSTER_WIRE_RANKS_MAX / 64)
+
+/* A stamp is Unix nanoseconds whose low five bits are the logical counter. 62 bits last until the
+ * year 2116, which leaves two for an arrival to say more. */
+#define MUSTER_WIRE_COUNTER_MASK 31ULL
+#define MUSTER_WIRE_STAMP_MASK ((1ULL << 62) - 1)
+#define MUSTER_WIRE_HAS_CARGO (1ULL << 62) /* A label or a word came with this arrival. */
+#define MUSTER_WIRE_DROPS (1ULL << 63)     /* This is the rank's last arrival. */
+
+#define MUSTER_WIRE_SITE_MASK 0xffffULL
+#define MUSTER_WIRE_OWNER_DIED 0x40000000U /* Linux's mark in a robust futex word. */
+
+enum muster_wire_presence {
+    MUSTER_WIRE_UNUSED = 0, /* Nobody has finished opening this seat. */
+    MUSTER_WIRE_OPEN = 1,
+    MUSTER_WIRE_LEFT = 2,
+    MUSTER_WIRE_LOST = 3 /* The daemon saw the opener go before it held the seat's mutex. */
+};
+
+/* Written before the arrival's fence, and only meant where the stamp has HAS_CARGO. */
+struct muster_wire_cargo {
+    uint64_t label; /* The label's hash. 0 is no label, and matches any. */
+    uint64_t word;
+};
+
+/* One arrival. A waiter needs only the stamp. The rest is for observers, who accept stamp and
+ * generation as a pair when the check fits them, because a GPU's stores land in any order. */
+struct muster_wire_slot {
+    uint64_t stamp;
+    uint64_t bell; /* The generation again, as a hint for parked streams. Others may raise it. */
+    uint64_t generation;
+    uint64_t check;
+    struct muster_wire_cargo cargo;
+    uint64_t unused[2];
+};
+
+/* One rank on one channel. The rank's CPU or its GPU writes the slots, never both. */
+struct muster_wire_record {
+    struct muster_wire_slot slot[2]; /* By the generation's parity. */
+
+    /* The rank's agents write this line. */
+    uint64_t served;    /* How many of the enqueued steps are done. */
+    uint64_t failed_at; /* With missing: where and why an agent gave up. */
+    uint64_t missing[MUSTER_WIRE_SET_WORDS];
+    uint64_t unused_by_gpu[2];
+
+    /* The rank's CPU writes this line. */
+    uint64_t enqueued; /* Steps put on streams, not counting those captured in graphs. */
+    uint64_t unused_by_cpu[7];
+};
+
+/* An arrival in a journal, or a mark in a ring of marks. Number n lies at n % length. */
+struct muster_wire_entry {
+    uint64_t stamp;
+    uint64_t time_ns; /* The physical clock: one fast clock flattens the others' stamps. */
+    uint64_t number;  /* The generation, or the count of marks so far. */
+    uint64_t check;
+};
+
+/* Whether a seat's rank can still arrive. Waiters only read it. */
+struct muster_wire_pulse {
+    uint32_t mutex[12]; /* A robust pthread mutex, whose first word is the futex. */
+    uint32_t presence;
+    uint32_t complaint; /* From the rank's agent: 0, or channel << 8 | code. */
+    uint32_t joining;   /* The rank would arrive, but first waits for the others to open. */
+    uint32_t unused;
+};
+
+/* The hybrid logical clock: the next stamp after `last`, the newest one made or seen. */
+MUSTER_WIRE_INLINE uint64_t muster_wire_stamp(uint64_t now_ns, uint64_t last)
+{
+    uint64_t tick = now_ns & MUSTER_WIRE_STAMP_MASK & ~MUSTER_WIRE_COUNTER_MASK;
+    return tick > last ? tick : last + 1;
+}
+
+/* Ties the words of a slot (time_ns is 0) or an entry together, and carries the call site's id. */
+MUSTER_WIRE_INLINE uint64_t muster_wire_check(uint64_t stamp, uint64_t time_ns, uint64_t number,
+                                              uint32_t site)
+{
+    uint64_t mixed = stamp * 0x9e3779b97f4a7c15ULL + time_ns * 0xc2b2ae3d27d4eb4fULL +
+                     number * 0xd6e8feb86659fd93ULL;
+    return (mixed & ~MUSTER_WIRE_SITE_MASK) | site;
+}
+
+/* An inbox holds one channel's stamps by parity and rank, then its cargo in the same order.
+ * Stamps lie side by side so that a warp polls them in one read. Sizes are in words. */
+MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_row(uint32_t ranks)
+{
+    return (ranks + 15) & ~15U;
+}
+
+MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_words(uint32_t ranks)
+{
+    return 6 * muster_wire_inbox_row(ranks);
+}
+
+/* Sync costs are kept in buckets, four to each doubling, for a sample of one sync in eight. */
+#define MUSTER_WIRE_KINDS 4
+#define MUSTER_WIRE_BUCKETS 160
+
+struct muster_wire_costs {
+    uint64_t count;
+    uint64_t sampled_ns;
+    uint64_t bucket[MUSTER_WIRE_BUCKETS];
+};
+
+/* Scrambled, so that the sample does not beat with a period in the job. Count 0 is sampled. */
+MUSTER_WIRE_INLINE int muster_wire_is_sampled(uint64_t count)
+{
+    return (count * 0x9e3779b97f4a7c15ULL) >> 61 == 0;
+}
+
+MUSTER_WIRE_INLINE uint32_t muster_wire_bucket(uint64_t cost_ns)
+{
+    uint32_t doublings = 0;
+    for (; cost_ns >= 8; cost_ns >>= 1)
+        doublings++;
+    uint32_t bucket = 4 * doublings + (uint32_t)cost_ns;
+    return bucket < MUSTER_WIRE_BUCKETS ? bucket : MUSTER_WIRE_BUCKETS - 1;
+}
+
+#endif

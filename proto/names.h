@@ -1,0 +1,13 @@
+/* The words for codes and modes, as they appear in JSON, logs and messages. */
+#ifndef PROTO_NAMES_H
+#define PROTO_NAMES_H
+
+#include <muster/code.h>
+
+/* "MUSTER_E_TIMEOUT" and so on. Static text, also for a value that is no code. */
+const char *code_name(muster_code code);
+
+/* "auto", "host", "peer", "pinned", "parked", "mixed", or "unknown". */
+const char *mode_name(muster_mode mode);
+
+#endif

@@ -1,0 +1,156 @@
+/* The segment: one sealed memfd per barrier, mapped by every rank and by the daemon.
+ *
+ * Any rank can scribble on it. So struct segment, which is private to each process, holds the
+ * shape and every address, and no reader indexes or loops by a value found in the mapping. */
+#ifndef PROTO_SEGMENT_H
+#define PROTO_SEGMENT_H
+
+#include <muster/code.h>
+#include <pthread.h>
+
+#include "proto/rank_set.h"
+
+#define SEGMENT_VERSION 1
+#define SEGMENT_SITES 64
+#define SEGMENT_MARKS 512
+#define SEGMENT_CPU_WORDS 16
+
+struct segment_shape {
+    uint32_t ranks;
+    uint32_t channels;
+    uint64_t first_generation;
+};
+
+struct segment_header {
+    uint64_t magic;
+    uint32_t version;
+    uint32_t verdict; /* See verdict.h. Written at most twice, so the line stays in every cache. */
+    struct segment_shape shape;
+    uint64_t incarnation;
+    uint32_t mark_bell; /* A futex, like those below, for threads that wait for a mark. */
+};
+
+/* Futex words by parity. Bit 0 says that someone sleeps, and a wake adds one. */
+struct segment_sleepers {
+    _Alignas(64) uint32_t futex[2];
+};
+
+/* A label with the place in the source that used it. Id n lies at n % SEGMENT_SITES. */
+struct segment_site {
+    uint32_t id; /* 0 while the rest is written. */
+    uint32_t line;
+    char label[LIMIT_LABEL + 1];
+    char file[120]; /* The end of the path. */
+};
+
+/* What a rank says about itself. It writes this before its presence turns OPEN, but for the words
+ * marked "later". */
+struct segment_profile {
+    uint64_t process; /* Random, and the same for all ranks of one process. */
+    uint64_t timeout_ms;
+    uint64_t clock_error_ns; /* Later. How far its physical times may be from the host's clock. */
+    uint32_t pid;            /* In its own namespace: for messages, never for decisions. */
+    uint32_t asked_mode;
+    uint32_t mode;       /* Later. AUTO until a GPU rank's first wait has chosen. */
+    uint32_t connected;  /* Later. 1 once it needs no other rank's inbox descriptor any more. */
+    uint32_t gpu_vendor; /* Its PCI vendor id, or 0 for a host rank. */
+    uint32_t gpu_is_shared_by_mps;
+    uint8_t gpu_uuid[16];
+    char gpu_pci[16];
+    char note[160]; /* Later, before mode. Why auto did not choose peer. */
+    uint64_t cpus[SEGMENT_CPU_WORDS];
+};
+
+/* The parts of a verdict that do not fit its word. */
+struct segment_cause {
+    char reason[LIMIT_REASON + 1];
+};
+
+struct segment_scene {
+    uint64_t generation;
+    uint64_t timeout_ms;
+    uint32_t channel;
+    uint32_t witness; /* The rank that failed first. */
+    struct rank_set missing;
+    struct rank_set gone; /* Those of the missing that died, or else those that left. */
+};
+
+struct segment_proposal {
+    struct segment_cause cause;
+    struct segment_scene scene;
+};
+
+enum segment_mark_source {
+    SEGMENT_MARKS_OF_HOST,
+    SEGMENT_MARKS_OF_GPU,
+    SEGMENT_MARK_SOURCES
+};
+
+struct segment_marks {
+    _Alignas(64) uint64_t count; /* May run ahead of the entries: trust their checks. */
+    _Alignas(64) struct muster_wire_entry entry[SEGMENT_MARKS];
+};
+
+struct segment_seat {
+    struct segment_profile profile;
+    struct segment_site site[SEGMENT_SITES];
+    struct segment_marks marks[SEGMENT_MARK_SOURCES];
+};
+
+struct segment {
+    int fd;
+    void *base;
+    size_t size;
+    struct segment_shape shape;
+    uint32_t journal_length; /* A power of two. */
+
+    struct segment_header *header;
+    struct muster_wire_pulse *pulse;    /* [rank] */
+    struct segment_sleepers *sleepers;  /* [channel] */
+    struct muster_wire_record *records; /* [channel][rank] */
+    struct segment_proposal *proposal;  /* [rank], and one more for the daemon */
+    uint64_t *inboxes;                  /* [rank][channel] */
+    struct muster_wire_entry *journals; /* [channel][rank][journal_length] */
+    struct segment_seat *seat;          /* [rank] */
+};
+
+/* The bytes that a segment of this shape takes, or 0 if the shape is beyond a limit. */
+size_t segment_size(const struct segment_shape *shape);
+
+/* Makes a mapped segment, sealed so that no rank can shrink it under a reader. Returns 0, and the
+ * caller frees *s with segment_destroy(); or -errno, with nothing held. */
+int segment_create(struct segment *s, const struct segment_shape *shape, uint64_t incarnation);
+
+/* Maps a segment that came from another process. Returns 0, and *s owns fd; or -errno, and the
+ * caller still owns it. -EPROTO: it is no sealed memfd of this shape and version. */
+int segment_adopt(struct segment *s, int fd, const struct segment_shape *shape);
+
+/* Points *s into segment_size(shape) bytes at base, which are aligned to 64. Sets no fd. */
+void segment_view(struct segment *s, void *base, const struct segment_shape *shape);
+
+void segment_destroy(struct segment *s);
+
+static inline struct muster_wire_record *segment_record(const struct segment *s, uint32_t channel,
+                                                        uint32_t rank)
+{
+    return &s->records[(size_t)channel * s->shape.ranks + rank];
+}
+
+static inline struct muster_wire_entry *segment_journal(const struct segment *s, uint32_t channel,
+                                                        uint32_t rank)
+{
+    return &s->journals[((size_t)channel * s->shape.ranks + rank) * s->journal_length];
+}
+
+/* The rank's inbox for channel 0. Those of its other channels follow. */
+static inline uint64_t *segment_inbox(const struct segment *s, uint32_t rank)
+{
+    return &s->inboxes[(size_t)rank * s->shape.channels * muster_wire_inbox_words(s->shape.ranks)];
+}
+
+static inline pthread_mutex_t *segment_mutex(const struct segment *s, uint32_t rank)
+{
+    return (pthread_mutex_t *)(void *)s->pulse[rank].mutex;
+}
+
+#endif

@@ -1,0 +1,20 @@
+/* Keeps users' text from acting on a terminal, a log or a parser. */
+#ifndef PROTO_TEXT_H
+#define PROTO_TEXT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* Room for `length` bytes of text once escaped. */
+#define TEXT_ESCAPED_SIZE(length) (4 * (length) + 1)
+
+/* Copies text as valid UTF-8 on one line. Control characters (C0, DEL, C1, line separators,
+ * direction overrides) and bytes that are no UTF-8 become \xNN. What does not fit is cut at a
+ * character. Escaping twice changes nothing more. Returns out. */
+char *text_escape(const char *text, char *out, size_t size);
+
+/* Writes a duration for people, as in "850 ns", "1.5 ms", "60 s" or "10 min". Returns out. */
+#define TEXT_DURATION_SIZE 32
+char *text_duration(uint64_t ns, char out[TEXT_DURATION_SIZE]);
+
+#endif
