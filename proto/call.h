@@ -15,6 +15,9 @@
 /* The user's own socket: in $XDG_RUNTIME_DIR/muster, or else in /tmp/muster-UID. */
 void call_user_socket(char path[CALL_PATH_SIZE]);
 
+/* Returns 0 if the socket's folder is this user's alone, -EPERM if it is not, or else -errno. */
+int call_check_folder(const char *socket_path);
+
 /* Connects to `wanted`; if that is NULL, to $MUSTER_SOCKET; if that is unset, to the system's
  * socket or else the user's own, whose folder must be the user's and 0700. On MUSTER_OK the caller
  * closes *fd, and path says where it leads. Otherwise (NO_DAEMON, DENIED, LIMIT, INVALID) error

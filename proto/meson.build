@@ -8,10 +8,13 @@ schema = custom_target('schema',
 
 proto_include = include_directories('include')
 proto_sources = files(
+  'call.c',
+  'frame.c',
   'names.c',
   'observe.c',
   'rank_set.c',
   'segment.c',
+  'text.c',
   'verdict.c',
   'verdict_text.c',
 )
