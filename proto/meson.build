@@ -4,7 +4,7 @@ schema = custom_target('schema',
   input: 'muster.proto',
   output: ['muster.pb-c.c', 'muster.pb-c.h'],
   command: [find_program('protoc-c'), '--proto_path=@SOURCE_ROOT@', '--c_out=@BUILD_ROOT@',
-            meson.current_source_dir() / 'muster.proto'])
+            '@INPUT@'])
 
 proto_include = include_directories('include')
 proto_sources = files(
