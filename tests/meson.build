@@ -1,0 +1,3 @@
+if is_variable('muster_dep')
+  subdir('programs')
+endif

@@ -1,0 +1,105 @@
+"""Fixtures for all tests. docs/testing.md describes them."""
+
+import itertools
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from harness import Daemon, Ledger, Puppet, results, sanitizers
+
+LAUNCHER_PREFIXES = ("SLURM_", "OMPI_COMM_", "PMI_", "PMIX_", "MPI_LOCAL", "TORCHELASTIC_")
+LAUNCHER_NAMES = {"MUSTER_RANK", "MUSTER_RANKS", "MUSTER_JOB", "MASTER_ADDR", "MASTER_PORT"}
+LAUNCHER_NAMES |= {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NOTIFY_SOCKET"}
+
+
+@pytest.fixture
+def folder():
+    """A temporary folder whose path is short enough for a socket, unlike tmp_path."""
+    with tempfile.TemporaryDirectory(prefix="muster-test-", dir="/tmp") as path:
+        os.chmod(path, 0o755)  # Some tests run children as other users.
+        yield Path(path)
+
+
+@pytest.fixture(autouse=True)
+def own_world(folder, monkeypatch):
+    """Keeps children from the machine's daemon and launcher, and fails on a sanitizer's report."""
+    for name in list(os.environ):
+        if name in LAUNCHER_NAMES or name.startswith(LAUNCHER_PREFIXES):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("MUSTER_SOCKET", str(folder / "no-daemon.sock"))
+    reports = folder / "sanitizers"
+    reports.mkdir()
+    reports.chmod(0o1777)
+    for name, value in sanitizers.environment(reports).items():
+        monkeypatch.setenv(name, value)
+    yield
+    sanitizers.assert_no_reports(reports)
+
+
+@pytest.fixture
+def cleanup(own_world):
+    """An ExitStack that unwinds before the sanitizers' reports are read."""
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def start_daemon(folder, cleanup, monkeypatch):
+    """start_daemon(config=None, **popen). $MUSTER_SOCKET leads to the one started last."""
+    numbers = itertools.count()
+
+    def start(config=None, **popen):
+        home = folder / f"daemon{next(numbers)}"
+        home.mkdir()
+        started = Daemon(home, config, **popen)
+        cleanup.callback(lambda: print(f"musterd's log:\n{started.log()[-4000:]}"))
+        cleanup.callback(started.close)
+        monkeypatch.setenv("MUSTER_SOCKET", str(started.socket))
+        return started
+
+    return start
+
+
+@pytest.fixture
+def daemon(start_daemon, request):
+    """A running musterd. @pytest.mark.daemon_config(text or dict) gives it a config file."""
+    mark = request.node.get_closest_marker("daemon_config")
+    return start_daemon(mark.args[0] if mark else None)
+
+
+@pytest.fixture
+def spawn(cleanup):
+    """spawn(program=PUPPET, env=None, prefix=(), **popen) starts a puppet. It starts no daemon."""
+
+    def start(*arguments, **keywords):
+        puppet = Puppet(*arguments, **keywords)
+        cleanup.callback(puppet.close)
+        return puppet
+
+    return start
+
+
+@pytest.fixture
+def open_ranks(daemon, spawn):
+    """open_ranks(n, **options) gives n puppets that have opened ranks 0 to n - 1 of a barrier.
+
+    With ranks=more, the other seats stay unused."""
+
+    def start(count, **options):
+        puppets = [spawn() for _ in range(count)]
+        options = {"ranks": count, **options}
+        for reply in results(p.send("open", rank=i, **options) for i, p in enumerate(puppets)):
+            reply.expect("OK")
+        return puppets
+
+    return start
+
+
+@pytest.fixture
+def new_ledger(folder):
+    """new_ledger(ranks) gives an empty ledger for one `run` of a barrier's ranks."""
+    numbers = itertools.count()
+    return lambda ranks: Ledger(folder / f"ledger{next(numbers)}", ranks)

@@ -1,0 +1,26 @@
+"""Makes a sanitizer's report in any child process fail the test."""
+
+import os
+import re
+from pathlib import Path
+
+REPORT = re.compile(r"(ERROR|WARNING|FATAL): \w+Sanitizer|runtime error: ")
+
+
+def environment(folder: Path) -> dict[str, str]:
+    """Variables that send every report to a file in the folder."""
+    wanted = {"ASAN": "", "TSAN": "", "UBSAN": ":halt_on_error=1:print_stacktrace=1"}
+    return {
+        f"{tool}_OPTIONS": f"{os.environ.get(f'{tool}_OPTIONS', '')}:log_path={folder}/report{more}"
+        for tool, more in wanted.items()
+    }
+
+
+def assert_clean(output: str) -> None:
+    """Beside ASan, gcc's UBSan ignores log_path. So children's stderr is checked too."""
+    assert not REPORT.search(output), f"a sanitizer reported:\n{output}"
+
+
+def assert_no_reports(folder: Path) -> None:
+    for report in folder.glob("report.*"):
+        assert_clean(report.read_text(errors="replace"))

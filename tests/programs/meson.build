@@ -1,0 +1,17 @@
+puppet_deps = [muster_dep, threads, dependency('jansson'), cc.find_library('dl', required: false)]
+
+puppet_core = static_library('puppet_core',
+  'fake_clock.c',
+  'puppet.c',
+  'puppet_barrier.c',
+  'puppet_process.c',
+  'puppet_run.c',
+  include_directories: root_include,
+  dependencies: puppet_deps)
+
+puppet_dep = declare_dependency(
+  link_with: puppet_core,
+  include_directories: include_directories('.'),
+  dependencies: puppet_deps)
+
+executable('puppet', 'puppet_main.c', dependencies: puppet_dep)
