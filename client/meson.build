@@ -1,0 +1,38 @@
+client_include = include_directories('include')
+
+client_map = configure_file(input: 'libmuster.map.in', output: 'libmuster.map',
+  configuration: {'VERSION': meson.project_version()})
+
+libmuster = shared_library('muster',
+  files(
+    'barrier.c',
+    'error.c',
+    'failure.c',
+    'keeper.c',
+    'launcher.c',
+    'link.c',
+    'manner.c',
+    'mapping.c',
+    'open.c',
+    'settings.c',
+    'site.c',
+    'stamp.c',
+    'wait.c',
+  ),
+  include_directories: client_include,
+  dependencies: proto,
+  gnu_symbol_visibility: 'hidden',
+  # The library's thread and fork handlers must outlive a dlclose().
+  link_args: ['-Wl,--version-script=' + meson.current_build_dir() / 'libmuster.map',
+              '-Wl,-z,nodelete', '-Wl,-Bsymbolic-functions'],
+  link_depends: client_map,
+  version: meson.project_version(),
+  install: true)
+
+muster_dep = declare_dependency(link_with: libmuster,
+  include_directories: [client_include, proto_include])
+
+install_headers('include/muster.h')
+pkgconfig.generate(name: 'muster', filebase: 'muster',
+  description: 'A barrier that never hangs in silence and says who is late',
+  libraries: ['-L${libdir}', '-lmuster'])

@@ -126,12 +126,13 @@ muster_code muster_try_await(muster_barrier *barrier, muster_token token, uint64
  * without this rank. It may then close or exit. */
 muster_code muster_arrive_and_drop(muster_barrier *barrier, const char *label);
 
-/* Every rank's stamp at the generation that this handle last passed on the host, and 0 for ranks
- * that had dropped. count is the room in stamps: at least the number of ranks. */
+/* Every rank's stamp at the generation that a host wait has just passed, and 0 for ranks that had
+ * dropped. Ask before arriving again. count is the room in stamps: at least the number of ranks. */
 muster_code muster_arrivals(const muster_barrier *barrier, muster_stamp *stamps, size_t count);
 
 /* The forms above pass their place in the source along, for `muster why` and for mismatches.
- * Wrappers and bindings call these to name their own caller. file may be NULL. */
+ * Wrappers and bindings call these to name their own caller. file may be NULL, and is told from
+ * other files by its address. */
 muster_code muster_wait_at(muster_barrier *barrier, const char *label, muster_result *result,
                            const char *file, int line);
 muster_code muster_arrive_at(muster_barrier *barrier, const char *label, muster_token *token,

@@ -58,15 +58,15 @@ struct muster_wire_slot {
 struct muster_wire_record {
     struct muster_wire_slot slot[2]; /* By the generation's parity. */
 
-    /* The rank's agents write this line. */
+    /* The rank's agents write these. */
     uint64_t served;    /* How many of the enqueued steps are done. */
     uint64_t failed_at; /* With missing: where and why an agent gave up. */
     uint64_t missing[MUSTER_WIRE_SET_WORDS];
-    uint64_t unused_by_gpu[2];
+    uint64_t dropped[MUSTER_WIRE_SET_WORDS]; /* The members that they have seen drop. */
+    uint64_t unused[5];
 
-    /* The rank's CPU writes this line. */
-    uint64_t enqueued; /* Steps put on streams, not counting those captured in graphs. */
-    uint64_t unused_by_cpu[7];
+    /* The rank's CPU writes this: steps put on streams, not counting those captured in graphs. */
+    uint64_t enqueued;
 };
 
 /* An arrival in a journal, or a mark in a ring of marks. Number n lies at n % length. */

@@ -1,0 +1,115 @@
+#include "client/failure.h"
+
+#include <errno.h>
+#include <string.h>
+
+#include "proto/futex.h"
+#include "proto/observe.h"
+#include "proto/verdict.h"
+
+void failure_collect(struct member *m)
+{
+    pthread_mutex_lock(&m->proposal_lock);
+    verdict_collect(&m->segment, m->settings.rank);
+    pthread_mutex_unlock(&m->proposal_lock);
+}
+
+muster_code failure_find_gone(const struct segment *s, const struct rank_set *ranks)
+{
+    muster_code code = MUSTER_OK;
+    RANK_SET_FOR_EACH (rank, ranks) {
+        enum seat_state state = observe_seat(s, rank);
+        if (state == SEAT_DEAD)
+            return MUSTER_E_DIED;
+        if (state == SEAT_LEFT)
+            code = MUSTER_E_LEFT;
+    }
+    return code;
+}
+
+static muster_code verdict_tell(const struct member *m, struct verdict *verdict)
+{
+    char text[VERDICT_TEXT_SIZE];
+    if (!verdict_read(&m->segment, verdict))
+        return MUSTER_OK;
+    return error_set(verdict->code, "%s",
+                     verdict_text(&m->segment, verdict, m->settings.job, m->settings.name, text));
+}
+
+muster_code failure_give_up(muster_barrier *b, muster_code cause, uint64_t generation,
+                            const struct rank_set *missing)
+{
+    struct member *m = b->member;
+    struct segment_scene scene = { .generation = generation,
+                                   .channel = b->channel,
+                                   .witness = m->settings.rank,
+                                   .missing = *missing };
+    b->phase = PHASE_FAILED;
+    /* An agent that gave up earlier knows the first cause. */
+    pthread_mutex_lock(&m->proposal_lock);
+    verdict_collect(&m->segment, m->settings.rank);
+    verdict_propose(&m->segment, m->settings.rank, cause, &scene);
+    pthread_mutex_unlock(&m->proposal_lock);
+
+    struct verdict verdict;
+    muster_code code = verdict_tell(m, &verdict);
+    if (code != MUSTER_OK)
+        return code;
+    return error_set(MUSTER_E_BROKEN, "%s/%s broke, and a rank has overwritten the verdict",
+                     m->settings.job, m->settings.name);
+}
+
+muster_code muster_verdict(muster_barrier *barrier, uint64_t *generation, int32_t *missing,
+                           size_t room, size_t *count)
+{
+    struct verdict verdict = { 0 };
+    muster_code code = handle_check(barrier);
+    if (code == MUSTER_OK) {
+        failure_collect(barrier->member);
+        code = verdict_tell(barrier->member, &verdict);
+    }
+    size_t found = 0;
+    RANK_SET_FOR_EACH (rank, &verdict.scene.missing) {
+        if (missing && found < room)
+            missing[found] = (int32_t)rank;
+        found++;
+    }
+    if (generation)
+        *generation = verdict.scene.generation;
+    if (count)
+        *count = found;
+    return code;
+}
+
+muster_code muster_check(muster_barrier *barrier)
+{
+    return muster_verdict(barrier, NULL, NULL, 0, NULL);
+}
+
+muster_code muster_abort(muster_barrier *barrier, const char *reason)
+{
+    muster_code code = handle_check(barrier);
+    if (code != MUSTER_OK)
+        return code;
+    /* A long reason is cut: refusing it would leave the others waiting. */
+    struct member *m = barrier->member;
+    pthread_mutex_lock(&m->proposal_lock);
+    verdict_collect(&m->segment, m->settings.rank);
+    verdict_abort(&m->segment, m->settings.rank, reason ? reason : "");
+    pthread_mutex_unlock(&m->proposal_lock);
+    return MUSTER_OK;
+}
+
+void muster_cancel(muster_barrier *barrier)
+{
+    if (!barrier || barrier->member->is_forked)
+        return;
+    int saved_errno = errno;
+    const struct segment *s = &barrier->member->segment;
+    /* The fence in the wake orders this store for a waiter that has announced its sleep. */
+    __atomic_store_n(&barrier->is_cancelled, 1, __ATOMIC_RELAXED);
+    futex_wake_sleepers(&s->sleepers[barrier->channel].futex[0]);
+    futex_wake_sleepers(&s->sleepers[barrier->channel].futex[1]);
+    futex_wake_sleepers(&s->header->mark_bell);
+    errno = saved_errno;
+}

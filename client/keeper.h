@@ -1,0 +1,21 @@
+/* The library's one thread, which sleeps with all signals blocked and ends with the last seat.
+ *
+ * It holds each seat's robust mutex, so Linux marks the seat when the process dies, whichever user
+ * threads have come and gone. It also hands segments back to a restarted daemon, and looks after
+ * GPU ranks, whose waits have no host thread. */
+#ifndef CLIENT_KEEPER_H
+#define CLIENT_KEEPER_H
+
+#include "client/member.h"
+
+/* Claims the member's seat. MUSTER_E_TAKEN if it was ever used. */
+muster_code keeper_hold(struct member *m);
+
+/* Marks the seat as left. The thread does not touch the member afterwards. */
+void keeper_release(struct member *m);
+
+/* Sets the member's backend, whose tick is then called every few milliseconds. */
+void keeper_attach(struct member *m, const struct backend *backend, void *gpu)
+    SHARED_WITH_GPU(keeper_attach);
+
+#endif

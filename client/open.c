@@ -1,0 +1,229 @@
+/* Opening and closing. */
+#include <errno.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <unistd.h>
+
+#include "client/keeper.h"
+#include "proto/names.h"
+#include "proto/observe.h"
+
+/* Pids repeat across containers, so they are mixed with the random bytes that exec gave. */
+static uint64_t process_token(void)
+{
+    uint64_t random[2];
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): that is how the kernel passes it. */
+    memcpy(random, (const void *)getauxval(AT_RANDOM), sizeof random);
+    /* The halves seed the stack and pointer guards. Their product gives neither away. */
+    return (random[0] | 1) * (random[1] | 1) + (uint64_t)getpid();
+}
+
+static struct member *member_new(const struct settings *settings)
+{
+    size_t channels = settings->shape.channels;
+    size_t handles_size = sizeof(struct member) + channels * sizeof(muster_barrier);
+    size_t seen_words = muster_wire_inbox_row(settings->shape.ranks);
+    size_t size = handles_size + channels * seen_words * sizeof(uint64_t);
+    struct member *m = aligned_alloc(_Alignof(struct member), size);
+    if (!m)
+        return NULL;
+    memset(m, 0, size);
+    m->settings = *settings;
+    pthread_mutex_init(&m->proposal_lock, NULL);
+    pthread_mutex_init(&m->sites.lock, NULL);
+    for (uint32_t channel = 0; channel < channels; channel++)
+        m->channel[channel] = (muster_barrier){
+            .member = m,
+            .channel = channel,
+            .generation = settings->shape.first_generation - 1,
+            .members = rank_set_full(settings->shape.ranks),
+            .seen = (uint64_t *)(void *)((char *)m + handles_size) + channel * seen_words,
+        };
+    return m;
+}
+
+static muster_code member_map(struct member *m, int segment_fd)
+{
+    int err = mapping_acquire(segment_fd, &m->settings.shape, &m->mapping);
+    if (err == -EPROTO)
+        return error_set(MUSTER_E_UNSUPPORTED,
+                         "the segment of %s/%s is damaged, or not of libmuster %s's kind; start "
+                         "the job again with one version of Muster",
+                         m->settings.job, m->settings.name, MUSTER_VERSION);
+    if (err)
+        return error_set_exhausted("map the barrier's segment", -err);
+
+    uint32_t rank = m->settings.rank;
+    m->segment = m->mapping->segment;
+    m->sites.published = m->segment.seat[rank].site;
+    for (uint32_t channel = 0; channel < m->settings.shape.channels; channel++) {
+        m->channel[channel].records = segment_record(&m->segment, channel, 0);
+        m->channel[channel].journal = segment_journal(&m->segment, channel, rank);
+    }
+    return MUSTER_OK;
+}
+
+static void profile_write(const struct member *m)
+{
+    struct segment_profile *profile = member_profile(m);
+    profile->process = process_token();
+    profile->pid = (uint32_t)getpid();
+    profile->timeout_ms = m->settings.timeout_ms;
+    profile->asked_mode = m->settings.mode;
+    if (sched_getaffinity(0, sizeof profile->cpus, (cpu_set_t *)(void *)profile->cpus) < 0)
+        memset(profile->cpus, 0xff, sizeof profile->cpus); /* More cores than fit the set. */
+}
+
+muster_code member_open(const struct settings *settings, struct member **out)
+{
+    struct member *m = member_new(settings);
+    if (!m)
+        return error_set_exhausted("allocate a barrier", ENOMEM);
+    int segment_fd;
+    muster_code code = link_open(&m->link, &m->settings, &segment_fd);
+    if (code != MUSTER_OK)
+        goto free_member;
+    code = member_map(m, segment_fd);
+    if (code != MUSTER_OK)
+        goto close_link;
+    code = keeper_hold(m);
+    if (code != MUSTER_OK)
+        goto unmap;
+    profile_write(m);
+    *out = m;
+    return MUSTER_OK;
+
+unmap:
+    mapping_release(m->mapping);
+close_link:
+    link_close(&m->link);
+free_member:
+    free(m);
+    return code;
+}
+
+void member_announce(struct member *m)
+{
+    /* Pairs with the acquire load in observe_seat(), and publishes the profile. */
+    __atomic_store_n(&m->segment.pulse[m->settings.rank].presence, MUSTER_WIRE_OPEN,
+                     __ATOMIC_RELEASE);
+}
+
+void member_close(struct member *m)
+{
+    /* In a forked child, all that a member held has been let go already. */
+    if (!m->is_forked) {
+        if (m->backend)
+            m->backend->drain(m);
+        keeper_release(m);
+        link_close(&m->link);
+        if (m->backend)
+            m->backend->close(m);
+        mapping_release(m->mapping);
+    }
+    free(m);
+}
+
+static muster_code host_open(const struct settings *settings, muster_barrier **out)
+{
+    if (settings->mode != MUSTER_MODE_AUTO && settings->mode != MUSTER_MODE_HOST)
+        return error_set(MUSTER_E_INVALID, "mode %s needs a GPU; open with muster_gpu_open()",
+                         mode_name(settings->mode));
+    struct member *m;
+    muster_code code = member_open(settings, &m);
+    if (code != MUSTER_OK)
+        return code;
+    /* Pairs with the acquire load in observe_mode(). */
+    __atomic_store_n(&member_profile(m)->mode, MUSTER_MODE_HOST, __ATOMIC_RELEASE);
+    member_profile(m)->connected = 1;
+    member_announce(m);
+    *out = m->channel;
+    return MUSTER_OK;
+}
+
+muster_code member_open_like(const struct member *like, const struct settings *settings,
+                             muster_barrier **out)
+{
+    return like->backend ? like->backend->open_like(like, settings, out) : host_open(settings, out);
+}
+
+muster_code muster_open(const muster_options *options, muster_barrier **barrier)
+{
+    if (!barrier)
+        return error_set(MUSTER_E_INVALID, "there is no place for the handle; pass its address");
+    *barrier = NULL;
+    struct settings settings;
+    muster_code code = settings_resolve(options, &settings);
+    return code == MUSTER_OK ? host_open(&settings, barrier) : code;
+}
+
+void muster_close(muster_barrier *barrier)
+{
+    if (barrier && barrier->channel == 0)
+        member_close(barrier->member);
+}
+
+muster_code muster_reset(muster_barrier **barrier, int32_t rank, int32_t ranks)
+{
+    muster_code code = handle_check(barrier ? *barrier : NULL);
+    if (code != MUSTER_OK)
+        return code;
+    if ((*barrier)->channel != 0)
+        return error_set(MUSTER_E_INVALID, "a channel cannot be reset alone; reset its barrier");
+
+    struct member *old = (*barrier)->member;
+    struct settings settings = old->settings;
+    settings.after_incarnation = old->link.incarnation;
+    code = settings_place(&settings, rank == -1 ? (int32_t)settings.rank : rank,
+                          ranks == 0 ? (int32_t)settings.shape.ranks : ranks);
+    if (code == MUSTER_OK)
+        code = member_open_like(old, &settings, barrier);
+    if (code == MUSTER_OK)
+        member_close(old);
+    return code;
+}
+
+muster_code muster_channel(muster_barrier *barrier, uint32_t index, muster_barrier **channel)
+{
+    muster_code code = handle_check(barrier);
+    if (code != MUSTER_OK)
+        return code;
+    uint32_t channels = barrier->member->settings.shape.channels;
+    if (!channel)
+        return error_set(MUSTER_E_INVALID, "there is no place for the handle; pass its address");
+    if (index >= channels)
+        return error_set(MUSTER_E_INVALID,
+                         "channel %u is out of range; use 0 to %u, or open with more channels",
+                         index, channels - 1);
+    *channel = &barrier->member->channel[index];
+    return MUSTER_OK;
+}
+
+muster_code muster_info_get(const muster_barrier *barrier, muster_info *info)
+{
+    muster_code code = handle_check(barrier);
+    if (code != MUSTER_OK)
+        return code;
+    if (!info)
+        return error_set(MUSTER_E_INVALID, "info is NULL; pass the address of a muster_info");
+    const struct member *m = barrier->member;
+    struct segment_profile profile;
+    observe_profile(&m->segment, m->settings.rank, &profile);
+    *info = (muster_info){
+        .job = m->settings.job,
+        .name = m->settings.name,
+        .note = profile.note[0] ? member_profile(m)->note : "",
+        .rank = (int32_t)m->settings.rank,
+        .ranks = (int32_t)m->settings.shape.ranks,
+        .mode = (muster_mode)profile.mode,
+        .channel = barrier->channel,
+        .channels = m->settings.shape.channels,
+        .group = m->settings.group,
+        .groups = m->settings.groups,
+        .timeout_ms = m->settings.timeout_ms,
+        .clock_error_ns = profile.clock_error_ns,
+    };
+    return MUSTER_OK;
+}

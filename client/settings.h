@@ -1,0 +1,29 @@
+/* A caller's options, checked and with nothing left unset. */
+#ifndef CLIENT_SETTINGS_H
+#define CLIENT_SETTINGS_H
+
+#include "client/error.h"
+#include "proto/call.h"
+#include "proto/segment.h"
+
+struct settings {
+    char job[LIMIT_NAME + 1];
+    char name[LIMIT_NAME + 1];
+    char socket[CALL_PATH_SIZE]; /* Empty until the first connection has found it. */
+    uint32_t rank;
+    struct segment_shape shape;
+    muster_mode mode;
+    bool is_fatal;
+    uint64_t timeout_ms; /* 0 until the daemon has given its default. */
+    uint64_t after_incarnation;
+    int32_t group;
+    int32_t groups;
+};
+
+muster_code settings_resolve(const muster_options *options, struct settings *out)
+    SHARED_WITH_GPU(settings_resolve);
+
+/* Checks rank and size against each other and the limits, and sets them. */
+muster_code settings_place(struct settings *settings, int32_t rank, int32_t ranks);
+
+#endif

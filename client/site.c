@@ -1,0 +1,85 @@
+#include "client/site.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define FNV_OFFSET 0xcbf29ce484222325ULL
+#define FNV_PRIME 0x100000001b3ULL
+#define GOLDEN 0x9e3779b97f4a7c15ULL
+
+muster_code site_hash(const char *label, uint64_t *out)
+{
+    *out = 0;
+    if (!label || !label[0])
+        return MUSTER_OK;
+    uint64_t hash = FNV_OFFSET;
+    for (size_t at = 0; label[at]; at++) {
+        if (at == LIMIT_LABEL)
+            return error_set(MUSTER_E_LIMIT, "the label is %zu bytes long; keep it to %d",
+                             strlen(label), LIMIT_LABEL);
+        hash = (hash ^ (unsigned char)label[at]) * FNV_PRIME;
+    }
+    *out = hash ? hash : 1;
+    return MUSTER_OK;
+}
+
+static void site_publish(struct segment_site *site, uint32_t id, const char *label,
+                         const char *file, int line)
+{
+    struct segment_site fresh = { .line = line > 0 ? (uint32_t)line : 0 };
+    size_t length = strlen(file);
+    snprintf(fresh.label, sizeof fresh.label, "%s", label);
+    snprintf(fresh.file, sizeof fresh.file, "%s",
+             length < sizeof fresh.file ? file : file + length - (sizeof fresh.file - 1));
+
+    /* A sequence lock. The fence and the last store pair with their twins in observe_site(), and
+     * order the relaxed stores between them. The first of those clears the id. */
+    for (size_t at = 0; at < sizeof fresh; at += sizeof(uint32_t)) {
+        uint32_t word;
+        memcpy(&word, (char *)&fresh + at, sizeof word);
+        __atomic_store_n((uint32_t *)site + at / sizeof word, word, __ATOMIC_RELAXED);
+        if (at == 0)
+            __atomic_thread_fence(__ATOMIC_RELEASE);
+    }
+    __atomic_store_n(&site->id, id, __ATOMIC_RELEASE);
+}
+
+/* Finds the site's key, or pushes out the oldest site to make one. */
+static uint64_t key_find(struct site_table *table, uint64_t hash, const char *label,
+                         const char *file, int line)
+{
+    for (size_t i = 0; i < SEGMENT_SITES; i++)
+        if (table->key[i] && (table->key[i] & ~MUSTER_WIRE_SITE_MASK) == hash)
+            return table->key[i];
+    uint32_t id = table->newest_id = table->newest_id % MUSTER_WIRE_SITE_MASK + 1;
+    site_publish(&table->published[id % SEGMENT_SITES], id, label, file, line);
+    /* Relaxed: see site_tag(). */
+    __atomic_store_n(&table->key[id % SEGMENT_SITES], hash | id, __ATOMIC_RELAXED);
+    return hash | id;
+}
+
+muster_code site_tag(struct site_table *table, const char *label, const char *file, int line,
+                     struct tag *out)
+{
+    out->site = 0;
+    muster_code code = site_hash(label, &out->label);
+    if (code != MUSTER_OK || (!out->label && !file))
+        return code;
+
+    uint64_t place = ((uintptr_t)file * FNV_PRIME + (uint32_t)line) * GOLDEN;
+    uint64_t hash = ((out->label ^ place) * GOLDEN) & ~MUSTER_WIRE_SITE_MASK;
+    uint64_t *cached = &table->cache[hash >> 56];
+
+    /* Keys are whole in one word, and observe_site() checks the id that they give, so relaxed is
+     * enough. */
+    uint64_t key = __atomic_load_n(cached, __ATOMIC_RELAXED);
+    if ((key & ~MUSTER_WIRE_SITE_MASK) != hash ||
+        __atomic_load_n(&table->key[key % SEGMENT_SITES], __ATOMIC_RELAXED) != key) {
+        pthread_mutex_lock(&table->lock);
+        key = key_find(table, hash, label ? label : "", file ? file : "", line);
+        pthread_mutex_unlock(&table->lock);
+        __atomic_store_n(cached, key, __ATOMIC_RELAXED);
+    }
+    out->site = (uint32_t)(key & MUSTER_WIRE_SITE_MASK);
+    return MUSTER_OK;
+}

@@ -1,0 +1,140 @@
+/* The calls that arrive and wait on the host. */
+#include "client/wait.h"
+
+#include <inttypes.h>
+
+#include "client/failure.h"
+#include "proto/clock.h"
+#include "proto/verdict.h"
+
+static void result_fill(const muster_barrier *b, muster_code code, muster_result *result)
+{
+    if (!result)
+        return;
+    *result = (muster_result){
+        .generation = b->generation,
+        .release = code == MUSTER_OK ? b->threshold : 0,
+        .arrival = b->arrival,
+        .waited_ns = b->arrived_ns ? clock_monotonic_ns() - b->arrived_ns : 0,
+    };
+    struct verdict verdict;
+    if (code != MUSTER_OK && verdict_read(&b->member->segment, &verdict) && verdict.code == code)
+        result->generation = verdict.scene.generation;
+}
+
+static muster_code result_none(muster_code code, muster_result *result)
+{
+    if (result)
+        *result = (muster_result){ 0 };
+    return code;
+}
+
+muster_code wait_whole(muster_barrier *b, const struct arrival *arrival, muster_result *result)
+{
+    b->is_timed = result != NULL;
+    muster_code code = barrier_arrive(b, arrival, false);
+    if (code == MUSTER_OK)
+        code = barrier_await(b, BARRIER_NO_LIMIT);
+    else if (b->phase != PHASE_ARRIVED)
+        b->arrival = b->arrived_ns = 0;
+    result_fill(b, code, result);
+    return code;
+}
+
+muster_code muster_wait_at(muster_barrier *barrier, const char *label, muster_result *result,
+                           const char *file, int line)
+{
+    muster_code code = handle_enter(barrier);
+    if (code != MUSTER_OK)
+        return result_none(code, result);
+    struct arrival arrival = { 0 };
+    code = site_tag(&barrier->member->sites, label, file, line, &arrival.tag);
+    return handle_leave(barrier, code == MUSTER_OK ? wait_whole(barrier, &arrival, result)
+                                                   : result_none(code, result));
+}
+
+muster_code(muster_wait)(muster_barrier *barrier, const char *label, muster_result *result)
+{
+    return muster_wait_at(barrier, label, result, NULL, 0);
+}
+
+/* On a CPU, release and acquire cost no more than relaxed accesses do here. */
+muster_code muster_wait_relaxed(muster_barrier *barrier, const char *label, muster_result *result)
+{
+    return muster_wait_at(barrier, label, result, NULL, 0);
+}
+
+static muster_code arrive_and_leave(muster_barrier *b, const char *label, bool drops,
+                                    muster_token *token, const char *file, int line)
+{
+    muster_code code = handle_enter(b);
+    if (code != MUSTER_OK)
+        return code;
+    struct arrival arrival = { .drops = drops };
+    code = site_tag(&b->member->sites, label, file, line, &arrival.tag);
+    if (code == MUSTER_OK)
+        code = barrier_arrive(b, &arrival, true);
+    if (code == MUSTER_OK && token)
+        *token = b->generation;
+    return handle_leave(b, code);
+}
+
+muster_code muster_arrive_at(muster_barrier *barrier, const char *label, muster_token *token,
+                             const char *file, int line)
+{
+    if (!token)
+        return error_set(MUSTER_E_INVALID, "there is no place for the token; pass its address");
+    return arrive_and_leave(barrier, label, false, token, file, line);
+}
+
+muster_code(muster_arrive)(muster_barrier *barrier, const char *label, muster_token *token)
+{
+    return muster_arrive_at(barrier, label, token, NULL, 0);
+}
+
+muster_code muster_arrive_and_drop(muster_barrier *barrier, const char *label)
+{
+    return arrive_and_leave(barrier, label, true, NULL, NULL, 0);
+}
+
+muster_code muster_try_await(muster_barrier *barrier, muster_token token, uint64_t limit_ms,
+                             muster_result *result)
+{
+    muster_code code = handle_enter(barrier);
+    if (code != MUSTER_OK)
+        return result_none(code, result);
+    if (barrier->phase == PHASE_FAILED)
+        code = failure_give_up(barrier, MUSTER_E_BROKEN, barrier->generation, &barrier->members);
+    else if (barrier->phase != PHASE_ARRIVED || token != barrier->generation)
+        code = error_set(MUSTER_E_INVALID,
+                         "token %" PRIu64 " is of no arrival that is still to await; pass what the "
+                         "last muster_arrive() gave, until it has passed",
+                         token);
+    else
+        code = barrier_await(barrier, limit_ms);
+    result_fill(barrier, code, result);
+    return handle_leave(barrier, code);
+}
+
+muster_code muster_await(muster_barrier *barrier, muster_token token, muster_result *result)
+{
+    return muster_try_await(barrier, token, BARRIER_NO_LIMIT, result);
+}
+
+muster_code muster_arrivals(const muster_barrier *barrier, muster_stamp *stamps, size_t count)
+{
+    muster_code code = handle_check(barrier);
+    if (code != MUSTER_OK)
+        return code;
+    uint32_t ranks = barrier->member->settings.shape.ranks;
+    if (!stamps || count < ranks)
+        return error_set(MUSTER_E_INVALID, "there is room for %zu stamps; give room for %u",
+                         stamps ? count : 0, ranks);
+    if (rank_set_is_empty(&barrier->passed))
+        return error_set(MUSTER_E_INVALID, "no generation has just been passed; ask after a wait "
+                                           "has succeeded, and before arriving again");
+    for (uint32_t rank = 0; rank < ranks; rank++)
+        stamps[rank] =
+            rank_set_has(&barrier->passed, rank) ? barrier->seen[rank] & MUSTER_WIRE_STAMP_MASK : 0;
+    return MUSTER_OK;
+}
