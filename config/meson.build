@@ -1,0 +1,8 @@
+yaml = dependency('yaml-0.1')
+config_sources = files('keys.c', 'load.c', 'parse.c', 'quantity.c')
+
+config = declare_dependency(
+  link_with: static_library('config', config_sources, dependencies: [proto, yaml]),
+  dependencies: [proto, yaml])
+
+install_data('musterd.yaml', install_dir: get_option('datadir') / 'muster')

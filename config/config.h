@@ -1,0 +1,49 @@
+/* musterd's settings, and the YAML file that changes them. */
+#ifndef CONFIG_CONFIG_H
+#define CONFIG_CONFIG_H
+
+#include <limits.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <sys/types.h>
+
+#include "proto/call.h"
+
+#define CONFIG_VERSION 1
+#define CONFIG_ERROR_SIZE 1024
+#define CONFIG_GROUP_SIZE 256
+
+struct config_limits {
+    uint64_t connections;
+    uint64_t barriers;
+    uint64_t memory_bytes;
+};
+
+struct config {
+    uint64_t version;
+    char socket[CALL_PATH_SIZE]; /* Text that is not set is "". */
+    char state_dir[PATH_MAX];
+    char admin_group[CONFIG_GROUP_SIZE];
+    size_t admin_group_line;
+    gid_t admin_gid; /* config_load() looks it up. */
+    uint64_t default_timeout_ms;
+    uint64_t warn_after_ms;
+    struct config_limits per_user;
+};
+
+void config_init(struct config *config);
+
+/* Applies a file's text on top of *config, and touches nothing outside. If it returns false,
+ * *config is as it was, and error holds one line, as in "3: warn_after: ...". */
+bool config_parse(struct config *config, const uint8_t *text, size_t length,
+                  char error[CONFIG_ERROR_SIZE]);
+
+/* As config_parse(), but reads the file, looks up the group, and starts errors with the path. */
+bool config_load(struct config *config, const char *path, char error[CONFIG_ERROR_SIZE]);
+
+/* Writes the settings that are in force, one "key: value" a line. */
+void config_print(const struct config *config, FILE *out);
+
+#endif

@@ -1,0 +1,27 @@
+# Settings for musterd. Every key is optional, and the values shown are the defaults.
+# The system's daemon reads /etc/muster/musterd.yaml. Try a file with: musterd --check --config FILE
+version: 1
+
+# Where to listen. --socket wins over this. Clients find another path by $MUSTER_SOCKET.
+#socket: /run/muster/muster.sock
+
+# The folder for files that outlive a job. --state-dir wins over this.
+#state_dir: /var/lib/muster
+
+# Besides root, members of this group may see and abort every user's barriers. It is a name or a
+# number, and there is none by default.
+#admin_group: adm
+
+# Durations need a unit: ms, s, m, h or d.
+# The timeout of a wait whose rank sets none.
+default_timeout: 10m
+# A wait this long is logged with the missing ranks, and shown as late. It breaks nothing.
+warn_after: 10s
+
+# Past a limit, that user gets MUSTER_E_LIMIT and the others go on.
+limits:
+  # Each open seat is one connection.
+  connections_per_user: 16384
+  barriers_per_user: 4096
+  # Shared memory of barriers, and replies that wait to be read. Units: KiB, MiB, GiB or TiB.
+  memory_per_user: 8GiB

@@ -1,0 +1,157 @@
+#include "daemon/account.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <sys/param.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "proto/frame.h"
+
+/* For the daemon's own files, and for all that one read can bring in. */
+#define OWN_DESCRIPTORS 32
+#define RESERVED_DESCRIPTORS (2 * OWN_DESCRIPTORS + FRAME_KERNEL_FDS)
+
+/* A user must leave others at least one descriptor for every so many that it holds. */
+#define SHARE_LEFT_TO_OTHERS 8
+
+/* Far more than the inboxes that barriers let go at once. */
+#define STRAYS_MAX 4096
+
+static uint64_t descriptor_limit(void)
+{
+    struct rlimit files = { 0 };
+    getrlimit(RLIMIT_NOFILE, &files);
+    return MIN(files.rlim_cur, UINT32_MAX);
+}
+
+static uint64_t descriptor_budget(void)
+{
+    uint64_t limit = descriptor_limit();
+    return limit - MIN(RESERVED_DESCRIPTORS, limit / 2);
+}
+
+static bool descriptors_fit(const struct account *account, uint64_t more)
+{
+    uint64_t for_others = (account->held.descriptors + more) / SHARE_LEFT_TO_OTHERS;
+    return account->accounts->descriptors + more + for_others <= descriptor_budget();
+}
+
+static void on_disposed(uv_async_t *disposed)
+{
+    struct accounts *accounts = disposed->data;
+    for (struct account *account = LIST_FIRST(&accounts->all), *next; account; account = next) {
+        next = LIST_NEXT(account, link);
+        size_t strays = disposal_collect(&account->strays, disposed);
+        size_t sockets = disposal_collect(&account->sockets, disposed);
+        account->strays_open -= strays;
+        account_refund(account, (struct holdings){ .descriptors = strays + sockets });
+    }
+}
+
+int accounts_init(struct accounts *accounts, uv_loop_t *loop, const struct config *config)
+{
+    *accounts = (struct accounts){ .config = config, .disposed.data = accounts };
+    disposal_setup();
+    return uv_async_init(loop, &accounts->disposed, on_disposed);
+}
+
+bool accounts_are_overdrawn(const struct accounts *accounts)
+{
+    return accounts->descriptors > descriptor_budget() + OWN_DESCRIPTORS;
+}
+
+struct account *account_open(struct accounts *accounts, uid_t uid, struct holdings first)
+{
+    struct account *account = LIST_FIRST(&accounts->all);
+    while (account && account->uid != uid)
+        account = LIST_NEXT(account, link);
+    if (!account) {
+        account = malloc(sizeof *account);
+        if (!account)
+            return NULL;
+        *account = (struct account){ .accounts = accounts, .uid = uid };
+        LIST_INSERT_HEAD(&accounts->all, account, link);
+    }
+    account_charge(account, first);
+    return account;
+}
+
+static bool limit_holds(uint64_t held, uint64_t more, uint64_t limit, const char *what,
+                        const char *key, struct outcome *outcome)
+{
+    return !more || held + more <= limit ||
+           refuse(outcome, MUSTER_E_LIMIT,
+                  "musterd allows a user %" PRIu64 " %s, and you have %" PRIu64
+                  " and ask for %" PRIu64
+                  " more; close some barriers, or raise limits.%s_per_user in its config",
+                  limit, what, held, more, key);
+}
+
+bool account_has_room(const struct account *account, struct holdings more, struct outcome *outcome)
+{
+    const struct config_limits *limits = &account->accounts->config->per_user;
+    const struct holdings *held = &account->held;
+    if (!limit_holds(held->connections, more.connections, limits->connections, "connections",
+                     "connections", outcome) ||
+        !limit_holds(held->barriers, more.barriers, limits->barriers, "barriers", "barriers",
+                     outcome) ||
+        !limit_holds(held->bytes, more.bytes, limits->memory_bytes, "bytes of memory", "memory",
+                     outcome))
+        return false;
+    return !more.descriptors || descriptors_fit(account, more.descriptors) ||
+           refuse(outcome, MUSTER_E_LIMIT,
+                  "musterd is short of file descriptors: you use %" PRIu64 " of its %" PRIu64
+                  "; close some barriers, or raise its limit on open files",
+                  held->descriptors, descriptor_limit());
+}
+
+void account_charge(struct account *account, struct holdings more)
+{
+    account->held.connections += more.connections;
+    account->held.barriers += more.barriers;
+    account->held.bytes += more.bytes;
+    account->held.descriptors += more.descriptors;
+    account->accounts->descriptors += more.descriptors;
+}
+
+void account_refund(struct account *account, struct holdings less)
+{
+    struct holdings *held = &account->held;
+    held->connections -= less.connections;
+    held->barriers -= less.barriers;
+    held->bytes -= less.bytes;
+    held->descriptors -= less.descriptors;
+    account->accounts->descriptors -= less.descriptors;
+    if (!held->connections && !held->barriers && !held->bytes && !held->descriptors) {
+        LIST_REMOVE(account, link);
+        free(account);
+    }
+}
+
+void account_discard(struct account *account, int fd)
+{
+    if (disposal_add(&account->strays, fd, &account->accounts->disposed)) {
+        account->strays_open++;
+        account_charge(account, (struct holdings){ .descriptors = 1 });
+    }
+}
+
+void account_hang_up(struct account *account, int socket)
+{
+    /* After the shutdown nothing more can come, and a descriptor never comes without a byte. */
+    int unread = 0;
+    shutdown(socket, SHUT_RDWR);
+    if (ioctl(socket, FIONREAD, &unread) == 0 && unread == 0)
+        close(socket);
+    else if (disposal_add(&account->sockets, socket, &account->accounts->disposed))
+        account_charge(account, (struct holdings){ .descriptors = 1 });
+}
+
+bool account_is_clogged(const struct account *account)
+{
+    return account->strays_open > STRAYS_MAX ||
+           (account->strays_open > OWN_DESCRIPTORS && !descriptors_fit(account, 0));
+}

@@ -1,0 +1,115 @@
+/* One incarnation of a barrier, as the daemon knows it. */
+#ifndef DAEMON_BARRIER_H
+#define DAEMON_BARRIER_H
+
+#include "daemon/account.h"
+#include "daemon/process.h"
+#include "proto/observe.h"
+
+/* What ties a connection to its seat. The session owns it, and barrier is NULL without a seat. */
+struct ticket {
+    struct barrier *barrier;
+    uint32_t rank;
+};
+
+enum seat_claim {
+    CLAIM_NONE,   /* Never given out. */
+    CLAIM_MEMBER, /* Its holder is connected, or is expected to connect again. */
+    CLAIM_OVER
+};
+
+struct seat {
+    enum seat_claim claim;
+    int inbox_fd; /* Or -1. */
+    struct process holder;
+    struct ticket *ticket;   /* NULL while the holder is not connected. Then: */
+    uint64_t give_up_at_ns;  /* when to stop expecting it, */
+    uint64_t check_again_ns; /* and when to ask Linux about it next. */
+    uint64_t newest_stamp;
+    int64_t clock_skew_ns;
+};
+
+/* The wait at one channel. */
+struct channel {
+    uint64_t generation; /* 0: nobody waits. */
+    uint64_t since_ns;
+    bool is_late;
+};
+
+struct barrier_name {
+    uid_t uid;
+    const char *job;
+    const char *name;
+};
+
+struct barrier {
+    TAILQ_ENTRY(barrier) in_registry;
+    TAILQ_ENTRY(barrier) in_lineage;
+    struct lineage *lineage;
+    const struct barrier_name *id; /* The lineage's. */
+    struct account *account;
+
+    uint64_t incarnation;
+    uint64_t timeout_ms;
+    struct segment_shape shape;
+    struct segment segment; /* See barrier_is_away(). */
+    uint64_t note;          /* The number of its note on disk, or 0. */
+
+    struct process last_alive; /* Taken just before a member was last seen alive. */
+    bool was_deserted;         /* From then on, only processes started by last_alive may join. */
+    uint64_t linger_until_ns;  /* Not 0: it has no member, but seats that were never used. */
+    uint64_t looked_ns;        /* When its progress was last read, or 0 before that. */
+    uint64_t looked_wall_ns;
+    bool verdict_is_logged;
+
+    struct channel *channel; /* [shape.channels] */
+    struct seat seat[];      /* [shape.ranks] */
+};
+
+/* How many seats are in each condition. Away, those that are over count as left. */
+struct census {
+    uint32_t unused, members, left, dead;
+};
+
+/* What a barrier of this shape is charged. */
+struct holdings barrier_cost(const struct segment_shape *shape);
+
+/* Charges the user whatever the limits. The barrier starts away. NULL: out of memory. */
+struct barrier *barrier_new(struct accounts *accounts, uid_t uid,
+                            const struct segment_shape *shape);
+void barrier_free(struct barrier *barrier);
+
+/* Known only from a note: its segment has not been handed back yet. */
+static inline bool barrier_is_away(const struct barrier *barrier)
+{
+    return !barrier->segment.base;
+}
+
+/* As observe_seat(). Away, every seat reads as unused. */
+enum seat_state barrier_seat_state(const struct barrier *barrier, uint32_t rank);
+
+/* The holder's pid in the daemon's namespace, else the one it gave itself, else 0. */
+pid_t barrier_seat_pid(const struct barrier *barrier, uint32_t rank);
+
+struct census barrier_census(const struct barrier *barrier);
+
+/* Makes a member of the ticket's connection. One that held the seat before loses it. */
+void barrier_seat(struct barrier *barrier, uint32_t rank, struct process holder,
+                  struct ticket *ticket);
+
+/* The seat has a holder but no connection. It stays a member for a short while. */
+void barrier_expect(struct barrier *barrier, uint32_t rank);
+
+/* The ticket's connection has closed. */
+void barrier_unseat(struct ticket *ticket);
+
+/* Brings a seat's claim up to date. True if it changed. */
+bool barrier_review_seat(struct barrier *barrier, uint32_t rank, uint64_t now_ns);
+
+/* Takes over fd as the seat's device inbox, or with -1 only drops the one it has. */
+void barrier_keep_inbox(struct barrier *barrier, uint32_t rank, int fd);
+
+/* Drops the inboxes once no rank can need them. They pin device memory. */
+void barrier_review_inboxes(struct barrier *barrier);
+
+#endif

@@ -1,0 +1,180 @@
+#include "daemon/connection.h"
+
+#include <errno.h>
+#include <linux/sockios.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+
+#include "proto/limit.h"
+
+static const struct holdings connection_cost = { .connections = 1, .descriptors = 1 };
+
+static Muster__Reply outcome_reply(const struct outcome *outcome)
+{
+    Muster__Reply reply = MUSTER__REPLY__INIT;
+    reply.version = CALL_VERSION;
+    reply.code = outcome->code;
+    reply.message = (char *)outcome->message;
+    return reply;
+}
+
+void connection_turn_away(int socket, const struct outcome *outcome)
+{
+    uint8_t bytes[2 * sizeof outcome->message];
+    Muster__Reply reply = outcome_reply(outcome);
+    frame_pack(&reply.base, bytes);
+    frame_send(socket, bytes, frame_size(&reply.base), -1);
+}
+
+static void output_flush(struct connection *connection, int pass_fd)
+{
+    ssize_t sent = frame_send(connection->socket, connection->output + connection->output_sent,
+                              connection->output_size - connection->output_sent, pass_fd);
+    if (sent < 0 || (sent == 0 && pass_fd >= 0)) {
+        connection->has_failed = true;
+        return;
+    }
+    connection->output_sent += (size_t)sent;
+    if (connection->output_sent == connection->output_size) {
+        free(connection->output);
+        connection->output = NULL;
+        connection->output_size = connection->output_sent = 0;
+    }
+}
+
+static bool replies_are_unread(const struct connection *connection)
+{
+    int unread = 0;
+    return ioctl(connection->socket, SIOCOUTQ, &unread) == 0 && unread > 0;
+}
+
+void connection_reply(struct connection *connection, Muster__Reply *reply, int pass_fd)
+{
+    /* Linux limits the descriptors that one sender has under way, and all users share that. */
+    if (pass_fd >= 0 && connection->has_passed_fd && replies_are_unread(connection)) {
+        connection->has_failed = true;
+        return;
+    }
+    connection->has_passed_fd |= pass_fd >= 0;
+    connection->owes_more = reply->more;
+    reply->version = CALL_VERSION;
+    connection->output_size = frame_size(&reply->base);
+    connection->output = malloc(connection->output_size);
+    if (!connection->output) {
+        connection->has_failed = true;
+        return;
+    }
+    frame_pack(&reply->base, connection->output);
+    output_flush(connection, pass_fd);
+}
+
+void connection_reply_outcome(struct connection *connection, const struct outcome *outcome)
+{
+    Muster__Reply reply = outcome_reply(outcome);
+    connection_reply(connection, &reply, -1);
+}
+
+/* False: hang up, and say why if the outcome is set. */
+static bool request_take(struct connection *connection, struct outcome *outcome)
+{
+    struct frame_reader *reader = &connection->reader;
+    if (account_is_clogged(connection->account))
+        return refuse(outcome, MUSTER_E_LIMIT,
+                      "too many descriptors that you sent are still being closed; try again later");
+    int progress = frame_read(reader, connection->socket);
+    if (progress == -EMSGSIZE)
+        return refuse(outcome, MUSTER_E_LIMIT,
+                      "a request of %u bytes is longer than the limit of %u; is this a Muster "
+                      "client?",
+                      reader->length, LIMIT_REQUEST_BYTES);
+    if (progress == -EPROTO)
+        return refuse(outcome, MUSTER_E_INVALID, "a request may carry only one descriptor");
+    if (progress <= 0)
+        return progress == 0;
+    if (reader->lost_fd)
+        return refuse(outcome, MUSTER_E_LIMIT,
+                      "musterd is out of file descriptors; raise its limit on open files");
+
+    Muster__Request *request = muster__request__unpack(NULL, reader->length, reader->body);
+    if (!request)
+        return refuse(outcome, MUSTER_E_INVALID,
+                      "the request cannot be decoded; is this a Muster client?");
+    connection->handlers->request(connection, request);
+    muster__request__free_unpacked(request, NULL);
+    frame_reader_clear(reader);
+    return true;
+}
+
+/* Charges for what must be kept until the client goes on. False if that is past a limit. */
+static bool buffers_charge(struct connection *connection)
+{
+    struct outcome unused;
+    account_refund(connection->account, connection->buffered);
+    connection->buffered = (struct holdings){ .bytes = connection->output_size,
+                                              .descriptors = connection->reader.fd >= 0 };
+    bool fits = account_has_room(connection->account, connection->buffered, &unused);
+    account_charge(connection->account, connection->buffered);
+    return fits;
+}
+
+static void on_handle_closed(uv_handle_t *handle)
+{
+    struct connection *connection = handle->data;
+    connection->handlers->release(connection);
+}
+
+static void connection_close(struct connection *connection)
+{
+    uv_close((uv_handle_t *)&connection->poll, on_handle_closed);
+    connection->handlers->closed(connection);
+    frame_reader_clear(&connection->reader);
+    free(connection->output);
+    account_hang_up(connection->account, connection->socket);
+    account_refund(connection->account, connection->buffered);
+    account_refund(connection->account, connection_cost);
+}
+
+/* One step a turn, so that no client can keep the loop to itself. */
+static void on_ready(uv_poll_t *poll, int status, int events)
+{
+    (void)events;
+    struct connection *connection = poll->data;
+    struct outcome outcome = { .code = MUSTER_OK };
+    if (status == 0 && connection->output)
+        output_flush(connection, -1);
+    else if (status == 0 && connection->owes_more)
+        connection->handlers->resume(connection);
+    else if (status < 0 || !request_take(connection, &outcome))
+        connection->has_failed = true;
+
+    if (outcome.code != MUSTER_OK)
+        connection_turn_away(connection->socket, &outcome);
+    if (connection->has_failed || !buffers_charge(connection)) {
+        connection_close(connection);
+        return;
+    }
+    int wanted = connection->output || connection->owes_more ? UV_WRITABLE : UV_READABLE;
+    if (wanted != connection->events)
+        uv_poll_start(poll, wanted, on_ready);
+    connection->events = wanted;
+}
+
+static void stray_discard(void *account, int fd)
+{
+    account_discard(account, fd);
+}
+
+bool connection_start(struct connection *connection, uv_loop_t *loop, int socket,
+                      struct account *account, const struct connection_handlers *handlers)
+{
+    *connection = (struct connection){
+        .socket = socket, .events = UV_READABLE, .account = account, .handlers = handlers
+    };
+    if (uv_poll_init(loop, &connection->poll, socket) < 0)
+        return false;
+    connection->poll.data = connection;
+    frame_reader_init(&connection->reader, LIMIT_REQUEST_BYTES, stray_discard, account);
+    account_charge(account, connection_cost);
+    uv_poll_start(&connection->poll, connection->events, on_ready);
+    return true;
+}

@@ -1,0 +1,143 @@
+#include "daemon/endpoint.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "daemon/log.h"
+#include "proto/clock.h"
+
+/* A daemon that was just told to stop, or killed, may hold the lock a moment longer. */
+#define LOCK_PATIENCE_NS (2 * NS_PER_S)
+#define LOCK_RETRY_NS (5 * NS_PER_MS)
+
+static bool someone_listens(const char *path)
+{
+    char unused_path[CALL_PATH_SIZE];
+    char unused_error[CALL_ERROR_SIZE];
+    int fd;
+    if (call_connect(path, 0, &fd, unused_path, unused_error) != MUSTER_OK)
+        return false;
+    close(fd);
+    return true;
+}
+
+static bool complain(const char *what, const char *path)
+{
+    log_line("cannot %s %s: %s; choose another place with --socket", what, path, strerror(errno));
+    return false;
+}
+
+static bool socket_folder_make(const char *path)
+{
+    char own[CALL_PATH_SIZE];
+    char copy[CALL_PATH_SIZE];
+    call_user_socket(own);
+    bool is_own = strcmp(path, own) == 0;
+    snprintf(copy, sizeof copy, "%s", path);
+    const char *folder = dirname(copy);
+    mode_t mask = umask(0);
+    int made = mkdir(folder, is_own ? 0700 : 0755);
+    umask(mask);
+    if (made < 0 && errno != EEXIST)
+        return complain("make the folder", folder);
+    if (is_own && call_check_folder(path) < 0) {
+        log_line("%s is not yours alone; it must belong to you and have mode 0700, or use --socket",
+                 folder);
+        return false;
+    }
+    return true;
+}
+
+/* Returns the locked folder, or -errno. -EAGAIN: another daemon has it, or just removed it. */
+static int notes_folder_lock(const char *path)
+{
+    if (mkdir(path, 0700) < 0 && errno != EEXIST)
+        return -errno;
+    int fd = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (fd < 0)
+        return errno == ENOENT ? -EAGAIN : -errno;
+    struct stat held;
+    struct stat named;
+    int err = 0;
+    if (fstat(fd, &held) < 0 || held.st_uid != geteuid() || (held.st_mode & (S_IWGRP | S_IWOTH)))
+        err = -EPERM;
+    else if (flock(fd, LOCK_EX | LOCK_NB) < 0)
+        err = -errno;
+    else if (lstat(path, &named) < 0 || named.st_ino != held.st_ino)
+        err = -EAGAIN;
+    if (err)
+        close(fd);
+    return err ? err : fd;
+}
+
+bool endpoint_claim(struct endpoint *endpoint, const char *path)
+{
+    *endpoint = (struct endpoint){ .notes_folder = -EAGAIN, .socket = -1 };
+    snprintf(endpoint->path, sizeof endpoint->path, "%s", path);
+    snprintf(endpoint->notes_path, sizeof endpoint->notes_path, "%s" ENDPOINT_NOTES_SUFFIX, path);
+    if (!socket_folder_make(path))
+        return false;
+
+    uint64_t deadline_ns = clock_monotonic_ns() + LOCK_PATIENCE_NS;
+    while (!someone_listens(path) && clock_monotonic_ns() < deadline_ns) {
+        endpoint->notes_folder = notes_folder_lock(endpoint->notes_path);
+        if (endpoint->notes_folder != -EAGAIN)
+            break;
+        clock_nap(LOCK_RETRY_NS);
+    }
+    if (endpoint->notes_folder == -EAGAIN)
+        log_line("another daemon is already running on %s; stop it, or choose another --socket",
+                 path);
+    else if (endpoint->notes_folder < 0)
+        log_line("cannot use the folder %s: %s; it must be this user's alone, so remove it or "
+                 "choose another --socket",
+                 endpoint->notes_path, strerror(-endpoint->notes_folder));
+    return endpoint->notes_folder >= 0;
+}
+
+bool endpoint_listen(struct endpoint *endpoint)
+{
+    struct stat old;
+    if (lstat(endpoint->path, &old) == 0) {
+        if (!S_ISSOCK(old.st_mode)) {
+            log_line("%s exists and is no socket; move it, or choose another --socket",
+                     endpoint->path);
+            return false;
+        }
+        if (unlink(endpoint->path) < 0)
+            return complain("remove the stale socket", endpoint->path);
+    }
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0)
+        return complain("make the socket", endpoint->path);
+
+    /* Anyone who can reach the folder may connect. Credentials keep the users apart. */
+    struct sockaddr_un address = { .sun_family = AF_UNIX };
+    snprintf(address.sun_path, sizeof address.sun_path, "%s", endpoint->path);
+    mode_t mask = umask(0111);
+    int bound = bind(fd, (struct sockaddr *)&address, sizeof address);
+    umask(mask);
+    if (bound < 0) {
+        complain("make the socket", endpoint->path);
+        close(fd);
+        return false;
+    }
+    endpoint->socket = fd;
+    return listen(fd, SOMAXCONN) == 0 || complain("listen on", endpoint->path);
+}
+
+void endpoint_release(struct endpoint *endpoint)
+{
+    /* The descriptors go with the process: closing unread connections here could block. */
+    if (endpoint->socket >= 0)
+        unlink(endpoint->path);
+    rmdir(endpoint->notes_path);
+}

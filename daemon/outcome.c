@@ -1,0 +1,18 @@
+#include "daemon/outcome.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "proto/text.h"
+
+bool refuse(struct outcome *outcome, muster_code code, const char *format, ...)
+{
+    char raw[sizeof outcome->message];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(raw, sizeof raw, format, arguments);
+    va_end(arguments);
+    outcome->code = code;
+    text_escape(raw, outcome->message, sizeof outcome->message);
+    return false;
+}

@@ -1,0 +1,164 @@
+#include "daemon/progress.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "daemon/log.h"
+#include "proto/clock.h"
+#include "proto/text.h"
+#include "proto/verdict.h"
+
+/* A rank reads its clock a little before its arrival shows. */
+#define SKEW_SLACK_NS (20 * NS_PER_MS)
+
+/* The open ranks that would arrive, but first wait for the others to open. */
+static struct rank_set ranks_joining(const struct segment *segment)
+{
+    struct rank_set joining = { 0 };
+    bool all_opened = true;
+    for (uint32_t rank = 0; rank < segment->shape.ranks; rank++) {
+        enum seat_state state = observe_seat(segment, rank);
+        all_opened &= state >= SEAT_OPEN;
+        /* The flag only shapes reports, so relaxed is enough. */
+        if (state == SEAT_OPEN && __atomic_load_n(&segment->pulse[rank].joining, __ATOMIC_RELAXED))
+            rank_set_add(&joining, rank);
+    }
+    return all_opened ? (struct rank_set){ 0 } : joining;
+}
+
+bool progress_snapshot(const struct barrier *barrier, uint32_t channel, struct snapshot *out)
+{
+    const struct segment *segment = &barrier->segment;
+    observe_snapshot(segment, channel, out);
+    if (out->is_complete)
+        return false;
+    if (channel == 0 && out->generation <= barrier->shape.first_generation) {
+        struct rank_set joining = ranks_joining(segment);
+        RANK_SET_FOR_EACH (rank, &joining) {
+            out->generation = barrier->shape.first_generation;
+            rank_set_remove(&out->missing, rank);
+        }
+    }
+    return out->generation >= barrier->shape.first_generation;
+}
+
+/* A wait began after the last look. Within that, the first arrival's time says when. */
+static uint64_t wait_start_ns(const struct barrier *barrier, const struct snapshot *now)
+{
+    uint64_t now_ns = clock_monotonic_ns();
+    uint64_t wall_ns = clock_wall_ns();
+    uint64_t first_ns = wall_ns;
+    for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++) {
+        const struct sighting *arrival = &now->arrival[rank];
+        if (arrival->stamp)
+            first_ns = MIN(first_ns, arrival->time_ns ? arrival->time_ns : arrival->stamp);
+    }
+    return now_ns - MIN(wall_ns - first_ns, now_ns - barrier->looked_ns);
+}
+
+/* An arrival that drops, or whose rank has gone, keeps nobody waiting. */
+static bool someone_is_kept_waiting(const struct barrier *barrier, const struct snapshot *now)
+{
+    RANK_SET_FOR_EACH (rank, &now->members)
+        if (!rank_set_has(&now->missing, rank) && !now->arrival[rank].drops &&
+            barrier->seat[rank].claim == CLAIM_MEMBER)
+            return true;
+    return false;
+}
+
+static void ranks_append(char *line, size_t size, const struct rank_set *ranks, const char *what)
+{
+    char text[RANK_SET_TEXT_SIZE];
+    size_t used = strlen(line);
+    if (!rank_set_is_empty(ranks))
+        snprintf(line + used, size - used, "%s%s %s %s", used ? "; " : "",
+                 rank_set_count(ranks) == 1 ? "rank" : "ranks", rank_set_text(ranks, text), what);
+}
+
+static void lateness_log(const struct barrier *barrier, uint32_t channel,
+                         const struct snapshot *now, uint64_t waited_ns)
+{
+    struct rank_set unopened = { 0 };
+    struct rank_set stopped = { 0 };
+    RANK_SET_FOR_EACH (rank, &now->missing) {
+        const struct seat *seat = &barrier->seat[rank];
+        if (seat->claim == CLAIM_NONE)
+            rank_set_add(&unopened, rank);
+        else if (process_state(seat->holder) == PROCESS_STOPPED)
+            rank_set_add(&stopped, rank);
+    }
+    char who[3 * RANK_SET_TEXT_SIZE] = "";
+    ranks_append(who, sizeof who, &now->missing, "missing");
+    ranks_append(who, sizeof who, &unopened, "never joined");
+    ranks_append(who, sizeof who, &stopped, "stopped");
+    char where[32] = "";
+    if (barrier->shape.channels > 1)
+        snprintf(where, sizeof where, " of channel %u", channel);
+    char duration[TEXT_DURATION_SIZE];
+    log_line("uid %u: %s/%s is late at generation %" PRIu64 "%s after %s: %s", barrier->id->uid,
+             barrier->id->job, barrier->id->name, now->generation, where,
+             text_duration(waited_ns, duration), who);
+}
+
+/* Judges a new arrival's time by the two looks that it lies between. The result is the least by
+ * which the rank's clock is off. */
+static void skew_judge(struct barrier *barrier, uint32_t rank, uint64_t time_ns)
+{
+    /* If the host's clock has been set in between, times by the old and by the new one are fine. */
+    uint64_t elapsed_ns = clock_monotonic_ns() - barrier->looked_ns;
+    uint64_t wall_ns = clock_wall_ns();
+    uint64_t earliest_ns = MIN(barrier->looked_wall_ns, wall_ns - elapsed_ns);
+    uint64_t latest_ns = MAX(wall_ns, barrier->looked_wall_ns + elapsed_ns);
+
+    struct segment_profile profile;
+    observe_profile(&barrier->segment, rank, &profile);
+    uint64_t slack_ns = SKEW_SLACK_NS + (profile.clock_error_ns & MUSTER_WIRE_STAMP_MASK);
+    int64_t skew_ns = 0;
+    if (time_ns > latest_ns + slack_ns)
+        skew_ns = (int64_t)(time_ns - latest_ns);
+    else if (time_ns + slack_ns < earliest_ns)
+        skew_ns = -(int64_t)(earliest_ns - time_ns);
+    barrier->seat[rank].clock_skew_ns = skew_ns;
+}
+
+void progress_look(struct barrier *barrier, uint64_t warn_after_ms)
+{
+    uint64_t now_ns = clock_monotonic_ns();
+    uint64_t wall_ns = clock_wall_ns();
+    uint32_t ranks = barrier->shape.ranks;
+    uint64_t new_time_ns[LIMIT_RANKS];
+    memset(new_time_ns, 0, ranks * sizeof *new_time_ns);
+    bool is_quiet = verdict_is_set(&barrier->segment);
+
+    for (uint32_t index = 0; index < barrier->shape.channels; index++) {
+        struct channel *channel = &barrier->channel[index];
+        struct snapshot now;
+        if (!progress_snapshot(barrier, index, &now))
+            *channel = (struct channel){ 0 };
+        else if (channel->generation != now.generation)
+            *channel = (struct channel){ now.generation, wait_start_ns(barrier, &now), false };
+
+        if (channel->generation && !channel->is_late &&
+            now_ns >= channel->since_ns + warn_after_ms * NS_PER_MS &&
+            someone_is_kept_waiting(barrier, &now)) {
+            channel->is_late = true;
+            /* One slow rank holds up every channel at once, and one line says it. */
+            if (!is_quiet)
+                lateness_log(barrier, index, &now, now_ns - channel->since_ns);
+            is_quiet = true;
+        }
+        for (uint32_t rank = 0; rank < ranks; rank++) {
+            if (now.arrival[rank].stamp > barrier->seat[rank].newest_stamp) {
+                barrier->seat[rank].newest_stamp = now.arrival[rank].stamp;
+                new_time_ns[rank] = now.arrival[rank].time_ns & MUSTER_WIRE_STAMP_MASK;
+            }
+        }
+    }
+    for (uint32_t rank = 0; rank < ranks; rank++)
+        if (new_time_ns[rank])
+            skew_judge(barrier, rank, new_time_ns[rank]);
+    barrier->looked_ns = now_ns;
+    barrier->looked_wall_ns = wall_ns;
+}

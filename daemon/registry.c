@@ -1,0 +1,223 @@
+#include "daemon/registry.h"
+
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/log.h"
+#include "proto/clock.h"
+#include "proto/verdict.h"
+
+/* The incarnations of one name, oldest first. */
+struct lineage {
+    struct barrier_name id; /* First, so that a name serves as the key. */
+    TAILQ_HEAD(incarnations, barrier) incarnations;
+    char text[];
+};
+
+static int name_compare(const void *left, const void *right)
+{
+    const struct barrier_name *a = left;
+    const struct barrier_name *b = right;
+    if (a->uid != b->uid)
+        return a->uid < b->uid ? -1 : 1;
+    int order = strcmp(a->job, b->job);
+    return order ? order : strcmp(a->name, b->name);
+}
+
+static struct lineage *lineage_find(const struct registry *registry, const struct barrier_name *id)
+{
+    struct lineage **found = tfind(id, &registry->lineages, name_compare);
+    return found ? *found : NULL;
+}
+
+static struct lineage *lineage_add(struct registry *registry, const struct barrier_name *id)
+{
+    size_t job_size = strlen(id->job) + 1;
+    size_t name_size = strlen(id->name) + 1;
+    struct lineage *lineage = malloc(sizeof *lineage + job_size + name_size);
+    if (!lineage)
+        return NULL;
+    lineage->id.uid = id->uid;
+    lineage->id.job = memcpy(lineage->text, id->job, job_size);
+    lineage->id.name = memcpy(lineage->text + job_size, id->name, name_size);
+    TAILQ_INIT(&lineage->incarnations);
+    if (tsearch(lineage, &registry->lineages, name_compare))
+        return lineage;
+    free(lineage);
+    return NULL;
+}
+
+struct barrier *registry_oldest(const struct registry *registry, const struct barrier_name *id)
+{
+    struct lineage *lineage = lineage_find(registry, id);
+    return lineage ? TAILQ_FIRST(&lineage->incarnations) : NULL;
+}
+
+struct barrier *registry_add(struct registry *registry, const struct barrier_name *id,
+                             const struct segment_shape *shape, uint64_t incarnation)
+{
+    struct barrier *barrier = barrier_new(registry->accounts, id->uid, shape);
+    if (!barrier)
+        return NULL;
+    struct lineage *lineage = lineage_find(registry, id);
+    lineage = lineage ? lineage : lineage_add(registry, id);
+    if (!lineage) {
+        barrier_free(barrier);
+        return NULL;
+    }
+    barrier->lineage = lineage;
+    barrier->id = &lineage->id;
+    barrier->incarnation = incarnation;
+
+    struct barrier *older = TAILQ_LAST(&lineage->incarnations, incarnations);
+    while (older && older->incarnation > incarnation)
+        older = TAILQ_PREV(older, incarnations, in_lineage);
+    if (older)
+        TAILQ_INSERT_AFTER(&lineage->incarnations, older, barrier, in_lineage);
+    else
+        TAILQ_INSERT_HEAD(&lineage->incarnations, barrier, in_lineage);
+    TAILQ_INSERT_TAIL(&registry->all, barrier, in_registry);
+    return barrier;
+}
+
+void registry_remove(struct registry *registry, struct barrier *barrier)
+{
+    for (struct cursor *c = LIST_FIRST(&registry->cursors); c; c = LIST_NEXT(c, link))
+        if (c->next == barrier)
+            c->next = TAILQ_NEXT(barrier, in_registry);
+    notes_remove(&registry->notes, barrier);
+    TAILQ_REMOVE(&registry->all, barrier, in_registry);
+    struct lineage *lineage = barrier->lineage;
+    TAILQ_REMOVE(&lineage->incarnations, barrier, in_lineage);
+    if (TAILQ_EMPTY(&lineage->incarnations)) {
+        tdelete(lineage, &registry->lineages, name_compare);
+        free(lineage);
+    }
+    barrier_free(barrier);
+}
+
+/* Frees the barrier if it has no member. Its last may have closed only a moment ago. */
+static bool barrier_gives_way(struct registry *registry, struct barrier *barrier)
+{
+    if (!registry_review(registry, barrier, NULL))
+        return true;
+    if (!barrier->linger_until_ns)
+        return false;
+    registry_remove(registry, barrier);
+    return true;
+}
+
+bool registry_make_room(struct registry *registry, struct account *account,
+                        const struct segment_shape *shape, struct outcome *outcome)
+{
+    struct barrier *next = TAILQ_FIRST(&registry->all);
+    while (!account_has_room(account, barrier_cost(shape), outcome)) {
+        bool has_freed = false;
+        while (next && !has_freed) {
+            struct barrier *barrier = next;
+            next = TAILQ_NEXT(barrier, in_registry);
+            has_freed = barrier->account == account && barrier_gives_way(registry, barrier);
+        }
+        if (!has_freed)
+            return false;
+    }
+    *outcome = (struct outcome){ .code = MUSTER_OK };
+    return true;
+}
+
+static void verdict_review(struct barrier *barrier)
+{
+    const struct segment *segment = &barrier->segment;
+    struct verdict verdict;
+    char text[VERDICT_TEXT_SIZE];
+    verdict_collect(segment, verdict_daemon(segment));
+    if (barrier->verdict_is_logged || !verdict_read(segment, &verdict))
+        return;
+    barrier->verdict_is_logged = true;
+    log_line("uid %u: %s", barrier->id->uid,
+             verdict_text(segment, &verdict, barrier->id->job, barrier->id->name, text));
+}
+
+bool registry_review(struct registry *registry, struct barrier *barrier,
+                     const struct process *newest)
+{
+    uint64_t now_ns = clock_monotonic_ns();
+    if (!barrier->linger_until_ns) {
+        struct rank_set changed = { 0 };
+        for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++)
+            if (barrier_review_seat(barrier, rank, now_ns))
+                rank_set_add(&changed, rank);
+        /* After the seats: a rank sets its verdict before it goes. */
+        if (!barrier_is_away(barrier))
+            verdict_review(barrier);
+
+        struct census census = barrier_census(barrier);
+        if (census.members) {
+            RANK_SET_FOR_EACH (rank, &changed)
+                notes_write(&registry->notes, barrier, rank);
+            if (newest && !barrier->was_deserted)
+                barrier->last_alive = *newest;
+        } else {
+            barrier->was_deserted = true;
+            bool lingers = census.unused && !barrier_is_away(barrier);
+            barrier->linger_until_ns = now_ns + (lingers ? barrier->timeout_ms * NS_PER_MS : 0);
+            notes_remove(&registry->notes, barrier);
+        }
+        barrier_review_inboxes(barrier);
+    }
+    if (!barrier->linger_until_ns || now_ns < barrier->linger_until_ns)
+        return true;
+    registry_remove(registry, barrier);
+    return false;
+}
+
+static void on_note(void *context, const struct note *note, uint64_t number)
+{
+    struct registry *registry = context;
+    struct barrier_name id = { .uid = note->uid, .job = note->job, .name = note->name };
+    struct barrier *barrier = registry_add(registry, &id, &note->shape, note->incarnation);
+    if (!barrier)
+        return;
+    barrier->note = number;
+    barrier->timeout_ms = note->timeout_ms;
+    for (uint32_t rank = 0; rank < note->shape.ranks; rank++) {
+        const struct note_seat *noted = &note->seat[rank];
+        struct seat *seat = &barrier->seat[rank];
+        seat->holder = (struct process){ .pid = noted->pid, .start_ticks = noted->start_ticks };
+        seat->claim = (enum seat_claim)noted->claim;
+        if (seat->claim == CLAIM_MEMBER)
+            barrier_expect(barrier, rank);
+    }
+    registry_review(registry, barrier, NULL);
+}
+
+void registry_init(struct registry *registry, struct accounts *accounts, int notes_folder)
+{
+    *registry = (struct registry){ .accounts = accounts };
+    TAILQ_INIT(&registry->all);
+    notes_load(&registry->notes, notes_folder, on_note, registry);
+}
+
+void cursor_open(struct cursor *cursor, struct registry *registry)
+{
+    *cursor = (struct cursor){ .next = TAILQ_FIRST(&registry->all), .is_open = true };
+    LIST_INSERT_HEAD(&registry->cursors, cursor, link);
+}
+
+struct barrier *cursor_next(struct cursor *cursor)
+{
+    struct barrier *barrier = cursor->next;
+    if (barrier)
+        cursor->next = TAILQ_NEXT(barrier, in_registry);
+    else
+        cursor_close(cursor);
+    return barrier;
+}
+
+void cursor_close(struct cursor *cursor)
+{
+    if (cursor->is_open)
+        LIST_REMOVE(cursor, link);
+    *cursor = (struct cursor){ 0 };
+}

@@ -1,0 +1,15 @@
+/* Describes a barrier in the protocol's terms. Users' text is passed on as it is, unescaped. */
+#ifndef DAEMON_REPORT_H
+#define DAEMON_REPORT_H
+
+#include "daemon/barrier.h"
+
+struct report;
+
+/* For a barrier that is not away and has just been looked at. NULL: out of memory. The caller
+ * frees the report with report_free(), before the barrier can end. */
+struct report *report_new(const struct barrier *barrier);
+Muster__Barrier *report_message(struct report *report);
+void report_free(struct report *report);
+
+#endif

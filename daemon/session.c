@@ -1,0 +1,282 @@
+#include "daemon/session.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "daemon/connection.h"
+#include "daemon/report.h"
+#include "daemon/seating.h"
+#include "proto/verdict.h"
+
+struct session {
+    struct connection connection; /* First, so that handlers can cast. */
+    struct watch *watch;
+    struct ucred peer;
+    struct ticket ticket;
+
+    /* A status is sent one barrier at a time, as fast as the client reads. */
+    struct cursor listing;
+    struct process listing_start;
+    bool lists_all_users;
+    char listed_job[LIMIT_NAME + 1];
+};
+
+static bool peer_is_in_group(const struct session *session, gid_t gid)
+{
+    /* The groups that it had when it connected. The first call only measures them. */
+    int socket = session->connection.socket;
+    socklen_t size = 0;
+    getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, NULL, &size);
+    gid_t *groups = size ? malloc(size) : NULL;
+    bool is_member = session->peer.gid == gid;
+    if (groups && getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, groups, &size) == 0)
+        for (size_t i = 0; i < size / sizeof *groups; i++)
+            is_member |= groups[i] == gid;
+    free(groups);
+    return is_member;
+}
+
+static bool peer_is_administrator(const struct session *session)
+{
+    const struct config *config = session->watch->registry->accounts->config;
+    return session->peer.uid == 0 ||
+           (config->admin_group[0] && peer_is_in_group(session, config->admin_gid));
+}
+
+/* Each serve_ function returns true if it has replied. Otherwise the outcome is the reply. */
+
+static bool serve_open(struct session *session, const Muster__Open *open, struct outcome *outcome)
+{
+    struct connection *connection = &session->connection;
+    struct registry *registry = session->watch->registry;
+    if (session->ticket.barrier)
+        return refuse(outcome, MUSTER_E_INVALID,
+                      "this connection holds a seat; use one connection for each");
+    struct applicant applicant = { .account = connection->account,
+                                   .process = process_identify(session->peer.pid),
+                                   .ticket = &session->ticket };
+    if (!seating_open(registry, &applicant, open, &connection->reader.fd, outcome))
+        return false;
+    watch_wake(session->watch);
+
+    const struct barrier *barrier = session->ticket.barrier;
+    Muster__Opened opened = MUSTER__OPENED__INIT;
+    opened.incarnation = barrier->incarnation;
+    opened.timeout_ms = seating_timeout_ms(registry, open);
+    Muster__Reply reply = MUSTER__REPLY__INIT;
+    reply.body_case = MUSTER__REPLY__BODY_OPENED;
+    reply.opened = &opened;
+    connection_reply(connection, &reply, open->incarnation ? -1 : barrier->segment.fd);
+    return true;
+}
+
+static bool session_is_seated(const struct session *session, struct outcome *outcome)
+{
+    return session->ticket.barrier ||
+           refuse(outcome, MUSTER_E_INVALID, "this connection holds no seat; open one first");
+}
+
+static bool serve_share(struct session *session, struct outcome *outcome)
+{
+    struct connection *connection = &session->connection;
+    if (!session_is_seated(session, outcome) ||
+        !account_has_room(connection->account, (struct holdings){ .descriptors = 1 }, outcome))
+        return false;
+    if (connection->reader.fd < 0)
+        return refuse(outcome, MUSTER_E_INVALID, "Share came without its inbox's descriptor");
+    barrier_keep_inbox(session->ticket.barrier, session->ticket.rank, connection->reader.fd);
+    connection->reader.fd = -1;
+    return false;
+}
+
+static bool serve_fetch(struct session *session, const Muster__Fetch *fetch,
+                        struct outcome *outcome)
+{
+    if (!session_is_seated(session, outcome))
+        return false;
+    const struct barrier *barrier = session->ticket.barrier;
+    if (fetch->rank >= barrier->shape.ranks)
+        return refuse(outcome, MUSTER_E_INVALID, "rank %u is out of range for %u ranks",
+                      fetch->rank, barrier->shape.ranks);
+    if (barrier->seat[fetch->rank].inbox_fd >= 0) {
+        Muster__Reply reply = MUSTER__REPLY__INIT;
+        connection_reply(&session->connection, &reply, barrier->seat[fetch->rank].inbox_fd);
+        return true;
+    }
+    enum seat_state state = barrier_seat_state(barrier, fetch->rank);
+    if (state == SEAT_DEAD || state == SEAT_LEFT)
+        return refuse(outcome, state == SEAT_DEAD ? MUSTER_E_DIED : MUSTER_E_LEFT,
+                      "rank %u is gone, and musterd has no inbox of it", fetch->rank);
+    return refuse(outcome, MUSTER_PENDING, "rank %u has not shared its inbox yet", fetch->rank);
+}
+
+static bool listing_includes(const struct session *session, const struct barrier *barrier)
+{
+    return (session->lists_all_users || barrier->id->uid == session->peer.uid) &&
+           (!session->listed_job[0] || strcmp(session->listed_job, barrier->id->job) == 0);
+}
+
+static void listing_resume(struct connection *connection)
+{
+    struct session *session = (struct session *)connection;
+    struct barrier *barrier;
+    while ((barrier = cursor_next(&session->listing)))
+        if (listing_includes(session, barrier) &&
+            watch_look(session->watch, barrier, &session->listing_start) &&
+            !barrier_is_away(barrier))
+            break;
+
+    struct report *report = barrier ? report_new(barrier) : NULL;
+    if (!report) {
+        struct outcome outcome = { .code = MUSTER_OK };
+        if (barrier)
+            refuse(&outcome, MUSTER_E_LIMIT, "musterd is out of memory; try again later");
+        cursor_close(&session->listing);
+        connection_reply_outcome(connection, &outcome);
+        return;
+    }
+    Muster__Reply reply = MUSTER__REPLY__INIT;
+    reply.more = true;
+    reply.body_case = MUSTER__REPLY__BODY_BARRIER;
+    reply.barrier = report_message(report);
+    connection_reply(connection, &reply, -1);
+    report_free(report);
+}
+
+static bool serve_status(struct session *session, const Muster__Status *status,
+                         struct outcome *outcome)
+{
+    if (strlen(status->job) > LIMIT_NAME)
+        return refuse(outcome, MUSTER_E_LIMIT, "no job's name is longer than %d bytes", LIMIT_NAME);
+    snprintf(session->listed_job, sizeof session->listed_job, "%s", status->job);
+    session->lists_all_users = peer_is_administrator(session);
+    session->listing_start = process_newest();
+    cursor_open(&session->listing, session->watch->registry);
+    listing_resume(&session->connection);
+    return true;
+}
+
+static bool serve_abort(struct session *session, const Muster__Abort *abort,
+                        struct outcome *outcome)
+{
+    struct registry *registry = session->watch->registry;
+    uid_t uid = abort->has_uid ? abort->uid : session->peer.uid;
+    if (uid != session->peer.uid && !peer_is_administrator(session))
+        return refuse(outcome, MUSTER_E_DENIED,
+                      "only root and musterd's admin_group may abort another user's barriers");
+    if (strlen(abort->reason) > LIMIT_REASON)
+        return refuse(outcome, MUSTER_E_LIMIT, "the reason has %zu bytes; shorten it to at most %d",
+                      strlen(abort->reason), LIMIT_REASON);
+
+    bool has_found = false;
+    struct cursor cursor;
+    cursor_open(&cursor, registry);
+    for (struct barrier *barrier; (barrier = cursor_next(&cursor));) {
+        if (barrier->id->uid != uid || strcmp(barrier->id->job, abort->job) != 0 ||
+            (abort->name[0] && strcmp(barrier->id->name, abort->name) != 0))
+            continue;
+        has_found = true;
+        if (barrier_is_away(barrier))
+            refuse(outcome, MUSTER_PENDING,
+                   "musterd has restarted, and no rank has handed %s/%s back yet; try again",
+                   barrier->id->job, barrier->id->name);
+        else
+            verdict_abort(&barrier->segment, verdict_daemon(&barrier->segment), abort->reason);
+        registry_review(registry, barrier, NULL);
+    }
+    if (!has_found)
+        refuse(outcome, MUSTER_E_INVALID,
+               "uid %u has no open barrier %.255s/%.255s; see 'muster status'", uid, abort->job,
+               abort->name[0] ? abort->name : "*");
+    return false;
+}
+
+static bool serve(struct session *session, const Muster__Request *request, struct outcome *outcome)
+{
+    if (request->version != CALL_VERSION)
+        return refuse(outcome, MUSTER_E_UNSUPPORTED,
+                      "the client speaks version %u of the protocol, and musterd version %d; "
+                      "upgrade the older one",
+                      request->version, CALL_VERSION);
+    switch (request->body_case) {
+    case MUSTER__REQUEST__BODY_OPEN:
+        return serve_open(session, request->open, outcome);
+    case MUSTER__REQUEST__BODY_SHARE:
+        return serve_share(session, outcome);
+    case MUSTER__REQUEST__BODY_FETCH:
+        return serve_fetch(session, request->fetch, outcome);
+    case MUSTER__REQUEST__BODY_STATUS:
+        return serve_status(session, request->status, outcome);
+    case MUSTER__REQUEST__BODY_ABORT:
+        return serve_abort(session, request->abort, outcome);
+    default:
+        return refuse(outcome, MUSTER_E_UNSUPPORTED,
+                      "musterd " MUSTER_VERSION " does not know this request; upgrade it");
+    }
+}
+
+static void on_request(struct connection *connection, const Muster__Request *request)
+{
+    struct outcome outcome = { .code = MUSTER_OK };
+    if (!serve((struct session *)connection, request, &outcome))
+        connection_reply_outcome(connection, &outcome);
+}
+
+static void on_closed(struct connection *connection)
+{
+    struct session *session = (struct session *)connection;
+    struct barrier *barrier = session->ticket.barrier;
+    cursor_close(&session->listing);
+    if (barrier) {
+        barrier_unseat(&session->ticket);
+        registry_review(session->watch->registry, barrier, NULL);
+    }
+}
+
+static void on_release(struct connection *connection)
+{
+    free(connection);
+}
+
+static bool session_admit(struct watch *watch, int socket, struct account *account,
+                          const struct ucred *peer, struct outcome *outcome)
+{
+    static const struct connection_handlers handlers = {
+        .request = on_request, .resume = listing_resume, .closed = on_closed, .release = on_release
+    };
+    if (!account_has_room(account, (struct holdings){ .connections = 1, .descriptors = 1 },
+                          outcome))
+        return false;
+    struct session *session = calloc(1, sizeof *session);
+    if (!session ||
+        !connection_start(&session->connection, watch->timer.loop, socket, account, &handlers)) {
+        free(session);
+        return refuse(outcome, MUSTER_E_LIMIT, "musterd is out of memory; try again later");
+    }
+    session->watch = watch;
+    session->peer = *peer;
+    return true;
+}
+
+void session_start(struct watch *watch, int socket)
+{
+    const struct holdings meanwhile = { .bytes = sizeof(struct session) };
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    struct account *account = NULL;
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0)
+        account = account_open(watch->registry->accounts, peer.uid, meanwhile);
+    if (!account) {
+        close(socket);
+        return;
+    }
+    struct outcome outcome;
+    if (!session_admit(watch, socket, account, &peer, &outcome)) {
+        connection_turn_away(socket, &outcome);
+        account_hang_up(account, socket);
+    }
+    account_refund(account, meanwhile);
+}
