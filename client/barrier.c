@@ -155,14 +155,15 @@ static muster_code sleep_until_complete(muster_barrier *b, struct tally *tally, 
     for (uint64_t nap_ns = 0;; now_ns = clock_monotonic_ns()) {
         uint32_t announced = now_ns < until_ns ? futex_announce(sleepers_word(b)) : 0;
         muster_code trouble = trouble_find(b, tally, manner, now_ns >= deadline_ns);
+        struct rank_set suspects = tally->missing;
         /* Arrivals are read after the trouble: a rank that arrived and then died fails nobody
          * here, and a generation that anyone passed is passed by all who still wait at it. */
         if (tally_update(b, b->generation, tally))
             return MUSTER_OK;
-        if (trouble == MUSTER_E_DIED || trouble == MUSTER_E_LEFT) {
-            if (trouble != failure_find_gone(&b->member->segment, &tally->missing))
-                continue;
-        }
+        /* The rank that is gone may be one that has just turned out to have arrived. */
+        if ((trouble == MUSTER_E_DIED || trouble == MUSTER_E_LEFT) &&
+            rank_set_count(&suspects) != rank_set_count(&tally->missing))
+            continue;
         if (trouble != MUSTER_OK)
             return failure_give_up(b, trouble, b->generation, &tally->missing);
         if (now_ns >= limit_ns)
