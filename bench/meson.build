@@ -1,0 +1,27 @@
+host_suites = static_library('host_suites',
+  'host/death.c',
+  'host/idle.c',
+  'host/latency.c',
+  'host/open.c',
+  'host/support.c',
+  dependencies: [cli_base, muster_dep])
+
+host_workers = {'host': []}
+# `muster bench` knows only Open MPI's mpirun.
+open_mpi = dependency('ompi-c', required: get_option('mpi'), include_type: 'system')
+if open_mpi.found()
+  host_workers += {'mpi': [declare_dependency(compile_args: '-DWITH_MPI', dependencies: open_mpi)]}
+endif
+
+foreach name, peers : host_workers
+  executable('muster-bench-' + name, 'host/main.c',
+    link_with: host_suites,
+    dependencies: [cli_base, muster_dep] + peers,
+    install: true,
+    install_dir: libexec_dir,
+    install_rpath: worker_rpath)
+endforeach
+
+if import('fs').is_file('gpu/meson.build')
+  subdir('gpu')
+endif

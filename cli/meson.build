@@ -1,0 +1,58 @@
+jansson = dependency('jansson')
+
+# Installed programs find each other, and the libraries, by paths from their own folder. Meson
+# leaves a folder absolute only if it is outside the prefix, and then it stays so.
+way = {}
+foreach name, ends : {
+  'bin_to_sbin': [get_option('bindir'), get_option('sbindir')],
+  'bin_to_libexec': [get_option('bindir'), libexec_dir],
+  'bin_to_lib': [get_option('bindir'), get_option('libdir')],
+  'libexec_to_lib': [libexec_dir, get_option('libdir')],
+}
+  up = ''
+  foreach level : ends[0].split('/')
+    up = up / '..'
+  endforeach
+  way += {name: (ends[0].startswith('/') ? get_option('prefix') : up) / ends[1]}
+endforeach
+
+# For whatever is installed in libexec_dir.
+worker_rpath = '$ORIGIN' / way['libexec_to_lib']
+
+# What the benchmark workers use too.
+cli_base = declare_dependency(
+  link_with: static_library('cli_base', 'own_daemon.c', 'print.c', 'process.c', 'scratch.c',
+    dependencies: [proto, jansson]),
+  dependencies: [proto, jansson])
+
+muster_cli = executable('muster',
+  'abort.c',
+  'ask.c',
+  'bench/attempt.c',
+  'bench/bench.c',
+  'bench/report.c',
+  'bench/report_table.c',
+  'bench/suite.c',
+  'bench/worker.c',
+  'command.c',
+  'demo/demo.c',
+  'guard.c',
+  'launch.c',
+  'lease.c',
+  'locate.c',
+  'main.c',
+  'mps.c',
+  'run.c',
+  'status.c',
+  'strays.c',
+  'table.c',
+  'view.c',
+  'view_json.c',
+  'view_table.c',
+  c_args: ['-DBIN_TO_LIBEXEC="@0@"'.format(way['bin_to_libexec']),
+           '-DBIN_TO_SBIN="@0@"'.format(way['bin_to_sbin'])],
+  dependencies: [cli_base, muster_dep],
+  install: true,
+  install_rpath: '$ORIGIN' / way['bin_to_lib'])
+
+subdir('demo')

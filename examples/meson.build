@@ -1,0 +1,1 @@
+executable('host', 'host.c', dependencies: muster_dep)

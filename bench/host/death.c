@@ -1,0 +1,139 @@
+/* The suite "death": from SIGKILL until the last sleeping waiter has returned. The peer is the
+ * moment at which the victim's parent learns of it, which is when a pidfd or a socket would. */
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "bench/host/host.h"
+#include "proto/clock.h"
+#include "proto/limit.h"
+
+#define LARGE_BYTES (2ULL << 30)
+#define SETTLE_NS (150 * NS_PER_MS) /* The waiters' naps have then grown to their full length. */
+#define JITTER_NS (20 * NS_PER_MS)  /* So that the kill comes anywhere in a nap. */
+
+struct scene {
+    const char *name;
+    const char *peer_name;
+    size_t victim_bytes;
+    bool has_daemon;
+};
+
+static const struct scene scenes[] = {
+    { "small victim", "waitpid, small victim", 0, true },
+    { "small victim, no daemon", NULL, 0, false },
+    { "2 GiB victim", "waitpid, 2 GiB victim", LARGE_BYTES, true },
+    { "2 GiB victim, no daemon", NULL, LARGE_BYTES, false },
+};
+
+#define SCENES (sizeof scenes / sizeof *scenes)
+
+/* Rank 0 is the victim. Each rank writes a byte once all have met. */
+static int be_rank(const struct scene *scene, const char *socket, int rank, int ranks, int ready_fd,
+                   uint64_t *returned_ns)
+{
+    if (rank == 0 && scene->victim_bytes &&
+        mmap(NULL, scene->victim_bytes, PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0) == MAP_FAILED) {
+        perror("the victim's memory");
+        return 1;
+    }
+    muster_barrier *barrier = seat_open(socket, "death", rank, ranks);
+    if (!barrier || !is_ok(muster_wait(barrier, NULL, NULL)) || write(ready_fd, "", 1) != 1)
+        return 1;
+    close(ready_fd);
+    while (rank == 0)
+        pause();
+    muster_code code = muster_wait(barrier, NULL, NULL);
+    *returned_ns = clock_monotonic_ns();
+    if (code != MUSTER_E_DIED)
+        fprintf(stderr, "rank %d got %s for a death\n", rank, muster_code_name(code));
+    return code != MUSTER_E_DIED;
+}
+
+/* Returns whether all are ready. */
+static bool start_ranks(const struct scene *scene, const char *socket, int ranks, pid_t *pids,
+                        uint64_t *returned_ns)
+{
+    int ready[2], count = 0;
+    if (pipe(ready) < 0) {
+        perror("pipe");
+        exit(1);
+    }
+    for (int rank = 0; rank < ranks; rank++) {
+        pids[rank] = child_fork();
+        if (pids[rank] == 0)
+            _exit(be_rank(scene, socket, rank, ranks, ready[1], &returned_ns[rank]));
+    }
+    close(ready[1]);
+    for (char byte; read(ready[0], &byte, 1) == 1;)
+        count++;
+    close(ready[0]);
+    return count == ranks;
+}
+
+static bool play(const struct scene *scene, int ranks, uint64_t *returned_ns, double *muster_ns,
+                 double *peer_ns)
+{
+    struct test_daemon daemon;
+    pid_t pids[LIMIT_RANKS] = { 0 };
+    if (!test_daemon_start(&daemon))
+        return false;
+    bool is_fine = start_ranks(scene, daemon.socket, ranks, pids, returned_ns);
+    if (!scene->has_daemon) {
+        child_kill(daemon.pid);
+        daemon.pid = 0;
+    }
+    clock_nap(SETTLE_NS + clock_monotonic_ns() % JITTER_NS);
+
+    uint64_t killed_ns = clock_monotonic_ns(), last_ns = killed_ns;
+    child_kill(pids[0]);
+    *peer_ns = (double)(clock_monotonic_ns() - killed_ns);
+    for (int rank = 1; rank < ranks; rank++) {
+        int status;
+        is_fine &= waitpid(pids[rank], &status, 0) > 0 && status == 0;
+        if (returned_ns[rank] > last_ns)
+            last_ns = returned_ns[rank];
+    }
+    *muster_ns = (double)(last_ns - killed_ns);
+    test_daemon_stop(&daemon);
+    return is_fine;
+}
+
+/* samples has a row of rounds for each scene, and then one for each scene's peer. */
+static void print_scenes(const struct bench *bench, const double *samples)
+{
+    size_t rounds = (size_t)bench->rounds;
+    for (size_t i = 0; i < SCENES; i++) {
+        struct bench_form form = { .suite = "death",
+                                   .name = scenes[i].name,
+                                   .against = { scenes[i].peer_name } };
+        struct bench_form peer = { .suite = "death",
+                                   .name = scenes[i].peer_name,
+                                   .role = BENCH_PEER };
+        bench_print_form(bench, &form, NULL, &samples[i * rounds], bench->rounds);
+        if (peer.name)
+            bench_print_form(bench, &peer, NULL, &samples[(SCENES + i) * rounds], bench->rounds);
+    }
+}
+
+bool suite_death(const struct bench *bench)
+{
+    size_t rounds = (size_t)bench->rounds, size = LIMIT_RANKS * sizeof(uint64_t);
+    uint64_t *returned_ns =
+        mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    double *samples = calloc(2 * SCENES * rounds, sizeof *samples);
+    bool is_fine =
+        samples && returned_ns != MAP_FAILED && bench->ranks > 1 && bench->ranks <= LIMIT_RANKS;
+    for (size_t round = 0; round < rounds; round++) {
+        for (size_t i = 0; is_fine && i < SCENES; i++)
+            is_fine = play(&scenes[i], bench->ranks, returned_ns, &samples[i * rounds + round],
+                           &samples[(SCENES + i) * rounds + round]);
+    }
+    if (is_fine)
+        print_scenes(bench, samples);
+    free(samples);
+    munmap(returned_ns, size);
+    return is_fine;
+}

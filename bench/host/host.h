@@ -1,0 +1,39 @@
+/* The host worker's suites, and what they share. A suite returns false, having said why. */
+#ifndef BENCH_HOST_HOST_H
+#define BENCH_HOST_HOST_H
+
+#include <muster.h>
+#include <sys/types.h>
+
+#include "bench/rounds.h"
+#include "cli/scratch.h"
+#include "proto/call.h"
+
+/* mpi_barrier is NULL without MPI. */
+bool suite_host(const struct bench *bench, bool (*mpi_barrier)(void *unused));
+bool suite_crowded(const struct bench *bench);
+bool suite_open(const struct bench *bench);
+bool suite_death(const struct bench *bench);
+bool suite_idle(const struct bench *bench);
+
+/* Whether the code is MUSTER_OK. If not, prints the library's error. */
+bool is_ok(muster_code code);
+
+/* Takes a seat, with the default options. socket may be NULL. Returns NULL, having said why. */
+muster_barrier *seat_open(const char *socket, const char *name, int rank, int ranks);
+
+/* fork(), for a child that does not outlive this process. Exits if it cannot. */
+pid_t child_fork(void);
+void child_kill(pid_t pid);
+
+/* A daemon for a suite to kill or to weigh. */
+struct test_daemon {
+    pid_t pid;
+    char folder[SCRATCH_FOLDER_SIZE];
+    char socket[CALL_PATH_SIZE];
+};
+
+bool test_daemon_start(struct test_daemon *daemon);
+void test_daemon_stop(struct test_daemon *daemon);
+
+#endif

@@ -1,0 +1,175 @@
+/* The suites "host" and "crowded": barriers back to back. */
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "bench/host/host.h"
+#include "proto/clock.h"
+
+#define SPINNING_BATCH 10000
+#define SLEEPING_BATCH 500
+
+#define PTHREAD "pthread barrier"
+#define MPI "MPI_Barrier"
+
+struct loop {
+    bool (*meet)(void *barrier);
+    void *barrier;
+    int count;
+};
+
+struct barriers {
+    muster_barrier *muster;
+    pthread_barrier_t *pthread;
+};
+
+static bool meet_muster(void *barrier)
+{
+    return is_ok(muster_wait(barrier, NULL, NULL));
+}
+
+static bool meet_labelled(void *barrier)
+{
+    return is_ok(muster_wait(barrier, "step", NULL));
+}
+
+static bool meet_pthread(void *barrier)
+{
+    int result = pthread_barrier_wait(barrier);
+    return result == 0 || result == PTHREAD_BARRIER_SERIAL_THREAD;
+}
+
+static bool repeat(const struct loop *loop, int count)
+{
+    while (count-- > 0) {
+        if (!loop->meet(loop->barrier))
+            return false;
+    }
+    return true;
+}
+
+static double batch(void *context)
+{
+    const struct loop *loop = context;
+    if (!repeat(loop, loop->count / 20)) /* Wakes all ranks, and brings them into step. */
+        return -1;
+    uint64_t start_ns = clock_monotonic_ns();
+    if (!repeat(loop, loop->count))
+        return -1;
+    return (double)(clock_monotonic_ns() - start_ns) / loop->count;
+}
+
+static pthread_barrier_t *map_pthread_barrier(const char *name, int flags)
+{
+    void *memory = MAP_FAILED;
+    int fd = shm_open(name, O_RDWR | flags, 0600);
+    if (fd >= 0 && ftruncate(fd, sizeof(pthread_barrier_t)) == 0)
+        memory = mmap(NULL, sizeof(pthread_barrier_t), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (memory == MAP_FAILED)
+        perror(name);
+    if (fd >= 0)
+        close(fd);
+    return memory == MAP_FAILED ? NULL : memory;
+}
+
+/* Rank 0 makes it, and the name exists only for as long as the others need to map it. */
+static pthread_barrier_t *share_pthread_barrier(const struct bench *bench, muster_barrier *muster)
+{
+    char name[NAME_MAX];
+    muster_info info;
+    if (!is_ok(muster_info_get(muster, &info)) || !meet_muster(muster))
+        return NULL;
+    snprintf(name, sizeof name, "/muster-%s", info.job);
+
+    pthread_barrier_t *barrier = NULL;
+    if (bench->rank == 0) {
+        pthread_barrierattr_t shared;
+        pthread_barrierattr_init(&shared);
+        pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
+        barrier = map_pthread_barrier(name, O_CREAT | O_EXCL);
+        if (!barrier)
+            return NULL;
+        pthread_barrier_init(barrier, &shared, (unsigned)bench->ranks);
+    }
+    if (meet_muster(muster) && !barrier)
+        barrier = map_pthread_barrier(name, 0);
+    bool all_have_it = barrier && meet_muster(muster);
+    if (bench->rank == 0)
+        shm_unlink(name);
+    return all_have_it ? barrier : NULL;
+}
+
+static bool barriers_open(const struct bench *bench, const char *name, struct barriers *barriers)
+{
+    barriers->muster = seat_open(NULL, name, bench->rank, bench->ranks);
+    barriers->pthread = barriers->muster ? share_pthread_barrier(bench, barriers->muster) : NULL;
+    return barriers->pthread;
+}
+
+/* Does what mpirun's "--bind-to hwthread" does, and changes nothing where that was done. */
+static void bind_to_core(int rank)
+{
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) < 0)
+        return;
+    int place = rank % CPU_COUNT(&cores);
+    for (size_t core = 0; core < CPU_SETSIZE; core++) {
+        if (CPU_ISSET(core, &cores) && place-- != 0)
+            CPU_CLR(core, &cores);
+    }
+    sched_setaffinity(0, sizeof cores, &cores);
+}
+
+bool suite_host(const struct bench *bench, bool (*mpi_barrier)(void *))
+{
+    struct barriers barriers;
+    bind_to_core(bench->rank);
+    if (!barriers_open(bench, "host", &barriers))
+        return false;
+    struct loop plain = { meet_muster, barriers.muster, SPINNING_BATCH };
+    struct loop labelled = { meet_labelled, barriers.muster, SPINNING_BATCH };
+    struct loop pthread = { meet_pthread, barriers.pthread, SLEEPING_BATCH };
+    struct loop mpi = { mpi_barrier, NULL, SPINNING_BATCH };
+    const struct bench_form forms[] = {
+        { "host", "muster", BENCH_MUSTER, batch, &plain, { MPI, PTHREAD } },
+        { "host", "muster with a label", BENCH_MUSTER, batch, &labelled, { MPI, "muster" } },
+        { "host", PTHREAD, BENCH_PEER, batch, &pthread, { 0 } },
+        { "host", MPI, BENCH_PEER, batch, &mpi, { 0 } }, /* Stays last. */
+    };
+    bool is_fine = bench_run(bench, forms, (int)(sizeof forms / sizeof *forms) - !mpi_barrier);
+    muster_close(barriers.muster);
+    return is_fine;
+}
+
+static bool run_crowd(const struct bench *bench, const struct barriers *barriers, const char *name,
+                      const char *peer_name)
+{
+    struct loop muster = { meet_muster, barriers->muster, SLEEPING_BATCH };
+    struct loop pthread = { meet_pthread, barriers->pthread, SLEEPING_BATCH };
+    const struct bench_form forms[] = {
+        { "crowded", name, BENCH_MUSTER, batch, &muster, { peer_name } },
+        { "crowded", peer_name, BENCH_PEER, batch, &pthread, { 0 } },
+    };
+    return bench_run(bench, forms, 2);
+}
+
+bool suite_crowded(const struct bench *bench)
+{
+    struct barriers barriers;
+    if (!barriers_open(bench, "crowded", &barriers))
+        return false;
+    bool is_fine = run_crowd(bench, &barriers, "muster", PTHREAD);
+
+    /* Every fourth rank starts a busy process, which makes one for each core. */
+    pid_t neighbour = bench->rank % 4 == 0 ? child_fork() : -1;
+    for (volatile unsigned spins = 0; neighbour == 0; spins++)
+        continue;
+    is_fine = is_fine && run_crowd(bench, &barriers, "muster, busy cores", PTHREAD ", busy cores");
+    if (neighbour > 0)
+        child_kill(neighbour);
+    muster_close(barriers.muster);
+    return is_fine;
+}

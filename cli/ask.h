@@ -1,0 +1,22 @@
+/* One request to the daemon, with all its replies. */
+#ifndef CLI_ASK_H
+#define CLI_ASK_H
+
+#include "proto/call.h"
+
+struct answer {
+    size_t count;
+    Muster__Barrier **barriers; /* By job, name and age. */
+    char error[CALL_ERROR_SIZE];
+};
+
+/* socket may be NULL, and job and name "" for all. After MUSTER_OK from ask_status() the caller
+ * frees the answer with answer_free(). Any other code comes with one line in answer->error. */
+muster_code ask_status(const char *socket, const char *job, struct answer *answer);
+muster_code ask_abort(const char *socket, Muster__Abort *abort, struct answer *answer);
+void answer_free(struct answer *answer);
+
+/* Prints the answer's error, and returns the exit status for the code. */
+int answer_fail(const struct answer *answer, muster_code code);
+
+#endif

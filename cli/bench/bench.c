@@ -1,0 +1,168 @@
+/* muster bench: plans the runs, and prints their report. */
+#include <string.h>
+#include <unistd.h>
+
+#include "bench/rounds.h"
+#include "cli/bench/report.h"
+#include "cli/bench/worker.h"
+#include "cli/command.h"
+#include "cli/guard.h"
+#include "cli/print.h"
+#include "cli/process.h"
+#include "proto/limit.h"
+
+#define ROUNDS_MAX 100000
+
+struct wishes {
+    const char *only;             /* NULL: the suites that need not be named. */
+    int ranks[SUITE_RANK_COUNTS]; /* Up to the first 0. None: each suite's own. */
+    int rounds;                   /* 0: each suite's own. */
+    bool as_json;
+};
+
+static bool runs_at(const struct wishes *wishes, const struct suite *suite, int ranks)
+{
+    if (wishes->only ? !bench_wants(&(struct bench){ .only = wishes->only }, suite->name)
+                     : suite->flags & SUITE_ONLY_IF_NAMED)
+        return false;
+    bool is_own = !wishes->ranks[0] || (suite->flags & SUITE_FIXED_RANKS);
+    for (const int *count = is_own ? suite->ranks : wishes->ranks; *count; count++) {
+        int wanted = *count == SUITE_CROWD ? 4 * process_cores() : *count;
+        if (ranks == (wanted < LIMIT_RANKS ? wanted : LIMIT_RANKS))
+            return true;
+    }
+    return false;
+}
+
+/* Gathers suites into one run, since starting GPU ranks takes longer than most suites do. */
+static struct run plan(const struct wishes *wishes, enum setting setting, int ranks)
+{
+    struct run run = { .setting = setting, .ranks = ranks, .rounds = wishes->rounds };
+    for (const struct suite *suite = suites; suite->name; suite++) {
+        if (suite->setting != setting || !runs_at(wishes, suite, ranks))
+            continue;
+        size_t used = strlen(run.suite_names);
+        snprintf(run.suite_names + used, sizeof run.suite_names - used, "%s%s", used ? "," : "",
+                 suite->name);
+        if (!wishes->rounds && suite->rounds > run.rounds)
+            run.rounds = suite->rounds;
+    }
+    return run;
+}
+
+static bool run_all(const struct wishes *wishes, struct workers *workers)
+{
+    bool is_fine = true;
+    for (enum setting setting = 0; setting <= SETTING_GPU; setting++) {
+        for (int ranks = 1; ranks <= LIMIT_RANKS; ranks++) {
+            struct run run = plan(wishes, setting, ranks);
+            if (!*run.suite_names || guard_stop_signal())
+                continue;
+            if (isatty(STDERR_FILENO))
+                print_error("measuring %s at %d ranks", run.suite_names, ranks);
+            is_fine &= workers_run(workers, &run);
+        }
+    }
+    return is_fine;
+}
+
+static int measure(void *context)
+{
+    const struct wishes *wishes = context;
+    struct workers workers;
+    json_t *report = report_new();
+    if (!workers_init(&workers, report)) {
+        json_decref(report);
+        return EXIT_FAILED;
+    }
+    bool is_fine = run_all(wishes, &workers);
+    workers_finish(&workers);
+
+    is_fine &= json_array_size(json_object_get(report, "results")) > 0;
+    report_sort(report);
+    if (wishes->as_json)
+        print_json(json_incref(report));
+    else
+        report_print_table(report);
+    json_decref(report);
+    if (guard_stop_signal())
+        return EXIT_SIGNAL_BASE + guard_stop_signal();
+    return is_fine ? EXIT_FINE : EXIT_FAILED;
+}
+
+static void parse_ranks(char *list, int ranks[SUITE_RANK_COUNTS])
+{
+    size_t count = 0;
+    for (const char *word; (word = strsep(&list, ","));) {
+        if (count == SUITE_RANK_COUNTS - 1)
+            command_misuse("--ranks takes at most %zu numbers", count);
+        ranks[count++] = command_number("--ranks", word, 1, LIMIT_RANKS);
+    }
+    ranks[count] = 0;
+}
+
+static const char *check_suites(const char *list)
+{
+    for (const char *at = list;; at++) {
+        size_t length = strcspn(at, ",");
+        const struct suite *suite = suites;
+        while (suite->name && (strlen(suite->name) != length || strncmp(suite->name, at, length)))
+            suite++;
+        if (!suite->name)
+            command_misuse("there is no suite '%.*s'", (int)length, at);
+        at += length;
+        if (!*at)
+            return list;
+    }
+}
+
+static void list_suites(void)
+{
+    for (const struct suite *suite = suites; suite->name; suite++)
+        printf("%s%s\n", suite->name, suite->flags & SUITE_ONLY_IF_NAMED ? " (only if named)" : "");
+}
+
+static int bench_main(int argc, char **argv)
+{
+    static const struct option options[] = {
+        { "ranks", required_argument, NULL, 'n' },
+        { "only", required_argument, NULL, 'o' },
+        { "rounds", required_argument, NULL, 'r' },
+        { "json", no_argument, NULL, 'j' },
+        { "list", no_argument, NULL, 'l' },
+        COMMAND_HELP_OPTION,
+        { 0 },
+    };
+    struct wishes wishes = { 0 };
+    for (int option; (option = command_option(argc, argv, ":h", options)) != -1;) {
+        if (option == 'n')
+            parse_ranks(optarg, wishes.ranks);
+        if (option == 'o')
+            wishes.only = check_suites(optarg);
+        if (option == 'r')
+            wishes.rounds = command_number("--rounds", optarg, 1, ROUNDS_MAX);
+        wishes.as_json |= option == 'j';
+        if (option == 'l') {
+            list_suites();
+            return EXIT_FINE;
+        }
+    }
+    command_end(argc, argv);
+    return guard_run(measure, &wishes);
+}
+
+const struct command bench_command = {
+    .name = "bench",
+    .summary = "Measure Muster beside its peers, on this machine",
+    .help = "Usage: muster bench [OPTION...]\n\n"
+            "Measures each form of the barrier and each peer that is installed, interleaved in\n"
+            "the same run. Ranks that share an NVIDIA card run under a private MPS.\n\n"
+            "  --only SUITE,...  run these suites; those that kill or hog run only if named\n"
+            "  --list            list the suites\n"
+            "  --ranks N,...     the numbers of ranks (2,4,8)\n"
+            "  --rounds N        samples of each form\n"
+            "  --json            print the results, with every sample, as JSON\n\n"
+            "Example:\n"
+            "  muster bench --only host,kernel --ranks 2,8\n",
+    .run = bench_main,
+};

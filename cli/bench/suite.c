@@ -1,0 +1,17 @@
+#include "cli/bench/suite.h"
+
+const struct suite suites[] = {
+    { "host", SETTING_OWN_CORES, 0, 31, { 2, 4, 8 } },
+    { "open", SETTING_HOST, SUITE_FIXED_RANKS, 31, { 1 } },
+    { "kernel", SETTING_GPU, 0, 15, { 2, 4, 8 } },
+    { "stream", SETTING_GPU, 0, 15, { 2, 4, 8 } },
+    { "graph", SETTING_GPU, 0, 15, { 2, 4, 8 } },
+    { "grid", SETTING_GPU, 0, 15, { 2, 4, 8 } },
+    { "jacobi", SETTING_GPU, 0, 15, { 2, 4, 8 } },
+    { "crowded", SETTING_HOST, SUITE_ONLY_IF_NAMED | SUITE_FIXED_RANKS, 21, { SUITE_CROWD } },
+    { "death", SETTING_SELF_MADE, SUITE_ONLY_IF_NAMED | SUITE_FIXED_RANKS, 11, { 4 } },
+    { "idle", SETTING_SELF_MADE, SUITE_ONLY_IF_NAMED | SUITE_FIXED_RANKS, 3, { 2 } },
+    { "shared", SETTING_WITHOUT_MPS, SUITE_ONLY_IF_NAMED, 5, { 2, 4 } },
+    { "gpu-death", SETTING_WITHOUT_MPS, SUITE_ONLY_IF_NAMED | SUITE_FIXED_RANKS, 5, { 2 } },
+    { 0 },
+};

@@ -1,0 +1,43 @@
+/* Runs the worker programs of `muster bench`. Only for the guard (see cli/guard.h). */
+#ifndef CLI_BENCH_WORKER_H
+#define CLI_BENCH_WORKER_H
+
+#include <jansson.h>
+#include <limits.h>
+#include <stdbool.h>
+
+#include "cli/bench/suite.h"
+#include "cli/mps.h"
+
+/* One start of a worker's ranks. */
+struct run {
+    enum setting setting;
+    int ranks;
+    int rounds;
+    char suite_names[256]; /* With commas between. */
+};
+
+/* What the runs of one `muster bench` share. Each part is set up when a run first needs it. */
+struct workers {
+    json_t *report;
+    char folder[SCRATCH_FOLDER_SIZE];
+    bool has_looked_for_gpu;
+    int cards;
+    bool is_cuda;
+    char gpu[PATH_MAX];        /* The GPU worker, */
+    char with_peers[PATH_MAX]; /* and the same with NVSHMEM, or "". */
+    bool has_tried_mps;
+    int mps_error;
+    struct mps mps;
+    char reason[1024]; /* Why the last run has no results. */
+};
+
+/* Returns false, having said why; or true, and the caller calls workers_finish(). */
+bool workers_init(struct workers *workers, json_t *report);
+void workers_finish(struct workers *workers);
+
+/* Adds the run's results to the report, or why it has none. Returns false if it failed. A private
+ * MPS stays up from its first use, so runs must come in order of setting, and then of ranks. */
+bool workers_run(struct workers *workers, const struct run *run);
+
+#endif

@@ -1,0 +1,82 @@
+/* One rank of `muster demo`: on the host, or with ON_GPU, on a stream of either vendor's card.
+ * Its argument is the rank that stalls. */
+#include <muster.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/demo/story.h"
+
+#define PATIENCE_S 60
+
+#ifdef ON_GPU
+#include <muster/gpu.h>
+
+static int count_cards(void)
+{
+    int cards;
+    return muster_gpu_count(&cards) == MUSTER_OK ? cards : 0;
+}
+
+static muster_code open_barrier(const muster_options *options, muster_barrier **barrier)
+{
+    int cards = count_cards();
+    return muster_gpu_open(options, cards ? options->rank % cards : 0, barrier);
+}
+
+static muster_code meet(muster_barrier *barrier)
+{
+    muster_code code = muster_gpu_wait(barrier, NULL, "step");
+    return code == MUSTER_OK ? muster_gpu_drain(barrier) : code;
+}
+#else
+static int count_cards(void)
+{
+    return 0;
+}
+
+static muster_code open_barrier(const muster_options *options, muster_barrier **barrier)
+{
+    return muster_open(options, barrier);
+}
+
+static muster_code meet(muster_barrier *barrier)
+{
+    return muster_wait(barrier, "step", NULL);
+}
+#endif
+
+int main(int argc, char **argv)
+{
+    const char *rank_text = getenv("MUSTER_RANK");
+    if (argc == 2 && strcmp(argv[1], "--cards") == 0) {
+        printf("%d\n", count_cards());
+        return 0;
+    }
+    if (argc != 2 || !rank_text) {
+        fputs("This is a part of 'muster demo'.\n", stderr);
+        return 2;
+    }
+    sigset_t go_on; /* Blocked before the GPU's driver starts threads that could take it. */
+    sigemptyset(&go_on);
+    sigaddset(&go_on, STORY_GO_ON);
+    sigprocmask(SIG_BLOCK, &go_on, NULL);
+
+    muster_options options = MUSTER_OPTIONS_INIT;
+    options.name = "step";
+    options.rank = (int32_t)strtol(rank_text, NULL, 10);
+    options.timeout_ms = PATIENCE_S * 1000;
+    muster_barrier *barrier;
+    muster_code code = open_barrier(&options, &barrier);
+    for (int step = 1; code == MUSTER_OK && step <= STORY_STEPS; step++) {
+        if (step == STORY_STALL_STEP && strcmp(argv[1], rank_text) == 0)
+            sigtimedwait(&go_on, NULL, &(struct timespec){ .tv_sec = PATIENCE_S });
+        code = meet(barrier);
+    }
+    if (code == MUSTER_OK)
+        printf("  rank %d: passed all %d steps\n", options.rank, STORY_STEPS);
+    else
+        printf("  rank %d: %s: %s\n", options.rank, muster_code_name(code), muster_last_error());
+    muster_close(barrier);
+    return code == MUSTER_OK || code == MUSTER_E_DIED ? 0 : 1;
+}

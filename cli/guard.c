@@ -1,0 +1,146 @@
+#include "cli/guard.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cli/command.h"
+#include "cli/lease.h"
+#include "cli/print.h"
+#include "cli/process.h"
+#include "proto/clock.h"
+
+static int from_front = -1; /* A pipe of guard_signal. Its end means that the front is gone. */
+static int child_events = -1;
+static int stop_signal;
+static pid_t front_group;
+
+static sigset_t signals_to_pass_on(void)
+{
+    static const int numbers[] = { SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2 };
+    sigset_t set;
+    sigemptyset(&set);
+    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
+        struct sigaction action;
+        if (sigaction(numbers[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN)
+            sigaddset(&set, numbers[i]); /* What nohup ignores stays ignored. */
+    }
+    return set;
+}
+
+static int be_guard(int (*work)(void *), void *context)
+{
+    sigset_t set;
+    sigfillset(&set); /* With SIGTTOU, so that it can write to a terminal from the background. */
+    sigprocmask(SIG_BLOCK, &set, NULL);
+    setpgid(0, 0);
+    sigemptyset(&set);
+    sigaddset(&set, SIGCHLD);
+    child_events = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
+    if (child_events < 0) {
+        print_error("cannot watch processes: %s", strerror(errno));
+        return EXIT_FAILED;
+    }
+
+    struct lease lease;
+    int status = lease_take(&lease);
+    if (status == EXIT_FINE) {
+        setenv("MUSTER_SOCKET", lease.socket, 1);
+        status = work(context);
+        lease_give_back(&lease);
+    }
+    return print_finish(status);
+}
+
+static int be_front(pid_t guard, int to_guard, const sigset_t *awaited)
+{
+    bool was_interrupted = false;
+    int wait_status;
+    while (waitpid(guard, &wait_status, WNOHANG) != guard) {
+        siginfo_t info;
+        int number = sigwaitinfo(awaited, &info);
+        if (number < 0 || number == SIGCHLD || number == SIGPIPE)
+            continue;
+        struct guard_signal message = { 0 };
+        message.number = number;
+        message.is_for_whole_group =
+            info.si_code == SI_KERNEL && (number == SIGINT || number == SIGQUIT);
+        if (write(to_guard, &message, sizeof message) > 0)
+            was_interrupted |= number == SIGINT;
+    }
+    if (WIFSIGNALED(wait_status))
+        lease_sweep();
+
+    int status = process_status(wait_status);
+    if (was_interrupted && status == EXIT_SIGNAL_BASE + SIGINT) {
+        /* A shell stops its loop or script only if the command died of the interrupt. */
+        sigprocmask(SIG_UNBLOCK, awaited, NULL);
+        raise(SIGINT);
+    }
+    return status;
+}
+
+int guard_run(int (*work)(void *context), void *context)
+{
+    sigset_t awaited = signals_to_pass_on();
+    sigaddset(&awaited, SIGCHLD);
+    sigaddset(&awaited, SIGPIPE);
+    signal(SIGCHLD, SIG_DFL); /* Ignoring it, as a parent may have, would lose exit statuses. */
+    sigprocmask(SIG_BLOCK, &awaited, NULL);
+    front_group = getpgrp();
+    fflush(stdout);
+
+    int ends[2];
+    pid_t guard = pipe2(ends, O_CLOEXEC) < 0 ? -1 : fork();
+    if (guard < 0) {
+        print_error("cannot start a process: %s", strerror(errno));
+        return EXIT_FAILED;
+    }
+    if (guard == 0) {
+        close(ends[1]);
+        from_front = ends[0];
+        exit(be_guard(work, context));
+    }
+    close(ends[0]);
+    return be_front(guard, ends[1], &awaited);
+}
+
+struct guard_signal guard_wait(uint64_t deadline_ns)
+{
+    uint64_t now = clock_monotonic_ns();
+    uint64_t left_ms = deadline_ns > now ? (deadline_ns - now) / NS_PER_MS + 1 : 0;
+    struct pollfd sources[] = { { from_front, POLLIN, 0 }, { child_events, POLLIN, 0 } };
+    poll(sources, 2, left_ms > INT_MAX ? -1 : (int)left_ms);
+
+    struct signalfd_siginfo event;
+    while (read(child_events, &event, sizeof event) > 0)
+        continue;
+    struct guard_signal got = { 0 };
+    if (sources[0].revents && read(from_front, &got, sizeof got) <= 0) {
+        close(from_front);
+        from_front = -1;
+        got.number = SIGKILL;
+    }
+    if (got.number && got.number != SIGUSR1 && got.number != SIGUSR2)
+        stop_signal = got.number;
+    return got;
+}
+
+int guard_stop_signal(void)
+{
+    while (guard_wait(0).number)
+        continue;
+    return stop_signal;
+}
+
+pid_t guard_front_group(void)
+{
+    return front_group;
+}

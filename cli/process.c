@@ -1,0 +1,165 @@
+#include "cli/process.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cli/command.h"
+#include "cli/scratch.h"
+#include "proto/clock.h"
+
+#define ASK_PATIENCE_NS (120 * NS_PER_S) /* A cold GPU driver can take many seconds. */
+
+static void keep_descriptors_from_exec(void)
+{
+    DIR *open_ones = opendir("/proc/self/fd");
+    if (!open_ones)
+        return;
+    for (const struct dirent *entry; (entry = readdir(open_ones));) {
+        long fd = strtol(entry->d_name, NULL, 10);
+        if (fd > STDERR_FILENO)
+            fcntl((int)fd, F_SETFD, FD_CLOEXEC);
+    }
+    closedir(open_ones);
+}
+
+/* In the child. Returns only on failure, with errno set. */
+static void become(const struct process_setup *setup, pid_t parent)
+{
+    if (setup->dies_with_parent && (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != parent))
+        return;
+    if (setup->group)
+        setpgid(0, setup->group);
+    if (setup->is_detached) {
+        setsid();
+        keep_descriptors_from_exec();
+    }
+    for (int stream = 0; stream < 3; stream++) {
+        int fd = setup->streams[stream];
+        if (fd == PROCESS_NULL)
+            fd = open("/dev/null", O_RDWR | O_CLOEXEC);
+        if (fd != stream && (fd < 0 || dup2(fd, stream) < 0))
+            return;
+    }
+    for (size_t i = 0; i < sizeof setup->env / sizeof *setup->env; i++) {
+        for (const char *const *change = setup->env[i]; change && *change; change++) {
+            if (strchr(*change, '=') ? putenv((char *)*change) : unsetenv(*change))
+                return;
+        }
+    }
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    execvp(setup->argv[0], (char *const *)setup->argv);
+}
+
+pid_t process_start(const struct process_setup *setup)
+{
+    int report[2]; /* Carries errno, or is closed by a successful exec. */
+    if (pipe2(report, O_CLOEXEC) < 0)
+        return -errno;
+    pid_t parent = getpid(), pid = fork();
+    int err = pid < 0 ? errno : 0;
+    if (pid == 0) {
+        become(setup, parent);
+        err = errno;
+        _exit(write(report[1], &err, sizeof err) < 0 ? 126 : 127);
+    }
+    close(report[1]);
+    if (pid > 0 && read(report[0], &err, sizeof err) > 0)
+        waitpid(pid, NULL, 0);
+    close(report[0]);
+    return err ? -err : pid;
+}
+
+int process_status(int wait_status)
+{
+    return WIFSIGNALED(wait_status) ? EXIT_SIGNAL_BASE + WTERMSIG(wait_status)
+                                    : WEXITSTATUS(wait_status);
+}
+
+/* The parent of a process that is alive, or -1. */
+static pid_t parent_of(pid_t pid)
+{
+    char path[64], stat[256];
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    scratch_read_path(path, stat, sizeof stat);
+    const char *rest = strrchr(stat, ')'); /* "PID (NAME) STATE PARENT", with any bytes in NAME. */
+    if (!rest || strlen(rest) < 5 || rest[2] == 'Z' || rest[2] == 'X')
+        return -1;
+    return (pid_t)strtol(rest + 4, NULL, 10);
+}
+
+bool process_await(pid_t pid, uint64_t deadline_ns, int *status)
+{
+    for (;; clock_nap(NS_PER_MS)) {
+        int wait_status = 0;
+        pid_t ended = waitpid(pid, &wait_status, WNOHANG);
+        if (ended == pid || (ended < 0 && parent_of(pid) < 0)) {
+            if (status)
+                *status = process_status(wait_status);
+            return true;
+        }
+        if (clock_monotonic_ns() >= deadline_ns)
+            return false;
+    }
+}
+
+int process_ask(const char *const *argv, const char *const *env, const char *input, char *output,
+                size_t size)
+{
+    int in = memfd_create("input", MFD_CLOEXEC), out = memfd_create("output", MFD_CLOEXEC);
+    int status = -ETIMEDOUT;
+    if (in < 0 || out < 0 || pwrite(in, input, strlen(input), 0) < 0) {
+        status = -errno;
+    } else {
+        pid_t pid = process_start(&(struct process_setup){
+            .argv = argv, .env = { env }, .streams = { in, out, out }, .is_detached = true });
+        if (pid < 0)
+            status = pid;
+        else if (!process_await(pid, clock_monotonic_ns() + ASK_PATIENCE_NS, &status))
+            kill(pid, SIGKILL);
+    }
+    scratch_read(out, output, size);
+    if (in >= 0)
+        close(in);
+    if (out >= 0)
+        close(out);
+    return status;
+}
+
+size_t process_children(pid_t *children, size_t room)
+{
+    siginfo_t any;
+    if (waitid(P_ALL, 0, &any, WEXITED | WNOHANG | WNOWAIT) < 0)
+        return 0;
+    DIR *all = opendir("/proc");
+    if (!all)
+        return 0;
+    size_t count = 0;
+    pid_t self = getpid();
+    for (const struct dirent *entry; count < room && (entry = readdir(all));) {
+        pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+        if (pid > 0 && parent_of(pid) == self)
+            children[count++] = pid;
+    }
+    closedir(all);
+    return count;
+}
+
+int process_cores(void)
+{
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) < 0)
+        return (int)sysconf(_SC_NPROCESSORS_ONLN);
+    return CPU_COUNT(&allowed);
+}
