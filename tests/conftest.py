@@ -15,6 +15,21 @@ LAUNCHER_NAMES = {"MUSTER_RANK", "MUSTER_RANKS", "MUSTER_JOB", "MASTER_ADDR", "M
 LAUNCHER_NAMES |= {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NOTIFY_SOCKET"}
 
 
+def pytest_addoption(parser):
+    group = parser.getgroup("chaos", "the chaos test")
+    group.addoption("--chaos-generations", type=int, default=20_000, help="at least this many")
+    group.addoption("--chaos-faults", type=int, default=60, help="at least this many")
+    group.addoption("--chaos-ranks", type=int, default=4, help="the most ranks in a barrier")
+    group.addoption("--chaos-seed", type=int, default=1)
+
+
+def pytest_runtest_setup(item):
+    for tool in ("asan", "tsan"):
+        mark = item.get_closest_marker(f"no_{tool}")
+        if mark and sanitizers.is_on(tool):
+            pytest.skip(f"{tool}: {mark.args[0]}")
+
+
 @pytest.fixture
 def folder():
     """A temporary folder whose path is short enough for a socket, unlike tmp_path."""

@@ -1,3 +1,1 @@
-if is_variable('muster_dep')
-  subdir('programs')
-endif
+subdir('programs')

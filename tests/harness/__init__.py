@@ -3,7 +3,7 @@
 from .build import BUILD, MUSTER, MUSTERD, PUPPET, ROOT, program
 from .daemon import Daemon
 from .ledger import Ledger
-from .puppet import Pending, Puppet, Reply, results, wait_all
+from .puppet import Pending, Puppet, Reply, one_verdict, results, wait_all
 from .waiting import DEADLINE_S, wait_until
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Pending",
     "Puppet",
     "Reply",
+    "one_verdict",
     "program",
     "results",
     "wait_all",

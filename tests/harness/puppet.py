@@ -6,7 +6,8 @@ import select
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -108,6 +109,16 @@ class Puppet(Child):
     def ok(self, command: str, /, **arguments: object) -> Reply:
         return self.call(command, **arguments).expect("OK")
 
+    @contextmanager
+    def forked(self) -> Iterator["Puppet"]:
+        """Within the block, commands go to a forked child."""
+        self.ok("fork")
+        number = self._sent
+        del self._replies[number]  # The parent gives a second answer when the child has ended.
+        yield self
+        self._commands.write(b"exit quick=1\n")
+        assert Pending(self, number, "fork").result().status == 0
+
     def reply_to(self, number: int, timeout: float) -> Reply | None:
         deadline = time.monotonic() + timeout
         while number not in self._replies:
@@ -151,3 +162,14 @@ def wait_all(ranks: Iterable[Puppet], **arguments: object) -> list[Reply]:
     replies = [r.expect("OK") for r in results(rank.send("wait", **arguments) for rank in ranks)]
     assert len({(reply.generation, reply.release) for reply in replies}) == 1, replies
     return replies
+
+
+def one_verdict(
+    ranks: Iterable[Puppet], waits: Iterable[Pending], code: str, *phrases: str
+) -> Reply:
+    """Asserts that the waits all fail alike, and gives the verdict that the ranks then hold."""
+    errors = {reply.expect(code, *phrases).error for reply in results(waits)}
+    verdicts = [rank.call("verdict").expect(code) for rank in ranks]
+    assert errors == {verdicts[0].error}, f"the errors differ: {errors}, {verdicts[0]}"
+    assert all(verdict == verdicts[0] for verdict in verdicts), verdicts
+    return verdicts[0]

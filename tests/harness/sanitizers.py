@@ -4,7 +4,14 @@ import os
 import re
 from pathlib import Path
 
+from .build import PUPPET
+
 REPORT = re.compile(r"(ERROR|WARNING|FATAL): \w+Sanitizer|runtime error: ")
+
+
+def is_on(tool: str) -> bool:
+    """Whether the build uses "asan" or "tsan"."""
+    return f"__{tool}_init".encode() in PUPPET.read_bytes()
 
 
 def environment(folder: Path) -> dict[str, str]:

@@ -15,3 +15,6 @@ puppet_dep = declare_dependency(
   dependencies: puppet_deps)
 
 executable('puppet', 'puppet_main.c', dependencies: puppet_dep)
+executable('counting_puppet', 'counting_puppet.c',
+  c_args: get_option('b_sanitize') == 'none' ? [] : ['-DHAS_SANITIZER'],
+  dependencies: puppet_dep)
