@@ -1,0 +1,93 @@
+# shellcheck shell=bash
+# What tools/demo, tools/test and .ci/run share. They source it from the top of the checkout.
+
+# Debian's and Ubuntu's names. Each list is what its step needs beyond the one before.
+# shellcheck disable=SC2034
+{
+    BUILD_PACKAGES=(
+        gcc g++ libc6-dev meson ninja-build pkg-config
+        libjansson-dev libprotobuf-c-dev libuv1-dev libyaml-dev protobuf-c-compiler
+    )
+    TEST_PACKAGES=(
+        python3-pytest python3-pytest-xdist
+        libopenmpi-dev openmpi-bin
+        clang libclang-rt-dev spin
+    )
+    CI_PACKAGES=(
+        clang-format clang-tidy git python3-venv shellcheck
+        hipcc libamdhip64-dev rocm-device-libs
+    )
+}
+
+say() {
+    echo "==> $*"
+}
+
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+install_missing() {
+    if ! command -v apt-get >/dev/null; then
+        say "This is not Debian or Ubuntu. Going on, in the hope that these are here: $*"
+        return
+    fi
+    local package missing=()
+    for package in "$@"; do
+        dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null | grep -qx installed ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    if ((EUID != 0)) && ! command -v sudo >/dev/null; then
+        echo "Packages are missing, and there is no sudo. As root: apt-get install ${missing[*]}" >&2
+        return 1
+    fi
+    say "Installing with apt-get$( ((EUID == 0)) || echo ', through sudo'): ${missing[*]}"
+    # One broken source makes the update fail, though the others are enough.
+    as_root apt-get update -qq || true
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+# Prints cuda or hip for each kind of card that is here.
+card_vendors() {
+    if [[ -e /dev/nvidiactl ]] || nvidia-smi -L &>/dev/null; then echo cuda; fi
+    if [[ -e /dev/kfd ]]; then echo hip; fi
+}
+
+# The vendors' installers leave their compilers off the PATH.
+find_gpu_compilers() {
+    PATH=$PATH:/usr/local/cuda/bin:/opt/rocm/bin
+    local vendor
+    local -A compiler=([cuda]=nvcc [hip]=hipcc) toolkit=([cuda]="the CUDA toolkit" [hip]=ROCm)
+    for vendor in $(card_vendors); do
+        command -v "${compiler[$vendor]}" >/dev/null ||
+            say "There is a GPU but no ${compiler[$vendor]}. To use the GPU, install" \
+                "${toolkit[$vendor]}, remove the build folder and run this again."
+    done
+}
+
+# configure FOLDER [OPTION...]. A folder that is set up keeps its other options.
+configure() {
+    local folder=$1 log
+    shift
+    if [[ ! -f $folder/build.ninja ]]; then
+        say "Setting up $folder"
+        log=$(meson setup "$folder" "$@" 2>&1) && return
+    else
+        (($#)) || return 0
+        log=$(meson configure "$folder" "$@" 2>&1) && return
+    fi
+    echo "$log" >&2
+    return 1
+}
+
+# compile FOLDER [TARGET...]. Shows progress on a terminal, and elsewhere only what went wrong.
+compile() {
+    say "Building in $1"
+    if [[ -t 1 ]]; then
+        ninja -C "$@"
+    else
+        ninja -C "$@" | sed -e '/^\[[0-9]*\/[0-9]*\]/d' -e '/^ninja: \(Entering\|no work\)/d'
+    fi
+}
