@@ -87,6 +87,17 @@ static int be_front(pid_t guard, int to_guard, const sigset_t *awaited)
     return status;
 }
 
+/* Else a pipe or a lock file could take a closed stream's number, and be written to. */
+static void fill_closed_streams(void)
+{
+    int fd;
+    do {
+        fd = open("/dev/null", O_RDWR);
+    } while (fd >= 0 && fd <= STDERR_FILENO);
+    if (fd >= 0)
+        close(fd);
+}
+
 int guard_run(int (*work)(void *context), void *context)
 {
     sigset_t awaited = signals_to_pass_on();
@@ -96,6 +107,7 @@ int guard_run(int (*work)(void *context), void *context)
     sigprocmask(SIG_BLOCK, &awaited, NULL);
     front_group = getpgrp();
     fflush(stdout);
+    fill_closed_streams();
 
     int ends[2];
     pid_t guard = pipe2(ends, O_CLOEXEC) < 0 ? -1 : fork();

@@ -43,8 +43,8 @@ static int be_rank(const struct scene *scene, const char *socket, int rank, int 
     if (!barrier || !is_ok(muster_wait(barrier, NULL, NULL)) || write(ready_fd, "", 1) != 1)
         return 1;
     close(ready_fd);
-    while (rank == 0)
-        pause();
+    if (rank == 0)
+        return pause(); /* Until it is killed. */
     muster_code code = muster_wait(barrier, NULL, NULL);
     *returned_ns = clock_monotonic_ns();
     if (code != MUSTER_E_DIED)

@@ -156,6 +156,12 @@ static bool run_crowd(const struct bench *bench, const struct barriers *barriers
     return bench_run(bench, forms, 2);
 }
 
+static void spin(void)
+{
+    for (;;)
+        continue;
+}
+
 bool suite_crowded(const struct bench *bench)
 {
     struct barriers barriers;
@@ -165,8 +171,8 @@ bool suite_crowded(const struct bench *bench)
 
     /* Every fourth rank starts a busy process, which makes one for each core. */
     pid_t neighbour = bench->rank % 4 == 0 ? child_fork() : -1;
-    for (volatile unsigned spins = 0; neighbour == 0; spins++)
-        continue;
+    if (neighbour == 0)
+        spin();
     is_fine = is_fine && run_crowd(bench, &barriers, "muster, busy cores", PTHREAD ", busy cores");
     if (neighbour > 0)
         child_kill(neighbour);

@@ -1,5 +1,7 @@
 #include "cli/bench/suite.h"
 
+#define NAMED_AND_FIXED (SUITE_ONLY_IF_NAMED | SUITE_FIXED_RANKS)
+
 const struct suite suites[] = {
     { "host", SETTING_OWN_CORES, 0, 31, { 2, 4, 8 } },
     { "open", SETTING_HOST, SUITE_FIXED_RANKS, 31, { 1 } },
@@ -8,10 +10,10 @@ const struct suite suites[] = {
     { "graph", SETTING_GPU, 0, 15, { 2, 4, 8 } },
     { "grid", SETTING_GPU, 0, 15, { 2, 4, 8 } },
     { "jacobi", SETTING_GPU, 0, 15, { 2, 4, 8 } },
-    { "crowded", SETTING_HOST, SUITE_ONLY_IF_NAMED | SUITE_FIXED_RANKS, 21, { SUITE_CROWD } },
-    { "death", SETTING_SELF_MADE, SUITE_ONLY_IF_NAMED | SUITE_FIXED_RANKS, 11, { 4 } },
-    { "idle", SETTING_SELF_MADE, SUITE_ONLY_IF_NAMED | SUITE_FIXED_RANKS, 3, { 2 } },
+    { "crowded", SETTING_HOST, NAMED_AND_FIXED, 21, { SUITE_CROWD } },
+    { "death", SETTING_SELF_MADE, NAMED_AND_FIXED, 11, { 4 } },
+    { "idle", SETTING_SELF_MADE, NAMED_AND_FIXED, 3, { 2 } },
     { "shared", SETTING_WITHOUT_MPS, SUITE_ONLY_IF_NAMED, 5, { 2, 4 } },
-    { "gpu-death", SETTING_WITHOUT_MPS, SUITE_ONLY_IF_NAMED | SUITE_FIXED_RANKS, 5, { 2 } },
+    { "gpu-death", SETTING_WITHOUT_MPS, NAMED_AND_FIXED | SUITE_LOSES_A_RANK, 5, { 2 } },
     { 0 },
 };

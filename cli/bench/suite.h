@@ -16,7 +16,8 @@ enum setting {
 
 enum suite_flags {
     SUITE_ONLY_IF_NAMED = 1, /* It kills processes, hogs the machine or takes long. */
-    SUITE_FIXED_RANKS = 2    /* --ranks does not apply. */
+    SUITE_FIXED_RANKS = 2,   /* --ranks does not apply. */
+    SUITE_LOSES_A_RANK = 4   /* A rank may end by SIGKILL, and the others measure on. */
 };
 
 struct suite {

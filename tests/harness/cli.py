@@ -1,0 +1,30 @@
+"""Runs `muster` in the test's own environment."""
+
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from . import sanitizers
+from .build import MUSTER
+from .waiting import DEADLINE_S
+
+
+def muster(
+    *arguments: object, status: int | None = None, program: Path = MUSTER, **run: Any
+) -> "subprocess.CompletedProcess[str]":
+    """Captures the output, and asserts the exit status if one is given."""
+    run = {"stdout": subprocess.PIPE, "timeout": DEADLINE_S, **run}
+    done = subprocess.run(
+        [program, *map(str, arguments)], stderr=subprocess.PIPE, text=True, check=False, **run
+    )
+    sanitizers.assert_clean(done.stderr)
+    assert status in (None, done.returncode), f"expected status {status}, got {done}"
+    return done
+
+
+def is_gone(pid: int) -> bool:
+    """A zombie counts as gone, since reaping an orphan is up to the machine."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] in "ZX"
+    except (FileNotFoundError, ProcessLookupError):
+        return True

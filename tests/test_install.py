@@ -1,0 +1,132 @@
+"""`meson install` gives headers, libraries, pkg-config files and programs that can be moved."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import BUILD, ROOT
+from harness.cli import muster
+
+STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+LANGUAGES = {"c": ["cc", "-x", "c", "-std=c99"], "c++": ["c++", "-x", "c++", "-std=c++11"]}
+
+
+def run(*command, **keywords):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **keywords)
+    assert done.returncode == 0, f"{command}:\n{done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def introspect(name):
+    return json.loads((BUILD / "meson-info" / f"{name}.json").read_text())
+
+
+class Install:
+    """Staged under DESTDIR, and so at another place than the build was set up for."""
+
+    def __init__(self, stage, options):
+        run("meson", "install", "-C", BUILD, "--no-rebuild", "--destdir", stage)
+        self.stage = stage
+        prefix = Path(options["prefix"])
+        self.bin, self.lib, self.include = (
+            stage / (prefix / options[key]).relative_to("/")
+            for key in ("bindir", "libdir", "includedir")
+        )
+
+    def flags(self, package, *kinds):
+        env = {"PKG_CONFIG_LIBDIR": self.lib / "pkgconfig", "PKG_CONFIG_SYSROOT_DIR": self.stage}
+        env |= {"PKG_CONFIG_ALLOW_SYSTEM_CFLAGS": "1", "PKG_CONFIG_ALLOW_SYSTEM_LIBS": "1"}
+        return shlex.split(run("pkg-config", *kinds, package, env=os.environ | env))
+
+    def link(self, language, source, package, program):
+        flags = [*self.flags(package, "--cflags", "--libs"), f"-Wl,-rpath,{self.lib}"]
+        run(*LANGUAGES[language], *STRICT, source, "-o", program, *flags)
+
+
+@pytest.fixture(scope="module")
+def install(tmp_path_factory):
+    if not shutil.which("meson") or not (BUILD / "meson-info").exists():
+        pytest.skip("needs Meson")
+    if Path(introspect("meson-info")["directories"]["build"]).resolve() != BUILD:
+        pytest.skip("a build that was moved cannot be installed")
+    options = {option["name"]: option["value"] for option in introspect("intro-buildoptions")}
+    if options["b_sanitize"] not in ("none", []):
+        pytest.skip("only a plain build links into a plain program")
+    return Install(tmp_path_factory.mktemp("stage"), options)
+
+
+@pytest.fixture(autouse=True)
+def no_library_path(monkeypatch):
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_the_example_links_and_runs_under_the_installed_cli(install, folder, language):
+    install.link(language, ROOT / "examples/host.c", "muster", folder / "host")
+    done = muster("run", "-n", 2, folder / "host", program=install.bin / "muster", status=0)
+    assert done.stdout.count("generation 3 ") == 2
+
+
+def test_the_installed_cli_finds_its_workers_also_through_a_link(install, folder):
+    linked = folder / "muster"
+    linked.symlink_to(install.bin / "muster")
+    assert "MUSTER_E_DIED" in muster("demo", "--host", program=linked, status=0).stdout
+    done = muster("bench", "--only", "open", "--rounds", 1, program=linked, status=0)
+    assert "open and close" in done.stdout
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_each_host_header_compiles_alone(install, language):
+    headers = [*install.include.glob("*.h"), *install.include.glob("muster/*.h")]
+    assert install.include / "muster.h" in headers
+    for header in headers:
+        if not is_for_devices(header):
+            compiler = [*LANGUAGES[language], *STRICT, "-fsyntax-only", f"-I{install.include}", "-"]
+            run(*compiler, input=f"#include <{header.relative_to(install.include)}>\n" * 2)
+
+
+def is_for_devices(header):
+    return any(word in header.read_text() for word in ("__device__", "MUSTER_DEVICE"))
+
+
+@pytest.mark.parametrize(
+    ("vendor", "compiler"),
+    [
+        ("cuda", ["nvcc", "-x", "cu", "-c"]),
+        ("hip", ["hipcc", "-x", "hip", "--offload-arch=gfx90a", "-std=c++17", "-c"]),
+    ],
+)
+def test_a_vendors_library_links_and_its_headers_compile_alone(install, folder, vendor, compiler):
+    if not (install.lib / f"libmuster-{vendor}.so").exists():
+        pytest.skip(f"built without {vendor}")
+    source = folder / "count.c"
+    source.write_text(
+        "#include <muster/gpu.h>\n"
+        "int main(void) { int n; return *muster_code_name(muster_gpu_count(&n)) != 'M'; }\n"
+    )
+    install.link("c", source, f"muster-{vendor}", folder / "count")
+    run(folder / "count")
+
+    headers = list(filter(is_for_devices, install.include.glob("muster/*.h")))
+    assert install.include / "muster/device.h" in headers
+    for header in headers:
+        source.write_text(f"#include <muster/{header.name}>\n")
+        run(
+            *compiler,
+            source,
+            "-o",
+            folder / "alone.o",
+            *install.flags(f"muster-{vendor}", "--cflags"),
+        )
+
+
+def test_the_cli_and_the_host_library_need_no_gpu_code(install):
+    for program in (install.bin / "muster", install.lib / "libmuster.so"):
+        needed = [line for line in run("readelf", "-d", program).splitlines() if "NEEDED" in line]
+        assert needed
+        assert not [line for line in needed if "cuda" in line or "hip" in line]
