@@ -121,8 +121,12 @@ static bool is_repeat(const struct application *a, const struct barrier *barrier
 
 static enum choice choose_away(const struct application *a, struct barrier *barrier)
 {
-    if (is_repeat(a, barrier) && barrier_census(barrier).members == 1) {
-        registry_remove(a->registry, barrier); /* Nobody has the segment. */
+    /* Whoever asks for its own seat again will not hand it back. If the seat was used after all,
+     * the segment will show that. */
+    if (is_repeat(a, barrier))
+        barrier->seat[a->rank].claim = CLAIM_NONE;
+    if (!barrier_census(barrier).members) {
+        registry_remove(a->registry, barrier);
         return CHOICE_PASS_OVER;
     }
     refuse(a->outcome, MUSTER_PENDING,
