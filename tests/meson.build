@@ -1,1 +1,2 @@
 subdir('programs')
+subdir('fuzz')
