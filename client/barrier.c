@@ -34,13 +34,17 @@ static void record_arrive(muster_barrier *b, const struct arrival *arrival)
     bool has_cargo = arrival->tag.label || arrival->has_word;
     uint64_t stamp = b->arrival | (has_cargo ? MUSTER_WIRE_HAS_CARGO : 0) |
                      (arrival->drops ? MUSTER_WIRE_DROPS : 0);
+    uint64_t seal = muster_wire_seal(stamp, arrival->tag.label, arrival->word);
     uint64_t check = muster_wire_check(stamp, 0, generation, arrival->tag.site);
 
     /* Only this rank writes the slot. The release store pairs with the acquire loads of
      * tally_update() and of the agents: whoever reads this stamp also sees the cargo, and all that
      * this rank wrote before. Observers check the other words against each other. */
-    __atomic_store_n(&slot->cargo.label, arrival->tag.label, __ATOMIC_RELAXED);
-    __atomic_store_n(&slot->cargo.word, arrival->word, __ATOMIC_RELAXED);
+    if (has_cargo) {
+        __atomic_store_n(&slot->cargo.label, arrival->tag.label, __ATOMIC_RELAXED);
+        __atomic_store_n(&slot->cargo.word, arrival->word, __ATOMIC_RELAXED);
+        __atomic_store_n(&slot->cargo.seal, seal, __ATOMIC_RELAXED);
+    }
     __atomic_store_n(&slot->generation, generation, __ATOMIC_RELAXED);
     __atomic_store_n(&slot->check, check, __ATOMIC_RELAXED);
     __atomic_store_n(&slot->stamp, stamp, __ATOMIC_RELEASE);
@@ -51,6 +55,18 @@ static void record_arrive(muster_barrier *b, const struct arrival *arrival)
     __atomic_store_n(&entry->time_ns, now_ns, __ATOMIC_RELAXED);
     __atomic_store_n(&entry->number, generation, __ATOMIC_RELAXED);
     __atomic_store_n(&entry->check, check, __ATOMIC_RELAXED);
+}
+
+/* A GPU's cargo may land after its stamp. The seal tells, so no order is needed. */
+static inline bool cargo_take(const struct muster_wire_cargo *cargo, struct seen *seen)
+{
+    seen->label = seen->word = 0;
+    if (!(seen->stamp & MUSTER_WIRE_HAS_CARGO))
+        return true;
+    seen->label = __atomic_load_n(&cargo->label, __ATOMIC_RELAXED);
+    seen->word = __atomic_load_n(&cargo->word, __ATOMIC_RELAXED);
+    return __atomic_load_n(&cargo->seal, __ATOMIC_RELAXED) ==
+           muster_wire_seal(seen->stamp, seen->label, seen->word);
 }
 
 /* Reads the records of those still missing at this generation. True once nobody is. */
@@ -67,14 +83,14 @@ static inline bool tally_update(muster_barrier *b, uint64_t generation, struct t
             /* Pairs with the release in record_arrive(), or with an agent's fence. A stamp above
              * the threshold means that the peer has arrived, and that its earlier writes are
              * visible here. It cannot be of a later generation before this rank arrives again. */
-            uint64_t seen =
-                __atomic_load_n(&records[rank].slot[generation & 1].stamp, __ATOMIC_ACQUIRE);
-            muster_stamp stamp = seen & MUSTER_WIRE_STAMP_MASK;
-            if (stamp <= threshold)
+            const struct muster_wire_slot *slot = &records[rank].slot[generation & 1];
+            struct seen seen = { .stamp = __atomic_load_n(&slot->stamp, __ATOMIC_ACQUIRE) };
+            muster_stamp stamp = seen.stamp & MUSTER_WIRE_STAMP_MASK;
+            if (stamp <= threshold || !cargo_take(&slot->cargo, &seen))
                 continue;
             b->seen[rank] = seen;
             tally->release = stamp > tally->release ? stamp : tally->release;
-            tally->flags |= seen;
+            tally->flags |= seen.stamp;
             rank_set_remove(&tally->missing, rank);
         }
         anyone_missing |= tally->missing.word[word];
@@ -86,7 +102,7 @@ static bool labels_agree(const muster_barrier *b)
 {
     uint64_t common = 0;
     RANK_SET_FOR_EACH (rank, &b->members) {
-        uint64_t label = barrier_cargo(b, rank).label;
+        uint64_t label = b->seen[rank].label;
         if (label && common && label != common)
             return false;
         common = label ? label : common;
@@ -105,7 +121,7 @@ static muster_code generation_pass(muster_barrier *b, const struct tally *tally)
     b->passed = b->members;
     if (tally->flags & MUSTER_WIRE_DROPS) {
         RANK_SET_FOR_EACH (rank, &b->passed)
-            if (b->seen[rank] & MUSTER_WIRE_DROPS)
+            if (b->seen[rank].stamp & MUSTER_WIRE_DROPS)
                 rank_set_remove(&b->members, rank);
     }
     b->threshold = tally->release;
@@ -199,13 +215,16 @@ muster_code barrier_await(muster_barrier *b, uint64_t limit_ms)
     return generation_pass(b, &tally);
 }
 
-/* Tells why a handle that is not between generations cannot arrive. */
-static muster_code arrival_refuse(muster_barrier *b)
+muster_code barrier_refuse(muster_barrier *b)
 {
     if (b->phase == PHASE_ARRIVED)
         return error_set(MUSTER_E_INVALID,
                          "rank %u has arrived at generation %" PRIu64 " already; await that first",
                          b->member->settings.rank, b->generation);
+    if (b->phase == PHASE_ARRIVED_ON_STREAM)
+        return error_set(MUSTER_E_INVALID,
+                         "rank %u has arrived on a stream already; call muster_gpu_await() first",
+                         b->member->settings.rank);
     if (b->phase == PHASE_DROPPED)
         return error_set(MUSTER_E_INVALID,
                          "rank %u has dropped out; close the barrier, or reset it",
@@ -227,7 +246,7 @@ muster_code barrier_arrive(muster_barrier *b, const struct arrival *arrival, boo
 {
     const struct member *m = b->member;
     if (b->phase != PHASE_BETWEEN)
-        return arrival_refuse(b);
+        return barrier_refuse(b);
     if (m->backend) {
         muster_code code = m->backend->arrive(b, arrival);
         if (code != MUSTER_OK)

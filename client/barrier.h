@@ -13,16 +13,8 @@ muster_code barrier_arrive(muster_barrier *b, const struct arrival *arrival, boo
 /* After MUSTER_OK, b->threshold is the release stamp, and b->seen has every member's arrival. */
 muster_code barrier_await(muster_barrier *b, uint64_t limit_ms);
 
-/* What came with a member's arrival. Valid from seeing that until this rank arrives again. */
-static inline struct muster_wire_cargo barrier_cargo(const muster_barrier *b, uint32_t rank)
-{
-    const struct muster_wire_cargo *cargo = &b->records[rank].slot[b->generation & 1].cargo;
-    if (!(b->seen[rank] & MUSTER_WIRE_HAS_CARGO))
-        return (struct muster_wire_cargo){ 0 };
-    /* Ordered by the acquire load of the stamp. */
-    return (struct muster_wire_cargo){ .label = __atomic_load_n(&cargo->label, __ATOMIC_RELAXED),
-                                       .word = __atomic_load_n(&cargo->word, __ATOMIC_RELAXED) };
-}
+/* Tells why a handle that is not between generations cannot arrive. */
+muster_code barrier_refuse(muster_barrier *b) SHARED_WITH_GPU(barrier_refuse);
 
 /* Whether muster_cancel() was called since this last said so. */
 static inline bool barrier_takes_cancel(muster_barrier *b)

@@ -37,9 +37,17 @@ struct backend {
     void (*close)(struct member *m);
 };
 
+/* A member's arrival, as a waiter read it. */
+struct seen {
+    uint64_t stamp; /* With its flags. */
+    uint64_t label;
+    uint64_t word;
+};
+
 enum phase {
     PHASE_BETWEEN, /* It may arrive. */
     PHASE_ARRIVED, /* It must await. */
+    PHASE_ARRIVED_ON_STREAM,
     PHASE_DROPPED,
     PHASE_FAILED
 };
@@ -62,7 +70,7 @@ struct muster_barrier {
     struct rank_set members;
     struct rank_set passed; /* The members of the generation just passed, or empty. */
     bool is_timed;          /* The caller wants to know how long it waited. */
-    uint64_t *seen;         /* By rank: what the wait at hand, or else the last one, read. */
+    struct seen *seen;      /* By rank: what the wait at hand, or else the last one, read. */
 };
 
 struct member {

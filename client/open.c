@@ -24,8 +24,8 @@ static struct member *member_new(const struct settings *settings)
 {
     size_t channels = settings->shape.channels;
     size_t handles_size = sizeof(struct member) + channels * sizeof(muster_barrier);
-    size_t seen_words = muster_wire_inbox_row(settings->shape.ranks);
-    size_t size = handles_size + channels * seen_words * sizeof(uint64_t);
+    size_t seen_count = muster_wire_inbox_row(settings->shape.ranks); /* Fills whole lines. */
+    size_t size = handles_size + channels * seen_count * sizeof(struct seen);
     struct member *m = aligned_alloc(_Alignof(struct member), size);
     if (!m)
         return NULL;
@@ -39,7 +39,7 @@ static struct member *member_new(const struct settings *settings)
             .channel = channel,
             .generation = settings->shape.first_generation - 1,
             .members = rank_set_full(settings->shape.ranks),
-            .seen = (uint64_t *)(void *)((char *)m + handles_size) + channel * seen_words,
+            .seen = (struct seen *)(void *)((char *)m + handles_size) + channel * seen_count,
         };
     return m;
 }

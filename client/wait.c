@@ -134,7 +134,8 @@ muster_code muster_arrivals(const muster_barrier *barrier, muster_stamp *stamps,
         return error_set(MUSTER_E_INVALID, "no generation has just been passed; ask after a wait "
                                            "has succeeded, and before arriving again");
     for (uint32_t rank = 0; rank < ranks; rank++)
-        stamps[rank] =
-            rank_set_has(&barrier->passed, rank) ? barrier->seen[rank] & MUSTER_WIRE_STAMP_MASK : 0;
+        stamps[rank] = rank_set_has(&barrier->passed, rank)
+                           ? barrier->seen[rank].stamp & MUSTER_WIRE_STAMP_MASK
+                           : 0;
     return MUSTER_OK;
 }

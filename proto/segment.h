@@ -43,6 +43,12 @@ struct segment_site {
     char file[120]; /* The end of the path. */
 };
 
+enum segment_gpu_trait {
+    SEGMENT_GPU_TAKES_TURNS = 1, /* Processes on this card get time slices: it runs without MPS. */
+    SEGMENT_GPU_CAN_PARK = 2,
+    SEGMENT_GPU_HAS_INBOX = 4 /* In device memory, with its descriptor given to the daemon. */
+};
+
 /* What a rank says about itself. It writes this before its presence turns OPEN, but for the words
  * marked "later". */
 struct segment_profile {
@@ -54,7 +60,7 @@ struct segment_profile {
     uint32_t mode;       /* Later. AUTO until a GPU rank's first wait has chosen. */
     uint32_t connected;  /* Later. 1 once it needs no other rank's inbox descriptor any more. */
     uint32_t gpu_vendor; /* Its PCI vendor id, or 0 for a host rank. */
-    uint32_t gpu_is_shared_by_mps;
+    uint32_t gpu_traits;
     uint8_t gpu_uuid[16];
     char gpu_pci[16];
     char note[160]; /* Later, before mode. Why auto did not choose peer. */

@@ -9,9 +9,8 @@
 #define MUSTER_H
 
 #include <stddef.h>
-#include <stdint.h>
 
-#include <muster/code.h>
+#include <muster/types.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -21,10 +20,6 @@ extern "C" {
 
 /* One rank's seat at a barrier. */
 typedef struct muster_barrier muster_barrier;
-
-/* A hybrid logical clock reading: Unix nanoseconds, whose low five bits count events within one
- * tick of 32 ns. Stamps compare as plain integers. 0 is no stamp. */
-typedef uint64_t muster_stamp;
 
 /* Opening and closing */
 
@@ -89,26 +84,16 @@ muster_code muster_info_get(const muster_barrier *barrier, muster_info *info);
 
 /* Waiting */
 
-typedef struct muster_result {
-    uint64_t generation;  /* The first is 1. If the barrier is broken: the verdict's. */
-    muster_stamp release; /* The largest arrival stamp, the same for all ranks. 0 after an error. */
-    muster_stamp arrival; /* This rank's. */
-    uint64_t waited_ns;
-    uint64_t reserved[4];
-} muster_result;
-
 /* Arrives, and blocks until every member has. What any rank wrote before it arrived is then
  * visible. Ranks that give a label must give the same. label and result may be NULL.
  *
  * TIMEOUT, DIED, LEFT, ABORTED and MISMATCH break the barrier for good, and all ranks get the same.
- * After CANCELLED the arrival stands: result->generation is the token for muster_await(). */
+ * After CANCELLED the arrival stands, and result->generation is the token for muster_await(). Only
+ * a GPU handle can be cancelled before it has arrived: then result->arrival is 0. */
 muster_code muster_wait(muster_barrier *barrier, const char *label, muster_result *result);
 
 /* As muster_wait(), without the promise that earlier writes are visible. */
 muster_code muster_wait_relaxed(muster_barrier *barrier, const char *label, muster_result *result);
-
-/* The generation that a rank has arrived at. */
-typedef uint64_t muster_token;
 
 /* The first half of muster_wait(). Does not wait for other ranks. A second arrival before the first
  * was awaited is MUSTER_E_INVALID, and counts for nothing. */

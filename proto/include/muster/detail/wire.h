@@ -3,13 +3,7 @@
 #ifndef MUSTER_DETAIL_WIRE_H
 #define MUSTER_DETAIL_WIRE_H
 
-#ifdef __CUDACC_RTC__ /* The run-time compiler has no C library headers. */
-typedef unsigned int uint32_t;
-typedef unsigned long long uint64_t;
-typedef long long int64_t;
-#else
-#include <stdint.h>
-#endif
+#include <muster/types.h>
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define MUSTER_WIRE_INLINE static __host__ __device__ inline __attribute__((always_inline))
@@ -37,10 +31,13 @@ enum muster_wire_presence {
     MUSTER_WIRE_LOST = 3 /* The daemon saw the opener go before it held the seat's mutex. */
 };
 
-/* Written before the arrival's fence, and only meant where the stamp has HAS_CARGO. */
+/* Only meant where the stamp has HAS_CARGO. It is written beside the stamp, in no order, and taken
+ * once its seal fits that stamp. Writing it before the fence would make the fence wait for it. */
 struct muster_wire_cargo {
     uint64_t label; /* The label's hash. 0 is no label, and matches any. */
     uint64_t word;
+    uint64_t seal;
+    uint64_t unused;
 };
 
 /* One arrival. A waiter needs only the stamp. The rest is for observers, who accept stamp and
@@ -51,7 +48,6 @@ struct muster_wire_slot {
     uint64_t generation;
     uint64_t check;
     struct muster_wire_cargo cargo;
-    uint64_t unused[2];
 };
 
 /* One rank on one channel. The rank's CPU or its GPU writes the slots, never both. */
@@ -93,13 +89,18 @@ MUSTER_WIRE_INLINE uint64_t muster_wire_stamp(uint64_t now_ns, uint64_t last)
     return tick > last ? tick : last + 1;
 }
 
+/* The factors are odd, so a change in any one word always changes the seal. */
+MUSTER_WIRE_INLINE uint64_t muster_wire_seal(uint64_t stamp, uint64_t second, uint64_t third)
+{
+    return stamp * 0x9e3779b97f4a7c15ULL + second * 0xc2b2ae3d27d4eb4fULL +
+           third * 0xd6e8feb86659fd93ULL;
+}
+
 /* Ties the words of a slot (time_ns is 0) or an entry together, and carries the call site's id. */
 MUSTER_WIRE_INLINE uint64_t muster_wire_check(uint64_t stamp, uint64_t time_ns, uint64_t number,
                                               uint32_t site)
 {
-    uint64_t mixed = stamp * 0x9e3779b97f4a7c15ULL + time_ns * 0xc2b2ae3d27d4eb4fULL +
-                     number * 0xd6e8feb86659fd93ULL;
-    return (mixed & ~MUSTER_WIRE_SITE_MASK) | site;
+    return (muster_wire_seal(stamp, time_ns, number) & ~MUSTER_WIRE_SITE_MASK) | site;
 }
 
 /* An inbox holds one channel's stamps by parity and rank, then its cargo in the same order.
@@ -111,7 +112,7 @@ MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_row(uint32_t ranks)
 
 MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_words(uint32_t ranks)
 {
-    return 6 * muster_wire_inbox_row(ranks);
+    return 10 * muster_wire_inbox_row(ranks);
 }
 
 /* Sync costs are kept in buckets, four to each doubling, for a sample of one sync in eight. */
