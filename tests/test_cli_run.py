@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness import BUILD, DEADLINE_S, MUSTER, wait_until
-from harness.cli import is_gone, muster
+from harness.cli import is_gone, muster, read_line, read_rest
 
 EXAMPLE = BUILD / "examples" / "host"
 # Rank 0 holds back until the input ends, while the others wait at the barrier.
@@ -44,7 +44,7 @@ def start(home, cleanup):
         )
         cleanup.enter_context(run)
         cleanup.callback(run.kill)
-        return run, [int(run.stdout.readline()) for _ in range(ranks)]
+        return run, [int(read_line(run.stdout)) for _ in range(ranks)]
 
     return start_run
 
@@ -114,7 +114,7 @@ def test_the_others_report_the_verdict_when_a_rank_dies(start):
     script = f'echo $$; [ $MUSTER_RANK != 0 ] || exec "{puppet}"; exec "{EXAMPLE}" 2>&1'
     run, _ = start(3, script, "--grace", "600")
     print("open id=1", file=run.stdin, flush=True)
-    assert "OK" in run.stdout.readline()
+    assert "OK" in read_line(run.stdout)
     seats = wait_until(
         lambda: [
             b["seats"]
@@ -124,7 +124,7 @@ def test_the_others_report_the_verdict_when_a_rank_dies(start):
     )[0]
     os.kill(seats[0]["pid"], signal.SIGKILL)
     assert run.wait(DEADLINE_S) == 137
-    reports = run.stdout.read().splitlines()
+    reports = read_rest(run.stdout).splitlines()
     assert len(reports) == 2
     assert all("rank 0" in report and "died" in report for report in reports)
 
@@ -134,7 +134,7 @@ def test_a_rank_that_fails_before_it_joins_is_named_to_those_who_wait(start):
     run, _ = start(2, f"trap '' TERM; {script}", "--grace", "1")
     wait_until(jobs, "rank 1 to open")
     assert finish(run) == 5
-    assert "rank 0 exited with status 5" in run.stdout.read()
+    assert "rank 0 exited with status 5" in read_rest(run.stdout)
 
 
 def test_ranks_that_outlast_the_grace_are_ended():
@@ -149,7 +149,7 @@ def test_keep_going_leaves_the_others_alone(start):
         lambda: any(not Path(f"/proc/{pid}").exists() for pid in pids), "rank 1 to be reaped"
     )
     assert finish(run) == 3
-    assert run.stdout.read() == "finished\n"
+    assert read_rest(run.stdout) == "finished\n"
 
 
 @pytest.mark.parametrize("name", ["TERM", "HUP", "USR1", "USR2"])
@@ -157,7 +157,7 @@ def test_signals_are_passed_on(start, name):
     run, _ = start(2, f"trap 'echo got; kill $!; exit 0' {name}; sleep 600 & echo $$; wait")
     run.send_signal(signal.Signals[f"SIG{name}"])
     assert run.wait(DEADLINE_S) == 0
-    assert run.stdout.read() == "got\ngot\n"
+    assert read_rest(run.stdout) == "got\ngot\n"
 
 
 def test_ctrl_c_on_a_terminal_ends_the_ranks_and_the_command(cleanup):
@@ -169,7 +169,7 @@ def test_ctrl_c_on_a_terminal_ends_the_ranks_and_the_command(cleanup):
     cleanup.callback(run.kill)
     os.close(terminal)
     shown.write(b"this\n")
-    while b"rank read this" not in shown.readline():
+    while "rank read this" not in read_line(shown):
         pass
     shown.write(b"\003")
     assert run.wait(DEADLINE_S) == -signal.SIGINT
@@ -194,7 +194,7 @@ def test_nothing_is_left_when_its_guard_is_killed(start):
     private = daemon_pid()
     os.kill(guard, signal.SIGKILL)
     assert run.wait(DEADLINE_S) == 137
-    assert run.stdout.read() == "", "the ranks have ended, or they would hold the pipe"
+    assert read_rest(run.stdout) == "", "the ranks have ended, or they would hold the pipe"
     assert is_gone(private)
 
 
@@ -204,7 +204,7 @@ def test_overlapping_runs_share_a_daemon_that_status_sees(start):
     private = daemon_pid()
     wait_until(lambda: len(set(jobs())) == 2, "both jobs in status")
     assert finish(first) == 0
-    assert first.stdout.read().count("generation") == 6, "the daemon does not hold its output"
+    assert read_rest(first.stdout).count("generation") == 6, "the daemon does not hold its output"
     assert daemon_pid() == private
     assert finish(second) == 0
     assert is_gone(private)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import BUILD, DEADLINE_S, MUSTER, MUSTERD, ROOT, wait_until
-from harness.cli import muster
+from harness.cli import muster, read_line
 
 FLAG = {"suite": "kernel", "form": "flag", "role": "peer", "samples_ns": [1000]}
 SLOW = {"suite": "kernel", "form": "slow", "role": "peer", "samples_ns": [9000]}
@@ -197,7 +197,7 @@ def test_no_rank_is_killed_under_mps(machine, cleanup, number):
     cleanup.callback((machine.root / "hold").unlink, missing_ok=True)
     wait_until(lambda: machine.calls().count("held") == 2, "both ranks to run")
     os.killpg(bench.pid, number)
-    assert "waiting for the ranks" in bench.stderr.readline()
+    assert "waiting for the ranks" in read_line(bench.stderr)
     (machine.root / "hold").unlink()
     bench.communicate(timeout=DEADLINE_S)
     assert machine.calls()[-3:] == ["released", "released", "mps quit"]

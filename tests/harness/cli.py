@@ -1,8 +1,10 @@
 """Runs `muster` in the test's own environment."""
 
+import os
+import select
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from . import sanitizers
 from .build import MUSTER
@@ -20,6 +22,21 @@ def muster(
     sanitizers.assert_clean(done.stderr)
     assert status in (None, done.returncode), f"expected status {status}, got {done}"
     return done
+
+
+def read_line(stream: IO[Any]) -> str:
+    """The next line, or "" at the end. Unlike readline(), it has a deadline."""
+    line = b""
+    while not line.endswith(b"\n"):
+        assert select.select([stream], [], [], DEADLINE_S)[0], f"no more output after {line!r}"
+        if not (byte := os.read(stream.fileno(), 1)):
+            break
+        line += byte
+    return line.decode()
+
+
+def read_rest(stream: IO[Any]) -> str:
+    return "".join(iter(lambda: read_line(stream), ""))
 
 
 def is_gone(pid: int) -> bool:
