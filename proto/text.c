@@ -78,10 +78,9 @@ char *text_duration(uint64_t ns, char out[TEXT_DURATION_SIZE])
     /* Integers only: a decimal point must not follow the caller's locale. */
     unsigned long long tenths =
         ns / units[i].ns * 10 + (ns % units[i].ns * 10 + units[i].ns / 2) / units[i].ns;
+    unsigned long long whole = ns / units[i].ns + (ns % units[i].ns * 2 >= units[i].ns);
     if (tenths >= 1000 || tenths % 10 == 0)
-        snprintf(out, TEXT_DURATION_SIZE, "%llu %s",
-                 (unsigned long long)(ns / units[i].ns + (ns % units[i].ns * 2 >= units[i].ns)),
-                 units[i].name);
+        snprintf(out, TEXT_DURATION_SIZE, "%llu %s", whole, units[i].name);
     else
         snprintf(out, TEXT_DURATION_SIZE, "%llu.%llu %s", tenths / 10, tenths % 10, units[i].name);
     return out;
