@@ -139,10 +139,10 @@ class Puppet(Child):
         """An idle puppet exits by itself, so that a leak check runs. A busy one is killed."""
         if self._stderr.closed:
             return
+        self.resume()  # Not later: SIGCONT would undo the stop that the leak check waits for.
         self._commands.close()
         try:
             if len(self._replies) == self._sent:
-                self.resume()
                 self.wait_exit()
         finally:
             self.kill()

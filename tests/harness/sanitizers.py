@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .build import PUPPET
 
-REPORT = re.compile(r"(ERROR|WARNING|FATAL): \w+Sanitizer|runtime error: ")
+REPORT = re.compile(r"(ERROR|WARNING|FATAL): \w+Sanitizer|Sanitizer: CHECK failed|runtime error: ")
 
 
 def is_on(tool: str) -> bool:
@@ -16,7 +16,12 @@ def is_on(tool: str) -> bool:
 
 def environment(folder: Path) -> dict[str, str]:
     """Variables that send every report to a file in the folder."""
-    wanted = {"ASAN": "", "TSAN": "", "UBSAN": ":halt_on_error=1:print_stacktrace=1"}
+    wanted = {
+        "ASAN": "",
+        # Its deadlock detector dies beyond 64 held mutexes, and the library holds one a seat.
+        "TSAN": ":detect_deadlocks=0:atexit_sleep_ms=0",
+        "UBSAN": ":halt_on_error=1:print_stacktrace=1",
+    }
     return {
         f"{tool}_OPTIONS": f"{os.environ.get(f'{tool}_OPTIONS', '')}:log_path={folder}/report{more}"
         for tool, more in wanted.items()
