@@ -11,6 +11,7 @@ import pytest
 
 from harness import DEADLINE_S, MUSTER, wait_all
 from harness.cli import muster
+from harness.inspection import ALICE, needs_root
 
 COMMANDS = ["run", "status", "abort", "demo", "bench"]
 
@@ -177,3 +178,15 @@ def test_abort_breaks_only_what_it_names(daemon, open_ranks):
 
 def test_abort_of_an_unknown_job_says_so(daemon):
     assert "nobody" in muster("abort", "nobody", status=2).stderr
+
+
+@needs_root
+def test_only_an_administrator_may_abort_for_another_user(daemon, open_ranks):
+    waiting = open_ranks(1, ranks=2, job="job")[0].send("wait")
+    try:
+        as_alice = muster("abort", "job", "--user", 0, user=ALICE, group=ALICE, extra_groups=[])
+    except PermissionError:
+        pytest.skip("other users cannot reach the build")
+    assert as_alice.returncode == 4, as_alice
+    muster("abort", "job", "--user", "root", "--reason", "by root", status=0)
+    waiting.expect("ABORTED", "by root")
