@@ -15,6 +15,7 @@ from harness import BUILD, DEADLINE_S, MUSTER, wait_until
 from harness.cli import is_gone, muster, read_line, read_rest
 
 EXAMPLE = BUILD / "examples" / "host"
+HEEDING = ["env", "--default-signal"]  # The tests may have been started with signals ignored.
 # Rank 0 holds back until the input ends, while the others wait at the barrier.
 HELD_JOB = f'echo $$; [ $MUSTER_RANK != 0 ] || read line; exec "{EXAMPLE}"'
 
@@ -36,7 +37,7 @@ def start(home, cleanup):
 
     def start_run(ranks, script, *options):
         run = subprocess.Popen(
-            [MUSTER, "run", "-n", str(ranks), *options, "--", "sh", "-c", script],
+            [*HEEDING, MUSTER, "run", "-n", str(ranks), *options, "--", "sh", "-c", script],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -164,7 +165,7 @@ def test_ctrl_c_on_a_terminal_ends_the_ranks_and_the_command(cleanup):
     screen, terminal = pty.openpty()
     shown = cleanup.enter_context(open(screen, "r+b", buffering=0))  # noqa: SIM115
     script = "read line; echo rank read $line; exec sleep 600"
-    command = ["setsid", "--ctty", "env", "--default-signal=INT", MUSTER, "run", "-n", "1"]
+    command = ["setsid", "--ctty", *HEEDING, MUSTER, "run", "-n", "1"]
     run = subprocess.Popen([*command, "sh", "-c", script], stdin=terminal, stdout=terminal)
     cleanup.callback(run.kill)
     os.close(terminal)
