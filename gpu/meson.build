@@ -1,0 +1,66 @@
+# Device code is compiled by plain commands, the same way for both vendors. `gpu_vendors` maps 'cuda'
+# and 'hip' to what other folders need:
+#   dep       libmuster-cuda or libmuster-hip, for C programs
+#   compile   the command that turns one .cu file into an object
+#   runtime   what a program with such objects links
+gpu_include = include_directories('include')
+device_includes = []
+foreach folder : ['.', 'proto/include', 'client/include', 'gpu/include']
+  device_includes += '-I' + meson.project_source_root() / folder
+endforeach
+device_files = ['-MD', '-MF', '@DEPFILE@', '@INPUT@', '-o', '@OUTPUT@']
+
+toolchains = {}
+subdir('cuda')
+subdir('hip')
+
+gpu_sources = files(
+  'card.c',
+  'connect.c',
+  'hosted.c',
+  'open.c',
+  'parked.c',
+  'roster.c',
+  'step.c',
+  'stream.c',
+  'timer.c',
+)
+
+gpu_vendors = {}
+foreach name, toolchain : toolchains
+  image = custom_target('kernels-' + name,
+    input: 'kernels.cu',
+    output: 'kernels-@0@.bin'.format(name),
+    depfile: 'kernels-@0@.d'.format(name),
+    command: toolchain['make_image'] + device_includes + device_files)
+  embedded = custom_target('embed-' + name,
+    input: image,
+    output: 'kernels-@0@.c'.format(name),
+    command: [find_program('embed.py'), '@INPUT@', '@OUTPUT@'])
+
+  library = shared_library('muster-' + name, gpu_sources, toolchain['source'], embedded,
+    include_directories: gpu_include,
+    dependencies: [proto, muster_dep, toolchain['host']],
+    gnu_symbol_visibility: 'hidden',
+    link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'libmuster-gpu.map',
+                '-Wl,-z,nodelete', '-Wl,-Bsymbolic-functions'],
+    link_depends: 'libmuster-gpu.map',
+    version: meson.project_version(),
+    install_rpath: '$ORIGIN',
+    install: true)
+  pkgconfig.generate(name: 'muster-' + name, filebase: 'muster-' + name,
+    description: 'Muster for @0@ ranks'.format(name.to_upper()),
+    requires: 'muster',
+    libraries: ['-L${libdir}', '-lmuster-' + name])
+
+  gpu_vendors += {name: {
+    'dep': declare_dependency(link_with: library, include_directories: gpu_include,
+                              dependencies: muster_dep),
+    'compile': toolchain['compile'] + device_includes + device_files,
+    'runtime': toolchain['runtime'],
+  }}
+endforeach
+
+if gpu_vendors.keys().length() > 0
+  install_subdir('include/muster', install_dir: get_option('includedir'))
+endif

@@ -1,0 +1,52 @@
+hipcc = find_program('hipcc', '/opt/rocm/bin/hipcc', required: get_option('hip'))
+if not hipcc.found()
+  subdir_done()
+endif
+
+# A distribution's ROCm is in the system's folders, and AMD's is beside its hipcc.
+hip_root = import('fs').parent(import('fs').parent(
+  run_command('realpath', hipcc.full_path(), check: true).stdout().strip()))
+hip_args = ['-D__HIP_PLATFORM_AMD__']
+if hip_root != '/usr'
+  hip_args += ['-isystem', hip_root / 'include']
+endif
+hip_runtime = cc.find_library('amdhip64', dirs: hip_root / 'lib', required: get_option('hip'))
+if not hip_runtime.found() or not cc.check_header('hip/hip_runtime_api.h', args: hip_args,
+                                                  required: get_option('hip'))
+  subdir_done()
+endif
+foreach macro, symbol : {'HAVE_HIP_WALL_CLOCK_RATE': 'hipDeviceAttributeWallClockRate',
+                         'HAVE_HIP_UNCACHED_INBOX': 'hipMemAllocationTypeUncached'}
+  if cc.has_header_symbol('hip/hip_runtime_api.h', symbol, args: hip_args)
+    hip_args += '-D' + macro
+  endif
+endforeach
+
+# AMD has no counterpart of PTX, so each card needs its own code. These have 64 and 32 lanes.
+hip_archs = get_option('archs_hip')
+if hip_archs.length() == 0
+  hip_archs = ['gfx90a', 'gfx1030']
+  hip_major = cc.get_define('HIP_VERSION_MAJOR', prefix: '#include <hip/hip_version.h>',
+                            args: hip_args).to_int()
+  hip_archs += hip_major >= 6 ? ['gfx942', 'gfx1100'] : []
+  hip_archs += hip_major >= 7 ? ['gfx950', 'gfx1201'] : []
+endif
+
+# Where nvcc is installed too, hipcc would otherwise hand over to it.
+hipcc_command = ['env', 'HIP_PLATFORM=amd', hipcc, '-x', 'hip', '-std=c++14', '-O3', '-fPIC',
+                 '-Wall', '-Wextra', '-Wno-unused-command-line-argument']
+foreach arch : hip_archs
+  hipcc_command += '--offload-arch=' + arch
+endforeach
+if get_option('werror')
+  hipcc_command += '-Werror'
+endif
+
+toolchains += {'hip': {
+  'source': files('vendor.c'),
+  'host': declare_dependency(compile_args: hip_args, dependencies: hip_runtime),
+  'make_image': hipcc_command + ['--genco'],
+  'compile': hipcc_command + ['-c'],
+  'runtime': declare_dependency(
+    dependencies: [hip_runtime, cc.find_library('stdc++'), cc.find_library('m'), threads]),
+}}

@@ -1,0 +1,147 @@
+#include "gpu/hosted.h"
+
+#include "client/barrier.h"
+#include "client/failure.h"
+#include "client/manner.h"
+#include "client/thread.h"
+#include "gpu/connect.h"
+#include "gpu/step.h"
+#include "proto/observe.h"
+#include "proto/verdict.h"
+
+/* Agents keep their own deadline, and get this much longer to reach their own verdict. */
+#define GRACE_NS NS_PER_S
+
+static muster_code card_check(muster_barrier *b)
+{
+    const struct card *card = gpu_rank_of(b)->card;
+    struct vendor_visit visit;
+    muster_code code = vendor_enter(&card->vendor, true, &visit);
+    if (code == MUSTER_OK) {
+        code = vendor_stream_query(card->stream);
+        vendor_leave(&visit);
+    }
+    if (code == MUSTER_OK || code == MUSTER_PENDING)
+        return MUSTER_OK;
+    /* The context is dead, so nothing that is queued will arrive. */
+    struct rank_set missing = { 0 };
+    uint32_t rank = b->member->settings.rank;
+    rank_set_add(&missing, rank);
+    return failure_give_up(b, MUSTER_E_GPU,
+                           observe_latest(&b->member->segment, b->channel, rank).number + 1,
+                           &missing);
+}
+
+static muster_code served_await(muster_barrier *b, bool can_be_cancelled)
+{
+    const struct member *m = b->member;
+    uint64_t moved_ns = clock_monotonic_ns();
+    while (step_served(b) < step_enqueued(b) && clock_monotonic_ns() - moved_ns < MANNER_SPIN_NS)
+        thread_pause();
+
+    uint64_t progress = 0;
+    uint64_t broken_ns = 0;
+    for (uint64_t nap_ns = 0; step_served(b) < step_enqueued(b);) {
+        uint64_t now_ns = clock_monotonic_ns();
+        uint64_t now =
+            step_served(b) + observe_latest(&m->segment, b->channel, m->settings.rank).number;
+        moved_ns = now != progress ? now_ns : moved_ns;
+        progress = now;
+        broken_ns = broken_ns || !verdict_is_set(&m->segment) ? broken_ns : now_ns;
+
+        muster_code code = card_check(b);
+        if (code != MUSTER_OK)
+            return code;
+        if (can_be_cancelled && barrier_takes_cancel(b))
+            return error_set(MUSTER_E_CANCELLED, "the wait for this handle's stream waits was "
+                                                 "cancelled, and they stay queued; try again");
+        if (now_ns - moved_ns >= m->settings.timeout_ms * NS_PER_MS + GRACE_NS)
+            muster_abort(b, "its stream did not get to a queued wait within the timeout");
+        if (broken_ns && now_ns - broken_ns >= GRACE_NS && now_ns - moved_ns >= GRACE_NS)
+            return muster_check(b);
+        clock_nap(nap_ns = manner_next_nap_ns(MANNER_UNKNOWN, nap_ns));
+    }
+    /* The agent fenced after its complaint, if it made one. */
+    bool has_failed =
+        __atomic_load_n(&m->segment.pulse[m->settings.rank].complaint, __ATOMIC_RELAXED);
+    return has_failed ? muster_check(b) : MUSTER_OK;
+}
+
+muster_code hosted_drain(muster_barrier *b)
+{
+    return served_await(b, true);
+}
+
+static muster_code step_run(muster_barrier *b, struct step_launch *launch)
+{
+    const struct card *card = gpu_rank_of(b)->card;
+    struct vendor_visit visit;
+    muster_code code = vendor_enter(&card->vendor, false, &visit);
+    if (code != MUSTER_OK)
+        return code;
+    launch->reports = true;
+    code = step_enqueue(b, card->stream, false, launch);
+    vendor_leave(&visit);
+    return code == MUSTER_OK ? served_await(b, false) : code;
+}
+
+/* Graphs and kernels may have passed any number of generations since the host last looked. */
+static void view_update(muster_barrier *b)
+{
+    const struct muster_wire_record *record = own_record(b);
+    struct sighting own = observe_latest(&b->member->segment, b->channel, b->member->settings.rank);
+    b->generation = own.number;
+    b->arrival = own.stamp;
+    /* This rank's arrival before this one serves as the threshold. It came after the release before
+     * it, and no later than the last release. step_served() has ordered these loads. */
+    b->threshold = __atomic_load_n(&record->slot[(own.number - 1) & 1].stamp, __ATOMIC_RELAXED) &
+                   MUSTER_WIRE_STAMP_MASK;
+    for (size_t i = 0; i < MUSTER_WIRE_SET_WORDS; i++)
+        b->members.word[i] &= ~__atomic_load_n(&record->dropped[i], __ATOMIC_RELAXED);
+}
+
+muster_code hosted_arrive(muster_barrier *b, const struct arrival *arrival)
+{
+    muster_code code = connect_once(b);
+    if (code == MUSTER_OK)
+        code = hosted_drain(b);
+    if (code == MUSTER_OK && verdict_is_set(&b->member->segment))
+        code = muster_check(b);
+    if (code != MUSTER_OK)
+        return code;
+
+    struct step_launch launch =
+        step_prepare(b, arrival->drops ? STEP_DROP : STEP_ARRIVE, arrival->tag);
+    launch.has_word = arrival->has_word;
+    launch.word = arrival->word;
+    code = step_run(b, &launch);
+    if (code == MUSTER_OK)
+        view_update(b);
+    return code;
+}
+
+muster_code hosted_pass(muster_barrier *b)
+{
+    struct step_launch launch = step_prepare(b, STEP_AWAIT, (struct tag){ 0 });
+    return step_run(b, &launch);
+}
+
+muster_code hosted_merge(muster_barrier *b, muster_stamp *stamp)
+{
+    const struct gpu_rank *g = gpu_rank_of(b);
+    struct card *card = g->card;
+    struct merge_launch launch = { .shared = g->shared,
+                                   .state = g->device.state + b->channel,
+                                   .stamp = &card->scratch_on_device->stamp };
+    struct vendor_visit visit;
+    muster_code code = vendor_enter(&card->vendor, true, &visit);
+    if (code != MUSTER_OK)
+        return code;
+    pthread_mutex_lock(&card->lock);
+    card->scratch->stamp = *stamp;
+    code = card_run(card, KERNEL_merge, 1, &launch);
+    *stamp = card->scratch->stamp;
+    pthread_mutex_unlock(&card->lock);
+    vendor_leave(&visit);
+    return code;
+}

@@ -1,0 +1,17 @@
+/* Host calls on a GPU handle. An agent arrives and leaves at once, the host thread does the
+ * waiting, and a second agent then passes. So such a wait sleeps, can be cancelled, and holds no
+ * part of the card. The first three are the functions of struct backend. */
+#ifndef GPU_HOSTED_H
+#define GPU_HOSTED_H
+
+#include "gpu/rank.h"
+
+muster_code hosted_arrive(muster_barrier *b, const struct arrival *arrival);
+muster_code hosted_pass(muster_barrier *b);
+muster_code hosted_merge(muster_barrier *b, muster_stamp *stamp);
+
+/* Waits until the handle's enqueued steps are served, and gives MUSTER_OK or the verdict. If they
+ * stop moving for longer than the timeout, it breaks the barrier. */
+muster_code hosted_drain(muster_barrier *b);
+
+#endif

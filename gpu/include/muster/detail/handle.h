@@ -1,0 +1,124 @@
+/* The device handle, and the device memory behind it. Not for direct use.
+ *
+ * Users' kernels are compiled against this layout. A release that changes it raises the version,
+ * and goes on serving the older ones. */
+#ifndef MUSTER_DETAIL_HANDLE_H
+#define MUSTER_DETAIL_HANDLE_H
+
+#include <muster/detail/wire.h>
+
+#define MUSTER_DEVICE_VERSION 1
+
+/* An agent takes a channel by swapping both of its tokens for this. */
+#define MUSTER_DETAIL_TAKEN (~0ULL)
+
+/* The generation token holds that of the newest arrival, and these. */
+#define MUSTER_DETAIL_GENERATION_MASK ((1ULL << 56) - 1)
+#define MUSTER_DETAIL_ARRIVED (1ULL << 56) /* It is still to be awaited. */
+#define MUSTER_DETAIL_DROPPED (1ULL << 57)
+#define MUSTER_DETAIL_FAILED (1ULL << 58)
+#define MUSTER_DETAIL_OTHERS_DROPPED (1ULL << 59)
+
+#define MUSTER_DETAIL_RELAXED 1U
+
+/* Where a rank's arrivals are found, and where it wants this rank's. */
+enum muster_detail_route {
+    MUSTER_DETAIL_BY_RECORD,
+    MUSTER_DETAIL_BY_SEGMENT,
+    MUSTER_DETAIL_BY_DEVICE,
+    MUSTER_DETAIL_ROUTES
+};
+
+struct muster_detail_outcome {
+    uint64_t code;
+    uint64_t value;
+    uint64_t generation;
+    uint64_t release;
+    uint64_t arrival;
+    uint64_t waited_ns;
+};
+
+/* One channel's state. Only agents write it, so a graph can be replayed. Words that many blocks
+ * touch have lines of their own. */
+struct muster_detail_channel {
+    uint64_t generation_token;
+    uint64_t release_token; /* The stamp of the last release. */
+    uint64_t arrival;       /* With arrived_ns, kept from a split arrival to its wait. */
+    uint64_t arrived_ns;
+    uint64_t dropped[MUSTER_WIRE_SET_WORDS];
+    uint64_t unused[8];
+
+    uint64_t gathered; /* A grid's blocks count themselves here. */
+    uint64_t unused_beside_gathered[15];
+
+    uint64_t go; /* The agent's word to the other blocks. */
+    struct muster_detail_outcome outcome;
+    uint64_t unused_beside_go[9];
+};
+
+/* What a rank's channels share. Only the first part changes once the ranks have met. */
+struct muster_detail_rank {
+    uint64_t floor; /* The newest stamp that a mark or a merge made. */
+    uint64_t has_failed;
+    uint64_t marks;
+    uint64_t unused[13];
+    struct muster_wire_costs costs[MUSTER_WIRE_KINDS];
+
+    uint32_t rank;
+    uint32_t ranks;
+    uint32_t is_fatal;
+    uint32_t unused_beside_fatal;
+    uint64_t timeout_ns;
+    uint64_t timer_scale;
+    struct muster_detail_channel *channels;
+    struct muster_wire_record *records;
+    struct muster_wire_pulse *pulses;
+    const uint32_t *verdict;
+    uint64_t *own_inbox[MUSTER_DETAIL_ROUTES];
+    uint64_t *inbox_of[MUSTER_WIRE_RANKS_MAX]; /* Null for a rank that reads records. */
+    uint8_t route[MUSTER_WIRE_RANKS_MAX];
+};
+
+/* A label for use in kernels, from muster_gpu_label(). */
+typedef struct muster_label {
+    uint64_t hash;
+    uint64_t site;
+} muster_label;
+
+/* Pass it to kernels by value. Its fields are private: they hold all that the fast path needs, so
+ * that it reads no table. */
+typedef struct muster_device {
+    uint32_t version;
+    uint32_t flags;
+    uint32_t rank;
+    uint32_t ranks;
+    uint32_t channel;
+    uint32_t channels;
+    uint32_t journal_length;
+    uint32_t site;
+    uint64_t label;
+    uint64_t timer_scale; /* Nanoseconds in 2^32 ticks. */
+    const uint64_t *timer_offset;
+    struct muster_detail_rank *shared;
+    struct muster_detail_channel *state;
+    struct muster_wire_record *record;
+    struct muster_wire_entry *journal;
+    uint64_t *inboxes;     /* Rank 0's, if all are reached the same way. Else null. */
+    uint64_t inbox_stride; /* Words from one rank's to the next. */
+    uint64_t reserved[3];
+} muster_device;
+
+/* The same handle for another channel, which must exist. */
+MUSTER_WIRE_INLINE muster_device muster_detail_on_channel(muster_device d, uint32_t channel)
+{
+    int64_t step = (int64_t)channel - (int64_t)d.channel;
+    d.channel = channel;
+    d.state += step;
+    d.record += step * d.ranks;
+    d.journal += step * d.ranks * d.journal_length;
+    if (d.inboxes)
+        d.inboxes += step * muster_wire_inbox_words(d.ranks);
+    return d;
+}
+
+#endif

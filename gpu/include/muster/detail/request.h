@@ -1,0 +1,125 @@
+/* What a caller asks of an agent, and what passes between an agent's steps. Not for direct use. */
+#ifndef MUSTER_DETAIL_REQUEST_H
+#define MUSTER_DETAIL_REQUEST_H
+
+#include <muster/detail/handle.h>
+#include <muster/detail/vendor.h>
+
+namespace muster_detail
+{
+
+constexpr uint64_t no_limit = ~0ULL;
+
+/* How all ranks' words become one value. */
+enum fold {
+    fold_none,
+    fold_sum,
+    fold_max,
+    fold_pick,   /* The word of one rank. */
+    fold_ballot, /* A bit for each rank whose word equals this one's choice. */
+    fold_differs /* Whether any word differs from this rank's. */
+};
+
+/* Nearly always constant where the agent is inlined, so what is not asked for costs nothing. */
+struct request {
+    bool arrives = true;
+    bool awaits = true;
+    bool drops = false;
+    bool has_word = false;
+    bool wants_result = false;
+    fold how = fold_none;
+    uint64_t word = 0;
+    uint64_t choice = 0;
+    uint64_t token = 0; /* To await. 0: whatever is to await, if anything is. */
+    uint64_t limit_ns = no_limit;
+    uint64_t *words = nullptr;
+    uint64_t *arrivals = nullptr;
+};
+
+typedef muster_detail_outcome outcome;
+
+/* The channel, while an agent has it. */
+struct turn {
+    uint64_t token;   /* With the generation at hand. TAKEN: the agent did not get its turn. */
+    uint64_t release; /* Of the generation before. If it did not get its turn: the code. */
+    uint64_t stamp;
+    uint64_t time_ns;    /* On the host's clock. */
+    uint64_t arrived_ns; /* On the GPU's own, which never steps. */
+
+    MUSTER_DEVICE bool is_held() const
+    {
+        return token != MUSTER_DETAIL_TAKEN;
+    }
+    MUSTER_DEVICE uint64_t generation() const
+    {
+        return token & MUSTER_DETAIL_GENERATION_MASK;
+    }
+};
+
+/* What a wait found. */
+struct tally {
+    uint64_t release;
+    uint64_t value;
+    muster_code code;
+    bool has_drops;
+};
+
+MUSTER_DEVICE uint64_t fold_in(fold how, uint64_t choice, uint64_t value, uint32_t rank,
+                               uint64_t word)
+{
+    switch (how) {
+    case fold_sum:
+        return value + word;
+    case fold_max:
+        return larger(value, word);
+    case fold_pick:
+        return rank == choice ? word : value;
+    case fold_ballot:
+        return value + ((uint64_t)(word == choice) << (rank & 63));
+    case fold_differs:
+        return value | (word != choice);
+    default:
+        return value;
+    }
+}
+
+template <class Team> MUSTER_DEVICE uint64_t fold_lanes(const Team &team, fold how, uint64_t value)
+{
+    return how == fold_none ? 0 : how == fold_max ? team.max(value) : team.sum(value);
+}
+
+MUSTER_DEVICE uint64_t *inbox_stamp(uint64_t *inbox, uint32_t ranks, uint64_t generation,
+                                    uint32_t rank)
+{
+    return inbox + ((uint32_t)(generation & 1) * muster_wire_inbox_row(ranks) + rank);
+}
+
+MUSTER_DEVICE muster_wire_cargo *inbox_cargo(uint64_t *inbox, uint32_t ranks, uint64_t generation,
+                                             uint32_t rank)
+{
+    uint32_t row = muster_wire_inbox_row(ranks);
+    return (muster_wire_cargo *)(inbox + 2 * row) + ((uint32_t)(generation & 1) * row + rank);
+}
+
+/* The seal makes order needless. */
+MUSTER_DEVICE muster_wire_cargo cargo_load(const muster_wire_cargo *cargo)
+{
+    return { load(&cargo->label), load(&cargo->word), load(&cargo->seal), 0 };
+}
+
+MUSTER_DEVICE bool cargo_fits(const muster_wire_cargo &cargo, uint64_t stamp)
+{
+    return cargo.seal == muster_wire_seal(stamp, cargo.label, cargo.word);
+}
+
+/* Each token is whole in one word, and only the holder of both gives them back. So two that are
+ * taken together belong together, and relaxed is enough. */
+MUSTER_DEVICE void tokens_give(muster_detail_channel *state, uint64_t token, uint64_t release)
+{
+    store_near(&state->release_token, release);
+    store_near(&state->generation_token, token);
+}
+
+} // namespace muster_detail
+
+#endif

@@ -1,0 +1,402 @@
+/* All that differs between NVIDIA's and AMD's device code. Not for direct use.
+ *
+ * Loads and stores here are relaxed atomics. Those named "near" have the scope of this GPU, and the
+ * others that of the whole system. Order comes from the fences alone. */
+#ifndef MUSTER_DETAIL_VENDOR_H
+#define MUSTER_DETAIL_VENDOR_H
+
+#if defined(__HIPCC__)
+#include <hip/hip_runtime.h>
+#elif !defined(__CUDACC__)
+#error "<muster/device.h> is device code: compile with nvcc or hipcc"
+#endif
+
+#include <muster/types.h>
+
+#define MUSTER_DEVICE __device__ inline __attribute__((always_inline))
+/* Keeps what is rare out of users' loops, and out of their registers. */
+#define MUSTER_DEVICE_COLD static __device__ __attribute__((noinline, unused))
+
+namespace muster_detail
+{
+
+#ifdef __HIPCC__
+
+template <class T> MUSTER_DEVICE T load(const T *word)
+{
+    return __hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+template <class T> MUSTER_DEVICE void store(T *word, T value)
+{
+    __hip_atomic_store(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+MUSTER_DEVICE void store_pair(uint64_t *words, uint64_t first, uint64_t second)
+{
+    store(words, first);
+    store(words + 1, second);
+}
+
+MUSTER_DEVICE uint64_t load_near(const uint64_t *word)
+{
+    return __hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+MUSTER_DEVICE void store_near(uint64_t *word, uint64_t value)
+{
+    __hip_atomic_store(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+MUSTER_DEVICE uint64_t swap_near(uint64_t *word, uint64_t value)
+{
+    return __hip_atomic_exchange(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+MUSTER_DEVICE void release()
+{
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+}
+
+MUSTER_DEVICE void acquire()
+{
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
+}
+
+MUSTER_DEVICE void release_near()
+{
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+}
+
+MUSTER_DEVICE void acquire_near()
+{
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
+}
+
+MUSTER_DEVICE uint64_t poll(const uint64_t *word)
+{
+    return load(word);
+}
+
+MUSTER_DEVICE void acquire_polled()
+{
+    acquire();
+}
+
+MUSTER_DEVICE uint64_t timer_ticks()
+{
+    return (uint64_t)wall_clock64();
+}
+
+/* The rate differs from card to card. */
+MUSTER_DEVICE uint64_t timer_ns(uint64_t scale)
+{
+    uint64_t ticks = timer_ticks();
+    return __umul64hi(ticks, scale) << 32 | (ticks * scale) >> 32;
+}
+
+MUSTER_DEVICE void trap()
+{
+    __builtin_trap();
+}
+
+/* A wave's lanes run in step, so only the compiler needs telling. */
+MUSTER_DEVICE void warp_sync()
+{
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+MUSTER_DEVICE bool warp_all(bool is_true)
+{
+    return __all(is_true);
+}
+
+MUSTER_DEVICE uint64_t warp_read(uint64_t value, uint32_t lane)
+{
+    return __shfl((unsigned long long)value, (int)lane);
+}
+
+MUSTER_DEVICE uint32_t warp_size()
+{
+    return (uint32_t)warpSize;
+}
+
+#else /* CUDA */
+
+#define MUSTER_DETAIL_GLOBAL(pointer) "l"(__cvta_generic_to_global(pointer))
+
+MUSTER_DEVICE uint64_t load(const uint64_t *word)
+{
+    uint64_t value;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];"
+                 : "=l"(value)
+                 : MUSTER_DETAIL_GLOBAL(word)
+                 : "memory");
+    return value;
+}
+
+MUSTER_DEVICE uint32_t load(const uint32_t *word)
+{
+    uint32_t value;
+    asm volatile("ld.relaxed.sys.global.u32 %0, [%1];"
+                 : "=r"(value)
+                 : MUSTER_DETAIL_GLOBAL(word)
+                 : "memory");
+    return value;
+}
+
+MUSTER_DEVICE void store(uint64_t *word, uint64_t value)
+{
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::MUSTER_DETAIL_GLOBAL(word), "l"(value)
+                 : "memory");
+}
+
+MUSTER_DEVICE void store(uint32_t *word, uint32_t value)
+{
+    asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::MUSTER_DETAIL_GLOBAL(word), "r"(value)
+                 : "memory");
+}
+
+/* Two atomic stores in one instruction. */
+MUSTER_DEVICE void store_pair(uint64_t *words, uint64_t first, uint64_t second)
+{
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::MUSTER_DETAIL_GLOBAL(words),
+                 "l"(first), "l"(second)
+                 : "memory");
+}
+
+MUSTER_DEVICE uint64_t load_near(const uint64_t *word)
+{
+    uint64_t value;
+    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];"
+                 : "=l"(value)
+                 : MUSTER_DETAIL_GLOBAL(word)
+                 : "memory");
+    return value;
+}
+
+MUSTER_DEVICE void store_near(uint64_t *word, uint64_t value)
+{
+    asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::MUSTER_DETAIL_GLOBAL(word), "l"(value)
+                 : "memory");
+}
+
+MUSTER_DEVICE uint64_t swap_near(uint64_t *word, uint64_t value)
+{
+    uint64_t before;
+    asm volatile("atom.relaxed.gpu.global.exch.b64 %0, [%1], %2;"
+                 : "=l"(before)
+                 : MUSTER_DETAIL_GLOBAL(word), "l"(value)
+                 : "memory");
+    return before;
+}
+
+/* One-way fences came with Hopper and CUDA 12.8. Their acquire half is nearly free. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 &&                                              \
+    __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define MUSTER_DETAIL_HAS_ONE_WAY_FENCES 1
+#define MUSTER_DETAIL_FENCE(way, scope) asm volatile("fence." way "." scope ";" ::: "memory")
+#else
+#define MUSTER_DETAIL_HAS_ONE_WAY_FENCES 0
+#define MUSTER_DETAIL_FENCE(way, scope) asm volatile("fence.acq_rel." scope ";" ::: "memory")
+#endif
+
+MUSTER_DEVICE void release()
+{
+    MUSTER_DETAIL_FENCE("release", "sys");
+}
+
+MUSTER_DEVICE void acquire()
+{
+    MUSTER_DETAIL_FENCE("acquire", "sys");
+}
+
+MUSTER_DEVICE void release_near()
+{
+    MUSTER_DETAIL_FENCE("release", "gpu");
+}
+
+MUSTER_DEVICE void acquire_near()
+{
+    MUSTER_DETAIL_FENCE("acquire", "gpu");
+}
+
+/* poll() and then acquire_polled() make an acquire load, in whichever way is cheaper. */
+MUSTER_DEVICE uint64_t poll(const uint64_t *word)
+{
+    if (MUSTER_DETAIL_HAS_ONE_WAY_FENCES)
+        return load(word);
+    uint64_t value;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];"
+                 : "=l"(value)
+                 : MUSTER_DETAIL_GLOBAL(word)
+                 : "memory");
+    return value;
+}
+
+MUSTER_DEVICE void acquire_polled()
+{
+    if (MUSTER_DETAIL_HAS_ONE_WAY_FENCES)
+        acquire();
+}
+
+MUSTER_DEVICE uint64_t timer_ticks()
+{
+    uint64_t ticks;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ticks)::"memory");
+    return ticks;
+}
+
+MUSTER_DEVICE uint64_t timer_ns(uint64_t)
+{
+    return timer_ticks();
+}
+
+MUSTER_DEVICE void trap()
+{
+    __trap();
+}
+
+/* The full mask is right for a block's last, short warp too: lanes that do not exist are ignored.
+ */
+MUSTER_DEVICE void warp_sync()
+{
+    __syncwarp();
+}
+
+MUSTER_DEVICE bool warp_all(bool is_true)
+{
+    return __all_sync(~0U, is_true);
+}
+
+MUSTER_DEVICE uint64_t warp_read(uint64_t value, uint32_t lane)
+{
+    return __shfl_sync(~0U, value, (int)lane);
+}
+
+/* A constant for every NVIDIA target, which warpSize is not to the compiler. */
+MUSTER_DEVICE uint32_t warp_size()
+{
+    return 32;
+}
+
+#endif
+
+MUSTER_DEVICE uint64_t add_near(uint64_t *word, uint64_t value)
+{
+    return atomicAdd((unsigned long long *)word, (unsigned long long)value);
+}
+
+/* Gives what the word held. */
+MUSTER_DEVICE uint64_t swap_if_near(uint64_t *word, uint64_t expected, uint64_t value)
+{
+    return atomicCAS((unsigned long long *)word, (unsigned long long)expected,
+                     (unsigned long long)value);
+}
+
+MUSTER_DEVICE uint64_t larger(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
+/* The threads that act as one agent, each looking after some of the ranks. */
+struct one_thread {
+    static constexpr uint32_t polls_at_once = 8;
+
+    MUSTER_DEVICE uint32_t lane() const
+    {
+        return 0;
+    }
+    MUSTER_DEVICE uint32_t width() const
+    {
+        return 1;
+    }
+    MUSTER_DEVICE void sync() const
+    {
+    }
+    MUSTER_DEVICE bool all(bool is_true) const
+    {
+        return is_true;
+    }
+    MUSTER_DEVICE uint64_t first(uint64_t value) const
+    {
+        return value;
+    }
+    MUSTER_DEVICE uint64_t max(uint64_t value) const
+    {
+        return value;
+    }
+    MUSTER_DEVICE uint64_t sum(uint64_t value) const
+    {
+        return value;
+    }
+};
+
+struct one_warp {
+    static constexpr uint32_t polls_at_once = 1;
+    uint32_t own_lane;
+    uint32_t lanes;
+
+    MUSTER_DEVICE uint32_t lane() const
+    {
+        return own_lane;
+    }
+    MUSTER_DEVICE uint32_t width() const
+    {
+        return lanes;
+    }
+    MUSTER_DEVICE void sync() const
+    {
+        warp_sync();
+    }
+    MUSTER_DEVICE bool all(bool is_true) const
+    {
+        return warp_all(is_true);
+    }
+    MUSTER_DEVICE uint64_t first(uint64_t value) const
+    {
+        return warp_read(value, 0);
+    }
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    /* The hardware reduces 32 bits at a time. */
+    MUSTER_DEVICE uint64_t max(uint64_t value) const
+    {
+        uint32_t high = __reduce_max_sync(~0U, (uint32_t)(value >> 32));
+        uint32_t low = __reduce_max_sync(~0U, value >> 32 == high ? (uint32_t)value : 0);
+        return (uint64_t)high << 32 | low;
+    }
+    MUSTER_DEVICE uint64_t sum(uint64_t value) const
+    {
+        uint64_t low = __reduce_add_sync(~0U, (uint32_t)value & 0xffff);
+        uint64_t middle = __reduce_add_sync(~0U, (uint32_t)value >> 16);
+        uint64_t high = __reduce_add_sync(~0U, (uint32_t)(value >> 32));
+        return low + (middle << 16) + (high << 32);
+    }
+#else
+    MUSTER_DEVICE uint64_t reduce(uint64_t value, bool adds) const
+    {
+        for (uint32_t step = 1; step < lanes; step *= 2) {
+            bool exists = own_lane + step < lanes;
+            uint64_t other = warp_read(value, exists ? own_lane + step : own_lane);
+            if (exists)
+                value = adds ? value + other : larger(value, other);
+        }
+        return first(value);
+    }
+    MUSTER_DEVICE uint64_t max(uint64_t value) const
+    {
+        return reduce(value, false);
+    }
+    MUSTER_DEVICE uint64_t sum(uint64_t value) const
+    {
+        return reduce(value, true);
+    }
+#endif
+};
+
+} // namespace muster_detail
+
+#endif

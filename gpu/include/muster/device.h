@@ -1,0 +1,174 @@
+/* Muster inside a kernel. Header only, for nvcc, NVRTC and hipcc, with no relocatable device code.
+ *
+ * A thread, a warp, a block or the whole grid arrives for its rank. Every thread of that unit makes
+ * the same call with the same arguments, and gets the same code and values. Every wait ends: in
+ * MUSTER_OK, or in MUSTER_E_BROKEN, after which muster_check() on the host gives the verdict. A
+ * call out of order gives MUSTER_E_INVALID and changes nothing. */
+#ifndef MUSTER_DEVICE_H
+#define MUSTER_DEVICE_H
+
+#include <muster/detail/units.h>
+
+/* Who arrives. Give a constant, so that the compiler keeps only that form. */
+typedef enum muster_unit {
+    MUSTER_THREAD,
+    MUSTER_WARP,  /* All of its lanes. */
+    MUSTER_BLOCK, /* The fastest form, when the block has two warps or more. */
+    MUSTER_GRID   /* All of its blocks must be resident: launch with muster_gpu_launch(). */
+} muster_unit;
+
+namespace muster_detail
+{
+
+MUSTER_DEVICE outcome run(const muster_device &d, muster_unit unit, const request &asked)
+{
+    if (d.version != MUSTER_DEVICE_VERSION)
+        return { MUSTER_E_INVALID, 0, 0, 0, 0, 0 };
+    switch (unit) {
+    case MUSTER_THREAD:
+        return run_as_team(one_thread(), d, asked);
+    case MUSTER_WARP:
+        return run_as_team(this_warp(), d, asked);
+    case MUSTER_BLOCK:
+        return run_as_block(d, asked, MUSTER_KIND_BLOCK);
+    default:
+        return run_as_grid(d, asked);
+    }
+}
+
+MUSTER_DEVICE muster_code run_for_result(const muster_device &d, muster_unit unit, request asked,
+                                         muster_result *result)
+{
+    asked.wants_result = result != nullptr;
+    outcome got = run(d, unit, asked);
+    if (result)
+        *result = { got.generation, got.release, got.arrival, got.waited_ns, {} };
+    return (muster_code)got.code;
+}
+
+} // namespace muster_detail
+
+/* Handles. Each of these only reads or copies d. */
+
+MUSTER_DEVICE uint32_t muster_device_rank(muster_device d)
+{
+    return d.rank;
+}
+
+MUSTER_DEVICE uint32_t muster_device_ranks(muster_device d)
+{
+    return d.ranks;
+}
+
+/* The handle of one channel. If there is no such channel, calls on it give MUSTER_E_INVALID. */
+MUSTER_DEVICE muster_device muster_device_channel(muster_device d, uint32_t index)
+{
+    if (index >= d.channels)
+        d.version = 0;
+    return muster_detail_on_channel(d, index);
+}
+
+/* A handle whose arrivals carry the label. */
+MUSTER_DEVICE muster_device muster_device_labelled(muster_device d, muster_label label)
+{
+    d.label = label.hash;
+    d.site = (uint32_t)label.site;
+    return d;
+}
+
+/* A handle whose calls do not promise that earlier writes are visible. Words still are. */
+MUSTER_DEVICE muster_device muster_device_relaxed(muster_device d)
+{
+    d.flags |= MUSTER_DETAIL_RELAXED;
+    return d;
+}
+
+/* Waiting */
+
+/* Arrives, and waits until every member has. What any thread of any rank's unit wrote before is
+ * then visible. result may be null, and is each thread's own. */
+MUSTER_DEVICE muster_code muster_sync(muster_device d, muster_unit unit, muster_result *result)
+{
+    return muster_detail::run_for_result(d, unit, {}, result);
+}
+
+MUSTER_DEVICE muster_code muster_sync_thread(muster_device d)
+{
+    return muster_sync(d, MUSTER_THREAD, nullptr);
+}
+
+MUSTER_DEVICE muster_code muster_sync_warp(muster_device d)
+{
+    return muster_sync(d, MUSTER_WARP, nullptr);
+}
+
+MUSTER_DEVICE muster_code muster_sync_block(muster_device d)
+{
+    return muster_sync(d, MUSTER_BLOCK, nullptr);
+}
+
+MUSTER_DEVICE muster_code muster_sync_grid(muster_device d)
+{
+    return muster_sync(d, MUSTER_GRID, nullptr);
+}
+
+/* As muster_sync(), and stores every rank's stamp, or 0 for one that had dropped, in memory that
+ * all of the unit can reach. */
+MUSTER_DEVICE muster_code muster_sync_arrivals(muster_device d, muster_unit unit,
+                                               muster_result *result, muster_stamp *arrivals)
+{
+    muster_detail::request asked;
+    asked.arrivals = arrivals;
+    return muster_detail::run_for_result(d, unit, asked, result);
+}
+
+/* The first half of muster_sync(). Does not wait for other ranks. */
+MUSTER_DEVICE muster_code muster_device_arrive(muster_device d, muster_unit unit,
+                                               muster_token *token)
+{
+    muster_detail::request asked;
+    asked.awaits = false;
+    asked.wants_result = true;
+    muster_detail::outcome got = muster_detail::run(d, unit, asked);
+    if (got.code == MUSTER_OK)
+        *token = got.generation;
+    return (muster_code)got.code;
+}
+
+/* The second half, or MUSTER_PENDING after limit_ns. With a limit of 0 it only tests. */
+MUSTER_DEVICE muster_code muster_device_try_await(muster_device d, muster_unit unit,
+                                                  muster_token token, uint64_t limit_ns,
+                                                  muster_result *result)
+{
+    muster_detail::request asked;
+    asked.arrives = false;
+    asked.token = token ? token : ~0ULL;
+    asked.limit_ns = limit_ns;
+    return muster_detail::run_for_result(d, unit, asked, result);
+}
+
+MUSTER_DEVICE muster_code muster_device_await(muster_device d, muster_unit unit, muster_token token,
+                                              muster_result *result)
+{
+    return muster_device_try_await(d, unit, token, muster_detail::no_limit, result);
+}
+
+/* Arrives for the last time, and does not wait. The others go on without this rank. */
+MUSTER_DEVICE muster_code muster_device_arrive_and_drop(muster_device d, muster_unit unit)
+{
+    muster_detail::request asked;
+    asked.awaits = false;
+    asked.drops = true;
+    return (muster_code)muster_detail::run(d, unit, asked).code;
+}
+
+/* MUSTER_E_BROKEN once a wait of this rank on the GPU has failed. It is one read of device memory,
+ * so kernels that are queued behind a stream wait can start with it. Any thread. */
+MUSTER_DEVICE muster_code muster_device_check(muster_device d)
+{
+    if (d.version != MUSTER_DEVICE_VERSION)
+        return MUSTER_E_INVALID;
+    return muster_detail::load_near(&d.shared->has_failed) ? MUSTER_E_BROKEN : MUSTER_OK;
+}
+
+#endif

@@ -1,0 +1,161 @@
+/* The library's own kernels. One source for nvcc and hipcc, embedded as a module. */
+#include <muster/device.h>
+
+#include "gpu/kernels.h"
+
+using namespace muster_detail;
+
+/* With dependent launch, this kernel may start before the one before it has ended. It lets the next
+ * one start only after that: the other order can fill the card with waiting kernels. */
+static MUSTER_DEVICE void stream_order_keep()
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/* The handle's last step went to another stream. The tokens order the agents' memory. */
+MUSTER_DEVICE_COLD void served_await(muster_detail_rank *shared, uint32_t channel, uint64_t count)
+{
+    place at = { shared, channel, 0, 0 };
+    const uint64_t *served = &at.record(shared->rank)->served;
+    uint64_t moved_ns = at.now_ns();
+    for (uint64_t last = 0, now = 0; (now = load(served)) < count; last = now) {
+        moved_ns = now != last ? at.now_ns() : moved_ns;
+        if (is_broken(shared) || at.now_ns() - moved_ns > patience_ns(shared)) {
+            /* This step must not arrive in the place of the one that has not run. */
+            uint64_t token = load_near(&at.state()->generation_token);
+            if (token == MUSTER_DETAIL_TAKEN)
+                continue;
+            at.generation = (token & MUSTER_DETAIL_GENERATION_MASK) + 1;
+            rank_bits missing = {};
+            missing.word[shared->rank / 64] = 1ULL << (shared->rank % 64);
+            if (swap_if_near(&at.state()->generation_token, token, token | MUSTER_DETAIL_FAILED) !=
+                token)
+                continue;
+            complain(at, is_broken(shared) ? MUSTER_E_BROKEN : MUSTER_E_TIMEOUT, missing);
+            return;
+        }
+    }
+}
+
+/* Nobody reads a stream step's code, so one that came out of turn has to break the barrier. */
+MUSTER_DEVICE_COLD void out_of_turn_report(muster_detail_rank *shared, uint32_t channel)
+{
+    place at = { shared, channel, 0, 0 };
+    at.generation = load_near(&at.state()->generation_token) & MUSTER_DETAIL_GENERATION_MASK;
+    complain(at, MUSTER_E_INVALID, {});
+}
+
+static MUSTER_DEVICE void step_run(const step_launch &launch, const request &asked)
+{
+    const muster_device &d = launch.device;
+    stream_order_keep();
+    if (launch.after) {
+        if (threadIdx.x == 0)
+            served_await(d.shared, d.channel, launch.after);
+        __syncthreads();
+    }
+    muster_code code = (muster_code)run_in_block(d, asked, MUSTER_KIND_EXPLICIT).code;
+    if (threadIdx.x != 0)
+        return;
+    if (code == MUSTER_E_INVALID)
+        out_of_turn_report(d.shared, d.channel);
+    if (launch.outcome)
+        store(launch.outcome, (uint32_t)(code == MUSTER_E_INVALID ? MUSTER_E_BROKEN : code));
+    /* Pairs with the acquire load in step_served(): the host then sees the record and any
+     * complaint. */
+    if (launch.reports || code != MUSTER_OK)
+        release();
+    if (launch.serves)
+        store(&d.record->served, launch.serves);
+}
+
+extern "C" __global__ void muster_kernel_wait(step_launch launch)
+{
+    step_run(launch, {});
+}
+
+extern "C" __global__ void muster_kernel_step(step_launch launch)
+{
+    request asked;
+    asked.arrives = launch.kind != STEP_AWAIT;
+    asked.awaits = launch.kind == STEP_AWAIT;
+    asked.drops = launch.kind == STEP_DROP;
+    asked.has_word = launch.has_word;
+    asked.word = launch.word;
+    asked.limit_ns = launch.limit_ns;
+    step_run(launch, asked);
+}
+
+/* Makes a stamp that is later than `seen` and than all of this rank's so far. The words stand
+ * alone: events that must be in order are ordered by their streams. */
+static MUSTER_DEVICE uint64_t stamp_next(muster_detail_rank *shared,
+                                         const muster_detail_channel *state, uint64_t time_ns,
+                                         uint64_t seen)
+{
+    uint64_t release = load_near(&state->release_token);
+    seen = larger(seen, release == MUSTER_DETAIL_TAKEN ? 0 : release);
+    seen = larger(seen, load_near(&state->arrival));
+    for (uint64_t floor = load_near(&shared->floor);;) {
+        uint64_t stamp = muster_wire_stamp(time_ns, larger(seen, floor));
+        uint64_t found = swap_if_near(&shared->floor, floor, stamp);
+        if (found == floor)
+            return stamp;
+        floor = found;
+    }
+}
+
+extern "C" __global__ void muster_kernel_merge(merge_launch launch)
+{
+    *launch.stamp = stamp_next(launch.shared, launch.state, 0, *launch.stamp - 1);
+}
+
+/* Access can be reported and still lead nowhere. So this looks for the owner's token, which shows
+ * that it is the right memory, and then reads back a write of its own. */
+extern "C" __global__ void muster_kernel_probe(probe_launch launch)
+{
+    for (uint32_t rank = threadIdx.x; rank < launch.ranks; rank += blockDim.x) {
+        probe *target = &launch.probes[rank];
+        if (!target->preamble)
+            continue;
+        uint64_t *cell = target->preamble + 1 + launch.rank;
+        store(cell, ~target->token);
+        __threadfence_system(); /* The read must not be served from a queue on the way. */
+        if (load(target->preamble) != target->token || load(cell) != ~target->token)
+            target->token = 0;
+    }
+}
+
+/* A reading of the other clock is always older than the moment at which it is seen. So each side
+ * finds one bound on the offset, and neither waits for the other. */
+extern "C" __global__ void muster_kernel_timer_sample(timer_launch launch)
+{
+    constexpr int samples = 24;
+    timer_exchange *exchange = launch.exchange;
+    int64_t least = 0;
+    for (int i = 0; i < samples; i++) {
+        store(&exchange->gpu_ns, timer_ns(launch.scale));
+        uint64_t host_ns = load(&exchange->host_ns);
+        if (host_ns == 0) /* Never: the branch keeps the timer's read behind the load. */
+            continue;
+        int64_t offset = (int64_t)(host_ns - timer_ns(launch.scale));
+        least = i == 0 || offset > least ? offset : least;
+    }
+    uint64_t before_ns = timer_ns(launch.scale);
+    uint64_t after_ns = before_ns;
+    for (int tries = 0; tries < 100000 && after_ns == before_ns; tries++)
+        after_ns = timer_ns(launch.scale);
+
+    store(&exchange->least_offset_ns, (uint64_t)least);
+    store(&exchange->tick_ns, after_ns - before_ns);
+    /* Pairs with the acquire load in timer.c. */
+    release();
+    store(&exchange->round, launch.round);
+}
+
+extern "C" __global__ void muster_kernel_word_set(word_launch launch)
+{
+    store_near(launch.word, launch.value);
+}

@@ -1,0 +1,78 @@
+/* The library's own kernels: their names, and the one argument that each takes. */
+#ifndef GPU_KERNELS_H
+#define GPU_KERNELS_H
+
+#include <muster/detail/handle.h>
+
+#define KERNEL_LIST(X) X(wait) X(step) X(merge) X(probe) X(timer_sample) X(word_set)
+
+#define KERNEL_NAME(name) "muster_kernel_" #name,
+#define KERNEL_ENUMERATOR(name) KERNEL_##name,
+enum kernel {
+    KERNEL_LIST(KERNEL_ENUMERATOR) KERNEL_COUNT
+};
+
+enum step_kind {
+    STEP_WAIT,
+    STEP_ARRIVE,
+    STEP_AWAIT,
+    STEP_DROP
+};
+
+/* For the kernels wait and step. The first does only STEP_WAIT, and so stays small. */
+struct step_launch {
+    muster_device device;
+    uint64_t after;  /* If not 0: start only once this many steps have been served. */
+    uint64_t serves; /* If not 0: this step's number. */
+    uint64_t limit_ns;
+    uint32_t *outcome;
+    uint32_t kind;
+    uint32_t has_word;
+    uint64_t word;
+    uint32_t reports; /* The host reads the record as soon as this step is served. */
+};
+
+/* Raises the rank's clock to *stamp, and then *stamp to the rank's clock. */
+struct merge_launch {
+    struct muster_detail_rank *shared;
+    struct muster_detail_channel *state;
+    uint64_t *stamp;
+};
+
+/* The first words of a device inbox: its owner's token, then one for each rank to try a write. */
+#define INBOX_PREAMBLE_WORDS 512
+
+struct probe {
+    uint64_t *preamble; /* Null: nothing to probe. */
+    uint64_t token;     /* What the owner put there. The kernel clears it if the probe fails. */
+};
+
+struct probe_launch {
+    struct probe *probes; /* By rank. */
+    uint32_t rank;
+    uint32_t ranks;
+};
+
+/* In pinned memory, with a line for each side. Both show their clocks for a few microseconds. */
+struct timer_exchange {
+    uint64_t host_ns;
+    uint64_t unused_by_host[15];
+    uint64_t gpu_ns;
+    uint64_t unused_by_gpu[15];
+    uint64_t least_offset_ns; /* Signed: the host's clock minus the GPU's is at least this. */
+    uint64_t tick_ns;
+    uint64_t round; /* The launch's, once it is done. */
+};
+
+struct timer_launch {
+    struct timer_exchange *exchange;
+    uint64_t scale;
+    uint64_t round;
+};
+
+struct word_launch {
+    uint64_t *word;
+    uint64_t value;
+};
+
+#endif

@@ -1,0 +1,254 @@
+/* Opening and closing GPU ranks. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "client/failure.h"
+#include "client/keeper.h"
+#include "gpu/hosted.h"
+#include "gpu/parked.h"
+#include "gpu/roster.h"
+#include "proto/names.h"
+
+muster_code muster_gpu_count(int *count)
+{
+    if (!count)
+        return error_set(MUSTER_E_INVALID, "there is no place for the count; pass its address");
+    muster_code code = vendor_count(count);
+    if (code != MUSTER_OK)
+        *count = 0;
+    return code;
+}
+
+static muster_code mode_check(const struct card *card, muster_mode mode)
+{
+    uint32_t needs = mode == MUSTER_MODE_PEER     ? SEGMENT_GPU_HAS_INBOX
+                     : mode == MUSTER_MODE_PARKED ? SEGMENT_GPU_CAN_PARK
+                                                  : 0;
+    if (needs & ~card->vendor.traits)
+        return error_set(
+            MUSTER_E_UNSUPPORTED,
+            "mode %s needs %s, which this card or its driver lacks; use mode auto", mode_name(mode),
+            mode == MUSTER_MODE_PEER ? "device memory that processes can share coherently"
+                                     : "streams that wait on memory");
+    return MUSTER_OK;
+}
+
+static muster_code state_create(struct gpu_rank *g, const struct settings *settings)
+{
+    size_t head_size = (sizeof *g->shared + 255) & ~(size_t)255;
+    size_t size = head_size + settings->shape.channels * sizeof(struct muster_detail_channel);
+    char *image = calloc(1, size);
+    if (!image)
+        return error_set_exhausted("allocate a barrier", ENOMEM);
+    struct muster_detail_channel *channels = (void *)(image + head_size);
+    for (uint32_t channel = 0; channel < settings->shape.channels; channel++)
+        channels[channel].generation_token = settings->shape.first_generation - 1;
+
+    muster_code code = vendor_allocate(size, (void **)&g->shared);
+    if (code == MUSTER_OK)
+        code = vendor_copy_in(g->shared, image, size, g->card->stream);
+    if (code == MUSTER_OK) {
+        code = vendor_stream_finish(g->card->stream);
+        g->device.state = (void *)((char *)g->shared + head_size);
+    }
+    free(image);
+    return code;
+}
+
+/* New device memory may hold an earlier barrier's stamps. It is cleared before any peer can reach
+ * it, so no early signal is wiped. */
+static muster_code inbox_create(struct gpu_rank *g, const struct settings *settings, int *fd)
+{
+    size_t words = INBOX_PREAMBLE_WORDS + (size_t)settings->shape.channels *
+                                              muster_wire_inbox_words(settings->shape.ranks);
+    g->inbox_size = (8 * words + VENDOR_INBOX_UNIT - 1) / VENDOR_INBOX_UNIT * VENDOR_INBOX_UNIT;
+    muster_code code = vendor_range_reserve(g->ranks * g->inbox_size, (void **)&g->inboxes);
+    if (code != MUSTER_OK)
+        return code;
+    char *own = g->inboxes + settings->rank * g->inbox_size;
+    int created;
+    code = vendor_inbox_create(&g->card->vendor, own, g->inbox_size, &created);
+    if (code != MUSTER_OK)
+        return code;
+    *fd = created;
+    rank_set_add(&g->mapped, settings->rank);
+    return vendor_zero(own, 8 * words, g->card->stream);
+}
+
+/* All that can fail for want of a GPU's resources comes before the seat, which is used only once.
+ */
+static muster_code memory_create(struct gpu_rank *g, const struct settings *settings, int *inbox_fd)
+{
+    muster_code code = mode_check(g->card, settings->mode);
+    if (code == MUSTER_OK && (g->card->vendor.traits & SEGMENT_GPU_HAS_INBOX) &&
+        (settings->mode == MUSTER_MODE_AUTO || settings->mode == MUSTER_MODE_PEER)) {
+        code = inbox_create(g, settings, inbox_fd);
+        if (settings->mode == MUSTER_MODE_AUTO && *inbox_fd < 0)
+            code = MUSTER_OK;
+    }
+    return code == MUSTER_OK ? state_create(g, settings) : code;
+}
+
+static void device_handle_fill(struct gpu_rank *g, const struct settings *settings)
+{
+    muster_device *d = &g->device;
+    d->version = MUSTER_DEVICE_VERSION;
+    d->rank = settings->rank;
+    d->ranks = settings->shape.ranks;
+    d->channels = settings->shape.channels;
+    d->journal_length = g->on_device.journal_length;
+    d->timer_scale = g->card->vendor.timer_scale;
+    d->timer_offset = g->card->timer.offset_on_device;
+    d->shared = g->shared;
+    d->record = segment_record(&g->on_device, 0, settings->rank);
+    d->journal = segment_journal(&g->on_device, 0, settings->rank);
+}
+
+static void profile_add_card(const struct member *m, const struct card *card, bool has_inbox)
+{
+    struct segment_profile *profile = member_profile(m);
+    profile->gpu_vendor = card->vendor.vendor;
+    profile->gpu_traits =
+        card->vendor.traits & (has_inbox ? ~0U : ~(uint32_t)SEGMENT_GPU_HAS_INBOX);
+    profile->clock_error_ns = timer_error_ns(&card->timer);
+    memcpy(profile->gpu_uuid, card->vendor.uuid, sizeof profile->gpu_uuid);
+    memcpy(profile->gpu_pci, card->vendor.pci, sizeof profile->gpu_pci);
+}
+
+/* Takes the seat, and *inbox_fd too if all goes well. The card is entered. */
+static muster_code seat_take(struct gpu_rank *g, const struct settings *settings, int *inbox_fd)
+{
+    struct member *m;
+    muster_code code = member_open(settings, &m);
+    if (code != MUSTER_OK)
+        return code;
+    roster_lock();
+    code = roster_pin(g, m->mapping);
+    roster_unlock();
+    if (code == MUSTER_OK && *inbox_fd >= 0) {
+        struct word_launch token = { (void *)(g->inboxes + settings->rank * g->inbox_size),
+                                     inbox_token(m->link.incarnation, settings->rank) };
+        code = card_run(g->card, KERNEL_word_set, 1, &token);
+    }
+    if (code != MUSTER_OK) {
+        member_close(m);
+        return code;
+    }
+
+    device_handle_fill(g, settings);
+    profile_add_card(m, g->card, *inbox_fd >= 0);
+    if (*inbox_fd >= 0)
+        link_share(&m->link, *inbox_fd);
+    *inbox_fd = -1;
+    keeper_attach(m, &gpu_backend, g);
+    roster_lock();
+    g->member = m;
+    member_announce(m);
+    roster_unlock();
+    return MUSTER_OK;
+}
+
+static muster_code gpu_open(const struct settings *settings, int device, muster_barrier **out)
+{
+    struct gpu_rank *g = calloc(1, sizeof *g + settings->shape.channels * sizeof *g->queue);
+    if (!g)
+        return error_set_exhausted("allocate a barrier", ENOMEM);
+    g->ranks = settings->shape.ranks;
+    roster_lock();
+    muster_code code = card_acquire(device, &g->card);
+    if (code == MUSTER_OK)
+        roster_add(g);
+    roster_unlock();
+    if (code != MUSTER_OK) {
+        free(g);
+        return code;
+    }
+
+    struct vendor_visit visit;
+    int inbox_fd = -1;
+    code = vendor_enter(&g->card->vendor, true, &visit);
+    if (code == MUSTER_OK) {
+        code = memory_create(g, settings, &inbox_fd);
+        if (code == MUSTER_OK)
+            code = seat_take(g, settings, &inbox_fd);
+        vendor_leave(&visit);
+    }
+    if (inbox_fd >= 0)
+        close(inbox_fd);
+    if (code == MUSTER_OK) {
+        *out = g->member->channel;
+        return MUSTER_OK;
+    }
+    roster_lock();
+    roster_retire(g);
+    roster_unlock();
+    return code;
+}
+
+muster_code muster_gpu_open(const muster_options *options, int device, muster_barrier **barrier)
+{
+    if (!barrier)
+        return error_set(MUSTER_E_INVALID, "there is no place for the handle; pass its address");
+    *barrier = NULL;
+    struct settings settings;
+    int count = 0;
+    muster_code code = settings_resolve(options, &settings);
+    if (code == MUSTER_OK && settings.mode == MUSTER_MODE_HOST)
+        return error_set(MUSTER_E_INVALID, "mode host uses no GPU; open with muster_open()");
+    if (code == MUSTER_OK)
+        code = vendor_count(&count);
+    if (code == MUSTER_OK && (device < 0 || device >= count))
+        return error_set(MUSTER_E_GPU, "there is no device %d: this process sees %d; use 0 to %d",
+                         device, count, count - 1);
+    return code == MUSTER_OK ? gpu_open(&settings, device, barrier) : code;
+}
+
+static muster_code gpu_open_like(const struct member *like, const struct settings *settings,
+                                 muster_barrier **out)
+{
+    return gpu_open(settings, gpu_rank_of(like->channel)->card->ordinal, out);
+}
+
+static void gpu_tick(struct member *m)
+{
+    struct gpu_rank *g = m->gpu;
+    /* Both words stand alone. verdict_collect() reads the complaint again, in order. */
+    __atomic_store_n(&member_profile(m)->clock_error_ns, timer_error_ns(&g->card->timer),
+                     __ATOMIC_RELAXED);
+    if (__atomic_load_n(&m->segment.pulse[m->settings.rank].complaint, __ATOMIC_RELAXED))
+        failure_collect(m);
+    parked_watch(m);
+}
+
+static void gpu_drain(struct member *m)
+{
+    for (uint32_t channel = 0; channel < m->settings.shape.channels; channel++)
+        while (hosted_drain(&m->channel[channel]) == MUSTER_E_CANCELLED)
+            continue;
+    /* An agent's complaint would otherwise wait for another process to find it. */
+    failure_collect(m);
+    /* From here on, a sibling must not connect this rank. */
+    roster_lock();
+    gpu_rank_of(m->channel)->member = NULL;
+    roster_unlock();
+}
+
+static void gpu_close(struct member *m)
+{
+    parked_watch(m); /* Nobody will look after what a broken barrier left queued. */
+    roster_lock();
+    roster_retire(m->gpu);
+    roster_unlock();
+}
+
+const struct backend gpu_backend = {
+    .arrive = hosted_arrive,
+    .pass = hosted_pass,
+    .merge = hosted_merge,
+    .open_like = gpu_open_like,
+    .tick = gpu_tick,
+    .drain = gpu_drain,
+    .close = gpu_close,
+};

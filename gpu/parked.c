@@ -1,0 +1,77 @@
+#include "gpu/parked.h"
+
+#include "gpu/connect.h"
+#include "proto/clock.h"
+#include "proto/observe.h"
+#include "proto/verdict.h"
+
+/* Above every generation, and still positive, since streams compare as signed. */
+#define BELL_RAISED (1ULL << 62)
+
+/* Graphs and users' kernels arrive unseen, so the count can be too low, but never too high. */
+void parked_count_arrival(muster_barrier *b)
+{
+    struct queue *queue = &gpu_rank_of(b)->queue[b->channel];
+    uint64_t made =
+        observe_latest(&b->member->segment, b->channel, b->member->settings.rank).number;
+    queue->expected = (made > queue->expected ? made : queue->expected) + 1;
+}
+
+muster_code parked_enqueue(muster_barrier *b, void *stream)
+{
+    const struct gpu_rank *g = gpu_rank_of(b);
+    uint64_t generation = g->queue[b->channel].expected;
+    uint64_t *bells[LIMIT_RANKS];
+    uint32_t count = 0;
+    for (uint32_t rank = 0; rank < g->ranks; rank++)
+        if (rank != g->device.rank)
+            bells[count++] =
+                &segment_record(&g->on_device, b->channel, rank)->slot[generation & 1].bell;
+    return vendor_stream_wait(stream, bells, count, generation);
+}
+
+/* The one exception to "a word that a GPU writes has no other writer". If the owner's store comes
+ * later and wins, the next tick raises the bell again. A bell carries no data. */
+static void bells_raise(const struct segment *s, uint32_t channel, uint32_t rank)
+{
+    for (int parity = 0; parity < 2; parity++)
+        __atomic_store_n(&segment_record(s, channel, rank)->slot[parity].bell, BELL_RAISED,
+                         __ATOMIC_RELAXED);
+}
+
+static bool is_hopeless(const struct member *m, uint32_t channel, struct queue *queue)
+{
+    const struct segment *s = &m->segment;
+    uint64_t generation = observe_latest(s, channel, m->settings.rank).number;
+    uint64_t now_ns = clock_monotonic_ns();
+    if (queue->watched != generation || !queue->watched_since_ns) {
+        queue->watched = generation;
+        queue->watched_since_ns = now_ns;
+    }
+    bool is_overdue = now_ns - queue->watched_since_ns >= m->settings.timeout_ms * NS_PER_MS;
+    bool has_no_hope = false;
+    for (uint32_t rank = 0; rank < s->shape.ranks; rank++) {
+        enum seat_state state = observe_seat(s, rank);
+        struct sighting latest = observe_latest(s, channel, rank);
+        if (latest.drops)
+            bells_raise(s, channel, rank);
+        else if (latest.number < generation)
+            has_no_hope |= is_overdue || state == SEAT_DEAD || state == SEAT_LEFT;
+    }
+    return has_no_hope;
+}
+
+void parked_watch(struct member *m)
+{
+    struct gpu_rank *g = m->gpu;
+    const struct segment *s = &m->segment;
+    if (!connect_is_done(g) || !g->is_parked)
+        return;
+    for (uint32_t channel = 0; channel < s->shape.channels; channel++) {
+        if (!observe_is_enqueued(s, channel, m->settings.rank) ||
+            !(verdict_is_set(s) || is_hopeless(m, channel, &g->queue[channel])))
+            continue;
+        for (uint32_t rank = 0; rank < s->shape.ranks; rank++)
+            bells_raise(s, channel, rank);
+    }
+}

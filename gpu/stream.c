@@ -1,0 +1,226 @@
+/* The calls that put waits on streams, or hand a rank to kernels. */
+#include <muster/gpu.h>
+
+#include "client/barrier.h"
+#include "gpu/connect.h"
+#include "gpu/hosted.h"
+#include "gpu/parked.h"
+#include "gpu/step.h"
+#include "proto/clock.h"
+#include "proto/verdict.h"
+
+/* What one call asks for. */
+struct order {
+    enum step_kind kind;
+    void *stream;
+    const char *label;
+    const char *file;
+    int line;
+    bool is_relaxed;
+    uint64_t limit_ns;
+    muster_code *outcome;
+};
+
+/* Ranks of one process wait for each other on the GPU, which needs their kernels to overlap. */
+static muster_code overlap_check(const struct gpu_rank *g, bool uses_own_queue)
+{
+    const char *variable = g->siblings > 1 ? vendor_blocking_variable() : NULL;
+    if (variable)
+        return error_set(MUSTER_E_UNSUPPORTED,
+                         "%s makes each launch wait, so the %u ranks in this process could never "
+                         "meet; unset it, or run one process for each rank",
+                         variable, g->siblings);
+    if (!uses_own_queue || g->siblings_on_card == 1)
+        return MUSTER_OK;
+    uint32_t queues = vendor_queue_count(&variable);
+    if (g->siblings_on_card > queues)
+        return error_set(MUSTER_E_LIMIT,
+                         "%u ranks of this process share a card with %u work queues, so their "
+                         "streams would block each other; raise %s, or use more processes",
+                         g->siblings_on_card, queues, variable);
+    return MUSTER_OK;
+}
+
+/* A wait in a graph spins: it cannot know its generation. */
+static muster_code parked_order_enqueue(muster_barrier *b, const struct order *order,
+                                        struct step_launch *launch)
+{
+    muster_code code = MUSTER_OK;
+    if (order->kind != STEP_AWAIT) {
+        parked_count_arrival(b);
+        launch->kind = order->kind == STEP_WAIT ? STEP_ARRIVE : order->kind;
+        code = step_enqueue(b, order->stream, false, launch);
+        if (code != MUSTER_OK)
+            gpu_rank_of(b)->queue[b->channel].expected--;
+        if (code != MUSTER_OK || order->kind != STEP_WAIT)
+            return code;
+    }
+    if (order->limit_ns == UINT64_MAX)
+        parked_enqueue(b, order->stream); /* Without the hint, the wait only spins. */
+    launch->kind = STEP_AWAIT;
+    return step_enqueue(b, order->stream, false, launch);
+}
+
+static muster_code order_enqueue(muster_barrier *b, const struct order *order, struct tag tag)
+{
+    const struct gpu_rank *g = gpu_rank_of(b);
+    struct step_launch launch = step_prepare(b, order->kind, tag);
+    launch.device.flags |= order->is_relaxed ? MUSTER_DETAIL_RELAXED : 0;
+    launch.limit_ns = order->limit_ns;
+    launch.outcome = (uint32_t *)order->outcome;
+
+    struct vendor_visit visit;
+    muster_code code = vendor_enter(&g->card->vendor, false, &visit);
+    if (code != MUSTER_OK)
+        return code;
+    bool is_captured = false;
+    code = vendor_stream_is_captured(order->stream, &is_captured);
+    if (code == MUSTER_OK)
+        code = g->is_parked && !is_captured ? parked_order_enqueue(b, order, &launch)
+                                            : step_enqueue(b, order->stream, is_captured, &launch);
+    vendor_leave(&visit);
+    return code;
+}
+
+static muster_code order_check(muster_barrier *b, const struct order *order)
+{
+    const struct segment *s = &b->member->segment;
+    /* The complaint is read again, in order, by muster_check(). */
+    if (verdict_is_set(s) ||
+        __atomic_load_n(&s->pulse[b->member->settings.rank].complaint, __ATOMIC_RELAXED))
+        return muster_check(b);
+    if (b->phase != PHASE_BETWEEN &&
+        (order->kind != STEP_AWAIT || b->phase != PHASE_ARRIVED_ON_STREAM))
+        return barrier_refuse(b);
+    muster_code code = connect_once(b);
+    if (code == MUSTER_OK && (order->kind == STEP_WAIT || order->kind == STEP_AWAIT))
+        code = overlap_check(gpu_rank_of(b), true);
+    return code;
+}
+
+static muster_code order_place(muster_barrier *b, struct order order)
+{
+    muster_code code = gpu_handle_enter(b);
+    if (code != MUSTER_OK)
+        return code;
+    struct tag tag;
+    order.limit_ns = order.outcome ? order.limit_ns : UINT64_MAX;
+    code = site_tag(&b->member->sites, order.label, order.file, order.line, &tag);
+    if (code == MUSTER_OK)
+        code = order_check(b, &order);
+    if (code == MUSTER_OK)
+        code = order_enqueue(b, &order, tag);
+    if (code == MUSTER_OK) {
+        b->passed = (struct rank_set){ 0 };
+        b->phase = order.kind == STEP_ARRIVE ? PHASE_ARRIVED_ON_STREAM
+                   : order.kind == STEP_DROP ? PHASE_DROPPED
+                                             : PHASE_BETWEEN;
+    }
+    return handle_leave(b, code);
+}
+
+muster_code muster_gpu_wait_at(muster_barrier *barrier, void *stream, const char *label,
+                               const char *file, int line)
+{
+    return order_place(
+        barrier,
+        (struct order){
+            .kind = STEP_WAIT, .stream = stream, .label = label, .file = file, .line = line });
+}
+
+muster_code(muster_gpu_wait)(muster_barrier *barrier, void *stream, const char *label)
+{
+    return muster_gpu_wait_at(barrier, stream, label, NULL, 0);
+}
+
+muster_code muster_gpu_wait_relaxed(muster_barrier *barrier, void *stream, const char *label)
+{
+    return order_place(
+        barrier,
+        (struct order){ .kind = STEP_WAIT, .stream = stream, .label = label, .is_relaxed = true });
+}
+
+muster_code muster_gpu_arrive(muster_barrier *barrier, void *stream, const char *label)
+{
+    return order_place(barrier,
+                       (struct order){ .kind = STEP_ARRIVE, .stream = stream, .label = label });
+}
+
+muster_code muster_gpu_await(muster_barrier *barrier, void *stream)
+{
+    return order_place(barrier, (struct order){ .kind = STEP_AWAIT, .stream = stream });
+}
+
+muster_code muster_gpu_try_await(muster_barrier *barrier, void *stream, uint64_t limit_ms,
+                                 muster_code *outcome)
+{
+    if (!outcome)
+        return error_set(
+            MUSTER_E_INVALID,
+            "there is no place for the outcome; pass an address that the GPU can write");
+    uint64_t limit_ns = limit_ms > LIMIT_TIMEOUT_MS ? UINT64_MAX : limit_ms * NS_PER_MS;
+    return order_place(barrier, (struct order){ .kind = STEP_AWAIT,
+                                                .stream = stream,
+                                                .limit_ns = limit_ns,
+                                                .outcome = outcome });
+}
+
+muster_code muster_gpu_arrive_and_drop(muster_barrier *barrier, void *stream, const char *label)
+{
+    return order_place(barrier,
+                       (struct order){ .kind = STEP_DROP, .stream = stream, .label = label });
+}
+
+muster_code muster_gpu_drain(muster_barrier *barrier)
+{
+    muster_code code = gpu_handle_enter(barrier);
+    if (code != MUSTER_OK)
+        return code;
+    return handle_leave(barrier, hosted_drain(barrier));
+}
+
+muster_code muster_gpu_device_of_version(muster_barrier *barrier, muster_device *device,
+                                         uint32_t version)
+{
+    if (!device)
+        return error_set(MUSTER_E_INVALID,
+                         "there is no place for the device handle; pass its address");
+    if (version != MUSTER_DEVICE_VERSION)
+        return error_set(MUSTER_E_UNSUPPORTED,
+                         "the program wants a device handle of version %u, and libmuster %s makes "
+                         "version %d; upgrade the library",
+                         version, MUSTER_VERSION, MUSTER_DEVICE_VERSION);
+    *device = (muster_device){ 0 };
+    muster_code code = gpu_handle_enter(barrier);
+    if (code != MUSTER_OK)
+        return code;
+    struct gpu_rank *g = gpu_rank_of(barrier);
+    code = connect_once(barrier);
+    if (code == MUSTER_OK)
+        code = overlap_check(g, false);
+    if (code == MUSTER_OK) {
+        /* Relaxed: see is_safe_to_free(). */
+        __atomic_store_n(&g->has_unseen_work, 1, __ATOMIC_RELAXED);
+        *device = muster_detail_on_channel(g->device, barrier->channel);
+    }
+    return handle_leave(barrier, code);
+}
+
+muster_code(muster_gpu_device)(muster_barrier *barrier, muster_device *device)
+{
+    return muster_gpu_device_of_version(barrier, device, 1);
+}
+
+muster_code muster_gpu_label(muster_barrier *barrier, const char *text, const char *file, int line,
+                             muster_label *label)
+{
+    struct tag tag;
+    muster_code code = gpu_handle_check(barrier);
+    if (code == MUSTER_OK && !label)
+        return error_set(MUSTER_E_INVALID, "there is no place for the label; pass its address");
+    if (code == MUSTER_OK)
+        code = site_tag(&barrier->member->sites, text, file, line, &tag);
+    if (code == MUSTER_OK)
+        *label = (muster_label){ .hash = tag.label, .site = tag.site };
+    return code;
+}

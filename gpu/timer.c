@@ -1,0 +1,195 @@
+#include "gpu/timer.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "client/thread.h"
+#include "gpu/card.h"
+#include "proto/clock.h"
+
+#define EVERY_NS (2 * NS_PER_S)
+#define SPIN_NS (5 * NS_PER_MS) /* Longer than another process's turn on the card. */
+#define TRIES 4
+#define GOOD_ERROR_NS (3 * NS_PER_US)
+#define LEAST_DRIFT_PPB 2000 /* Over twice what an H100 shows. */
+#define PUBLISHED_FOR_NS (100 * NS_PER_MS)
+#define RATE_BASELINE_NS (50 * NS_PER_MS)
+#define RAW_TICKS (1ULL << 32)
+
+/* The host's clock minus the GPU's. */
+struct estimate {
+    int64_t offset_ns;
+    uint64_t error_ns;
+};
+
+static bool is_stopping(struct timer *timer)
+{
+    int value = 0;
+    return timer->has_thread && sem_getvalue(&timer->stop, &value) == 0 && value > 0;
+}
+
+/* The host's half of muster_kernel_timer_sample. MUSTER_PENDING: the thread is to stop. */
+static muster_code estimate_take(struct card *card, uint64_t scale, struct estimate *out)
+{
+    struct timer_exchange *exchange = &card->scratch->exchange;
+    struct timer_launch launch = { &card->scratch_on_device->exchange, scale,
+                                   ++card->timer.rounds };
+    uint64_t started_ns = clock_monotonic_ns();
+    int64_t most_ns = INT64_MAX;
+
+    /* Both clock words stand alone, and an old value only widens the bounds. */
+    __atomic_store_n(&exchange->host_ns, clock_wall_ns(), __ATOMIC_RELAXED);
+    muster_code code =
+        vendor_launch(card->functions[KERNEL_timer_sample], 1, card->stream, &launch, false);
+    for (bool is_done = false; code == MUSTER_OK && !is_done;) {
+        /* Pairs with the kernel's fence, after which its results are visible. */
+        is_done = __atomic_load_n(&exchange->round, __ATOMIC_ACQUIRE) == launch.round;
+        uint64_t gpu_ns = __atomic_load_n(&exchange->gpu_ns, __ATOMIC_ACQUIRE);
+        uint64_t host_ns = clock_wall_ns();
+        __atomic_store_n(&exchange->host_ns, host_ns, __ATOMIC_RELAXED);
+        if (gpu_ns && (int64_t)(host_ns - gpu_ns) < most_ns)
+            most_ns = (int64_t)(host_ns - gpu_ns);
+        if (is_done || clock_monotonic_ns() - started_ns < SPIN_NS)
+            continue;
+        if (is_stopping(&card->timer))
+            return MUSTER_PENDING;
+        clock_nap(SPIN_NS);
+        code = vendor_stream_query(card->stream);
+        code = code == MUSTER_PENDING ? MUSTER_OK : code;
+    }
+    int64_t least_ns = (int64_t)exchange->least_offset_ns;
+    int64_t width_ns = (int64_t)((uint64_t)most_ns - (uint64_t)least_ns);
+    out->offset_ns = (int64_t)((uint64_t)least_ns + (uint64_t)(width_ns / 2));
+    out->error_ns = (uint64_t)llabs(width_ns) / 2 + exchange->tick_ns + MUSTER_WIRE_COUNTER_MASK;
+    return code;
+}
+
+/* For cards that do not say their timer's rate. All known rates are whole megahertz. */
+static muster_code scale_measure(struct card *card)
+{
+    struct estimate unused;
+    muster_code code = estimate_take(card, RAW_TICKS, &unused);
+    uint64_t started_ns = clock_monotonic_ns();
+    uint64_t first_ticks = card->scratch->exchange.gpu_ns;
+    while (clock_monotonic_ns() - started_ns < RATE_BASELINE_NS)
+        clock_nap(RATE_BASELINE_NS);
+    if (code == MUSTER_OK)
+        code = estimate_take(card, RAW_TICKS, &unused);
+    if (code != MUSTER_OK)
+        return code;
+    uint64_t elapsed_us = (clock_monotonic_ns() - started_ns) / NS_PER_US;
+    uint64_t megahertz =
+        (card->scratch->exchange.gpu_ns - first_ticks + elapsed_us / 2) / elapsed_us;
+    if (megahertz == 0)
+        return error_set(MUSTER_E_UNSUPPORTED,
+                         "this card has no steady timer, so no wait on it could time out; use "
+                         "muster_open() for a host rank");
+    card->vendor.timer_scale = (NS_PER_US << 32) / megahertz;
+    card->scratch->exchange.gpu_ns = 0; /* It is in the wrong unit for what follows. */
+    return MUSTER_OK;
+}
+
+static uint64_t error_after_ns(const struct timer *timer, uint64_t later_ns)
+{
+    /* A mix of two rounds' values is still a fair bound, so relaxed is enough. */
+    uint64_t measured_ns = __atomic_load_n(&timer->measured_ns, __ATOMIC_RELAXED);
+    uint64_t age_ms = (clock_monotonic_ns() + later_ns - measured_ns) / NS_PER_MS;
+    return __atomic_load_n(&timer->error_ns, __ATOMIC_RELAXED) +
+           age_ms * __atomic_load_n(&timer->drift_ppb, __ATOMIC_RELAXED) / 1000;
+}
+
+uint64_t timer_error_ns(const struct timer *timer)
+{
+    return error_after_ns(timer, PUBLISHED_FOR_NS);
+}
+
+static muster_code timer_measure(struct card *card)
+{
+    struct timer *timer = &card->timer;
+    struct estimate best = { .error_ns = UINT64_MAX };
+    for (int tries = 0; tries < TRIES && best.error_ns > GOOD_ERROR_NS; tries++) {
+        struct estimate estimate;
+        muster_code code = estimate_take(card, card->vendor.timer_scale, &estimate);
+        if (code != MUSTER_OK)
+            return code;
+        best = estimate.error_ns < best.error_ns ? estimate : best;
+    }
+
+    uint64_t now_ns = clock_monotonic_ns();
+    uint64_t drift_ppb = LEAST_DRIFT_PPB;
+    if (timer->measured_ns) {
+        uint64_t moved_ns = (uint64_t)llabs(best.offset_ns - timer->offset_ns);
+        uint64_t blur_ns = best.error_ns + timer->error_ns;
+        uint64_t old_error_ns = error_after_ns(timer, 0);
+        if (best.error_ns > old_error_ns && moved_ns <= best.error_ns + old_error_ns)
+            return MUSTER_OK; /* A busy card gave a worse estimate that agrees with the old one. */
+        /* Time daemons slew the host's clock far faster than a card drifts. */
+        if (moved_ns > blur_ns)
+            drift_ppb += 2000 * moved_ns / ((now_ns - timer->measured_ns) / NS_PER_MS + 1);
+    }
+    struct word_launch launch = { timer->offset_on_device, (uint64_t)best.offset_ns };
+    muster_code code = card_run(card, KERNEL_word_set, 1, &launch);
+    timer->offset_ns = best.offset_ns;
+    /* Relaxed: see error_after_ns(). */
+    __atomic_store_n(&timer->error_ns, best.error_ns, __ATOMIC_RELAXED);
+    __atomic_store_n(&timer->drift_ppb, drift_ppb, __ATOMIC_RELAXED);
+    __atomic_store_n(&timer->measured_ns, now_ns, __ATOMIC_RELAXED);
+    return code;
+}
+
+static void *timer_run(void *argument)
+{
+    struct card *card = argument;
+    struct vendor_visit visit;
+    pthread_setname_np(pthread_self(), "muster-timer");
+    if (vendor_enter(&card->vendor, true, &visit) != MUSTER_OK)
+        return NULL;
+    /* After a failure the estimate only ages, which its error bound shows. */
+    for (muster_code code = MUSTER_OK; code == MUSTER_OK;) {
+        struct timespec next = clock_timespec(clock_monotonic_ns() + EVERY_NS);
+        if (sem_clockwait(&card->timer.stop, CLOCK_MONOTONIC, &next) == 0)
+            break;
+        code = timer_measure(card);
+    }
+    vendor_leave(&visit);
+    return NULL;
+}
+
+muster_code timer_init(struct card *card)
+{
+    struct timer *timer = &card->timer;
+    muster_code code = vendor_allocate(sizeof(uint64_t), (void **)&timer->offset_on_device);
+    if (code == MUSTER_OK && !card->vendor.timer_scale)
+        code = scale_measure(card);
+    if (code == MUSTER_OK)
+        code = timer_measure(card);
+    if (code != MUSTER_OK)
+        return code;
+    sem_init(&timer->stop, 0, 0);
+    timer->has_thread = true;
+    int err = thread_start(&timer->thread, timer_run, card);
+    if (!err)
+        return MUSTER_OK;
+    timer->has_thread = false;
+    return error_set_exhausted("start the library's thread", err);
+}
+
+void timer_finish(struct card *card)
+{
+    struct timer *timer = &card->timer;
+    if (timer->has_thread) {
+        sem_post(&timer->stop);
+        pthread_join(timer->thread, NULL);
+        vendor_stream_finish(card->stream);
+    }
+    if (timer->offset_on_device)
+        vendor_free(timer->offset_on_device);
+}
+
+void timer_quiet(struct timer *timer)
+{
+    struct timespec limit = clock_timespec(clock_wall_ns() + PUBLISHED_FOR_NS);
+    if (timer->has_thread && sem_post(&timer->stop) == 0 &&
+        pthread_timedjoin_np(timer->thread, NULL, &limit) == 0)
+        timer->has_thread = false;
+}

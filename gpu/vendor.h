@@ -1,0 +1,97 @@
+/* All that differs between CUDA and HIP on the host. Calls that can fail give MUSTER_E_GPU or
+ * MUSTER_E_LIMIT and set the last error. Those after vendor_enter() act on the card entered. */
+#ifndef GPU_VENDOR_H
+#define GPU_VENDOR_H
+
+#include "client/error.h"
+#include "gpu/kernels.h"
+#include "proto/segment.h"
+
+/* Device inboxes are whole multiples of this, which every card's page size divides. */
+#define VENDOR_INBOX_UNIT (2U << 20)
+
+struct vendor_card {
+    int device;
+    void *context;
+    uint32_t vendor;
+    uint32_t traits; /* segment_gpu_trait: HAS_INBOX means that it could have one. */
+    uint8_t uuid[16];
+    char pci[16];
+    uint32_t warp_size;
+    bool has_dependent_launch;
+    uint64_t timer_scale; /* Nanoseconds in 2^32 ticks, or 0 if it must be measured. */
+};
+
+/* What vendor_leave() puts back. */
+struct vendor_visit {
+    int previous;
+    bool has_switched;
+    bool is_relaxed;
+    int capture_mode;
+};
+
+extern const char kernels_image[];
+
+muster_code vendor_count(int *count);
+
+/* Makes the device's primary context if need be, and keeps it. */
+muster_code vendor_card_open(int device, struct vendor_card *out);
+
+/* The variable that makes launches block, if it is set. Else NULL. */
+const char *vendor_blocking_variable(void);
+
+/* How many streams of a process can wait side by side on one card, and the variable that sets it.
+ */
+uint32_t vendor_queue_count(const char **variable);
+
+/* Why stores from this card to that one might not be atomic, or NULL if they are. */
+const char *vendor_link_flaw(const struct vendor_card *card, const uint8_t uuid[16]);
+
+/* With `sets_up`, the thread may also allocate and synchronize while a graph is being captured. */
+muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_visit *visit);
+void vendor_leave(const struct vendor_visit *visit);
+
+/* Loads every kernel now: a lazy load would wait for a peer's spinning agent. */
+muster_code vendor_module_load(void **module, void *functions[KERNEL_COUNT]);
+void vendor_module_unload(void *module);
+
+muster_code vendor_stream_create(void **stream);
+void vendor_stream_destroy(void *stream);
+muster_code vendor_stream_finish(void *stream);
+/* MUSTER_PENDING while it has work. */
+muster_code vendor_stream_query(void *stream);
+muster_code vendor_stream_is_captured(void *stream, bool *is_captured);
+/* Whether this one value names another stream in each thread. */
+bool vendor_stream_is_per_thread(const void *stream);
+/* The stream goes on once each word, compared as signed, has reached the value. */
+muster_code vendor_stream_wait(void *stream, uint64_t *const *words, uint32_t count,
+                               uint64_t value);
+/* Waits for all of this process's work on the card. */
+void vendor_finish_all(void);
+
+/* One block. With `is_dependent`, it may start before the kernel before it ends. */
+muster_code vendor_launch(void *function, uint32_t threads, void *stream, void *argument,
+                          bool is_dependent);
+
+muster_code vendor_allocate(size_t size, void **memory);
+void vendor_free(void *memory);
+/* These three are enqueued, and the host's side must stay as it is until the stream has finished.
+ */
+muster_code vendor_zero(void *memory, size_t size, void *stream);
+muster_code vendor_copy_in(void *memory, const void *from, size_t size, void *stream);
+muster_code vendor_copy_out(void *to, const void *memory, size_t size, void *stream);
+
+/* Pins host memory for every card. The address that kernels use may differ from card to card. */
+muster_code vendor_pin(void *host, size_t size);
+muster_code vendor_pinned_address(void *host, void **address);
+void vendor_unpin(void *host);
+
+/* Device inboxes are mapped into a range of addresses that is reserved first. */
+muster_code vendor_range_reserve(size_t size, void **range);
+void vendor_range_free(void *range, size_t size);
+/* The caller closes *fd. Its contents are not zeroed. */
+muster_code vendor_inbox_create(const struct vendor_card *card, void *at, size_t size, int *fd);
+muster_code vendor_inbox_import(const struct vendor_card *card, void *at, size_t size, int fd);
+void vendor_inbox_unmap(void *at, size_t size);
+
+#endif
