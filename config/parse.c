@@ -11,10 +11,19 @@ struct parse {
     yaml_parser_t yaml;
     yaml_event_t event;
     const uint8_t *text;
+    size_t length;
     struct config config;
     size_t set_at_line[KEYS_MAX];
     char *error;
 };
+
+/* Text that was pasted from a page brings these along. Some cannot be seen. */
+static const char *paste_hint(const struct parse *p)
+{
+    if (memmem(p->text, p->length, "\xc2\xa0", 2))
+        return "; the file has no-break spaces, so replace them with plain ones";
+    return memmem(p->text, p->length, "```", 3) ? "; remove the ``` lines" : "";
+}
 
 __attribute__((format(printf, 3, 4))) static bool fail(struct parse *p, size_t line,
                                                        const char *format, ...)
@@ -25,6 +34,8 @@ __attribute__((format(printf, 3, 4))) static bool fail(struct parse *p, size_t l
     va_start(arguments, format);
     vsnprintf(raw + used, sizeof raw - used, format, arguments);
     va_end(arguments);
+    used = strlen(raw);
+    snprintf(raw + used, sizeof raw - used, "%s", paste_hint(p));
     text_escape(raw, p->error, CONFIG_ERROR_SIZE);
     return false;
 }
@@ -179,7 +190,7 @@ static bool stream_read(struct parse *p)
 bool config_parse(struct config *config, const uint8_t *text, size_t length,
                   char error[CONFIG_ERROR_SIZE])
 {
-    struct parse p = { .text = text, .config = *config, .error = error };
+    struct parse p = { .text = text, .length = length, .config = *config, .error = error };
     if (!yaml_parser_initialize(&p.yaml))
         return fail(&p, 1, "out of memory");
     yaml_parser_set_input_string(&p.yaml, text, length);

@@ -139,33 +139,38 @@ static void verdict_review(struct barrier *barrier)
              verdict_text(segment, &verdict, barrier->id->job, barrier->id->name, text));
 }
 
+static void members_review(struct registry *registry, struct barrier *barrier,
+                           const struct process *newest, uint64_t now_ns)
+{
+    struct rank_set changed = { 0 };
+    for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++)
+        if (barrier_review_seat(barrier, rank, now_ns))
+            rank_set_add(&changed, rank);
+
+    struct census census = barrier_census(barrier);
+    if (census.members) {
+        RANK_SET_FOR_EACH (rank, &changed)
+            notes_write(&registry->notes, barrier, rank);
+        if (newest && !barrier->was_deserted)
+            barrier->last_alive = *newest;
+    } else {
+        bool lingers = census.unused && !barrier_is_away(barrier);
+        barrier->was_deserted = true;
+        barrier->linger_until_ns = now_ns + (lingers ? barrier->timeout_ms * NS_PER_MS : 0);
+        notes_remove(&registry->notes, barrier);
+    }
+    barrier_review_inboxes(barrier);
+}
+
 bool registry_review(struct registry *registry, struct barrier *barrier,
                      const struct process *newest)
 {
     uint64_t now_ns = clock_monotonic_ns();
-    if (!barrier->linger_until_ns) {
-        struct rank_set changed = { 0 };
-        for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++)
-            if (barrier_review_seat(barrier, rank, now_ns))
-                rank_set_add(&changed, rank);
-        /* After the seats: a rank sets its verdict before it goes. */
-        if (!barrier_is_away(barrier))
-            verdict_review(barrier);
-
-        struct census census = barrier_census(barrier);
-        if (census.members) {
-            RANK_SET_FOR_EACH (rank, &changed)
-                notes_write(&registry->notes, barrier, rank);
-            if (newest && !barrier->was_deserted)
-                barrier->last_alive = *newest;
-        } else {
-            barrier->was_deserted = true;
-            bool lingers = census.unused && !barrier_is_away(barrier);
-            barrier->linger_until_ns = now_ns + (lingers ? barrier->timeout_ms * NS_PER_MS : 0);
-            notes_remove(&registry->notes, barrier);
-        }
-        barrier_review_inboxes(barrier);
-    }
+    if (!barrier->linger_until_ns)
+        members_review(registry, barrier, newest, now_ns);
+    /* After the members: a rank sets its verdict before it goes. */
+    if (!barrier_is_away(barrier))
+        verdict_review(barrier);
     if (!barrier->linger_until_ns || now_ns < barrier->linger_until_ns)
         return true;
     registry_remove(registry, barrier);

@@ -1,6 +1,7 @@
 #include "daemon/watch.h"
 
 #include <malloc.h>
+#include <sys/param.h>
 
 #include "daemon/progress.h"
 #include "proto/clock.h"
@@ -21,6 +22,17 @@ bool watch_look(struct watch *watch, struct barrier *barrier, const struct proce
     return true;
 }
 
+/* While barriers only linger, nothing can change until the first of them ends. */
+static uint64_t next_round_ms(const struct registry *registry)
+{
+    uint64_t now_ns = clock_monotonic_ns();
+    uint64_t first_ns = UINT64_MAX;
+    for (const struct barrier *barrier = TAILQ_FIRST(&registry->all); barrier && first_ns;
+         barrier = TAILQ_NEXT(barrier, in_registry))
+        first_ns = MIN(first_ns, barrier->linger_until_ns);
+    return TICK_MS + (first_ns > now_ns ? (first_ns - now_ns) / NS_PER_MS : 0);
+}
+
 static void on_tick(uv_timer_t *timer)
 {
     struct watch *watch = timer->data;
@@ -34,14 +46,14 @@ static void on_tick(uv_timer_t *timer)
         uint64_t spent_ns = clock_monotonic_ns() - start_ns;
         if (spent_ns > SLICE_NS) {
             uint64_t rest_ms = spent_ns * REST_PER_SLICE / NS_PER_MS;
-            uv_timer_start(timer, on_tick, rest_ms < TICK_MS ? rest_ms : TICK_MS, 0);
+            uv_timer_start(timer, on_tick, MIN(rest_ms, TICK_MS), 0);
             return;
         }
     }
     if (TAILQ_EMPTY(&watch->registry->all))
         malloc_trim(0);
     else
-        watch_wake(watch);
+        uv_timer_start(timer, on_tick, next_round_ms(watch->registry), 0);
 }
 
 void watch_init(struct watch *watch, uv_loop_t *loop, struct registry *registry)
@@ -53,6 +65,8 @@ void watch_init(struct watch *watch, uv_loop_t *loop, struct registry *registry)
 
 void watch_wake(struct watch *watch)
 {
-    if (!uv_is_active((uv_handle_t *)&watch->timer) && !TAILQ_EMPTY(&watch->registry->all))
+    bool is_due =
+        uv_is_active((uv_handle_t *)&watch->timer) && uv_timer_get_due_in(&watch->timer) <= TICK_MS;
+    if (!is_due && !TAILQ_EMPTY(&watch->registry->all))
         uv_timer_start(&watch->timer, on_tick, TICK_MS, 0);
 }

@@ -1,4 +1,4 @@
-/* Looks at every barrier ten times a second, and sleeps while there is none. */
+/* Looks at every barrier ten times a second, and sleeps while none has a member. */
 #ifndef DAEMON_WATCH_H
 #define DAEMON_WATCH_H
 
@@ -12,7 +12,7 @@ struct watch {
 
 void watch_init(struct watch *watch, uv_loop_t *loop, struct registry *registry);
 
-/* Call it when a barrier may have been added. */
+/* Call it when a barrier may have got a member. */
 void watch_wake(struct watch *watch);
 
 /* One look, now. `newest` is as for registry_review(). False: the barrier has been freed. */

@@ -116,3 +116,10 @@ def test_an_error_gives_the_line_the_key_and_the_cause(check, text, start):
 def test_a_bad_config_starts_nothing(check, folder):
     assert check("warn_after: 10", "--config", "c.yaml", "--socket", "s").returncode == 1
     assert not list(folder.glob("s.*")) and not (folder / "s").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"), [("warn_after:\xa01s", "no-break spaces"), (f"```\n{SAMPLE}```", "```")]
+)
+def test_what_pasting_brings_along_is_named(check, text, phrase):
+    assert phrase in check(text).stderr

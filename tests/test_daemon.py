@@ -156,6 +156,7 @@ def test_a_log_that_nobody_reads_holds_nothing_up(folder, cleanup):
 def test_with_no_barrier_it_is_small_and_never_wakes(daemon, open_ranks):
     for rank in open_ranks(2):
         rank.ok("close")
+    open_ranks(1, ranks=2)[0].kill()  # What remains for a slow starter needs no watching.
     with socket.socket(socket.AF_UNIX) as idle:
         idle.connect(str(daemon.socket))
 

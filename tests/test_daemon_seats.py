@@ -2,6 +2,7 @@
 
 import os
 import struct
+from pathlib import Path
 
 import pytest
 
@@ -113,7 +114,9 @@ def test_only_processes_that_were_running_join_what_a_death_left(daemon, spawn):
 def test_what_a_death_left_ends_at_its_timeout(daemon, open_ranks):
     open_ranks(1, ranks=2, name="long")[0].kill()
     open_ranks(1, ranks=2, name="short", timeout_ms=50)[0].kill()
-    wait_until(lambda: [b.name for b in barriers(daemon)] == ["long"], "the short one to end")
+    maps = Path(f"/proc/{daemon.pid}/maps")  # A status request would make the daemon look.
+    wait_until(lambda: maps.read_text().count("memfd:muster") == 1, "the short one to end")
+    assert [barrier.name for barrier in barriers(daemon)] == ["long"]
     assert [seat.state for seat in barriers(daemon)[0].seats] == ["DEAD", "NEVER_JOINED"]
     assert not list(notes_folder(daemon).iterdir())
 
