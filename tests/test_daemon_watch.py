@@ -88,7 +88,8 @@ def test_a_clock_that_is_behind_makes_nobody_late(daemon, open_ranks):
     ranks = open_ranks(2)
     ranks[0].ok("clock", offset_ns=-7200 * SECOND_NS)
     ranks[0].ok("arrive")
-    assert barriers(daemon)[0].state == "WAITING"
+    (barrier,) = barriers(daemon)
+    assert barrier.state == "WAITING" and barrier.current.waited_ms < 60_000
 
 
 def test_status_shows_the_channel_that_has_waited_longest(daemon, open_ranks):

@@ -15,6 +15,7 @@ from harness.inspection import (
     BOB,
     barriers,
     descriptors,
+    is_sanitized,
     needs_root,
     settled_descriptors,
     wait_for_descriptors,
@@ -208,7 +209,8 @@ def test_a_descriptor_whose_close_blocks_holds_up_nobody(daemon, cleanup, route)
         wire.receive()
     assert barriers(daemon) == []
     wait_for_descriptors(daemon, held)
-    wait_until(lambda: len(os.listdir(f"/proc/{daemon.pid}/task")) <= 2, "the closes to end")
+    threads = 1 + is_sanitized(daemon)
+    wait_until(lambda: len(os.listdir(f"/proc/{daemon.pid}/task")) <= threads, "the closes to end")
     with Wire(daemon.socket) as wire:  # Its next one is closed, too.
         wire.call([wire.socket.fileno()], status={}).expect("OK")
     wait_for_descriptors(daemon, held)
