@@ -211,7 +211,9 @@ inline failure_give_up()
         };
 #ifdef BUG_FAILED_RANK_ARRIVES_AGAIN
         if
-        :: generation < GENERATIONS -> threshold = threshold + 8; record_arrive(0)
+        :: generation < GENERATIONS && arrived[me] == generation ->
+            threshold = threshold + 8; /* Its clock has moved on. */
+            record_arrive(0)
         :: else
         fi;
 #endif
