@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -91,7 +92,7 @@ def test_each_host_header_compiles_alone(install, language):
 
 
 def is_for_devices(header):
-    return any(word in header.read_text() for word in ("__device__", "MUSTER_DEVICE"))
+    return re.search(r"\b(__device__|MUSTER_DEVICE)\b", header.read_text())
 
 
 @pytest.mark.parametrize(
