@@ -39,8 +39,8 @@ pid_t own_daemon_listener(const char *socket)
 
 static void end(pid_t pid)
 {
+    kill(pid, SIGCONT); /* First, since a later one would hang a leak check at its exit. */
     kill(pid, SIGTERM);
-    kill(pid, SIGCONT);
     if (process_await(pid, clock_monotonic_ns() + STOP_PATIENCE_NS, NULL))
         return;
     kill(pid, SIGKILL);
