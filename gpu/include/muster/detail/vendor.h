@@ -85,7 +85,11 @@ MUSTER_DEVICE void acquire_polled()
 
 MUSTER_DEVICE uint64_t timer_ticks()
 {
+#ifdef __HIP_DEVICE_COMPILE__ /* ROCm 5 does not declare it for the host's pass. */
     return (uint64_t)wall_clock64();
+#else
+    return 0;
+#endif
 }
 
 /* The rate differs from card to card. */
