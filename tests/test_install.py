@@ -99,7 +99,7 @@ def is_for_devices(header):
     ("vendor", "compiler"),
     [
         ("cuda", ["nvcc", "-x", "cu", "-c"]),
-        ("hip", ["hipcc", "-x", "hip", "--offload-arch=gfx90a", "-std=c++17", "-c"]),
+        ("hip", ["env", "HIP_PLATFORM=amd", "hipcc", "-x", "hip", "--offload-arch=gfx90a", "-c"]),
     ],
 )
 def test_a_vendors_library_links_and_its_headers_compile_alone(install, folder, vendor, compiler):
