@@ -27,6 +27,8 @@ struct backend {
     muster_code (*pass)(muster_barrier *b);
     /* Raises the agents' clock to at least *stamp, and then *stamp to theirs. */
     muster_code (*merge)(muster_barrier *b, muster_stamp *stamp);
+    /* Reads what the agents have counted on all channels. They count every wait on a GPU handle. */
+    muster_code (*costs)(const struct member *m, struct muster_wire_costs costs[MUSTER_WIRE_KINDS]);
     /* Opens another member on the same device. */
     muster_code (*open_like)(const struct member *like, const struct settings *settings,
                              muster_barrier **out);

@@ -1,1 +1,8 @@
 executable('host', 'host.c', dependencies: muster_dep)
+
+foreach name, vendor : gpu_vendors
+  foreach example : ['stream', 'kernel', 'jacobi']
+    executable(example + '-' + name, vendor['compiler'].process(example + '.cu'),
+      dependencies: [vendor['dep'], vendor['runtime']])
+  endforeach
+endforeach

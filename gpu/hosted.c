@@ -145,3 +145,17 @@ muster_code hosted_merge(muster_barrier *b, muster_stamp *stamp)
     vendor_leave(&visit);
     return code;
 }
+
+muster_code hosted_costs(const struct member *m, struct muster_wire_costs costs[MUSTER_WIRE_KINDS])
+{
+    const struct gpu_rank *g = m->gpu;
+    struct vendor_visit visit;
+    muster_code code = vendor_enter(&g->card->vendor, true, &visit);
+    if (code != MUSTER_OK)
+        return code;
+    code = vendor_copy_out(costs, g->shared->costs, sizeof g->shared->costs, g->card->stream);
+    if (code == MUSTER_OK)
+        code = vendor_stream_finish(g->card->stream);
+    vendor_leave(&visit);
+    return code;
+}

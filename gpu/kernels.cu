@@ -48,7 +48,7 @@ MUSTER_DEVICE_COLD void out_of_turn_report(muster_detail_rank *shared, uint32_t 
     complain(at, MUSTER_E_INVALID, {});
 }
 
-static MUSTER_DEVICE void step_run(const step_launch &launch, const request &asked)
+static MUSTER_DEVICE muster_code step_run(const step_launch &launch, const request &asked)
 {
     const muster_device &d = launch.device;
     stream_order_keep();
@@ -59,7 +59,7 @@ static MUSTER_DEVICE void step_run(const step_launch &launch, const request &ask
     }
     muster_code code = (muster_code)run_in_block(d, asked, MUSTER_KIND_EXPLICIT).code;
     if (threadIdx.x != 0)
-        return;
+        return code;
     if (code == MUSTER_E_INVALID)
         out_of_turn_report(d.shared, d.channel);
     if (launch.outcome)
@@ -70,6 +70,7 @@ static MUSTER_DEVICE void step_run(const step_launch &launch, const request &ask
         release();
     if (launch.serves)
         store(&d.record->served, launch.serves);
+    return code;
 }
 
 extern "C" __global__ void muster_kernel_wait(step_launch launch)
@@ -87,6 +88,23 @@ extern "C" __global__ void muster_kernel_step(step_launch launch)
     asked.word = launch.word;
     asked.limit_ns = launch.limit_ns;
     step_run(launch, asked);
+}
+
+extern "C" __global__ void muster_kernel_count_threads(step_launch launch)
+{
+    __shared__ uint64_t threads[MUSTER_WIRE_RANKS_MAX];
+    const muster_device &d = launch.device;
+    request asked;
+    asked.has_word = true;
+    asked.word = launch.word;
+    asked.words = threads;
+    if (step_run(launch, asked) != MUSTER_OK || threadIdx.x != 0)
+        return;
+    uint64_t sum = 0;
+    for (uint32_t rank = 0; rank < d.ranks; sum += threads[rank++])
+        if (rank == d.rank)
+            d.state->threads_before = sum;
+    d.state->threads_in_all = sum;
 }
 
 /* Makes a stamp that is later than `seen` and than all of this rank's so far. The words stand

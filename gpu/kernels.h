@@ -4,7 +4,8 @@
 
 #include <muster/detail/handle.h>
 
-#define KERNEL_LIST(X) X(wait) X(step) X(merge) X(probe) X(timer_sample) X(word_set)
+#define KERNEL_LIST(X)                                                                             \
+    X(wait) X(step) X(count_threads) X(merge) X(probe) X(timer_sample) X(word_set)
 
 #define KERNEL_NAME(name) "muster_kernel_" #name,
 #define KERNEL_ENUMERATOR(name) KERNEL_##name,
@@ -16,7 +17,8 @@ enum step_kind {
     STEP_WAIT,
     STEP_ARRIVE,
     STEP_AWAIT,
-    STEP_DROP
+    STEP_DROP,
+    STEP_COUNT_THREADS /* A wait whose words are the sizes of the ranks' next grids. */
 };
 
 /* For the kernels wait and step. The first does only STEP_WAIT, and so stays small. */

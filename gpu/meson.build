@@ -1,7 +1,7 @@
 # Device code is compiled by plain commands, the same way for both vendors. `gpu_vendors` maps 'cuda'
 # and 'hip' to what other folders need:
 #   dep       libmuster-cuda or libmuster-hip, for C programs
-#   compile   the command that turns one .cu file into an object
+#   compiler  a generator that turns .cu files into objects
 #   runtime   what a program with such objects links
 gpu_include = include_directories('include')
 device_includes = []
@@ -32,7 +32,7 @@ foreach name, toolchain : toolchains
     input: 'kernels.cu',
     output: 'kernels-@0@.bin'.format(name),
     depfile: 'kernels-@0@.d'.format(name),
-    command: toolchain['make_image'] + device_includes + device_files)
+    command: [toolchain['compiler']] + toolchain['image_flags'] + device_includes + device_files)
   embedded = custom_target('embed-' + name,
     input: image,
     output: 'kernels-@0@.c'.format(name),
@@ -56,7 +56,10 @@ foreach name, toolchain : toolchains
   gpu_vendors += {name: {
     'dep': declare_dependency(link_with: library, include_directories: gpu_include,
                               dependencies: muster_dep),
-    'compile': toolchain['compile'] + device_includes + device_files,
+    'compiler': generator(toolchain['compiler'],
+      arguments: toolchain['flags'] + device_includes + ['@EXTRA_ARGS@'] + device_files,
+      output: '@BASENAME@.o',
+      depfile: '@BASENAME@.d'),
     'runtime': toolchain['runtime'],
   }}
 endforeach

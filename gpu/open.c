@@ -205,6 +205,16 @@ muster_code muster_gpu_open(const muster_options *options, int device, muster_ba
     return code == MUSTER_OK ? gpu_open(&settings, device, barrier) : code;
 }
 
+muster_code muster_gpu_ordinal(const muster_barrier *barrier, int *device)
+{
+    muster_code code = gpu_handle_check(barrier);
+    if (code == MUSTER_OK && !device)
+        return error_set(MUSTER_E_INVALID, "there is no place for the device; pass its address");
+    if (code == MUSTER_OK)
+        *device = gpu_rank_of(barrier)->card->ordinal;
+    return code;
+}
+
 static muster_code gpu_open_like(const struct member *like, const struct settings *settings,
                                  muster_barrier **out)
 {
@@ -247,6 +257,7 @@ const struct backend gpu_backend = {
     .arrive = hosted_arrive,
     .pass = hosted_pass,
     .merge = hosted_merge,
+    .costs = hosted_costs,
     .open_like = gpu_open_like,
     .tick = gpu_tick,
     .drain = gpu_drain,

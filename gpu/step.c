@@ -30,7 +30,9 @@ muster_code step_enqueue(muster_barrier *b, void *stream, bool is_captured,
         launch->after = is_in_order || step_served(b) >= enqueued ? 0 : enqueued;
         launch->serves = enqueued + 1;
     }
-    void *function = card->functions[launch->kind == STEP_WAIT ? KERNEL_wait : KERNEL_step];
+    void *function = card->functions[launch->kind == STEP_WAIT            ? KERNEL_wait
+                                     : launch->kind == STEP_COUNT_THREADS ? KERNEL_count_threads
+                                                                          : KERNEL_step];
     muster_code code = vendor_launch(function, 2 * card->vendor.warp_size, stream, launch,
                                      card->vendor.has_dependent_launch && !g->is_parked);
     if (code == MUSTER_OK && !is_captured) {

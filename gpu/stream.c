@@ -17,6 +17,7 @@ struct order {
     const char *file;
     int line;
     bool is_relaxed;
+    uint64_t word;
     uint64_t limit_ns;
     muster_code *outcome;
 };
@@ -41,7 +42,8 @@ static muster_code overlap_check(const struct gpu_rank *g, bool uses_own_queue)
     return MUSTER_OK;
 }
 
-/* A wait in a graph spins: it cannot know its generation. */
+/* Not for a wait in a graph, which cannot know its generation, nor for one before a grid that will
+ * spin anyway. */
 static muster_code parked_order_enqueue(muster_barrier *b, const struct order *order,
                                         struct step_launch *launch)
 {
@@ -66,6 +68,7 @@ static muster_code order_enqueue(muster_barrier *b, const struct order *order, s
     const struct gpu_rank *g = gpu_rank_of(b);
     struct step_launch launch = step_prepare(b, order->kind, tag);
     launch.device.flags |= order->is_relaxed ? MUSTER_DETAIL_RELAXED : 0;
+    launch.word = order->word;
     launch.limit_ns = order->limit_ns;
     launch.outcome = (uint32_t *)order->outcome;
 
@@ -76,8 +79,9 @@ static muster_code order_enqueue(muster_barrier *b, const struct order *order, s
     bool is_captured = false;
     code = vendor_stream_is_captured(order->stream, &is_captured);
     if (code == MUSTER_OK)
-        code = g->is_parked && !is_captured ? parked_order_enqueue(b, order, &launch)
-                                            : step_enqueue(b, order->stream, is_captured, &launch);
+        code = g->is_parked && !is_captured && order->kind != STEP_COUNT_THREADS
+                   ? parked_order_enqueue(b, order, &launch)
+                   : step_enqueue(b, order->stream, is_captured, &launch);
     vendor_leave(&visit);
     return code;
 }
@@ -93,7 +97,7 @@ static muster_code order_check(muster_barrier *b, const struct order *order)
         (order->kind != STEP_AWAIT || b->phase != PHASE_ARRIVED_ON_STREAM))
         return barrier_refuse(b);
     muster_code code = connect_once(b);
-    if (code == MUSTER_OK && (order->kind == STEP_WAIT || order->kind == STEP_AWAIT))
+    if (code == MUSTER_OK && order->kind != STEP_ARRIVE && order->kind != STEP_DROP)
         code = overlap_check(gpu_rank_of(b), true);
     return code;
 }
@@ -209,6 +213,25 @@ muster_code muster_gpu_device_of_version(muster_barrier *barrier, muster_device 
 muster_code(muster_gpu_device)(muster_barrier *barrier, muster_device *device)
 {
     return muster_gpu_device_of_version(barrier, device, 1);
+}
+
+muster_code muster_gpu_grid_prepare(muster_barrier *barrier, void *stream, uint64_t threads,
+                                    muster_device *device, uint32_t version)
+{
+    muster_code code = muster_gpu_device_of_version(barrier, device, version);
+    if (code == MUSTER_OK)
+        code = order_place(barrier, (struct order){ .kind = STEP_COUNT_THREADS,
+                                                    .stream = stream,
+                                                    .label = "multi-grid launch",
+                                                    .word = threads });
+    if (code == MUSTER_OK)
+        device->flags |= MUSTER_DETAIL_MULTI_GRID;
+    return code;
+}
+
+muster_code muster_gpu_refuse(muster_code code, const char *text)
+{
+    return error_set(code, "%s", text ? text : "");
 }
 
 muster_code muster_gpu_label(muster_barrier *barrier, const char *text, const char *file, int line,

@@ -46,7 +46,8 @@ typedef struct muster_options {
 
 /* Takes a seat without waiting for the other ranks. options may be NULL. The caller frees *barrier
  * with muster_close(); after an error it is NULL. Fails with INVALID, TAKEN, MISMATCH, NO_DAEMON,
- * DENIED, LIMIT or UNSUPPORTED. Any thread. */
+ * DENIED, LIMIT or UNSUPPORTED; or with TIMEOUT if a restarted daemon holds the name for longer
+ * than the timeout. Any thread. */
 muster_code muster_open(const muster_options *options, muster_barrier **barrier);
 
 /* Leaves, and frees the handle with its channels. Ranks that then wait for this one get
@@ -122,6 +123,45 @@ muster_code muster_wait_at(muster_barrier *barrier, const char *label, muster_re
                            const char *file, int line);
 muster_code muster_arrive_at(muster_barrier *barrier, const char *label, muster_token *token,
                              const char *file, int line);
+
+/* Words
+ *
+ * Each of these is one wait that also carries a 64-bit word from every rank. They mix with their
+ * twins in <muster/words.h>. A rank that makes a plain wait gives 0. One that has dropped reads as
+ * 0, and takes no part in votes, sums and the like. */
+
+/* Stores every rank's word. count is the room in words: at least the number of ranks. label and
+ * result may be NULL. */
+muster_code muster_exchange(muster_barrier *barrier, const char *label, uint64_t word,
+                            uint64_t *words, size_t count, muster_result *result);
+
+/* The word of rank `source`. All ranks name the same for a broadcast, and any for a shuffle. */
+muster_code muster_broadcast(muster_barrier *barrier, uint64_t word, int32_t source, uint64_t *out);
+muster_code muster_shuffle(muster_barrier *barrier, uint64_t word, int32_t source, uint64_t *out);
+
+/* The word of rank - distance, rank + distance, or rank ^ mask; its own if there is no such rank.
+ */
+muster_code muster_shuffle_up(muster_barrier *barrier, uint64_t word, uint32_t distance,
+                              uint64_t *out);
+muster_code muster_shuffle_down(muster_barrier *barrier, uint64_t word, uint32_t distance,
+                                uint64_t *out);
+muster_code muster_shuffle_xor(muster_barrier *barrier, uint64_t word, uint32_t mask,
+                               uint64_t *out);
+
+/* Whether any rank, or every rank, votes other than 0; and whether all give the same word. */
+muster_code muster_any(muster_barrier *barrier, int vote, int *out);
+muster_code muster_all(muster_barrier *barrier, int vote, int *out);
+muster_code muster_match_all(muster_barrier *barrier, uint64_t word, int *out);
+
+/* The ranks that vote other than 0, and those whose word is this rank's. Rank r is bit r % 64 of
+ * bits[r / 64], and count is the room in bits. */
+muster_code muster_ballot(muster_barrier *barrier, int vote, uint64_t *bits, size_t count);
+muster_code muster_match_any(muster_barrier *barrier, uint64_t word, uint64_t *bits, size_t count);
+
+/* A sum wraps around. */
+muster_code muster_sum(muster_barrier *barrier, int64_t value, int64_t *out);
+muster_code muster_min(muster_barrier *barrier, int64_t value, int64_t *out);
+muster_code muster_max(muster_barrier *barrier, int64_t value, int64_t *out);
 
 /* Failure */
 

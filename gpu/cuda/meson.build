@@ -37,17 +37,18 @@ if get_option('archs_cuda').length() == 0
   cuda_code += {'programs': cuda_code['programs'] + '-gencode=arch=compute_75,code=compute_75'}
 endif
 
-nvcc_command = [nvcc, '-std=c++14', '-O3', '-Xcompiler=-fPIC,-Wall,-Wextra']
+nvcc_flags = ['-std=c++17', '-O3', '-Xcompiler=-fPIC,-Wall,-Wextra']
 if get_option('werror')
-  nvcc_command += ['-Werror=all-warnings', '-Xcompiler=-Werror']
+  nvcc_flags += ['-Werror=all-warnings', '-Xcompiler=-Werror']
 endif
 
 toolchains += {'cuda': {
   'source': files('vendor.c'),
   'host': declare_dependency(compile_args: cuda_headers,
                              dependencies: cc.find_library('dl', required: false)),
-  'make_image': nvcc_command + cuda_code['library'] + ['--fatbin', '-Xfatbin=-compress-all'],
-  'compile': nvcc_command + cuda_code['programs'] + ['-c'],
+  'compiler': nvcc,
+  'image_flags': nvcc_flags + cuda_code['library'] + ['--fatbin', '-Xfatbin=-compress-all'],
+  'flags': nvcc_flags + cuda_code['programs'] + ['-c'],
   'runtime': declare_dependency(dependencies: [
     cc.find_library('cudart_static', dirs: [cuda_root / 'lib64', cuda_root / 'lib']),
     cc.find_library('stdc++'), cc.find_library('m'), cc.find_library('dl', required: false),

@@ -33,20 +33,21 @@ if hip_archs.length() == 0
 endif
 
 # Where nvcc is installed too, hipcc would otherwise hand over to it.
-hipcc_command = ['env', 'HIP_PLATFORM=amd', hipcc, '-x', 'hip', '-std=c++14', '-O3', '-fPIC',
+hipcc_flags = ['HIP_PLATFORM=amd', hipcc.full_path(), '-x', 'hip', '-std=c++17', '-O3', '-fPIC',
                  '-Wall', '-Wextra', '-Wno-unused-command-line-argument']
 foreach arch : hip_archs
-  hipcc_command += '--offload-arch=' + arch
+  hipcc_flags += '--offload-arch=' + arch
 endforeach
 if get_option('werror')
-  hipcc_command += '-Werror'
+  hipcc_flags += '-Werror'
 endif
 
 toolchains += {'hip': {
   'source': files('vendor.c'),
   'host': declare_dependency(compile_args: hip_args, dependencies: hip_runtime),
-  'make_image': hipcc_command + ['--genco'],
-  'compile': hipcc_command + ['-c'],
+  'compiler': find_program('env'),
+  'image_flags': hipcc_flags + ['--genco'],
+  'flags': hipcc_flags + ['-c', '-include', meson.current_source_dir() / 'cuda_names.h'],
   'runtime': declare_dependency(
     dependencies: [hip_runtime, cc.find_library('stdc++'), cc.find_library('m'), threads]),
 }}

@@ -14,7 +14,7 @@ typedef enum muster_unit {
     MUSTER_THREAD,
     MUSTER_WARP,  /* All of its lanes. */
     MUSTER_BLOCK, /* The fastest form, when the block has two warps or more. */
-    MUSTER_GRID   /* All of its blocks must be resident: launch with muster_gpu_launch(). */
+    MUSTER_GRID   /* All of its blocks must be resident: see <muster/launch.h>. */
 } muster_unit;
 
 namespace muster_detail

@@ -61,6 +61,16 @@ muster_code muster_gpu_device(muster_barrier *barrier, muster_device *device);
 muster_code muster_gpu_device_of_version(muster_barrier *barrier, muster_device *device,
                                          uint32_t version);
 
+/* The device that the handle was opened on. Any thread. */
+muster_code muster_gpu_ordinal(const muster_barrier *barrier, int *device);
+
+/* The library's half of <muster/launch.h>, for bindings that launch by themselves. It enqueues a
+ * wait at which the ranks tell each other the size of their next grid, and gives the handle for
+ * that grid. The second call makes the text this thread's last error, and gives the code back. */
+muster_code muster_gpu_grid_prepare(muster_barrier *barrier, void *stream, uint64_t threads,
+                                    muster_device *device, uint32_t version);
+muster_code muster_gpu_refuse(muster_code code, const char *text);
+
 /* A label for muster_device_labelled(). file may be NULL. Any thread. */
 muster_code muster_gpu_label(muster_barrier *barrier, const char *text, const char *file, int line,
                              muster_label *label);

@@ -20,6 +20,7 @@
 #define MUSTER_DETAIL_OTHERS_DROPPED (1ULL << 59)
 
 #define MUSTER_DETAIL_RELAXED 1U
+#define MUSTER_DETAIL_MULTI_GRID 2U /* muster::launch() has counted the threads. */
 
 /* Where a rank's arrivals are found, and where it wants this rank's. */
 enum muster_detail_route {
@@ -46,7 +47,9 @@ struct muster_detail_channel {
     uint64_t arrival;       /* With arrived_ns, kept from a split arrival to its wait. */
     uint64_t arrived_ns;
     uint64_t dropped[MUSTER_WIRE_SET_WORDS];
-    uint64_t unused[8];
+    uint64_t threads_before; /* In the grids of lower ranks, and in all, at the last launch. */
+    uint64_t threads_in_all;
+    uint64_t unused[6];
 
     uint64_t gathered; /* A grid's blocks count themselves here. */
     uint64_t unused_beside_gathered[15];

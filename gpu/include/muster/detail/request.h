@@ -14,10 +14,9 @@ constexpr uint64_t no_limit = ~0ULL;
 enum fold {
     fold_none,
     fold_sum,
-    fold_max,
-    fold_pick,   /* The word of one rank. */
-    fold_ballot, /* A bit for each rank whose word equals this one's choice. */
-    fold_differs /* Whether any word differs from this rank's. */
+    fold_max,   /* Of each word xor the choice, which gives every order that is needed. */
+    fold_pick,  /* The word of one rank. */
+    fold_ballot /* A bit for each rank whose word equals this one's choice. */
 };
 
 /* Nearly always constant where the agent is inlined, so what is not asked for costs nothing. */
@@ -71,13 +70,11 @@ MUSTER_DEVICE uint64_t fold_in(fold how, uint64_t choice, uint64_t value, uint32
     case fold_sum:
         return value + word;
     case fold_max:
-        return larger(value, word);
+        return larger(value, word ^ choice);
     case fold_pick:
         return rank == choice ? word : value;
     case fold_ballot:
         return value + ((uint64_t)(word == choice) << (rank & 63));
-    case fold_differs:
-        return value | (word != choice);
     default:
         return value;
     }

@@ -1,0 +1,209 @@
+/* Waits that carry a word, and the small helpers on them. */
+#include <string.h>
+
+#include "client/wait.h"
+
+#define SIGN_BIT (1ULL << 63)
+
+/* The words of one generation, copied out so that the handle is free again. */
+struct words {
+    struct rank_set members;
+    uint64_t of[LIMIT_RANKS]; /* Only the members' are set. */
+};
+
+static muster_code words_gather(muster_barrier *b, const char *label, uint64_t word,
+                                const void *out, struct words *words, muster_result *result)
+{
+    words->members = (struct rank_set){ 0 };
+    if (!out)
+        return error_set(MUSTER_E_INVALID, "there is no place for the answer; pass its address");
+    muster_code code = handle_enter(b);
+    if (code != MUSTER_OK)
+        return code;
+    struct arrival arrival = { .word = word, .has_word = true };
+    code = site_tag(&b->member->sites, label, NULL, 0, &arrival.tag);
+    if (code == MUSTER_OK)
+        code = wait_whole(b, &arrival, result);
+    if (code == MUSTER_OK)
+        words->members = b->passed;
+    RANK_SET_FOR_EACH (rank, &words->members)
+        words->of[rank] = b->seen[rank].word;
+    return handle_leave(b, code);
+}
+
+static uint64_t word_of(const struct words *words, uint32_t rank)
+{
+    return rank_set_has(&words->members, rank) ? words->of[rank] : 0;
+}
+
+static muster_code room_check(const muster_barrier *b, size_t count, uint32_t ranks_in_each)
+{
+    muster_code code = handle_check(b);
+    if (code != MUSTER_OK)
+        return code;
+    uint32_t needed = (b->member->settings.shape.ranks + ranks_in_each - 1) / ranks_in_each;
+    if (count < needed)
+        return error_set(MUSTER_E_INVALID, "there is room for %zu words; give room for %u", count,
+                         needed);
+    return MUSTER_OK;
+}
+
+muster_code muster_exchange(muster_barrier *barrier, const char *label, uint64_t word,
+                            uint64_t *words, size_t count, muster_result *result)
+{
+    struct words all;
+    if (result)
+        *result = (muster_result){ 0 };
+    muster_code code = room_check(barrier, count, 1);
+    if (code == MUSTER_OK)
+        code = words_gather(barrier, label, word, words, &all, result);
+    for (uint32_t rank = 0; code == MUSTER_OK && rank < barrier->member->settings.shape.ranks;
+         rank++)
+        words[rank] = word_of(&all, rank);
+    return code;
+}
+
+/* Takes the word of rank (own ^ mask) + step, or keeps its own. */
+static muster_code shuffle_near(muster_barrier *b, uint64_t word, uint32_t mask, int64_t step,
+                                uint64_t *out)
+{
+    struct words all;
+    muster_code code = words_gather(b, NULL, word, out, &all, NULL);
+    if (code != MUSTER_OK)
+        return code;
+    int64_t source = (int64_t)(b->member->settings.rank ^ mask) + step;
+    bool exists = source >= 0 && source < b->member->settings.shape.ranks;
+    *out = exists ? word_of(&all, (uint32_t)source) : word;
+    return MUSTER_OK;
+}
+
+muster_code muster_shuffle(muster_barrier *barrier, uint64_t word, int32_t source, uint64_t *out)
+{
+    muster_code code = handle_check(barrier);
+    if (code != MUSTER_OK)
+        return code;
+    const struct settings *settings = &barrier->member->settings;
+    if (source < 0 || (uint32_t)source >= settings->shape.ranks)
+        return error_set(MUSTER_E_INVALID, "source %d is out of range; use 0 to %u", source,
+                         settings->shape.ranks - 1);
+    return shuffle_near(barrier, word, settings->rank, source, out);
+}
+
+muster_code muster_broadcast(muster_barrier *barrier, uint64_t word, int32_t source, uint64_t *out)
+{
+    return muster_shuffle(barrier, word, source, out);
+}
+
+muster_code muster_shuffle_up(muster_barrier *barrier, uint64_t word, uint32_t distance,
+                              uint64_t *out)
+{
+    return shuffle_near(barrier, word, 0, -(int64_t)distance, out);
+}
+
+muster_code muster_shuffle_down(muster_barrier *barrier, uint64_t word, uint32_t distance,
+                                uint64_t *out)
+{
+    return shuffle_near(barrier, word, 0, distance, out);
+}
+
+muster_code muster_shuffle_xor(muster_barrier *barrier, uint64_t word, uint32_t mask, uint64_t *out)
+{
+    return shuffle_near(barrier, word, mask, 0, out);
+}
+
+/* The largest of each word xor `flip`, which gives every order that is needed. */
+static muster_code largest_find(muster_barrier *b, uint64_t word, uint64_t flip, const void *out,
+                                uint64_t *largest)
+{
+    struct words all;
+    muster_code code = words_gather(b, NULL, word, out, &all, NULL);
+    *largest = 0;
+    RANK_SET_FOR_EACH (rank, &all.members)
+        *largest = (all.of[rank] ^ flip) > *largest ? all.of[rank] ^ flip : *largest;
+    return code;
+}
+
+muster_code muster_any(muster_barrier *barrier, int vote, int *out)
+{
+    uint64_t largest;
+    muster_code code = largest_find(barrier, vote != 0, 0, out, &largest);
+    if (code == MUSTER_OK)
+        *out = largest != 0;
+    return code;
+}
+
+/* Whether every rank's word is `wanted`. */
+static muster_code all_equal(muster_barrier *b, uint64_t word, uint64_t wanted, int *out)
+{
+    uint64_t largest;
+    muster_code code = largest_find(b, word, wanted, out, &largest);
+    if (code == MUSTER_OK)
+        *out = largest == 0;
+    return code;
+}
+
+muster_code muster_all(muster_barrier *barrier, int vote, int *out)
+{
+    return all_equal(barrier, vote != 0, 1, out);
+}
+
+muster_code muster_match_all(muster_barrier *barrier, uint64_t word, int *out)
+{
+    return all_equal(barrier, word, word, out);
+}
+
+static muster_code equals_find(muster_barrier *b, uint64_t word, uint64_t wanted, uint64_t *bits,
+                               size_t count)
+{
+    struct words all;
+    muster_code code = room_check(b, count, 64);
+    if (code == MUSTER_OK)
+        code = words_gather(b, NULL, word, bits, &all, NULL);
+    if (code != MUSTER_OK)
+        return code;
+    memset(bits, 0, count * sizeof *bits);
+    RANK_SET_FOR_EACH (rank, &all.members)
+        bits[rank / 64] |= (uint64_t)(all.of[rank] == wanted) << (rank % 64);
+    return MUSTER_OK;
+}
+
+muster_code muster_ballot(muster_barrier *barrier, int vote, uint64_t *bits, size_t count)
+{
+    return equals_find(barrier, vote != 0, 1, bits, count);
+}
+
+muster_code muster_match_any(muster_barrier *barrier, uint64_t word, uint64_t *bits, size_t count)
+{
+    return equals_find(barrier, word, word, bits, count);
+}
+
+muster_code muster_sum(muster_barrier *barrier, int64_t value, int64_t *out)
+{
+    struct words all;
+    uint64_t sum = 0;
+    muster_code code = words_gather(barrier, NULL, (uint64_t)value, out, &all, NULL);
+    RANK_SET_FOR_EACH (rank, &all.members)
+        sum += all.of[rank];
+    if (code == MUSTER_OK)
+        *out = (int64_t)sum;
+    return code;
+}
+
+static muster_code extreme_find(muster_barrier *b, int64_t value, uint64_t flip, int64_t *out)
+{
+    uint64_t largest;
+    muster_code code = largest_find(b, (uint64_t)value, flip, out, &largest);
+    if (code == MUSTER_OK)
+        *out = (int64_t)(largest ^ flip);
+    return code;
+}
+
+muster_code muster_min(muster_barrier *barrier, int64_t value, int64_t *out)
+{
+    return extreme_find(barrier, value, ~SIGN_BIT, out);
+}
+
+muster_code muster_max(muster_barrier *barrier, int64_t value, int64_t *out)
+{
+    return extreme_find(barrier, value, SIGN_BIT, out);
+}

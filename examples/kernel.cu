@@ -1,0 +1,33 @@
+/* The smallest kernel program. Run it with: muster run -n 4 -- ./kernel-cuda */
+#include <muster/device.h>
+#include <muster/gpu.h>
+#include <stdio.h>
+
+__global__ void steps(muster_device d)
+{
+    for (int step = 0; step < 3; step++) {
+        if (threadIdx.x == 0)
+            printf("step %d\n", step);
+        if (muster_sync_block(d) != MUSTER_OK)
+            return;
+    }
+}
+
+int main(void)
+{
+    muster_barrier *barrier;
+    muster_device d;
+    muster_code code = muster_gpu_open(NULL, 0, &barrier); /* Device 0, as the launcher shows it. */
+    if (code == MUSTER_OK)
+        code = muster_gpu_device(barrier, &d);
+    if (code == MUSTER_OK) {
+        steps<<<1, 128>>>(d);
+        if (cudaDeviceSynchronize() != cudaSuccess)
+            muster_abort(barrier, "the kernel failed");
+        code = muster_check(barrier);
+    }
+    if (code != MUSTER_OK)
+        fprintf(stderr, "%s\n", muster_last_error());
+    muster_close(barrier);
+    return code != MUSTER_OK;
+}

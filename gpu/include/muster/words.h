@@ -1,0 +1,153 @@
+/* Waits in a kernel that carry a 64-bit word from every rank. Each is one muster_sync(), follows
+ * the rules of <muster/device.h>, and means the same as its twin on the host, with which it mixes.
+ * `out` is each thread's own, and is written only with MUSTER_OK. */
+#ifndef MUSTER_WORDS_H
+#define MUSTER_WORDS_H
+
+#include <muster/device.h>
+
+namespace muster_detail
+{
+
+constexpr uint64_t sign_bit = 1ULL << 63;
+
+MUSTER_DEVICE outcome run_folding(const muster_device &d, muster_unit unit, uint64_t word, fold how,
+                                  uint64_t choice)
+{
+    request asked;
+    asked.has_word = true;
+    asked.word = word;
+    asked.how = how;
+    asked.choice = choice;
+    return run(d, unit, asked);
+}
+
+template <class T> MUSTER_DEVICE muster_code answer(const outcome &got, T *out, T value)
+{
+    if (got.code == MUSTER_OK)
+        *out = value;
+    return (muster_code)got.code;
+}
+
+MUSTER_DEVICE muster_code shuffle_near(const muster_device &d, muster_unit unit, uint64_t word,
+                                       uint64_t source, uint64_t *out)
+{
+    outcome got = run_folding(d, unit, word, fold_pick, source < d.ranks ? source : d.rank);
+    return answer(got, out, got.value);
+}
+
+MUSTER_DEVICE muster_code equals_find(const muster_device &d, muster_unit unit, uint64_t word,
+                                      uint64_t wanted, uint64_t *out)
+{
+    if (d.ranks > 64)
+        return MUSTER_E_UNSUPPORTED;
+    outcome got = run_folding(d, unit, word, fold_ballot, wanted);
+    return answer(got, out, got.value);
+}
+
+} // namespace muster_detail
+
+/* Stores every rank's word, in memory that all of the unit can reach. result may be null. */
+MUSTER_DEVICE muster_code muster_device_exchange(muster_device d, muster_unit unit, uint64_t word,
+                                                 uint64_t *words, muster_result *result)
+{
+    muster_detail::request asked;
+    asked.has_word = true;
+    asked.word = word;
+    asked.words = words;
+    return muster_detail::run_for_result(d, unit, asked, result);
+}
+
+MUSTER_DEVICE muster_code muster_device_shuffle(muster_device d, muster_unit unit, uint64_t word,
+                                                uint32_t source, uint64_t *out)
+{
+    return source < d.ranks ? muster_detail::shuffle_near(d, unit, word, source, out)
+                            : MUSTER_E_INVALID;
+}
+
+MUSTER_DEVICE muster_code muster_device_broadcast(muster_device d, muster_unit unit, uint64_t word,
+                                                  uint32_t source, uint64_t *out)
+{
+    return muster_device_shuffle(d, unit, word, source, out);
+}
+
+MUSTER_DEVICE muster_code muster_device_shuffle_up(muster_device d, muster_unit unit, uint64_t word,
+                                                   uint32_t distance, uint64_t *out)
+{
+    return muster_detail::shuffle_near(d, unit, word, (uint64_t)d.rank - distance, out);
+}
+
+MUSTER_DEVICE muster_code muster_device_shuffle_down(muster_device d, muster_unit unit,
+                                                     uint64_t word, uint32_t distance,
+                                                     uint64_t *out)
+{
+    return muster_detail::shuffle_near(d, unit, word, (uint64_t)d.rank + distance, out);
+}
+
+MUSTER_DEVICE muster_code muster_device_shuffle_xor(muster_device d, muster_unit unit,
+                                                    uint64_t word, uint32_t mask, uint64_t *out)
+{
+    return muster_detail::shuffle_near(d, unit, word, d.rank ^ mask, out);
+}
+
+MUSTER_DEVICE muster_code muster_device_any(muster_device d, muster_unit unit, bool vote, bool *out)
+{
+    using namespace muster_detail;
+    outcome got = run_folding(d, unit, vote, fold_max, 0);
+    return answer(got, out, got.value != 0);
+}
+
+MUSTER_DEVICE muster_code muster_device_all(muster_device d, muster_unit unit, bool vote, bool *out)
+{
+    using namespace muster_detail;
+    outcome got = run_folding(d, unit, vote, fold_max, 1);
+    return answer(got, out, got.value == 0);
+}
+
+MUSTER_DEVICE muster_code muster_device_match_all(muster_device d, muster_unit unit, uint64_t word,
+                                                  bool *out)
+{
+    using namespace muster_detail;
+    outcome got = run_folding(d, unit, word, fold_max, word);
+    return answer(got, out, got.value == 0);
+}
+
+/* Rank r is bit r. With more than 64 ranks these two give MUSTER_E_UNSUPPORTED: use the exchange.
+ */
+MUSTER_DEVICE muster_code muster_device_ballot(muster_device d, muster_unit unit, bool vote,
+                                               uint64_t *out)
+{
+    return muster_detail::equals_find(d, unit, vote, 1, out);
+}
+
+MUSTER_DEVICE muster_code muster_device_match_any(muster_device d, muster_unit unit, uint64_t word,
+                                                  uint64_t *out)
+{
+    return muster_detail::equals_find(d, unit, word, word, out);
+}
+
+MUSTER_DEVICE muster_code muster_device_sum(muster_device d, muster_unit unit, int64_t value,
+                                            int64_t *out)
+{
+    using namespace muster_detail;
+    outcome got = run_folding(d, unit, (uint64_t)value, fold_sum, 0);
+    return answer(got, out, (int64_t)got.value);
+}
+
+MUSTER_DEVICE muster_code muster_device_min(muster_device d, muster_unit unit, int64_t value,
+                                            int64_t *out)
+{
+    using namespace muster_detail;
+    outcome got = run_folding(d, unit, (uint64_t)value, fold_max, ~sign_bit);
+    return answer(got, out, (int64_t)(got.value ^ ~sign_bit));
+}
+
+MUSTER_DEVICE muster_code muster_device_max(muster_device d, muster_unit unit, int64_t value,
+                                            int64_t *out)
+{
+    using namespace muster_detail;
+    outcome got = run_folding(d, unit, (uint64_t)value, fold_max, sign_bit);
+    return answer(got, out, (int64_t)(got.value ^ sign_bit));
+}
+
+#endif
