@@ -4,6 +4,7 @@
 
 #include "client/failure.h"
 #include "client/manner.h"
+#include "client/metrics.h"
 #include "client/thread.h"
 #include "proto/futex.h"
 #include "proto/verdict.h"
@@ -128,7 +129,10 @@ static muster_code generation_pass(muster_barrier *b, const struct tally *tally)
     /* Read by merges, for which it stands alone. */
     __atomic_store_n(&b->last, tally->release, __ATOMIC_RELAXED);
     b->phase = PHASE_BETWEEN;
-    return b->member->backend ? b->member->backend->pass(b) : MUSTER_OK;
+    if (b->member->backend)
+        return b->member->backend->pass(b);
+    metrics_count_pass(b);
+    return MUSTER_OK;
 }
 
 static bool spin_until_complete(muster_barrier *b, struct tally *tally)

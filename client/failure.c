@@ -113,3 +113,14 @@ void muster_cancel(muster_barrier *barrier)
     futex_wake_sleepers(&s->header->mark_bell);
     errno = saved_errno;
 }
+
+muster_code muster_cancel_when(muster_barrier *barrier, int (*should_cancel)(void *context),
+                               void *context)
+{
+    muster_code code = handle_check(barrier);
+    if (code == MUSTER_OK) {
+        barrier->member->should_cancel = should_cancel;
+        barrier->member->cancel_context = context;
+    }
+    return code;
+}

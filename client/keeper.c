@@ -13,6 +13,7 @@
 /* When a thread dies, Linux marks no more than 2,048 of its robust mutexes. */
 #define MOST_SEATS 2000
 #define TICK_MS 20
+#define CHORE_MS 1
 #define FIRST_RETRY_MS 2
 #define LAST_RETRY_MS 100
 #define EVENTS_AT_ONCE 64
@@ -36,6 +37,7 @@ static struct {
     int bell_fd;
     struct errand *errands;
     struct member *members;
+    struct chore *chores;
     uint32_t seats;
     uint32_t backends;
     int retry_ms; /* 0 while no link is down. */
@@ -83,6 +85,36 @@ static void links_mend(void)
     keeper.retry_ms = all_are_up ? 0 : longer_ms;
 }
 
+static void chore_run(struct chore *chore)
+{
+    chore->is_done = chore->is_done || chore->run(chore);
+}
+
+/* True if any is left to do. */
+static bool chores_run(void)
+{
+    bool any_is_left = false;
+    for (struct chore *chore = keeper.chores; chore; chore = chore->next) {
+        chore_run(chore);
+        any_is_left |= !chore->is_done;
+    }
+    return any_is_left;
+}
+
+static void chores_end(const struct member *m)
+{
+    for (struct chore **place = &keeper.chores; *place;) {
+        struct chore *chore = *place;
+        if (chore->member != m) {
+            place = &chore->next;
+            continue;
+        }
+        *place = chore->next;
+        chore->member = NULL;
+        chore_run(chore);
+    }
+}
+
 static int seat_hold(struct member *m)
 {
     if (keeper.seats == MOST_SEATS)
@@ -108,6 +140,8 @@ static int seat_release(struct member *m)
     if (m->link.fd >= 0)
         link_watch(m, EPOLL_CTL_DEL);
 
+    chores_end(m);
+
     struct member **place = &keeper.members;
     while (*place != m)
         place = &(*place)->next;
@@ -132,6 +166,8 @@ static void keeper_sleep(void)
     int timeout_ms = keeper.retry_ms ? keeper.retry_ms : -1;
     if (keeper.backends && (timeout_ms < 0 || timeout_ms > TICK_MS))
         timeout_ms = TICK_MS;
+    if (chores_run())
+        timeout_ms = CHORE_MS;
 
     struct epoll_event events[EVENTS_AT_ONCE];
     pthread_mutex_unlock(&lock);
@@ -246,14 +282,33 @@ void keeper_attach(struct member *m, const struct backend *backend, void *gpu)
     pthread_mutex_unlock(&lock);
 }
 
-static void fork_prepare(void)
+void keeper_lock(void)
 {
     pthread_mutex_lock(&lock);
 }
 
-static void fork_resume(void)
+void keeper_unlock(void)
 {
     pthread_mutex_unlock(&lock);
+}
+
+void keeper_add(struct chore *chore)
+{
+    chore->next = keeper.chores;
+    keeper.chores = chore;
+    chore_run(chore);
+    if (!chore->is_done)
+        eventfd_write(keeper.bell_fd, 1);
+}
+
+void keeper_remove(struct chore *chore)
+{
+    for (struct chore **place = &keeper.chores; *place; place = &(*place)->next) {
+        if (*place == chore) {
+            *place = chore->next;
+            return;
+        }
+    }
 }
 
 /* The child has no thread and no seats. Its copies of the links would hide the parent's death. */
@@ -263,13 +318,15 @@ static void fork_forget(void)
         m->is_forked = true;
         link_close(&m->link);
     }
+    for (struct chore *chore = keeper.chores; chore; chore = chore->next)
+        chore->member = NULL;
     if (keeper.is_running)
         keeper_stop();
     pthread_cond_init(&errand_done, NULL);
-    fork_resume();
+    keeper_unlock();
 }
 
 __attribute__((constructor)) static void keeper_init(void)
 {
-    pthread_atfork(fork_prepare, fork_resume, fork_forget);
+    pthread_atfork(keeper_lock, keeper_unlock, fork_forget);
 }

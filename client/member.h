@@ -73,6 +73,7 @@ struct muster_barrier {
     struct rank_set passed; /* The members of the generation just passed, or empty. */
     bool is_timed;          /* The caller wants to know how long it waited. */
     struct seen *seen;      /* By rank: what the wait at hand, or else the last one, read. */
+    struct muster_wire_costs *costs; /* Atomic. Of a host rank's waits on this channel. */
 };
 
 struct member {
@@ -83,11 +84,14 @@ struct member {
     void *gpu;                     /* The backend's own. */
     bool is_forked;
     uint32_t manner;    /* Atomic. How to wait: see manner.h. */
-    muster_stamp floor; /* Atomic. The newest stamp that a merge made. */
+    muster_stamp floor; /* Atomic. The newest stamp that a mark or a merge made. */
     pthread_mutex_t proposal_lock;
     struct site_table sites;
     struct link link;
     struct member *next; /* The keeper's. */
+    int (*should_cancel)(void *context);
+    void *cancel_context;
+    struct muster_wire_costs *costs; /* By channel, and then one for the waits for marks. */
     muster_barrier channel[];
 };
 

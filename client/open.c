@@ -27,9 +27,14 @@ static struct member *member_new(const struct settings *settings)
     size_t seen_count = muster_wire_inbox_row(settings->shape.ranks); /* Fills whole lines. */
     size_t size = handles_size + channels * seen_count * sizeof(struct seen);
     struct member *m = aligned_alloc(_Alignof(struct member), size);
-    if (!m)
+    /* Apart from the rest, so that the pages of channels never used stay untouched. */
+    struct muster_wire_costs *costs = m ? calloc(channels + 1, sizeof *costs) : NULL;
+    if (!costs) {
+        free(m);
         return NULL;
+    }
     memset(m, 0, size);
+    m->costs = costs;
     m->settings = *settings;
     pthread_mutex_init(&m->proposal_lock, NULL);
     pthread_mutex_init(&m->sites.lock, NULL);
@@ -40,8 +45,15 @@ static struct member *member_new(const struct settings *settings)
             .generation = settings->shape.first_generation - 1,
             .members = rank_set_full(settings->shape.ranks),
             .seen = (struct seen *)(void *)((char *)m + handles_size) + channel * seen_count,
+            .costs = &costs[channel],
         };
     return m;
+}
+
+static void member_free(struct member *m)
+{
+    free(m->costs);
+    free(m);
 }
 
 static muster_code member_map(struct member *m, int segment_fd)
@@ -100,7 +112,7 @@ unmap:
 close_link:
     link_close(&m->link);
 free_member:
-    free(m);
+    member_free(m);
     return code;
 }
 
@@ -123,7 +135,7 @@ void member_close(struct member *m)
             m->backend->close(m);
         mapping_release(m->mapping);
     }
-    free(m);
+    member_free(m);
 }
 
 static muster_code host_open(const struct settings *settings, muster_barrier **out)

@@ -163,6 +163,121 @@ muster_code muster_sum(muster_barrier *barrier, int64_t value, int64_t *out);
 muster_code muster_min(muster_barrier *barrier, int64_t value, int64_t *out);
 muster_code muster_max(muster_barrier *barrier, int64_t value, int64_t *out);
 
+/* Groups */
+
+#define MUSTER_NO_GROUP (-1)
+
+/* One wait, after which the ranks that gave the same colour (0 or more) have a barrier of their
+ * own, with this one's options and device. They are ranked by key, and then by their rank here. The
+ * caller frees *group with muster_close(), before or after this barrier. For MUSTER_NO_GROUP, and
+ * after an error, it is NULL. */
+muster_code muster_split(muster_barrier *barrier, int32_t colour, int32_t key,
+                         muster_barrier **group);
+
+/* Marks
+ *
+ * A mark is a labelled, stamped point in one rank's progress. Marks belong to the rank, whichever
+ * channel's handle is used. A rank keeps its last 512 from the host and as many from its GPU, and
+ * the labels of its last 64 call sites. */
+
+/* Does not wait for other ranks, and works on a broken barrier too. label and stamp may be NULL.
+ * Any thread. */
+muster_code muster_mark(muster_barrier *barrier, const char *label, muster_stamp *stamp);
+muster_code muster_mark_at(muster_barrier *barrier, const char *label, muster_stamp *stamp,
+                           const char *file, int line);
+
+#define MUSTER_ANY_RANK (-1)
+
+/* A mark that was waited for. */
+typedef struct muster_point {
+    muster_stamp stamp;
+    uint64_t time_ns; /* The marking rank's physical clock, in Unix nanoseconds. */
+    int32_t rank;
+    uint32_t is_from_gpu;
+    uint32_t is_overrun; /* Marks that may have come after `after` were overwritten unread. */
+    uint32_t unused;
+    uint64_t reserved[4];
+} muster_point;
+
+/* Blocks until `rank` has a mark with this label (NULL: any) and a stamp above `after`, and gives
+ * the earliest. What the marking thread wrote before is then visible. point may be NULL.
+ *
+ * Without such a mark it gives PENDING after limit_ms (0 only tests), CANCELLED, the verdict, DIED
+ * or LEFT when that rank is gone (for MUSTER_ANY_RANK: all others), or LIMIT when the mark may have
+ * been overwritten. After LIMIT, point->stamp is an `after` from which to go on. None of these
+ * breaks the barrier. Any thread. */
+muster_code muster_mark_wait(muster_barrier *barrier, int32_t rank, const char *label,
+                             muster_stamp after, uint64_t limit_ms, muster_point *point);
+
+/* muster_mark_wait() for an event loop. These are for any thread. */
+typedef struct muster_watch muster_watch;
+
+/* The caller frees *watch with muster_watch_close(), before or after the barrier. After an error it
+ * is NULL. */
+muster_code muster_watch_open(muster_barrier *barrier, int32_t rank, const char *label,
+                              muster_stamp after, muster_watch **watch);
+
+/* A descriptor that turns readable, for good, when the wait has ended or the barrier is closed.
+ * Only poll it: it belongs to the watch. -1 for NULL. */
+int muster_watch_fd(const muster_watch *watch);
+
+/* How the wait ended, or MUSTER_PENDING. Does not block. INVALID once the barrier is closed. */
+muster_code muster_watch_read(muster_watch *watch, muster_point *point);
+
+/* NULL is fine. */
+void muster_watch_close(muster_watch *watch);
+
+/* Status and metrics. All of these are for any thread, and none waits for other ranks. */
+
+/* How one channel stood at one moment. It never changes, and may outlive its barrier. */
+typedef struct muster_snapshot muster_snapshot;
+
+typedef struct muster_status {
+    uint64_t generation; /* The one waited at, else the last complete one: 0 before any arrival. */
+    int32_t ranks;
+    int32_t total_count; /* The ranks that had not dropped before this generation. */
+    int32_t arrived_count;
+    uint32_t is_complete;
+    muster_mode mode; /* MIXED where the ranks differ. */
+    uint32_t channel;
+    uint64_t reserved[8];
+} muster_status;
+
+/* Needs no daemon. The caller frees *snapshot; after an error it is NULL. */
+muster_code muster_snapshot_take(const muster_barrier *barrier, muster_snapshot **snapshot);
+void muster_snapshot_free(muster_snapshot *snapshot);
+
+/* The status, and one line for people. Both last as long as the snapshot. NULL gives NULL. */
+const muster_status *muster_snapshot_status(const muster_snapshot *snapshot);
+const char *muster_snapshot_text(const muster_snapshot *snapshot);
+
+/* The rank's stamp at the snapshot's generation; 0 if it is missing, has dropped or is no rank. */
+muster_stamp muster_snapshot_arrival(const muster_snapshot *snapshot, int32_t rank);
+
+/* Whether that generation waits for the rank. */
+int muster_snapshot_is_missing(const muster_snapshot *snapshot, int32_t rank);
+
+/* Snapshots are equal if job, name, status and arrivals are, whichever ranks took them. Equal ones
+ * hash alike within one release of the library. */
+int muster_snapshot_equal(const muster_snapshot *a, const muster_snapshot *b);
+uint64_t muster_snapshot_hash(const muster_snapshot *snapshot);
+
+/* A sync costs the time from its arrival until it passes. Only the count is exact: costs are those
+ * of a sample of one sync in eight, which includes generation 1. */
+typedef struct muster_metrics {
+    uint64_t count;   /* Syncs that succeeded. */
+    uint64_t sampled; /* How many of them were timed. */
+    uint64_t mean_ns;
+    uint64_t p50_ns; /* These three are rounded up, by at most a quarter. */
+    uint64_t p99_ns;
+    uint64_t max_ns;
+    uint64_t reserved[6];
+} muster_metrics;
+
+/* This rank's syncs of one kind, on all channels. */
+muster_code muster_metrics_get(const muster_barrier *barrier, muster_kind kind,
+                               muster_metrics *metrics);
+
 /* Failure */
 
 /* MUSTER_OK, or the verdict. This is how errors on streams and in kernels reach the host. Does not
@@ -178,8 +293,16 @@ muster_code muster_verdict(muster_barrier *barrier, uint64_t *generation, int32_
 muster_code muster_abort(muster_barrier *barrier, const char *reason);
 
 /* Makes the host wait that is blocked on this handle, or else the next that would block, give
- * MUSTER_E_CANCELLED. Breaks nothing. Any thread, and safe in a signal handler. */
+ * MUSTER_E_CANCELLED. Waits for marks count too, and of several waits it ends one. Breaks nothing.
+ * Any thread, and safe in a signal handler. */
 void muster_cancel(muster_barrier *barrier);
+
+/* For runtimes that handle signals later, as Python does. A thread that is blocked on any of the
+ * barrier's channels calls should_cancel about every 10 ms or more often, and is cancelled when
+ * that gives other than 0. It may make the calls marked "Any thread". NULL removes it. A handle
+ * from a split or a reset starts without one. No other call may overlap this one. */
+muster_code muster_cancel_when(muster_barrier *barrier, int (*should_cancel)(void *context),
+                               void *context);
 
 /* One line about this thread's last error. Valid until the thread's next call. */
 const char *muster_last_error(void);
@@ -214,5 +337,6 @@ muster_code muster_stamp_merge(muster_barrier *barrier, muster_stamp outside, mu
     muster_wait_at(barrier, label, result, __FILE__, __LINE__)
 #define muster_arrive(barrier, label, token)                                                       \
     muster_arrive_at(barrier, label, token, __FILE__, __LINE__)
+#define muster_mark(barrier, label, stamp) muster_mark_at(barrier, label, stamp, __FILE__, __LINE__)
 
 #endif

@@ -4,8 +4,10 @@ puppet_core = static_library('puppet_core',
   'fake_clock.c',
   'puppet.c',
   'puppet_barrier.c',
+  'puppet_marks.c',
   'puppet_process.c',
   'puppet_run.c',
+  'puppet_words.c',
   include_directories: root_include,
   dependencies: puppet_deps)
 

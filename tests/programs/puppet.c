@@ -177,8 +177,12 @@ static void percent_decode(char *text)
 static const struct puppet_command *command_find(const struct puppet_command *extra,
                                                  const char *name)
 {
-    const struct puppet_command *tables[] = { extra, puppet_barrier_commands,
-                                              puppet_process_commands, puppet_run_commands };
+    const struct puppet_command *tables[] = { extra,
+                                              puppet_barrier_commands,
+                                              puppet_process_commands,
+                                              puppet_run_commands,
+                                              puppet_marks_commands,
+                                              puppet_words_commands };
     for (size_t i = 0; i < sizeof tables / sizeof tables[0]; i++)
         for (const struct puppet_command *command = tables[i]; command && command->name; command++)
             if (!strcmp(command->name, name))
