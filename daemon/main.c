@@ -7,7 +7,9 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "config/quantity.h"
 #include "daemon/endpoint.h"
+#include "daemon/idle.h"
 #include "daemon/listener.h"
 #include "daemon/log.h"
 
@@ -20,6 +22,7 @@ struct options {
     const char *socket;
     const char *state_dir;
     bool only_checks;
+    uint64_t idle_ms;
 };
 
 static const char usage[] =
@@ -34,6 +37,8 @@ static const char usage[] =
     "                   " CALL_SYSTEM_SOCKET " for root, else the user's own\n"
     "  --state-dir DIR  The folder for files that outlive a job\n"
     "  --check          Check the config, print the settings and exit\n"
+    "  --exit-when-idle TIME\n"
+    "                   Exit after this long, such as 10m, without a barrier or a client\n"
     "  --version, --help\n"
     "\n"
     "Example: musterd --socket /tmp/mine.sock & MUSTER_SOCKET=/tmp/mine.sock muster status\n";
@@ -46,6 +51,7 @@ static int options_parse(struct options *options, int count, char **arguments)
         { "socket", required_argument, NULL, 's' },
         { "state-dir", required_argument, NULL, 'd' },
         { "check", no_argument, NULL, 'k' },
+        { "exit-when-idle", required_argument, NULL, 'i' },
         { "version", no_argument, NULL, 'v' },
         { "help", no_argument, NULL, 'h' },
         { 0 },
@@ -64,6 +70,11 @@ static int options_parse(struct options *options, int count, char **arguments)
         case 'k':
             options->only_checks = true;
             break;
+        case 'i':
+            if (!quantity_parse(optarg, QUANTITY_MS, &options->idle_ms) && options->idle_ms)
+                break;
+            log_line("--exit-when-idle needs a time above 0, such as 10m, not \"%.40s\"", optarg);
+            return EXIT_USAGE;
         case 'v':
         case 'h':
             fputs(option == 'h' ? usage : "musterd " MUSTER_VERSION "\n", stdout);
@@ -143,7 +154,7 @@ static bool has_started(int err)
 
 /* Stopping takes nothing apart. To the ranks it must look just like a crash: seats stay taken and
  * notes stay on disk. So the parts are static, and last until the process is gone. */
-static bool daemon_run(const struct config *config)
+static bool daemon_run(const struct config *config, uint64_t idle_ms)
 {
     static uv_loop_t loop;
     static uv_signal_t terminate, interrupt;
@@ -152,6 +163,7 @@ static bool daemon_run(const struct config *config)
     static struct registry registry;
     static struct watch watch;
     static struct listener listener;
+    static struct idle idle;
 
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
@@ -168,6 +180,7 @@ static bool daemon_run(const struct config *config)
                   has_started(listener_start(&listener, &loop, endpoint.socket, &watch));
     if (serves) {
         log_line("version " MUSTER_VERSION " listens on %s", endpoint.path);
+        idle_start(&idle, &loop, &registry, idle_ms);
         uv_run(&loop, UV_RUN_DEFAULT);
     }
     endpoint_release(&endpoint);
@@ -184,7 +197,7 @@ int main(int count, char **arguments)
     if (!config_settle(&config, &options))
         return EXIT_FAILURE;
     if (!options.only_checks)
-        return daemon_run(&config) ? EXIT_SUCCESS : EXIT_FAILURE;
+        return daemon_run(&config, options.idle_ms) ? EXIT_SUCCESS : EXIT_FAILURE;
     config_print(&config, stdout);
     return EXIT_SUCCESS;
 }

@@ -1,0 +1,41 @@
+#include "daemon/idle.h"
+
+#include "daemon/log.h"
+
+#define LOOKS_PER_LIMIT 8
+
+static bool is_in_use(const struct registry *registry)
+{
+    const struct account *account;
+    LIST_FOREACH(account, &registry->accounts->all, link)
+    if (account->held.connections)
+        return true;
+    return !TAILQ_EMPTY(&registry->all);
+}
+
+static void on_look(uv_timer_t *timer)
+{
+    struct idle *idle = timer->data;
+    uint64_t now_ms = uv_now(timer->loop);
+    /* A barrier may have come and gone between two looks. */
+    if (is_in_use(idle->registry) || idle->last_incarnation != idle->registry->last_incarnation)
+        idle->busy_ms = now_ms;
+    idle->last_incarnation = idle->registry->last_incarnation;
+    if (now_ms - idle->busy_ms >= idle->limit_ms) {
+        log_line("exits, having been idle");
+        uv_stop(timer->loop);
+    }
+}
+
+void idle_start(struct idle *idle, uv_loop_t *loop, const struct registry *registry,
+                uint64_t limit_ms)
+{
+    if (!limit_ms)
+        return;
+    uv_update_time(loop);
+    *idle = (struct idle){ .registry = registry, .limit_ms = limit_ms, .busy_ms = uv_now(loop) };
+    uv_timer_init(loop, &idle->timer);
+    idle->timer.data = idle;
+    uint64_t period_ms = limit_ms / LOOKS_PER_LIMIT + 1;
+    uv_timer_start(&idle->timer, on_look, period_ms, period_ms);
+}
