@@ -51,6 +51,8 @@ static muster_code ask(const char *socket, Muster__Request *request, struct answ
         more = reply->more;
         snprintf(answer->error, sizeof answer->error, "%s", reply->message);
         keep_barrier(answer, reply);
+        if (reply->body_case == MUSTER__REPLY__BODY_METRICS && !answer->metrics)
+            answer->metrics = allocated(strdup(reply->metrics));
         muster__reply__free_unpacked(reply, NULL);
     }
     close(fd);
@@ -92,8 +94,19 @@ muster_code ask_abort(const char *socket, Muster__Abort *abort, struct answer *a
     return code;
 }
 
+muster_code ask_metrics(const char *socket, struct answer *answer)
+{
+    Muster__Metrics metrics = MUSTER__METRICS__INIT;
+    Muster__Request request = MUSTER__REQUEST__INIT;
+    request.body_case = MUSTER__REQUEST__BODY_METRICS;
+    request.metrics = &metrics;
+    return ask(socket, &request, answer);
+}
+
 void answer_free(struct answer *answer)
 {
+    free(answer->metrics);
+    answer->metrics = NULL;
     for (size_t i = 0; i < answer->count; i++)
         muster__barrier__free_unpacked(answer->barriers[i], NULL);
     free(answer->barriers);
@@ -104,7 +117,12 @@ void answer_free(struct answer *answer)
 int answer_fail(const struct answer *answer, muster_code code)
 {
     print_error("%s", answer->error);
-    switch (code) {
+    return exit_status_of(code);
+}
+
+int exit_status_of(muster_code failure)
+{
+    switch (failure) {
     case MUSTER_E_INVALID:
         return EXIT_USAGE;
     case MUSTER_E_NO_DAEMON:

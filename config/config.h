@@ -3,6 +3,7 @@
 #define CONFIG_CONFIG_H
 
 #include <limits.h>
+#include <netinet/in.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -21,6 +22,11 @@ struct config_limits {
     uint64_t memory_bytes;
 };
 
+struct config_metrics {
+    uint64_t port; /* 0: no HTTP. */
+    char address[INET6_ADDRSTRLEN];
+};
+
 struct config {
     uint64_t version;
     char socket[CALL_PATH_SIZE]; /* Text that is not set is "". */
@@ -31,6 +37,7 @@ struct config {
     uint64_t default_timeout_ms;
     uint64_t warn_after_ms;
     struct config_limits per_user;
+    struct config_metrics metrics;
 };
 
 void config_init(struct config *config);

@@ -34,6 +34,10 @@ static const struct key keys[] = {
              "choose from 1 to 1000000"),
     QUANTITY("limits.memory_per_user", per_user.memory_bytes, QUANTITY_BYTES, 1ULL << 20,
              1ULL << 44, "choose from 1MiB to 16TiB"),
+    { .path = "metrics", .type = KEY_SECTION },
+    QUANTITY("metrics.port", metrics.port, QUANTITY_COUNT, 0, 65535,
+             "choose from 1 to 65535, or 0 for no HTTP"),
+    TEXT("metrics.address", metrics.address, KEY_ADDRESS),
 };
 
 #define KEY_COUNT (sizeof keys / sizeof *keys)
@@ -46,6 +50,7 @@ void config_init(struct config *config)
         .default_timeout_ms = 10 * 60 * 1000,
         .warn_after_ms = 10 * 1000,
         .per_user = { .connections = 16384, .barriers = 4096, .memory_bytes = 8ULL << 30 },
+        .metrics = { .address = "127.0.0.1" },
     };
 }
 

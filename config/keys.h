@@ -12,6 +12,7 @@ enum key_type {
     KEY_SECTION,
     KEY_QUANTITY, /* A uint64_t. */
     KEY_TEXT,     /* A char array. */
+    KEY_ADDRESS,  /* Text that is an IP address. */
     KEY_PATH      /* Text that starts with a slash. */
 };
 

@@ -5,4 +5,7 @@ config = declare_dependency(
   link_with: static_library('config', config_sources, dependencies: [proto, yaml]),
   dependencies: [proto, yaml])
 
-install_data('musterd.yaml', install_dir: get_option('datadir') / 'muster')
+# For options that take a duration.
+quantity = declare_dependency(sources: files('quantity.c'))
+
+install_data('alerts.yaml', 'musterd.yaml', install_dir: get_option('datadir') / 'muster')

@@ -1,5 +1,6 @@
 # Settings for musterd. Every key is optional, and the values shown are the defaults.
 # The system's daemon reads /etc/muster/musterd.yaml. Try a file with: musterd --check --config FILE
+# SIGHUP or `systemctl reload musterd` applies a change, except one of socket or state_dir.
 version: 1
 
 # Where to listen. --socket wins over this. Clients find another path by $MUSTER_SOCKET.
@@ -25,3 +26,10 @@ limits:
   barriers_per_user: 4096
   # Shared memory of barriers, and replies that wait to be read. Units: KiB, MiB, GiB or TiB.
   memory_per_user: 8GiB
+
+# Prometheus metrics at http://ADDRESS:PORT/metrics, with no password. `muster metrics` needs no port.
+metrics:
+  # 0 serves no HTTP.
+  port: 0
+  # 0.0.0.0 lets other hosts in.
+  address: 127.0.0.1

@@ -1,4 +1,5 @@
 /* Walks libyaml's events. Only a section may nest, so hostile text cannot go deep or expand. */
+#include <arpa/inet.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -79,6 +80,12 @@ static bool event_is_text(const struct parse *p)
            strlen(event_text(p)) == p->event.data.scalar.length;
 }
 
+static bool is_address(const char *text)
+{
+    struct in6_addr unused;
+    return inet_pton(AF_INET, text, &unused) == 1 || inet_pton(AF_INET6, text, &unused) == 1;
+}
+
 static bool value_read(struct parse *p, const struct key *key, size_t line)
 {
     if (event_is_null(p))
@@ -99,6 +106,11 @@ static bool value_read(struct parse *p, const struct key *key, size_t line)
         memcpy(field, &value, sizeof value);
         return true;
     }
+    if (key->type == KEY_ADDRESS && !is_address(text))
+        return fail(p, line,
+                    "%s: \"%.64s\" is no IP address; write one without a port, as in 127.0.0.1, "
+                    "0.0.0.0 or \"::1\"",
+                    key->path, text);
     size_t length = strlen(text);
     if (length > key->most)
         return fail(p, line, "%s: has %zu bytes; shorten it to at most %zu", key->path, length,

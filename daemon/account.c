@@ -27,7 +27,7 @@ static uint64_t descriptor_limit(void)
     return MIN(files.rlim_cur, UINT32_MAX);
 }
 
-static uint64_t descriptor_budget(void)
+uint64_t accounts_descriptor_budget(void)
 {
     uint64_t limit = descriptor_limit();
     return limit - MIN(RESERVED_DESCRIPTORS, limit / 2);
@@ -36,7 +36,7 @@ static uint64_t descriptor_budget(void)
 static bool descriptors_fit(const struct account *account, uint64_t more)
 {
     uint64_t for_others = (account->held.descriptors + more) / SHARE_LEFT_TO_OTHERS;
-    return account->accounts->descriptors + more + for_others <= descriptor_budget();
+    return account->accounts->descriptors + more + for_others <= accounts_descriptor_budget();
 }
 
 static void on_disposed(uv_async_t *disposed)
@@ -60,7 +60,7 @@ int accounts_init(struct accounts *accounts, uv_loop_t *loop, const struct confi
 
 bool accounts_are_overdrawn(const struct accounts *accounts)
 {
-    return accounts->descriptors > descriptor_budget() + OWN_DESCRIPTORS;
+    return accounts->descriptors > accounts_descriptor_budget() + OWN_DESCRIPTORS;
 }
 
 struct account *account_open(struct accounts *accounts, uid_t uid, struct holdings first)

@@ -35,6 +35,9 @@ struct account {
 
 int accounts_init(struct accounts *accounts, uv_loop_t *loop, const struct config *config);
 
+/* How many descriptors all users together may make the daemon hold. */
+uint64_t accounts_descriptor_budget(void);
+
 /* Whether refused connections that are still to be closed have eaten into the reserve. */
 bool accounts_are_overdrawn(const struct accounts *accounts);
 

@@ -1,10 +1,10 @@
 #include "daemon/connection.h"
 
 #include <errno.h>
-#include <linux/sockios.h>
 #include <stdlib.h>
-#include <sys/ioctl.h>
 
+#include "daemon/parting.h"
+#include "daemon/tally.h"
 #include "proto/limit.h"
 
 static const struct holdings connection_cost = { .connections = 1, .descriptors = 1 };
@@ -12,6 +12,7 @@ static const struct holdings connection_cost = { .connections = 1, .descriptors 
 static Muster__Reply outcome_reply(const struct outcome *outcome)
 {
     Muster__Reply reply = MUSTER__REPLY__INIT;
+    tally_code(tally.refusals, outcome->code);
     reply.version = CALL_VERSION;
     reply.code = outcome->code;
     reply.message = (char *)outcome->message;
@@ -42,16 +43,11 @@ static void output_flush(struct connection *connection, int pass_fd)
     }
 }
 
-static bool replies_are_unread(const struct connection *connection)
-{
-    int unread = 0;
-    return ioctl(connection->socket, SIOCOUTQ, &unread) == 0 && unread > 0;
-}
-
 void connection_reply(struct connection *connection, Muster__Reply *reply, int pass_fd)
 {
     /* Linux limits the descriptors that one sender has under way, and all users share that. */
-    if (pass_fd >= 0 && connection->has_passed_fd && replies_are_unread(connection)) {
+    if (pass_fd >= 0 && connection->has_passed_fd &&
+        parting_has_unread_replies(connection->socket)) {
         connection->has_failed = true;
         return;
     }
@@ -129,7 +125,11 @@ static void connection_close(struct connection *connection)
     connection->handlers->closed(connection);
     frame_reader_clear(&connection->reader);
     free(connection->output);
-    account_hang_up(connection->account, connection->socket);
+    if (connection->has_passed_fd)
+        parting_start(connection->poll.loop, connection->account, connection->socket,
+                      connection_cost);
+    else
+        account_hang_up(connection->account, connection->socket);
     account_refund(connection->account, connection->buffered);
     account_refund(connection->account, connection_cost);
 }

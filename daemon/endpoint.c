@@ -78,16 +78,18 @@ static int notes_folder_lock(const char *path)
     return err ? err : fd;
 }
 
-bool endpoint_claim(struct endpoint *endpoint, const char *path)
+bool endpoint_claim(struct endpoint *endpoint, const char *path, int passed_socket)
 {
-    *endpoint = (struct endpoint){ .notes_folder = -EAGAIN, .socket = -1 };
+    *endpoint = (struct endpoint){ .notes_folder = -EAGAIN,
+                                   .socket = passed_socket,
+                                   .is_passed = passed_socket >= 0 };
     snprintf(endpoint->path, sizeof endpoint->path, "%s", path);
     snprintf(endpoint->notes_path, sizeof endpoint->notes_path, "%s" ENDPOINT_NOTES_SUFFIX, path);
     if (!socket_folder_make(path))
         return false;
 
     uint64_t deadline_ns = clock_monotonic_ns() + LOCK_PATIENCE_NS;
-    while (!someone_listens(path) && clock_monotonic_ns() < deadline_ns) {
+    while ((endpoint->is_passed || !someone_listens(path)) && clock_monotonic_ns() < deadline_ns) {
         endpoint->notes_folder = notes_folder_lock(endpoint->notes_path);
         if (endpoint->notes_folder != -EAGAIN)
             break;
@@ -105,6 +107,8 @@ bool endpoint_claim(struct endpoint *endpoint, const char *path)
 
 bool endpoint_listen(struct endpoint *endpoint)
 {
+    if (endpoint->is_passed)
+        return true;
     struct stat old;
     if (lstat(endpoint->path, &old) == 0) {
         if (!S_ISSOCK(old.st_mode)) {
@@ -137,7 +141,7 @@ bool endpoint_listen(struct endpoint *endpoint)
 void endpoint_release(struct endpoint *endpoint)
 {
     /* The descriptors go with the process: closing unread connections here could block. */
-    if (endpoint->socket >= 0)
+    if (endpoint->socket >= 0 && !endpoint->is_passed)
         unlink(endpoint->path);
     rmdir(endpoint->notes_path);
 }

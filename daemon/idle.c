@@ -22,7 +22,7 @@ static void on_look(uv_timer_t *timer)
         idle->busy_ms = now_ms;
     idle->last_incarnation = idle->registry->last_incarnation;
     if (now_ms - idle->busy_ms >= idle->limit_ms) {
-        log_line("exits, having been idle");
+        log_news("exits, having been idle");
         uv_stop(timer->loop);
     }
 }

@@ -1,9 +1,31 @@
-/* The daemon's log: one line per event on stderr. */
+/* The daemon's log: one line per event, in the journal if stderr leads there, and else on stderr.
+ *
+ * Lines are escaped whole, so arguments may hold users' text. If nobody reads the log, they are
+ * dropped and counted: it must never hold up the loop. */
 #ifndef DAEMON_LOG_H
 #define DAEMON_LOG_H
 
-/* Escapes the whole line, so arguments may hold users' text. If nobody reads the log, lines are
- * dropped and counted: it must never hold up the loop. */
+#include <stdint.h>
+#include <sys/types.h>
+
+/* The journal keeps each of these as a field. */
+struct log_event {
+    const char *kind;
+    uid_t uid;
+    const char *job;
+    const char *name;
+    uint64_t generation;
+    const char *code; /* Or NULL. */
+};
+
+/* Something failed in the daemon. */
 __attribute__((format(printf, 1, 2))) void log_line(const char *format, ...);
+
+/* All is well. */
+__attribute__((format(printf, 1, 2))) void log_news(const char *format, ...);
+
+/* A user's barrier is in trouble. */
+__attribute__((format(printf, 2, 3))) void log_barrier(const struct log_event *event,
+                                                       const char *format, ...);
 
 #endif

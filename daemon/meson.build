@@ -1,21 +1,37 @@
+libsystemd = dependency('libsystemd', required: get_option('systemd'))
+microhttpd = dependency('libmicrohttpd', version: '>= 0.9.71', required: get_option('http'))
+service_deps = [libsystemd]
+if microhttpd.found()
+  service_deps += [microhttpd.partial_dependency(compile_args: true, includes: true),
+                   cc.find_library('dl', required: false)]
+endif
+
 musterd = executable('musterd',
   'account.c',
   'barrier.c',
   'connection.c',
   'disposal.c',
   'endpoint.c',
+  microhttpd.found() ? 'exporter.c' : 'exporter_absent.c',
   'idle.c',
+  'journal.c',
   'listener.c',
   'log.c',
   'main.c',
+  libsystemd.found() ? 'manager.c' : 'manager_absent.c',
+  'metrics.c',
   'notes.c',
   'outcome.c',
+  'parting.c',
   'process.c',
   'progress.c',
   'registry.c',
+  'reload.c',
   'report.c',
   'seating.c',
   'session.c',
+  'settings.c',
+  'tally.c',
   'watch.c',
-  dependencies: [config, proto, dependency('libuv')],
+  dependencies: [config, proto, dependency('libuv'), service_deps],
   install: true)

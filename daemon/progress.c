@@ -6,6 +6,7 @@
 #include <sys/param.h>
 
 #include "daemon/log.h"
+#include "daemon/tally.h"
 #include "proto/clock.h"
 #include "proto/text.h"
 #include "proto/verdict.h"
@@ -97,9 +98,13 @@ static void lateness_log(const struct barrier *barrier, uint32_t channel,
     if (barrier->shape.channels > 1)
         snprintf(where, sizeof where, " of channel %u", channel);
     char duration[TEXT_DURATION_SIZE];
-    log_line("uid %u: %s/%s is late at generation %" PRIu64 "%s after %s: %s", barrier->id->uid,
-             barrier->id->job, barrier->id->name, now->generation, where,
-             text_duration(waited_ns, duration), who);
+    tally.late_waits++;
+    struct log_event event = { "late",           barrier->id->uid,
+                               barrier->id->job, barrier->id->name,
+                               now->generation,  NULL };
+    log_barrier(&event, "uid %u: %s/%s is late at generation %" PRIu64 "%s after %s: %s",
+                barrier->id->uid, barrier->id->job, barrier->id->name, now->generation, where,
+                text_duration(waited_ns, duration), who);
 }
 
 /* Judges a new arrival's time by the two looks that it lies between. The result is the least by

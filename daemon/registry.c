@@ -5,7 +5,9 @@
 #include <string.h>
 
 #include "daemon/log.h"
+#include "daemon/tally.h"
 #include "proto/clock.h"
+#include "proto/names.h"
 #include "proto/verdict.h"
 
 /* The incarnations of one name, oldest first. */
@@ -135,8 +137,13 @@ static void verdict_review(struct barrier *barrier)
     if (barrier->verdict_is_logged || !verdict_read(segment, &verdict))
         return;
     barrier->verdict_is_logged = true;
-    log_line("uid %u: %s", barrier->id->uid,
-             verdict_text(segment, &verdict, barrier->id->job, barrier->id->name, text));
+    tally_code(tally.verdicts, verdict.code);
+    struct log_event event = {
+        "broken",          barrier->id->uid,         barrier->id->job,
+        barrier->id->name, verdict.scene.generation, code_name(verdict.code)
+    };
+    log_barrier(&event, "uid %u: %s", barrier->id->uid,
+                verdict_text(segment, &verdict, barrier->id->job, barrier->id->name, text));
 }
 
 static void members_review(struct registry *registry, struct barrier *barrier,

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "daemon/tally.h"
 #include "proto/clock.h"
 #include "proto/verdict.h"
 
@@ -195,6 +196,7 @@ static struct barrier *barrier_start(const struct application *a, uint64_t after
     }
     barrier->looked_ns = clock_monotonic_ns();
     barrier->looked_wall_ns = wall_ns;
+    tally.barriers_opened++;
     return barrier;
 }
 

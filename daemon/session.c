@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "daemon/connection.h"
+#include "daemon/metrics.h"
 #include "daemon/report.h"
 #include "daemon/seating.h"
 #include "proto/verdict.h"
@@ -194,6 +195,18 @@ static bool serve_abort(struct session *session, const Muster__Abort *abort,
     return false;
 }
 
+static bool serve_metrics(struct session *session, struct outcome *outcome)
+{
+    Muster__Reply reply = MUSTER__REPLY__INIT;
+    reply.body_case = MUSTER__REPLY__BODY_METRICS;
+    reply.metrics = metrics_text(session->watch->registry);
+    if (!reply.metrics)
+        return refuse(outcome, MUSTER_E_LIMIT, "musterd is out of memory; try again later");
+    connection_reply(&session->connection, &reply, -1);
+    free(reply.metrics);
+    return true;
+}
+
 static bool serve(struct session *session, const Muster__Request *request, struct outcome *outcome)
 {
     if (request->version != CALL_VERSION)
@@ -212,6 +225,8 @@ static bool serve(struct session *session, const Muster__Request *request, struc
         return serve_status(session, request->status, outcome);
     case MUSTER__REQUEST__BODY_ABORT:
         return serve_abort(session, request->abort, outcome);
+    case MUSTER__REQUEST__BODY_METRICS:
+        return serve_metrics(session, outcome);
     default:
         return refuse(outcome, MUSTER_E_UNSUPPORTED,
                       "musterd " MUSTER_VERSION " does not know this request; upgrade it");

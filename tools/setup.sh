@@ -7,6 +7,7 @@
     BUILD_PACKAGES=(
         gcc g++ libc6-dev meson ninja-build pkg-config
         libjansson-dev libprotobuf-c-dev libuv1-dev libyaml-dev protobuf-c-compiler
+        libmicrohttpd-dev libsystemd-dev
     )
     TEST_PACKAGES=(
         python3-pytest python3-pytest-xdist

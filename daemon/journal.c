@@ -1,0 +1,71 @@
+#include "daemon/journal.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "proto/limit.h"
+#include "proto/text.h"
+
+/* The message comes last, and gets the room that the other fields leave. */
+#define ENTRY_SIZE (PIPE_BUF + 3 * TEXT_ESCAPED_SIZE(LIMIT_NAME))
+
+/* Children inherit the variable, so it counts only while stderr is the stream that it names. */
+static bool stderr_is_journal(void)
+{
+    const char *stream = getenv("JOURNAL_STREAM");
+    struct stat about;
+    char own[48];
+    if (!stream || fstat(STDERR_FILENO, &about) < 0)
+        return false;
+    snprintf(own, sizeof own, "%ju:%ju", (uintmax_t)about.st_dev, (uintmax_t)about.st_ino);
+    return strcmp(stream, own) == 0;
+}
+
+/* Escaped text has no line end, so it cannot start a field of its own. */
+static void field_append(char entry[ENTRY_SIZE], const char *name, const char *text)
+{
+    char *end = stpcpy(stpcpy(strchr(entry, '\0'), name), "=");
+    text_escape(text, end, ENTRY_SIZE - (size_t)(end - entry) - 1);
+    stpcpy(strchr(end, '\0'), "\n");
+}
+
+static void number_append(char entry[ENTRY_SIZE], const char *name, uint64_t number)
+{
+    char text[24];
+    snprintf(text, sizeof text, "%" PRIu64, number);
+    field_append(entry, name, text);
+}
+
+enum journal_result journal_send(int priority, const struct log_event *event, const char *message)
+{
+    static const struct sockaddr_un journal = { AF_UNIX, "/run/systemd/journal/socket" };
+    static int fd = -1; /* Kept, so that a daemon that is out of descriptors can still say so. */
+    if (fd < 0 && stderr_is_journal())
+        fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0)
+        return JOURNAL_ABSENT;
+
+    char entry[ENTRY_SIZE] = "SYSLOG_IDENTIFIER=musterd\n";
+    number_append(entry, "PRIORITY", (uint64_t)priority);
+    if (event) {
+        field_append(entry, "MUSTER_EVENT", event->kind);
+        number_append(entry, "MUSTER_UID", event->uid);
+        field_append(entry, "MUSTER_JOB", event->job);
+        field_append(entry, "MUSTER_NAME", event->name);
+        number_append(entry, "MUSTER_GENERATION", event->generation);
+        if (event->code)
+            field_append(entry, "MUSTER_CODE", event->code);
+    }
+    field_append(entry, "MESSAGE", message);
+    if (sendto(fd, entry, strlen(entry), 0, (const struct sockaddr *)&journal, sizeof journal) >= 0)
+        return JOURNAL_SENT;
+    return errno == EAGAIN ? JOURNAL_FULL : JOURNAL_ABSENT;
+}

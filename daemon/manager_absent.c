@@ -1,0 +1,19 @@
+/* Takes the place of manager.c in a build without libsystemd. */
+#include "daemon/manager.h"
+
+bool manager_socket(int *socket, char path[CALL_PATH_SIZE])
+{
+    *socket = -1;
+    path[0] = '\0';
+    return true;
+}
+
+void manager_tell(const char *state)
+{
+    (void)state;
+}
+
+void manager_watchdog_start(uv_timer_t *timer, uv_loop_t *loop)
+{
+    (void)timer, (void)loop;
+}

@@ -1,0 +1,79 @@
+#include "daemon/reload.h"
+
+#include <inttypes.h>
+#include <signal.h>
+#include <string.h>
+
+#include "daemon/log.h"
+#include "daemon/manager.h"
+#include "daemon/tally.h"
+#include "proto/clock.h"
+
+/* The old one goes first, since the new one may need its port. */
+static bool exporter_replace(struct reload *reload, const struct config_metrics *wanted)
+{
+    exporter_stop(reload->exporter);
+    reload->exporter =
+        wanted->port ? exporter_start(reload->signal.loop, reload->registry, wanted) : NULL;
+    return reload->exporter || !wanted->port;
+}
+
+static bool exporter_follow(struct reload *reload, const struct config_metrics *wanted)
+{
+    const struct config_metrics *old = &reload->config->metrics;
+    if (reload->exporter && wanted->port == old->port && !strcmp(wanted->address, old->address))
+        return true;
+    if (exporter_replace(reload, wanted))
+        return true;
+    exporter_replace(reload, old);
+    return false;
+}
+
+static bool path_stays(const char *key, const char *old, const char *wanted)
+{
+    if (strcmp(old, wanted) == 0)
+        return true;
+    log_line("%s: cannot change while musterd runs; restart it, or change the key back", key);
+    return false;
+}
+
+static bool settings_replace(struct reload *reload)
+{
+    struct config wanted;
+    if (!settings_read(&wanted, reload->given) ||
+        !path_stays("socket", reload->config->socket, wanted.socket) ||
+        !path_stays("state_dir", reload->config->state_dir, wanted.state_dir) ||
+        !exporter_follow(reload, &wanted.metrics))
+        return false;
+    *reload->config = wanted;
+    return true;
+}
+
+static void on_hang_up(uv_signal_t *signal, int number)
+{
+    (void)number;
+    char state[64];
+    snprintf(state, sizeof state, "RELOADING=1\nMONOTONIC_USEC=%" PRIu64,
+             clock_monotonic_ns() / NS_PER_US);
+    manager_tell(state);
+    tally.reload_has_failed = !settings_replace(signal->data);
+    if (tally.reload_has_failed) {
+        log_line("the reload failed, so the old settings stay");
+        manager_tell("READY=1\nSTATUS=The last reload failed, so the old settings stay");
+    } else {
+        log_news("reloaded the settings");
+        manager_tell("READY=1\nSTATUS=");
+    }
+}
+
+int reload_start(struct reload *reload, uv_loop_t *loop, struct config *config,
+                 const struct settings_given *given, const struct registry *registry)
+{
+    *reload = (struct reload){ .config = config, .given = given, .registry = registry };
+    int err = uv_signal_init(loop, &reload->signal);
+    if (err)
+        return err;
+    reload->signal.data = reload;
+    exporter_replace(reload, &config->metrics);
+    return uv_signal_start(&reload->signal, on_hang_up, SIGHUP);
+}

@@ -1,0 +1,58 @@
+#include "daemon/settings.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "daemon/log.h"
+
+static bool path_set(char *field, size_t size, const char *path, const char *what)
+{
+    if (path[0] && (size_t)snprintf(field, size, "%s", path) < size)
+        return true;
+    log_line("the %s \"%.200s\" has %zu bytes; choose one of 1 to %zu", what, path, strlen(path),
+             size - 1);
+    return false;
+}
+
+/* The file that goes with the system's socket or the user's own, if it exists. Else NULL. */
+static const char *usual_file(const char *socket, const char *own_socket, char path[PATH_MAX])
+{
+    const char *folder = getenv("XDG_CONFIG_HOME");
+    const char *home = getenv("HOME");
+    bool is_own = strcmp(socket, own_socket) == 0;
+    if (strcmp(socket, CALL_SYSTEM_SOCKET) == 0)
+        snprintf(path, PATH_MAX, SETTINGS_SYSTEM_FILE);
+    else if (is_own && folder && folder[0] == '/')
+        snprintf(path, PATH_MAX, "%s/muster/musterd.yaml", folder);
+    else if (is_own && home && home[0] == '/')
+        snprintf(path, PATH_MAX, "%s/.config/muster/musterd.yaml", home);
+    else
+        return NULL;
+    /* The system's folder may be closed by mistake, and then its limits must not just lapse. */
+    return access(path, F_OK) == 0 || (errno == EACCES && !is_own) ? path : NULL;
+}
+
+bool settings_read(struct config *config, const struct settings_given *given)
+{
+    char own[CALL_PATH_SIZE];
+    call_user_socket(own);
+    const char *socket = given->socket ? given->socket : getenv("MUSTER_SOCKET");
+    if (!given->socket && (!socket || !socket[0]))
+        socket = geteuid() == 0 ? CALL_SYSTEM_SOCKET : own;
+
+    char usual[PATH_MAX];
+    const char *file = given->config ? given->config : usual_file(socket, own, usual);
+    char error[CONFIG_ERROR_SIZE];
+    config_init(config);
+    if (file && !config_load(config, file, error)) {
+        log_line("%s", error);
+        return false;
+    }
+    if ((given->socket || !config->socket[0]) &&
+        !path_set(config->socket, sizeof config->socket, socket, "socket path"))
+        return false;
+    return !given->state_dir ||
+           path_set(config->state_dir, sizeof config->state_dir, given->state_dir, "state folder");
+}
