@@ -50,6 +50,7 @@ static muster_code ask(const char *socket, Muster__Request *request, struct answ
         code = (muster_code)reply->code;
         more = reply->more;
         snprintf(answer->error, sizeof answer->error, "%s", reply->message);
+        snprintf(answer->state_dir, sizeof answer->state_dir, "%s", reply->state_dir);
         keep_barrier(answer, reply);
         if (reply->body_case == MUSTER__REPLY__BODY_METRICS && !answer->metrics)
             answer->metrics = allocated(strdup(reply->metrics));
@@ -75,9 +76,14 @@ muster_code ask_status(const char *socket, const char *job, struct answer *answe
 {
     Muster__Status status = MUSTER__STATUS__INIT;
     status.job = (char *)job;
+    return ask_barriers(socket, &status, answer);
+}
+
+muster_code ask_barriers(const char *socket, Muster__Status *status, struct answer *answer)
+{
     Muster__Request request = MUSTER__REQUEST__INIT;
     request.body_case = MUSTER__REQUEST__BODY_STATUS;
-    request.status = &status;
+    request.status = status;
     muster_code code = ask(socket, &request, answer);
     if (answer->count)
         qsort(answer->barriers, answer->count, sizeof(void *), compare_barriers);

@@ -14,6 +14,7 @@
 #include "cli/scratch.h"
 #include "proto/call.h"
 #include "proto/clock.h"
+#include "proto/incident.h"
 
 #define START_PATIENCE_NS (30 * NS_PER_S)
 #define STOP_PATIENCE_NS (10 * NS_PER_S)
@@ -64,7 +65,11 @@ static bool await_listening(pid_t pid, const char *socket)
 pid_t own_daemon_start(const char *musterd, const char *socket)
 {
     char state[PATH_MAX], log_path[PATH_MAX], said[PRINT_LINE_SIZE];
-    beside(socket, ".state", state);
+    char own[CALL_PATH_SIZE];
+    call_user_socket(own);
+    /* On the user's own socket, incidents go where `muster why` finds them afterwards. */
+    if (strcmp(socket, own) != 0 || !incident_user_state(state))
+        beside(socket, ".state", state);
     int log = open(beside(socket, ".log", log_path),
                    O_RDWR | O_CREAT | O_TRUNC | O_APPEND | O_NOFOLLOW | O_CLOEXEC, 0600);
     if (log < 0) {

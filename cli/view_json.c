@@ -14,18 +14,17 @@ static void set_number(json_t *object, const char *key, uint64_t number)
     set(object, key, json_integer((json_int_t)number));
 }
 
-/* As a decimal string, since many readers keep only 53 bits of a number. 0 is null. */
-static json_t *wide_number(uint64_t number)
+json_t *view_json_wide(uint64_t number)
 {
     return number ? json_sprintf("%" PRIu64, number) : json_null();
 }
 
-static json_t *text_or_null(const char *text)
+json_t *view_json_text(const char *text)
 {
     return *text ? print_json_text(text) : json_null();
 }
 
-static json_t *rank_list(const uint32_t *ranks, size_t count)
+json_t *view_json_ranks(const uint32_t *ranks, size_t count)
 {
     json_t *list = json_array();
     for (size_t i = 0; i < count; i++)
@@ -39,7 +38,7 @@ static json_t *with_generation(json_t *object, const Muster__Generation *generat
     set_number(object, "total_count", generation->total_count);
     set_number(object, "arrived_count", generation->arrived_count);
     set(object, "is_complete", json_boolean(generation->is_complete));
-    set(object, "missing", rank_list(generation->missing, generation->n_missing));
+    set(object, "missing", view_json_ranks(generation->missing, generation->n_missing));
     set_number(object, "waited_ms", generation->waited_ms);
     set_number(object, "channel", generation->channel);
     return object;
@@ -55,19 +54,19 @@ static json_t *seat_json(const Muster__Barrier *barrier, size_t rank)
     set(object, "state", json_string(view_seat_state_name(seat)));
     set(object, "pid", seat->pid ? json_integer(seat->pid) : json_null());
     set(object, "mode", json_string(mode_name((muster_mode)seat->mode)));
-    set(object, "note", text_or_null(seat->note));
-    set(object, "gpu_uuid", text_or_null(seat->gpu_uuid));
-    set(object, "gpu_pci", text_or_null(seat->gpu_pci));
+    set(object, "note", view_json_text(seat->note));
+    set(object, "gpu_uuid", view_json_text(seat->gpu_uuid));
+    set(object, "gpu_pci", view_json_text(seat->gpu_pci));
     set_number(object, "clock_error_ns", seat->clock_error_ns);
     set(object, "clock_skew_ns", json_integer(seat->clock_skew_ns));
     set(object, "is_enqueued", json_boolean(seat->is_enqueued));
-    set(object, "label", text_or_null(arrival ? arrival->label : ""));
-    set(object, "file", text_or_null(has_site ? arrival->file : ""));
+    set(object, "label", view_json_text(arrival ? arrival->label : ""));
+    set(object, "file", view_json_text(has_site ? arrival->file : ""));
     set(object, "line", has_site ? json_integer(arrival->line) : json_null());
     return object;
 }
 
-static json_t *verdict_json(const Muster__Verdict *verdict)
+json_t *view_json_verdict(const Muster__Verdict *verdict)
 {
     if (!verdict)
         return json_null();
@@ -75,8 +74,8 @@ static json_t *verdict_json(const Muster__Verdict *verdict)
     set(object, "code", json_string(code_name((muster_code)verdict->code)));
     set_number(object, "generation", verdict->generation);
     set_number(object, "channel", verdict->channel);
-    set(object, "missing", rank_list(verdict->missing, verdict->n_missing));
-    set(object, "reason", text_or_null(verdict->reason));
+    set(object, "missing", view_json_ranks(verdict->missing, verdict->n_missing));
+    set(object, "reason", view_json_text(verdict->reason));
     set(object, "text", print_json_text(verdict->text));
     return object;
 }
@@ -86,7 +85,7 @@ static json_t *barrier_json(const Muster__Barrier *barrier)
     json_t *arrivals = json_array(), *seats = json_array(), *channels = json_array();
     for (size_t rank = 0; rank < barrier->n_seats; rank++) {
         const Muster__Arrival *arrival = view_arrival(barrier, rank);
-        json_array_append_new(arrivals, wide_number(arrival ? arrival->stamp : 0));
+        json_array_append_new(arrivals, view_json_wide(arrival ? arrival->stamp : 0));
         json_array_append_new(seats, seat_json(barrier, rank));
     }
     for (size_t i = 0; i < barrier->n_channels; i++)
@@ -101,8 +100,8 @@ static json_t *barrier_json(const Muster__Barrier *barrier)
     set(object, "arrivals", arrivals);
     set(object, "user", print_json_text(view_user_name(barrier->uid)));
     set_number(object, "uid", barrier->uid);
-    set(object, "incarnation", wide_number(barrier->incarnation));
-    set(object, "verdict", verdict_json(barrier->verdict));
+    set(object, "incarnation", view_json_wide(barrier->incarnation));
+    set(object, "verdict", view_json_verdict(barrier->verdict));
     set(object, "seats", seats);
     set(object, "channels", channels);
     return object;

@@ -27,6 +27,11 @@ struct config_metrics {
     char address[INET6_ADDRSTRLEN];
 };
 
+struct config_incidents {
+    uint64_t keep_for_ms;
+    uint64_t bytes_per_user;
+};
+
 struct config {
     uint64_t version;
     char socket[CALL_PATH_SIZE]; /* Text that is not set is "". */
@@ -36,6 +41,7 @@ struct config {
     gid_t admin_gid; /* config_load() looks it up. */
     uint64_t default_timeout_ms;
     uint64_t warn_after_ms;
+    struct config_incidents incidents;
     struct config_limits per_user;
     struct config_metrics metrics;
 };

@@ -19,12 +19,17 @@ default_timeout: 10m
 # A wait this long is logged with the missing ranks, and shown as late. It breaks nothing.
 warn_after: 10s
 
+# Each broken barrier leaves a file in the state folder. A user's oldest files go first.
+incidents:
+  keep_for: 30d
+  size_per_user: 64MiB
+
 # Past a limit, that user gets MUSTER_E_LIMIT and the others go on.
 limits:
   # Each open seat is one connection.
   connections_per_user: 16384
   barriers_per_user: 4096
-  # Shared memory of barriers, and replies that wait to be read. Units: KiB, MiB, GiB or TiB.
+  # Barriers, their history, and replies that wait to be read. Units: KiB, MiB, GiB or TiB.
   memory_per_user: 8GiB
 
 # Prometheus metrics at http://ADDRESS:PORT/metrics, with no password. `muster metrics` needs no port.

@@ -13,7 +13,8 @@ static const struct holdings one_descriptor = { .descriptors = 1 };
 
 struct holdings barrier_cost(const struct segment_shape *shape)
 {
-    return (struct holdings){ .barriers = 1, .bytes = segment_size(shape), .descriptors = 1 };
+    uint64_t bytes = segment_size(shape) + history_size(shape);
+    return (struct holdings){ .barriers = 1, .bytes = bytes, .descriptors = 1 };
 }
 
 struct barrier *barrier_new(struct accounts *accounts, uid_t uid, const struct segment_shape *shape)
@@ -22,12 +23,15 @@ struct barrier *barrier_new(struct accounts *accounts, uid_t uid, const struct s
     struct barrier *barrier = calloc(1, seats_end + shape->channels * sizeof(struct channel));
     if (!barrier)
         return NULL;
-    barrier->account = account_open(accounts, uid, barrier_cost(shape));
+    barrier->history = history_new(shape);
+    barrier->account = barrier->history ? account_open(accounts, uid, barrier_cost(shape)) : NULL;
     if (!barrier->account) {
+        history_free(barrier->history);
         free(barrier);
         return NULL;
     }
     barrier->shape = *shape;
+    barrier->opened_ns = clock_wall_ns();
     barrier->channel = (struct channel *)&barrier->seat[shape->ranks];
     for (uint32_t rank = 0; rank < shape->ranks; rank++)
         barrier->seat[rank].inbox_fd = -1;
@@ -43,6 +47,7 @@ void barrier_free(struct barrier *barrier)
     }
     if (!barrier_is_away(barrier))
         segment_destroy(&barrier->segment);
+    history_free(barrier->history);
     account_refund(barrier->account, barrier_cost(&barrier->shape));
     free(barrier);
 }
@@ -87,7 +92,7 @@ void barrier_seat(struct barrier *barrier, uint32_t rank, struct process holder,
     seat->holder = holder;
     seat->ticket = ticket;
     *ticket = (struct ticket){ .barrier = barrier, .rank = rank };
-    barrier->linger_until_ns = 0;
+    barrier->linger_until_ns = barrier->ended_ns = 0;
 }
 
 void barrier_expect(struct barrier *barrier, uint32_t rank)

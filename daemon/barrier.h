@@ -3,6 +3,7 @@
 #define DAEMON_BARRIER_H
 
 #include "daemon/account.h"
+#include "daemon/history.h"
 #include "daemon/process.h"
 #include "proto/observe.h"
 
@@ -36,6 +37,14 @@ struct channel {
     bool is_late;
 };
 
+/* As the protocol's Stall, with wall times. */
+struct stall {
+    uint32_t channel;
+    uint64_t generation; /* 0: there has been none. */
+    uint64_t since_ns, until_ns;
+    struct rank_set waiting, missing, enqueued;
+};
+
 struct barrier_name {
     uid_t uid;
     const char *job;
@@ -61,6 +70,11 @@ struct barrier {
     uint64_t looked_ns;        /* When its progress was last read, or 0 before that. */
     uint64_t looked_wall_ns;
     bool verdict_is_logged;
+
+    uint64_t opened_ns, broken_ns, ended_ns; /* Wall times, or 0. */
+    bool incident_is_final;
+    struct stall stall;
+    struct history *history;
 
     struct channel *channel; /* [shape.channels] */
     struct seat seat[];      /* [shape.ranks] */

@@ -160,6 +160,7 @@ static bool daemon_run(struct config *config, const struct options *options, int
         uv_run(&loop, UV_RUN_DEFAULT);
         manager_tell("STOPPING=1");
     }
+    registry_finish(&registry);
     endpoint_release(&endpoint);
     return serves;
 }

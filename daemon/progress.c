@@ -14,6 +14,8 @@
 /* A rank reads its clock a little before its arrival shows. */
 #define SKEW_SLACK_NS (20 * NS_PER_MS)
 
+#define STALL_FROM_NS (50 * NS_PER_MS)
+
 /* The open ranks that would arrive, but first wait for the others to open. */
 static struct rank_set ranks_joining(const struct segment *segment)
 {
@@ -128,6 +130,29 @@ static void skew_judge(struct barrier *barrier, uint32_t rank, uint64_t time_ns)
     barrier->seat[rank].clock_skew_ns = skew_ns;
 }
 
+/* Of the waits that one look sees, the longest is kept. */
+static void stall_note(struct barrier *barrier, uint32_t channel, const struct snapshot *now,
+                       uint64_t since_ns, uint64_t wall_ns)
+{
+    if (barrier->stall.until_ns == wall_ns && barrier->stall.since_ns <= since_ns)
+        return;
+    struct stall stall = { .channel = channel,
+                           .generation = now->generation,
+                           .since_ns = since_ns,
+                           .until_ns = wall_ns,
+                           .missing = now->missing };
+    RANK_SET_FOR_EACH (rank, &now->members) {
+        if (!rank_set_has(&now->missing, rank)) {
+            if (!now->arrival[rank].drops)
+                rank_set_add(&stall.waiting, rank);
+        } else if (observe_is_enqueued(&barrier->segment, channel, rank)) {
+            rank_set_add(&stall.enqueued, rank);
+        }
+    }
+    if (!verdict_is_set(&barrier->segment))
+        barrier->stall = stall;
+}
+
 void progress_look(struct barrier *barrier, uint64_t warn_after_ms)
 {
     uint64_t now_ns = clock_monotonic_ns();
@@ -145,6 +170,8 @@ void progress_look(struct barrier *barrier, uint64_t warn_after_ms)
         else if (channel->generation != now.generation)
             *channel = (struct channel){ now.generation, wait_start_ns(barrier, &now), false };
 
+        if (channel->generation && now_ns >= channel->since_ns + STALL_FROM_NS)
+            stall_note(barrier, index, &now, wall_ns - (now_ns - channel->since_ns), wall_ns);
         if (channel->generation && !channel->is_late &&
             now_ns >= channel->since_ns + warn_after_ms * NS_PER_MS &&
             someone_is_kept_waiting(barrier, &now)) {
@@ -164,6 +191,7 @@ void progress_look(struct barrier *barrier, uint64_t warn_after_ms)
     for (uint32_t rank = 0; rank < ranks; rank++)
         if (new_time_ns[rank])
             skew_judge(barrier, rank, new_time_ns[rank]);
+    history_look(barrier->history, &barrier->segment);
     barrier->looked_ns = now_ns;
     barrier->looked_wall_ns = wall_ns;
 }

@@ -4,7 +4,8 @@
 
 #include "daemon/barrier.h"
 
-/* Reads every channel once. Logs each wait that has passed warn_after, once. */
+/* Reads every channel once, and brings the history up to date. Logs each wait that has passed
+ * warn_after, once. */
 void progress_look(struct barrier *barrier, uint64_t warn_after_ms);
 
 /* As observe_snapshot(), but GPU ranks that wait for the others to open count as waiting at the

@@ -88,6 +88,7 @@ void registry_remove(struct registry *registry, struct barrier *barrier)
     for (struct cursor *c = LIST_FIRST(&registry->cursors); c; c = LIST_NEXT(c, link))
         if (c->next == barrier)
             c->next = TAILQ_NEXT(barrier, in_registry);
+    evidence_of_end(&registry->evidence, barrier);
     notes_remove(&registry->notes, barrier);
     TAILQ_REMOVE(&registry->all, barrier, in_registry);
     struct lineage *lineage = barrier->lineage;
@@ -128,13 +129,17 @@ bool registry_make_room(struct registry *registry, struct account *account,
     return true;
 }
 
-static void verdict_review(struct barrier *barrier)
+static void verdict_review(struct registry *registry, struct barrier *barrier)
 {
     const struct segment *segment = &barrier->segment;
     struct verdict verdict;
     char text[VERDICT_TEXT_SIZE];
     verdict_collect(segment, verdict_daemon(segment));
-    if (barrier->verdict_is_logged || !verdict_read(segment, &verdict))
+    if (barrier->incident_is_final || !verdict_read(segment, &verdict))
+        return;
+    evidence_of_break(&registry->evidence, barrier, verdict.is_settled,
+                      TAILQ_FIRST(&registry->all));
+    if (barrier->verdict_is_logged)
         return;
     barrier->verdict_is_logged = true;
     tally_code(tally.verdicts, verdict.code);
@@ -163,6 +168,7 @@ static void members_review(struct registry *registry, struct barrier *barrier,
     } else {
         bool lingers = census.unused && !barrier_is_away(barrier);
         barrier->was_deserted = true;
+        barrier->ended_ns = clock_wall_ns();
         barrier->linger_until_ns = now_ns + (lingers ? barrier->timeout_ms * NS_PER_MS : 0);
         notes_remove(&registry->notes, barrier);
     }
@@ -177,7 +183,7 @@ bool registry_review(struct registry *registry, struct barrier *barrier,
         members_review(registry, barrier, newest, now_ns);
     /* After the members: a rank sets its verdict before it goes. */
     if (!barrier_is_away(barrier))
-        verdict_review(barrier);
+        verdict_review(registry, barrier);
     if (!barrier->linger_until_ns || now_ns < barrier->linger_until_ns)
         return true;
     registry_remove(registry, barrier);
@@ -208,7 +214,17 @@ void registry_init(struct registry *registry, struct accounts *accounts, int not
 {
     *registry = (struct registry){ .accounts = accounts };
     TAILQ_INIT(&registry->all);
+    evidence_init(&registry->evidence, accounts->disposed.loop, accounts->config);
     notes_load(&registry->notes, notes_folder, on_note, registry);
+}
+
+void registry_finish(struct registry *registry)
+{
+    struct barrier *barrier;
+    TAILQ_FOREACH(barrier, &registry->all, in_registry)
+    if (!barrier_is_away(barrier))
+        verdict_review(registry, barrier);
+    incident_writer_finish(&registry->evidence.writer);
 }
 
 void cursor_open(struct cursor *cursor, struct registry *registry)

@@ -2,6 +2,7 @@
 #ifndef DAEMON_REGISTRY_H
 #define DAEMON_REGISTRY_H
 
+#include "daemon/evidence.h"
 #include "daemon/notes.h"
 
 /* A place in a walk over all barriers that goes on over several turns of the loop. */
@@ -14,6 +15,7 @@ struct cursor {
 struct registry {
     struct accounts *accounts;
     struct notes notes;
+    struct evidence evidence;
     void *lineages; /* A tsearch() tree. */
     TAILQ_HEAD(, barrier) all;
     LIST_HEAD(, cursor) cursors;
@@ -40,6 +42,9 @@ void registry_remove(struct registry *registry, struct barrier *barrier);
  * process_newest() from before this call, or NULL. False: the barrier has been freed. */
 bool registry_review(struct registry *registry, struct barrier *barrier,
                      const struct process *newest);
+
+/* For when the loop has stopped: looks for verdicts once more, and writes every incident. */
+void registry_finish(struct registry *registry);
 
 void cursor_open(struct cursor *cursor, struct registry *registry);
 

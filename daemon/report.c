@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "daemon/history_report.h"
 #include "daemon/progress.h"
 #include "proto/clock.h"
 #include "proto/verdict.h"
@@ -14,8 +15,9 @@
 struct rank_report {
     Muster__Seat seat;
     Muster__Arrival arrival;
+    Muster__Arrival last_seen;
     struct segment_profile profile;
-    struct segment_site site;
+    struct segment_site site, last_site;
     char uuid[UUID_TEXT_SIZE];
 };
 
@@ -26,9 +28,12 @@ struct report {
     struct verdict verdict;
     char verdict_text[VERDICT_TEXT_SIZE];
     uint32_t verdict_missing[LIMIT_RANKS];
+    Muster__Stall stall;
+    uint32_t stall_waiting[LIMIT_RANKS], stall_missing[LIMIT_RANKS], stall_enqueued[LIMIT_RANKS];
     Muster__Seat *seats[LIMIT_RANKS];
     Muster__Arrival *arrivals[LIMIT_RANKS];
 
+    Muster__History *history;
     Muster__Generation *channel;   /* [channels] */
     Muster__Generation **channels; /* [channels] */
     uint32_t *missing;             /* [channels][ranks] */
@@ -77,6 +82,7 @@ static void seat_describe(const struct barrier *barrier, uint32_t channel, uint3
     if (observed < SEAT_OPEN)
         return;
     observe_profile(segment, rank, &out->profile);
+    seat->process = out->profile.process;
     seat->mode = out->profile.mode;
     seat->note = out->profile.note;
     seat->clock_error_ns = out->profile.clock_error_ns;
@@ -89,17 +95,50 @@ static void seat_describe(const struct barrier *barrier, uint32_t channel, uint3
     }
 }
 
-static void arrival_describe(const struct barrier *barrier, uint32_t rank,
-                             const struct sighting *seen, struct rank_report *out)
+static void arrival_describe(const struct segment *segment, uint32_t rank,
+                             const struct sighting *seen, struct segment_site *site,
+                             Muster__Arrival *out)
 {
-    muster__arrival__init(&out->arrival);
-    out->arrival.stamp = seen->stamp;
-    out->arrival.time_ns = seen->time_ns;
-    if (observe_site(&barrier->segment, rank, seen->site, &out->site)) {
-        out->arrival.label = out->site.label;
-        out->arrival.file = out->site.file;
-        out->arrival.line = out->site.line;
+    muster__arrival__init(out);
+    out->stamp = seen->stamp;
+    out->time_ns = seen->time_ns;
+    if (observe_site(segment, rank, seen->site, site)) {
+        out->label = site->label;
+        out->file = site->file;
+        out->line = site->line;
     }
+}
+
+static void last_seen_describe(const struct segment *segment, uint32_t channel, uint32_t rank,
+                               struct rank_report *out)
+{
+    struct sighting newest = observe_latest(segment, channel, rank);
+    observe_arrival(segment, channel, rank, newest.number, &newest); /* For its time. */
+    for (enum segment_mark_source source = 0; source < SEGMENT_MARK_SOURCES; source++) {
+        struct sighting mark;
+        if (observe_mark(segment, rank, source, observe_mark_count(segment, rank, source), &mark) &&
+            mark.stamp > newest.stamp)
+            newest = mark;
+    }
+    arrival_describe(segment, rank, &newest, &out->last_site, &out->last_seen);
+    out->seat.last_seen = newest.stamp ? &out->last_seen : NULL;
+}
+
+static void stall_describe(struct report *report, const struct stall *stall)
+{
+    Muster__Stall *out = &report->stall;
+    muster__stall__init(out);
+    out->channel = stall->channel;
+    out->generation = stall->generation;
+    out->since_ns = stall->since_ns;
+    out->until_ns = stall->until_ns;
+    out->waiting = report->stall_waiting;
+    out->n_waiting = ranks_list(&stall->waiting, out->waiting);
+    out->missing = report->stall_missing;
+    out->n_missing = ranks_list(&stall->missing, out->missing);
+    out->enqueued = report->stall_enqueued;
+    out->n_enqueued = ranks_list(&stall->enqueued, out->enqueued);
+    report->message.stall = stall->generation ? out : NULL;
 }
 
 /* Returns whether anyone waits there. */
@@ -163,6 +202,11 @@ static void report_fill(struct report *report, const struct barrier *barrier)
     out->uid = barrier->id->uid;
     out->incarnation = barrier->incarnation;
     out->mode = observe_mode(&barrier->segment);
+    out->described_ns = clock_wall_ns();
+    out->opened_ns = barrier->opened_ns;
+    out->broken_ns = barrier->broken_ns;
+    out->ended_ns = barrier->ended_ns;
+    stall_describe(report, &barrier->stall);
 
     bool is_broken = verdict_describe(report, barrier);
     uint32_t current = is_broken ? report->verdict.scene.channel : channel_longest_waiting(barrier);
@@ -180,10 +224,13 @@ static void report_fill(struct report *report, const struct barrier *barrier)
         out->state = MUSTER__BARRIER__STATE__WAITING;
 
     for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++) {
-        seat_describe(barrier, current, rank, &report->rank[rank]);
-        arrival_describe(barrier, rank, &now.arrival[rank], &report->rank[rank]);
-        report->seats[rank] = &report->rank[rank].seat;
-        report->arrivals[rank] = &report->rank[rank].arrival;
+        struct rank_report *own = &report->rank[rank];
+        seat_describe(barrier, current, rank, own);
+        arrival_describe(&barrier->segment, rank, &now.arrival[rank], &own->site, &own->arrival);
+        if (rank_set_has(&now.missing, rank) && own->seat.process)
+            last_seen_describe(&barrier->segment, current, rank, own);
+        report->seats[rank] = &own->seat;
+        report->arrivals[rank] = &own->arrival;
     }
     report->current = report->channel[current];
     report->current.arrivals = report->arrivals;
@@ -195,7 +242,7 @@ static void report_fill(struct report *report, const struct barrier *barrier)
     out->n_channels = barrier->shape.channels > 1 ? barrier->shape.channels : 0;
 }
 
-struct report *report_new(const struct barrier *barrier)
+struct report *report_new(const struct barrier *barrier, size_t history)
 {
     size_t ranks = barrier->shape.ranks;
     size_t channels = barrier->shape.channels;
@@ -205,11 +252,14 @@ struct report *report_new(const struct barrier *barrier)
     report->channel = calloc(channels, sizeof *report->channel);
     report->channels = calloc(channels, sizeof(Muster__Generation *));
     report->missing = calloc(channels * ranks, sizeof *report->missing);
-    if (!report->channel || !report->channels || !report->missing) {
+    report->history = history ? history_report(barrier->history, history) : NULL;
+    if (!report->channel || !report->channels || !report->missing ||
+        (history && !report->history)) {
         report_free(report);
         return NULL;
     }
     report_fill(report, barrier);
+    report->message.history = report->history;
     return report;
 }
 
@@ -220,6 +270,7 @@ Muster__Barrier *report_message(struct report *report)
 
 void report_free(struct report *report)
 {
+    free(report->history);
     free(report->missing);
     free(report->channels);
     free(report->channel);

@@ -7,8 +7,8 @@
 struct report;
 
 /* For a barrier that is not away and has just been looked at. NULL: out of memory. The caller
- * frees the report with report_free(), before the barrier can end. */
-struct report *report_new(const struct barrier *barrier);
+ * frees the report with report_free(), before the next look. `history` is as in a Status. */
+struct report *report_new(const struct barrier *barrier, size_t history);
 Muster__Barrier *report_message(struct report *report);
 void report_free(struct report *report);
 

@@ -22,6 +22,8 @@ struct session {
     struct cursor listing;
     struct process listing_start;
     bool lists_all_users;
+    uint32_t listed_history;
+    uint64_t listed_ending; /* The number of the last one dealt with. */
     char listed_job[LIMIT_NAME + 1];
 };
 
@@ -114,37 +116,68 @@ static bool serve_fetch(struct session *session, const Muster__Fetch *fetch,
     return refuse(outcome, MUSTER_PENDING, "rank %u has not shared its inbox yet", fetch->rank);
 }
 
-static bool listing_includes(const struct session *session, const struct barrier *barrier)
+static bool listing_includes(const struct session *session, uid_t uid, const char *job)
 {
-    return (session->lists_all_users || barrier->id->uid == session->peer.uid) &&
-           (!session->listed_job[0] || strcmp(session->listed_job, barrier->id->job) == 0);
+    return (session->lists_all_users || uid == session->peer.uid) &&
+           (!session->listed_job[0] || strcmp(session->listed_job, job) == 0);
 }
 
-static void listing_resume(struct connection *connection)
+/* With NULL, for lack of memory, the listing ends in an error. */
+static void listing_send(struct session *session, Muster__Barrier *barrier)
 {
-    struct session *session = (struct session *)connection;
-    struct barrier *barrier;
-    while ((barrier = cursor_next(&session->listing)))
-        if (listing_includes(session, barrier) &&
-            watch_look(session->watch, barrier, &session->listing_start) &&
-            !barrier_is_away(barrier))
-            break;
-
-    struct report *report = barrier ? report_new(barrier) : NULL;
-    if (!report) {
-        struct outcome outcome = { .code = MUSTER_OK };
-        if (barrier)
-            refuse(&outcome, MUSTER_E_LIMIT, "musterd is out of memory; try again later");
+    if (!barrier) {
+        struct outcome outcome;
+        refuse(&outcome, MUSTER_E_LIMIT, "musterd is out of memory; try again later");
         cursor_close(&session->listing);
-        connection_reply_outcome(connection, &outcome);
+        connection_reply_outcome(&session->connection, &outcome);
         return;
     }
     Muster__Reply reply = MUSTER__REPLY__INIT;
     reply.more = true;
     reply.body_case = MUSTER__REPLY__BODY_BARRIER;
-    reply.barrier = report_message(report);
+    reply.barrier = barrier;
+    connection_reply(&session->connection, &reply, -1);
+}
+
+static bool listing_send_open(struct session *session)
+{
+    for (struct barrier *barrier; (barrier = cursor_next(&session->listing));) {
+        if (!listing_includes(session, barrier->id->uid, barrier->id->job) ||
+            !watch_look(session->watch, barrier, &session->listing_start) ||
+            barrier_is_away(barrier))
+            continue;
+        struct report *report = report_new(barrier, session->listed_history);
+        listing_send(session, report ? report_message(report) : NULL);
+        if (report)
+            report_free(report);
+        return true;
+    }
+    return false;
+}
+
+static bool listing_send_ended(struct session *session)
+{
+    const struct ending *ending =
+        ended_after(&session->watch->registry->evidence.ended, session->listed_ending);
+    while (ending && !listing_includes(session, ending->uid, ending->job))
+        ending = TAILQ_NEXT(ending, link);
+    if (!ending)
+        return false;
+    session->listed_ending = ending->number;
+    Muster__Barrier *barrier = muster__barrier__unpack(NULL, ending->size, ending->packed);
+    listing_send(session, barrier);
+    muster__barrier__free_unpacked(barrier, NULL);
+    return true;
+}
+
+static void listing_resume(struct connection *connection)
+{
+    struct session *session = (struct session *)connection;
+    if (listing_send_open(session) || listing_send_ended(session))
+        return;
+    Muster__Reply reply = MUSTER__REPLY__INIT;
+    reply.state_dir = (char *)connection->account->accounts->config->state_dir;
     connection_reply(connection, &reply, -1);
-    report_free(report);
 }
 
 static bool serve_status(struct session *session, const Muster__Status *status,
@@ -154,6 +187,8 @@ static bool serve_status(struct session *session, const Muster__Status *status,
         return refuse(outcome, MUSTER_E_LIMIT, "no job's name is longer than %d bytes", LIMIT_NAME);
     snprintf(session->listed_job, sizeof session->listed_job, "%s", status->job);
     session->lists_all_users = peer_is_administrator(session);
+    session->listed_history = status->history;
+    session->listed_ending = status->with_ended ? 0 : UINT64_MAX;
     session->listing_start = process_newest();
     cursor_open(&session->listing, session->watch->registry);
     listing_resume(&session->connection);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "daemon/log.h"
+#include "proto/incident.h"
 
 static bool path_set(char *field, size_t size, const char *path, const char *what)
 {
@@ -53,6 +54,11 @@ bool settings_read(struct config *config, const struct settings_given *given)
     if ((given->socket || !config->socket[0]) &&
         !path_set(config->socket, sizeof config->socket, socket, "socket path"))
         return false;
+    if (!config->state_dir[0] && strcmp(config->socket, CALL_SYSTEM_SOCKET) == 0)
+        snprintf(config->state_dir, sizeof config->state_dir, INCIDENT_SYSTEM_STATE);
+    if (!config->state_dir[0] && strcmp(config->socket, own) == 0 &&
+        !incident_user_state(config->state_dir))
+        config->state_dir[0] = '\0';
     return !given->state_dir ||
            path_set(config->state_dir, sizeof config->state_dir, given->state_dir, "state folder");
 }

@@ -10,6 +10,7 @@ proto_include = include_directories('include')
 proto_sources = files(
   'call.c',
   'frame.c',
+  'incident.c',
   'names.c',
   'observe.c',
   'rank_set.c',

@@ -45,6 +45,8 @@ def own_world(folder, monkeypatch):
         if name in LAUNCHER_NAMES or name.startswith(LAUNCHER_PREFIXES):
             monkeypatch.delenv(name)
     monkeypatch.setenv("MUSTER_SOCKET", str(folder / "no-daemon.sock"))
+    monkeypatch.setenv("MUSTER_STATE_DIR", str(folder / "no-state"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "user-state"))
     reports = folder / "sanitizers"
     reports.mkdir()
     reports.chmod(0o1777)
@@ -73,6 +75,7 @@ def start_daemon(folder, cleanup, monkeypatch):
         cleanup.callback(lambda: print(f"musterd's log:\n{started.log()[-4000:]}"))
         cleanup.callback(started.close)
         monkeypatch.setenv("MUSTER_SOCKET", str(started.socket))
+        monkeypatch.setenv("MUSTER_STATE_DIR", str(started.state_dir))
         return started
 
     return start

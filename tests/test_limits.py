@@ -52,11 +52,11 @@ def limited(key, value):
     [
         limited("connections_per_user", 3),
         limited("barriers_per_user", 3),
-        limited("memory_per_user", "8MiB"),
+        limited("memory_per_user", "12MiB"),
     ],
 )
 def test_one_user_at_a_limit_leaves_the_others_alone(daemon, connect, key):
-    seated, refusal = open_until_refused(connect, ALICE, ranks=28)  # Each takes about 2.3 MiB.
+    seated, refusal = open_until_refused(connect, ALICE, ranks=28)  # Each takes about 3.7 MiB.
     refusal.expect("LIMIT", f"limits.{key}")
     assert len(seated) == 3
     connect(BOB).open(ranks=28).expect("OK")

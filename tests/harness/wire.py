@@ -49,17 +49,22 @@ def _take_varint(data: Iterator[int]) -> int | None:
     return None
 
 
-def _encode(message: str, values: dict[str, Any]) -> bytes:
+def _encode_field(number: int, kind: str, value: Any) -> bytes:
+    if kind == "fixed64":
+        return _varint(number << 3 | 1) + struct.pack("<Q", value)
+    if isinstance(value, int):
+        return _varint(number << 3) + _varint(value)
+    body = encode(kind, value) if kind in MESSAGES else os.fsencode(value)
+    return _varint(number << 3 | 2) + _varint(len(body)) + body
+
+
+def encode(message: str, values: dict[str, Any]) -> bytes:
     fields = {name: (number, kind) for number, (name, kind, _) in MESSAGES[message].items()}
-    out = b""
-    for name, value in values.items():
-        number, kind = fields[name]
-        if isinstance(value, int):
-            out += _varint(number << 3) + _varint(value)
-            continue
-        body = _encode(kind, value) if kind in MESSAGES else os.fsencode(value)
-        out += _varint(number << 3 | 2) + _varint(len(body)) + body
-    return out
+    return b"".join(
+        _encode_field(*fields[name], each)
+        for name, value in values.items()
+        for each in (value if isinstance(value, list) else [value])
+    )
 
 
 def _decode_value(message: str, kind: str, raw: Any) -> Any:
@@ -95,7 +100,7 @@ def _decode(message: str, body: bytes) -> Reply:
 
 
 def frame(**request: Any) -> bytes:
-    body = _encode("Request", {"version": 1, **request})
+    body = encode("Request", {"version": 1, **request})
     return struct.pack("<I", len(body)) + body
 
 

@@ -1,0 +1,114 @@
+#include "cli/inquiry/incidents.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/inquiry/record.h"
+#include "cli/print.h"
+#include "proto/incident.h"
+
+/* Reads to the end, so that a pipe serves too. Returns 0 or an errno. The caller frees *bytes. */
+static int file_read(const char *path, uint8_t **bytes, size_t *size)
+{
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return errno;
+    for (size_t room = 1U << 16; *size <= INCIDENT_BYTES_MAX; room *= 2) {
+        *bytes = allocated(realloc(*bytes, room));
+        *size += fread(*bytes + *size, 1, room - *size, file);
+        if (*size < room)
+            break;
+    }
+    int err = ferror(file) ? errno : 0;
+    fclose(file);
+    return err;
+}
+
+static bool incident_is_sound(const Muster__Incident *incident)
+{
+    for (size_t i = 0; i < incident->n_related; i++)
+        if (!record_is_sound(incident->related[i]))
+            return false;
+    return record_is_sound(incident->barrier) && incident->barrier->verdict;
+}
+
+/* In a listing, a file may just have been removed for its age. */
+static Muster__Incident *incident_read(const char *path, bool may_be_gone)
+{
+    uint8_t *bytes = NULL;
+    size_t size = 0;
+    const char *flaw = NULL;
+    int err = file_read(path, &bytes, &size);
+    Muster__Incident *incident = err ? NULL : incident_unpack(bytes, size, &flaw);
+    free(bytes);
+    if (incident && incident_is_sound(incident))
+        return incident;
+    if (!err)
+        print_error("%s %s", path, flaw ? flaw : "contradicts itself");
+    else if (err != ENOENT || !may_be_gone)
+        print_error("cannot read %s: %s", path, strerror(err));
+    muster__incident__free_unpacked(incident, NULL);
+    return NULL;
+}
+
+static void incident_keep(struct incidents *incidents, Muster__Incident *message, const char *path)
+{
+    incidents->all =
+        allocated(reallocarray(incidents->all, incidents->count + 1, sizeof *incidents->all));
+    incidents->all[incidents->count++] = (struct incident){ message, allocated(strdup(path)) };
+}
+
+bool incidents_add_file(struct incidents *incidents, const char *path)
+{
+    Muster__Incident *incident = incident_read(path, false);
+    if (incident)
+        incident_keep(incidents, incident, path);
+    return incident;
+}
+
+static void user_add(struct incidents *incidents, const char *folder, const char *job)
+{
+    DIR *listing = opendir(folder); /* Other users' folders are closed to us. */
+    if (!listing)
+        return;
+    for (struct dirent *entry; (entry = readdir(listing));) {
+        char path[PATH_MAX];
+        if (!incident_is_file_name(entry->d_name) ||
+            snprintf(path, sizeof path, "%s/%s", folder, entry->d_name) >= PATH_MAX)
+            continue;
+        Muster__Incident *incident = incident_read(path, true);
+        if (incident && (!*job || strcmp(job, incident->barrier->job) == 0))
+            incident_keep(incidents, incident, path);
+        else
+            muster__incident__free_unpacked(incident, NULL);
+    }
+    closedir(listing);
+}
+
+void incidents_add_state(struct incidents *incidents, const char *state_dir, const char *job)
+{
+    char all[PATH_MAX], user[PATH_MAX];
+    snprintf(all, sizeof all, "%s/" INCIDENT_FOLDER, state_dir);
+    DIR *listing = opendir(all);
+    if (!listing) {
+        if (errno != ENOENT)
+            print_error("cannot read the incidents in %s: %s", all, strerror(errno));
+        return;
+    }
+    for (struct dirent *entry; (entry = readdir(listing));)
+        if (entry->d_name[0] != '.' &&
+            snprintf(user, sizeof user, "%s/%s", all, entry->d_name) < PATH_MAX)
+            user_add(incidents, user, job);
+    closedir(listing);
+}
+
+void incidents_free(struct incidents *incidents)
+{
+    for (size_t i = 0; i < incidents->count; i++) {
+        muster__incident__free_unpacked(incidents->all[i].message, NULL);
+        free(incidents->all[i].path);
+    }
+    free(incidents->all);
+}

@@ -1,0 +1,196 @@
+#include "cli/inquiry/inquiry.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/print.h"
+#include "proto/incident.h"
+
+void inquiry_option(struct inquiry *inquiry, int option)
+{
+    if (option == 'N')
+        inquiry->name = optarg;
+    else if (option == 'I')
+        inquiry->incident = optarg;
+    else if (option == 'D')
+        inquiry->state_dir = optarg;
+    else if (option == 'S')
+        inquiry->socket = optarg;
+}
+
+static void states_read(struct inquiry *inquiry, bool has_daemon)
+{
+    char own[PATH_MAX];
+    const char *named = inquiry->state_dir ? inquiry->state_dir : getenv("MUSTER_STATE_DIR");
+    if (named && *named) {
+        incidents_add_state(&inquiry->incidents, named, inquiry->job);
+    } else if (has_daemon) {
+        if (inquiry->answer.state_dir[0])
+            incidents_add_state(&inquiry->incidents, inquiry->answer.state_dir, inquiry->job);
+    } else {
+        incidents_add_state(&inquiry->incidents, INCIDENT_SYSTEM_STATE, inquiry->job);
+        if (incident_user_state(own))
+            incidents_add_state(&inquiry->incidents, own, inquiry->job);
+    }
+}
+
+static int evidence_read(struct inquiry *inquiry)
+{
+    if (inquiry->incident)
+        return incidents_add_file(&inquiry->incidents, inquiry->incident) ? EXIT_FINE : EXIT_USAGE;
+    if (inquiry->state_dir && access(inquiry->state_dir, F_OK) < 0)
+        command_misuse("there is no folder %s", inquiry->state_dir);
+
+    /* A chain of waits may lead through other jobs. Without history they cost little. */
+    Muster__Status status = MUSTER__STATUS__INIT;
+    status.job = inquiry->history ? (char *)inquiry->job : "";
+    status.history = inquiry->history;
+    status.with_ended = true;
+    muster_code code = ask_barriers(inquiry->socket, &status, &inquiry->answer);
+    if (code == MUSTER_OK || code == MUSTER_E_NO_DAEMON)
+        states_read(inquiry, code == MUSTER_OK);
+    if (code != MUSTER_OK && !inquiry->incidents.count)
+        return answer_fail(&inquiry->answer, code);
+    for (size_t i = 0; i < inquiry->answer.count; i++) {
+        if (!record_is_sound(inquiry->answer.barriers[i])) {
+            print_error("musterd's answer contradicts itself; check that its version is this one");
+            return EXIT_FAILED;
+        }
+    }
+    return EXIT_FINE;
+}
+
+static int job_compare(const Muster__Barrier *a, const Muster__Barrier *b)
+{
+    int order = strcmp(a->job, b->job);
+    return order ? order : (a->uid > b->uid) - (a->uid < b->uid);
+}
+
+static int name_compare(const Muster__Barrier *a, const Muster__Barrier *b)
+{
+    int order = job_compare(a, b);
+    return order ? order : strcmp(a->name, b->name);
+}
+
+/* Of two accounts of one incarnation, the file comes last. */
+static int record_compare(const void *left, const void *right)
+{
+    const struct record *a = left, *b = right;
+    uint64_t first = a->barrier->incarnation, second = b->barrier->incarnation;
+    int order = name_compare(a->barrier, b->barrier);
+    order = order ? order : (first > second) - (first < second);
+    return order ? order : !!a->path - !!b->path;
+}
+
+static bool is_asked_for(const struct inquiry *inquiry, const Muster__Barrier *barrier)
+{
+    return (!*inquiry->job || strcmp(inquiry->job, barrier->job) == 0) &&
+           (!inquiry->name || strcmp(inquiry->name, barrier->name) == 0);
+}
+
+static void records_list(struct inquiry *inquiry)
+{
+    const struct answer *answer = &inquiry->answer;
+    const struct incidents *incidents = &inquiry->incidents;
+    inquiry->records =
+        allocated(calloc(answer->count + incidents->count + 1, sizeof *inquiry->records));
+    for (size_t i = 0; i < answer->count; i++) {
+        const Muster__Barrier *barrier = answer->barriers[i];
+        if (is_asked_for(inquiry, barrier))
+            inquiry->records[inquiry->count++] =
+                (struct record){ barrier, answer->barriers, answer->count, NULL,
+                                 !barrier->ended_ns };
+    }
+    for (size_t i = 0; i < incidents->count; i++) {
+        const struct incident *incident = &incidents->all[i], *newest = inquiry->newest_incident;
+        const Muster__Incident *message = incident->message;
+        if (!is_asked_for(inquiry, message->barrier))
+            continue;
+        inquiry->records[inquiry->count++] =
+            (struct record){ message->barrier, message->related, message->n_related, incident->path,
+                             false };
+        if (!newest || message->barrier->broken_ns > newest->message->barrier->broken_ns)
+            inquiry->newest_incident = incident;
+    }
+    qsort(inquiry->records, inquiry->count, sizeof *inquiry->records, record_compare);
+}
+
+/* Keeps what is open, and the newest of each name. A file wins over the daemon's account, since it
+ * shows the ranks as they were at the break. */
+static void records_merge(struct inquiry *inquiry)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < inquiry->count; i++) {
+        struct record *record = &inquiry->records[i], *next = record + 1;
+        bool has_next = i + 1 < inquiry->count && name_compare(record->barrier, next->barrier) == 0;
+        if (has_next && next->barrier->incarnation == record->barrier->incarnation)
+            next->is_open |= record->is_open;
+        else if (!has_next || record->is_open)
+            inquiry->records[kept++] = *record;
+    }
+    inquiry->count = kept;
+}
+
+/* A job's name may be used again, so an old incident counts only if its barrier broke while the
+ * other was there. */
+static bool is_of_same_run(const struct record *record, const struct record *other)
+{
+    return job_compare(record->barrier, other->barrier) == 0 &&
+           (!record->path || record_time_ns(record->barrier) >= other->barrier->opened_ns);
+}
+
+static void records_choose(struct inquiry *inquiry)
+{
+    const struct record *all = inquiry->records, *last = all;
+    bool any_is_open = false;
+    for (size_t i = 0; i < inquiry->count; i++) {
+        any_is_open |= all[i].is_open;
+        if (record_time_ns(all[i].barrier) > record_time_ns(last->barrier))
+            last = &all[i];
+    }
+    struct record *chosen = allocated(calloc(inquiry->count + 1, sizeof *chosen));
+    size_t count = 0;
+    for (size_t i = 0; i < inquiry->count; i++) {
+        bool counts =
+            any_is_open ? all[i].is_open : &all[i] == last || is_of_same_run(&all[i], last);
+        for (size_t j = 0; j < inquiry->count && !counts; j++)
+            counts = all[j].is_open && is_of_same_run(&all[i], &all[j]);
+        if (counts)
+            chosen[count++] = all[i];
+    }
+    free(inquiry->records);
+    inquiry->records = chosen;
+    inquiry->count = count;
+}
+
+int inquiry_run(struct inquiry *inquiry, int argc, char **argv)
+{
+    const char *job = command_word(argc, argv);
+    command_end(argc, argv);
+    inquiry->job = job ? job : "";
+    int status = evidence_read(inquiry);
+    if (status != EXIT_FINE)
+        return status;
+    records_list(inquiry);
+    records_merge(inquiry);
+    records_choose(inquiry);
+    return EXIT_FINE;
+}
+
+void inquiry_free(struct inquiry *inquiry)
+{
+    free(inquiry->records);
+    answer_free(&inquiry->answer);
+    incidents_free(&inquiry->incidents);
+}
+
+const char *inquiry_nothing_text(const struct inquiry *inquiry)
+{
+    static char text[PRINT_LINE_SIZE];
+    snprintf(text, sizeof text,
+             "No barrier%s%s%s%s is open, has just ended or has left an incident.",
+             inquiry->name ? " named " : "", inquiry->name ? inquiry->name : "",
+             *inquiry->job ? " of job " : "", inquiry->job);
+    return text;
+}

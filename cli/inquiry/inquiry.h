@@ -1,0 +1,46 @@
+/* Finds the barriers that a command is about: in the daemon, in incident files, or in both. */
+#ifndef CLI_INQUIRY_INQUIRY_H
+#define CLI_INQUIRY_INQUIRY_H
+
+#include "cli/ask.h"
+#include "cli/command.h"
+#include "cli/inquiry/incidents.h"
+#include "cli/inquiry/record.h"
+
+#define INQUIRY_OPTIONS                                                                            \
+    { "name", required_argument, NULL, 'N' }, { "incident", required_argument, NULL, 'I' },        \
+        { "state-dir", required_argument, NULL, 'D' }, { "socket", required_argument, NULL, 'S' }, \
+        COMMAND_HELP_OPTION
+
+#define INQUIRY_HELP                                                                               \
+    "  --name NAME      only the barrier of this name\n"                                           \
+    "  --incident FILE  read this incident file, and ask no daemon\n"                              \
+    "  --state-dir DIR  look for incident files in this state folder\n"                            \
+    "  --socket PATH    ask the daemon there\n"
+
+/* Starts zeroed. */
+struct inquiry {
+    const char *job, *name, *incident, *state_dir, *socket;
+    uint32_t history; /* As in a Status. */
+
+    struct record *records; /* By job and name. */
+    size_t count;
+    const struct incident *newest_incident; /* Chosen or not. May be NULL. */
+
+    struct answer answer;
+    struct incidents incidents;
+};
+
+/* Takes the option if it is one of INQUIRY_OPTIONS. */
+void inquiry_option(struct inquiry *inquiry, int option);
+
+/* Takes the job from the words after the options. Chooses the jobs that are open, or else the one
+ * that ended last. Returns EXIT_FINE, or another status having said why. The caller always ends
+ * with inquiry_free(). */
+int inquiry_run(struct inquiry *inquiry, int argc, char **argv);
+void inquiry_free(struct inquiry *inquiry);
+
+/* "No barrier is open, ..." for when none was chosen. It lasts until the next call. */
+const char *inquiry_nothing_text(const struct inquiry *inquiry);
+
+#endif

@@ -1,0 +1,32 @@
+/* Points that every rank passes, as rows of physical times: a barrier's generations, or marks that
+ * belong together. Times by a clock that is off are left out. */
+#ifndef CLI_INQUIRY_MEETINGS_H
+#define CLI_INQUIRY_MEETINGS_H
+
+#include <stdbool.h>
+
+#include "proto/muster.pb-c.h"
+
+struct meetings {
+    size_t rows;
+    size_t ranks;
+    size_t channels;    /* In the rows. One late rank makes a late row in each. */
+    uint64_t *time_ns;  /* [row][rank]. 0: none. */
+    uint64_t *error_ns; /* [rank] */
+    bool *is_skewed;    /* [rank] */
+    bool is_sample;     /* Some went by unseen. */
+};
+
+/* Its rows are those of the barrier's History. */
+struct meetings meetings_of_generations(const Muster__Barrier *barrier);
+
+/* The nth mark with one label meets the other ranks' nth. */
+struct meetings meetings_of_marks(const Muster__Barrier *barrier,
+                                  const struct meetings *generations);
+
+void meetings_free(struct meetings *meetings);
+
+/* Sorts the values, and returns the one at that percentile by nearest rank, or 0 for none. */
+uint64_t percentile(uint64_t *values, size_t count, unsigned percent);
+
+#endif

@@ -1,0 +1,35 @@
+/* What is known of one barrier, whether the daemon told it or an incident file. */
+#ifndef CLI_INQUIRY_RECORD_H
+#define CLI_INQUIRY_RECORD_H
+
+#include <jansson.h>
+#include <stdbool.h>
+
+#include "proto/muster.pb-c.h"
+
+/* It owns nothing. All its barriers have passed record_is_sound(). */
+struct record {
+    const Muster__Barrier *barrier;
+    Muster__Barrier *const *related; /* Where its missing ranks may wait. May hold it, too. */
+    size_t related_count;
+    const char *path; /* Of the incident file, or NULL. */
+    bool is_open;
+};
+
+/* Whether every list has the length, and every index the range, that the schema promises. */
+bool record_is_sound(const Muster__Barrier *barrier);
+
+/* Never NULL: what is unknown reads as empty. */
+const Muster__History *record_history(const Muster__Barrier *barrier);
+const Muster__Site *record_site(const Muster__History *history, uint32_t site);
+
+/* When it broke, ended or was described, whichever came first. */
+uint64_t record_time_ns(const Muster__Barrier *barrier);
+
+/* "ended" where it ended whole, else as in status. */
+const char *record_state_name(const struct record *record);
+
+/* The fields that every command's JSON starts a barrier with. */
+json_t *record_json(const struct record *record);
+
+#endif

@@ -1,0 +1,99 @@
+#include "daemon/evidence.h"
+
+#include <string.h>
+
+#include "daemon/progress.h"
+#include "daemon/report.h"
+#include "proto/clock.h"
+#include "proto/incident.h"
+
+#define RELATED_MOST 8
+
+void evidence_init(struct evidence *evidence, uv_loop_t *loop, const struct config *config)
+{
+    ended_init(&evidence->ended);
+    incident_writer_init(&evidence->writer, loop, config);
+}
+
+static void last_look(struct barrier *barrier)
+{
+    progress_look(barrier, barrier->account->accounts->config->warn_after_ms);
+}
+
+/* Whether the missing ranks may have been waiting there. */
+static bool is_related(const struct barrier *barrier, const struct barrier *other)
+{
+    return other != barrier && other->account == barrier->account && barrier->stall.generation &&
+           other->stall.generation && other->stall.until_ns >= barrier->stall.since_ns;
+}
+
+/* Returns how many it found. Those of the same job come first. */
+static size_t related_describe(const struct barrier *barrier, const struct barrier *first,
+                               struct report *reports[RELATED_MOST])
+{
+    size_t count = 0;
+    for (int is_same_job = 1; is_same_job >= 0; is_same_job--)
+        for (const struct barrier *other = first; other && count < RELATED_MOST;
+             other = TAILQ_NEXT(other, in_registry))
+            if (is_related(barrier, other) &&
+                (strcmp(other->id->job, barrier->id->job) == 0) == is_same_job &&
+                (reports[count] = report_new(other, 0)))
+                count++;
+    return count;
+}
+
+/* NULL: out of memory. */
+static uint8_t *incident_describe(const struct barrier *barrier, const struct barrier *first,
+                                  size_t *size)
+{
+    struct report *report = report_new(barrier, SIZE_MAX);
+    if (!report)
+        return NULL;
+    struct report *reports[RELATED_MOST];
+    Muster__Barrier *related[RELATED_MOST];
+    Muster__Incident incident = MUSTER__INCIDENT__INIT;
+    incident.barrier = report_message(report);
+    incident.related = related;
+    incident.n_related = related_describe(barrier, first, reports);
+    for (size_t i = 0; i < incident.n_related; i++)
+        related[i] = report_message(reports[i]);
+
+    uint8_t *bytes = incident_pack(&incident, size);
+    for (size_t i = 0; i < incident.n_related; i++)
+        report_free(reports[i]);
+    report_free(report);
+    return bytes;
+}
+
+void evidence_of_break(struct evidence *evidence, struct barrier *barrier, bool is_settled,
+                       const struct barrier *first)
+{
+    bool is_known = barrier->broken_ns != 0;
+    if (barrier->incident_is_final || (is_known && !is_settled))
+        return;
+    barrier->incident_is_final = is_settled;
+    if (!is_known)
+        barrier->broken_ns = clock_wall_ns();
+    if (!incident_writer_has_room(&evidence->writer, barrier->id->uid))
+        return;
+    last_look(barrier);
+    struct incident_file file = { .uid = barrier->id->uid,
+                                  .incarnation = barrier->incarnation,
+                                  .replaces = is_known };
+    file.bytes = incident_describe(barrier, first, &file.size);
+    incident_writer_add(&evidence->writer, file);
+}
+
+void evidence_of_end(struct evidence *evidence, struct barrier *barrier)
+{
+    if (barrier_is_away(barrier) || !barrier->ended_ns)
+        return;
+    last_look(barrier);
+    if (!barrier->broken_ns && history_is_empty(barrier->history))
+        return;
+    struct report *report = report_new(barrier, SIZE_MAX);
+    if (report) {
+        ended_add(&evidence->ended, report_message(report));
+        report_free(report);
+    }
+}

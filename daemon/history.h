@@ -1,0 +1,70 @@
+/* A barrier's recent generations and marks, copied from the ranks' journals before they are
+ * overwritten. What could not be copied is counted. */
+#ifndef DAEMON_HISTORY_H
+#define DAEMON_HISTORY_H
+
+#include "daemon/ring.h"
+#include "proto/observe.h"
+
+#define HISTORY_SITES 256
+#define HISTORY_MARK_LABELS 32
+
+struct history_site {
+    uint64_t hash;
+    uint64_t label_hash;
+    struct segment_site text;
+};
+
+struct history_event {
+    uint64_t stamp; /* 0: the rank had dropped out. */
+    uint64_t time_ns;
+    uint64_t site; /* Its number in the ring of sites, or 0. */
+};
+
+struct history_row {
+    uint64_t generation;
+    uint32_t channel;
+    struct history_event arrival[]; /* [rank] */
+};
+
+struct history_mark {
+    struct history_event event;
+    uint64_t number;
+    uint64_t occurrence; /* As in the protocol's Mark. */
+    enum segment_mark_source source;
+};
+
+struct history_rank {
+    struct ring marks;
+    uint64_t marks_read[SEGMENT_MARK_SOURCES];
+    uint64_t marks_lost;
+    uint64_t occurrences[HISTORY_MARK_LABELS];
+    bool has_lost_count; /* A mark went by whose label is unknown. */
+    /* The rank's own site ids, and what they are in the ring of sites. */
+    uint32_t site_id[SEGMENT_SITES];
+    uint64_t site_number[SEGMENT_SITES];
+};
+
+struct history {
+    struct ring rows;
+    struct ring sites;
+    uint64_t lost;  /* Complete generations that never became a row. */
+    uint64_t *read; /* [channel]: how many generations are dealt with. */
+    uint64_t mark_label[HISTORY_MARK_LABELS];
+    uint32_t ranks;
+    struct history_rank rank[];
+};
+
+/* The most memory that a history of this shape takes. */
+size_t history_size(const struct segment_shape *shape);
+
+/* NULL: out of memory. history_free() takes that too. */
+struct history *history_new(const struct segment_shape *shape);
+void history_free(struct history *history);
+
+/* Copies what is new. The work is bounded however fast the ranks run. */
+void history_look(struct history *history, const struct segment *segment);
+
+bool history_is_empty(const struct history *history);
+
+#endif

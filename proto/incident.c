@@ -1,0 +1,81 @@
+#include "proto/incident.h"
+
+#include <endian.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "proto/hash.h"
+
+#define MAGIC "MUSTERIN"
+
+/* Little-endian. Every version starts with the magic and the version. */
+struct head {
+    char magic[8];
+    uint32_t version;
+    uint32_t length;
+    uint64_t checksum;
+};
+
+bool incident_user_state(char path[PATH_MAX])
+{
+    const char *state = getenv("XDG_STATE_HOME");
+    const char *home = getenv("HOME");
+    if (state && state[0] == '/')
+        return snprintf(path, PATH_MAX, "%s/muster", state) < PATH_MAX;
+    return home && home[0] == '/' &&
+           snprintf(path, PATH_MAX, "%s/.local/state/muster", home) < PATH_MAX;
+}
+
+bool incident_is_file_name(const char *name)
+{
+    const char *dot = strrchr(name, '.');
+    return dot && strcmp(dot, INCIDENT_SUFFIX) == 0;
+}
+
+uint8_t *incident_pack(const Muster__Incident *incident, size_t *size)
+{
+    size_t length = muster__incident__get_packed_size(incident);
+    struct head head = { .version = htole32(INCIDENT_VERSION),
+                         .length = htole32((uint32_t)length) };
+    uint8_t *bytes = malloc(sizeof head + length);
+    if (!bytes)
+        return NULL;
+    muster__incident__pack(incident, bytes + sizeof head);
+    memcpy(head.magic, MAGIC, sizeof head.magic);
+    head.checksum = htole64(hash_bytes(bytes + sizeof head, length));
+    memcpy(bytes, &head, sizeof head);
+    *size = sizeof head + length;
+    return bytes;
+}
+
+static const char *flaw_find(const uint8_t *bytes, size_t size)
+{
+    struct head head = { 0 };
+    if (size == 0)
+        return "is empty";
+    memcpy(&head, bytes, MIN(size, sizeof head));
+    if (memcmp(head.magic, MAGIC, MIN(size, sizeof head.magic)) != 0)
+        return "is no incident file";
+    if (le32toh(head.version) > INCIDENT_VERSION)
+        return "was written by a newer Muster; upgrade to read it";
+    if (size < sizeof head + le32toh(head.length))
+        return "is cut short; if it is a copy, copy it again";
+    if (size > sizeof head + le32toh(head.length) || !head.version ||
+        le64toh(head.checksum) != hash_bytes(bytes + sizeof head, size - sizeof head))
+        return "is damaged; if it is a copy, copy it again as binary";
+    return NULL;
+}
+
+Muster__Incident *incident_unpack(const uint8_t *bytes, size_t size, const char **flaw)
+{
+    *flaw = flaw_find(bytes, size);
+    if (*flaw)
+        return NULL;
+    Muster__Incident *incident =
+        muster__incident__unpack(NULL, size - sizeof(struct head), bytes + sizeof(struct head));
+    if (!incident)
+        *flaw = "cannot be decoded";
+    return incident;
+}
