@@ -22,6 +22,4 @@ foreach name, peers : host_workers
     install_rpath: worker_rpath)
 endforeach
 
-if import('fs').is_file('gpu/meson.build')
-  subdir('gpu')
-endif
+subdir('gpu')

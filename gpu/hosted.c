@@ -12,16 +12,20 @@
 /* Agents keep their own deadline, and get this much longer to reach their own verdict. */
 #define GRACE_NS NS_PER_S
 
-static muster_code card_check(muster_barrier *b)
+static bool card_is_alive(const struct card *card)
 {
-    const struct card *card = gpu_rank_of(b)->card;
     struct vendor_visit visit;
     muster_code code = vendor_enter(&card->vendor, true, &visit);
     if (code == MUSTER_OK) {
         code = vendor_stream_query(card->stream);
         vendor_leave(&visit);
     }
-    if (code == MUSTER_OK || code == MUSTER_PENDING)
+    return code == MUSTER_OK || code == MUSTER_PENDING;
+}
+
+static muster_code card_check(muster_barrier *b)
+{
+    if (card_is_alive(gpu_rank_of(b)->card))
         return MUSTER_OK;
     /* The context is dead, so nothing that is queued will arrive. */
     struct rank_set missing = { 0 };
@@ -72,17 +76,42 @@ muster_code hosted_drain(muster_barrier *b)
     return served_await(b, true);
 }
 
-static muster_code step_run(muster_barrier *b, struct step_launch *launch)
+void hosted_drain_for_close(muster_barrier *b)
 {
-    const struct card *card = gpu_rank_of(b)->card;
+    /* A parked stream needs the library's thread to the end, however long its other work takes. */
+    const struct gpu_rank *g = gpu_rank_of(b);
+    while (served_await(b, false) != MUSTER_OK && connect_is_done(g) && g->is_parked &&
+           step_served(b) < step_enqueued(b) && card_is_alive(g->card))
+        continue;
+}
+
+static muster_code step_try(muster_barrier *b, struct step_launch *launch)
+{
+    const struct gpu_rank *g = gpu_rank_of(b);
     struct vendor_visit visit;
-    muster_code code = vendor_enter(&card->vendor, false, &visit);
+    muster_code code = vendor_enter(&g->card->vendor, false, &visit);
     if (code != MUSTER_OK)
         return code;
-    launch->reports = true;
-    code = step_enqueue(b, card->stream, false, launch);
+    launch->is_hosted = true;
+    launch->outcome = &launch->device.record->outcome;
+    code = step_enqueue(b, g->card->stream, false, launch);
     vendor_leave(&visit);
-    return code == MUSTER_OK ? served_await(b, false) : code;
+    if (code != MUSTER_OK)
+        return card_is_alive(g->card) ? code : card_check(b);
+    code = served_await(b, false);
+    /* step_served() has ordered this load. */
+    return code != MUSTER_OK
+               ? code
+               : (muster_code)__atomic_load_n(&own_record(b)->outcome, __ATOMIC_RELAXED);
+}
+
+/* A graph or a user's kernel may be in a wait on this handle, which its own timeout ends. */
+static muster_code step_run(muster_barrier *b, struct step_launch *launch)
+{
+    muster_code code;
+    for (uint64_t nap_ns = 0; (code = step_try(b, launch)) == MUSTER_PENDING;)
+        clock_nap(nap_ns = manner_next_nap_ns(MANNER_UNKNOWN, nap_ns));
+    return code;
 }
 
 /* Graphs and kernels may have passed any number of generations since the host last looked. */
@@ -105,13 +134,14 @@ muster_code hosted_arrive(muster_barrier *b, const struct arrival *arrival)
     muster_code code = connect_once(b);
     if (code == MUSTER_OK)
         code = hosted_drain(b);
-    if (code == MUSTER_OK && verdict_is_set(&b->member->segment))
-        code = muster_check(b);
+
     if (code != MUSTER_OK)
         return code;
 
     struct step_launch launch =
         step_prepare(b, arrival->drops ? STEP_DROP : STEP_ARRIVE, arrival->tag);
+    /* After an abort the agent still runs, to fail for this rank and so settle the verdict. */
+    launch.checks_verdict = verdict_is_set(&b->member->segment);
     launch.has_word = arrival->has_word;
     launch.word = arrival->word;
     code = step_run(b, &launch);

@@ -14,5 +14,6 @@ muster_code hosted_costs(const struct member *m, struct muster_wire_costs costs[
 /* Waits until the handle's enqueued steps are served, and gives MUSTER_OK or the verdict. If they
  * stop moving for longer than the timeout, it breaks the barrier. */
 muster_code hosted_drain(muster_barrier *b);
+void hosted_drain_for_close(muster_barrier *b);
 
 #endif

@@ -23,29 +23,20 @@ MUSTER_DEVICE_COLD void served_await(muster_detail_rank *shared, uint32_t channe
     uint64_t moved_ns = at.now_ns();
     for (uint64_t last = 0, now = 0; (now = load(served)) < count; last = now) {
         moved_ns = now != last ? at.now_ns() : moved_ns;
-        if (is_broken(shared) || at.now_ns() - moved_ns > patience_ns(shared)) {
-            /* This step must not arrive in the place of the one that has not run. */
-            uint64_t token = load_near(&at.state()->generation_token);
-            if (token == MUSTER_DETAIL_TAKEN)
-                continue;
-            at.generation = (token & MUSTER_DETAIL_GENERATION_MASK) + 1;
-            rank_bits missing = {};
-            missing.word[shared->rank / 64] = 1ULL << (shared->rank % 64);
-            if (swap_if_near(&at.state()->generation_token, token, token | MUSTER_DETAIL_FAILED) !=
-                token)
-                continue;
-            complain(at, is_broken(shared) ? MUSTER_E_BROKEN : MUSTER_E_TIMEOUT, missing);
+        bool is_overdue = at.now_ns() - moved_ns > patience_ns(shared);
+        /* An agent at work reaches its own end. Otherwise this rank fails here, so that this step
+         * does not arrive in the place of one that has not run. */
+        if ((is_overdue || is_broken(shared)) && !is_taken(at.state())) {
+            blame_self(shared, channel, is_overdue ? MUSTER_E_TIMEOUT : MUSTER_E_BROKEN);
             return;
         }
     }
 }
 
-/* Nobody reads a stream step's code, so one that came out of turn has to break the barrier. */
-MUSTER_DEVICE_COLD void out_of_turn_report(muster_detail_rank *shared, uint32_t channel)
+/* Two warps. The second does the bookkeeping, since the first has the fence to wait for. */
+static MUSTER_DEVICE bool is_bookkeeper()
 {
-    place at = { shared, channel, 0, 0 };
-    at.generation = load_near(&at.state()->generation_token) & MUSTER_DETAIL_GENERATION_MASK;
-    complain(at, MUSTER_E_INVALID, {});
+    return threadIdx.x == warp_size();
 }
 
 static MUSTER_DEVICE muster_code step_run(const step_launch &launch, const request &asked)
@@ -53,23 +44,34 @@ static MUSTER_DEVICE muster_code step_run(const step_launch &launch, const reque
     const muster_device &d = launch.device;
     stream_order_keep();
     if (launch.after) {
-        if (threadIdx.x == 0)
+        if (is_bookkeeper())
             served_await(d.shared, d.channel, launch.after);
         __syncthreads();
     }
-    muster_code code = (muster_code)run_in_block(d, asked, MUSTER_KIND_EXPLICIT).code;
-    if (threadIdx.x != 0)
+    /* Counted here, not numbered by the host, so that it is right in whatever order steps fail. */
+    uint64_t served = is_bookkeeper() && launch.is_counted ? add_near(&d.state->steps, 1) + 1 : 0;
+
+    /* The host's steps share a stream with other ranks', and so must not wait for a graph's turn.
+     */
+    muster_code code = MUSTER_PENDING;
+    if (!launch.is_hosted || !__syncthreads_or(is_bookkeeper() && is_taken(d.state)))
+        code = (muster_code)run_in_block(d, asked, MUSTER_KIND_EXPLICIT).code;
+    if (!is_bookkeeper())
         return code;
-    if (code == MUSTER_E_INVALID)
-        out_of_turn_report(d.shared, d.channel);
+
+    /* Nobody reads a stream step's code, so one that came out of turn has to break the barrier. */
+    if (code == MUSTER_E_INVALID) {
+        blame_self(d.shared, d.channel, MUSTER_E_INVALID);
+        code = MUSTER_E_BROKEN;
+    }
     if (launch.outcome)
-        store(launch.outcome, (uint32_t)(code == MUSTER_E_INVALID ? MUSTER_E_BROKEN : code));
+        store(launch.outcome, (uint32_t)code);
     /* Pairs with the acquire load in step_served(): the host then sees the record and any
-     * complaint. */
-    if (launch.reports || code != MUSTER_OK)
+     * complaint. After a wait that has passed, it needs neither. */
+    if (launch.is_hosted || !asked.awaits || code != MUSTER_OK)
         release();
-    if (launch.serves)
-        store(&d.record->served, launch.serves);
+    if (served)
+        store(&d.record->served, served);
     return code;
 }
 
@@ -84,6 +86,7 @@ extern "C" __global__ void muster_kernel_step(step_launch launch)
     asked.arrives = launch.kind != STEP_AWAIT;
     asked.awaits = launch.kind == STEP_AWAIT;
     asked.drops = launch.kind == STEP_DROP;
+    asked.checks_verdict = launch.checks_verdict;
     asked.has_word = launch.has_word;
     asked.word = launch.word;
     asked.limit_ns = launch.limit_ns;
@@ -98,7 +101,7 @@ extern "C" __global__ void muster_kernel_count_threads(step_launch launch)
     asked.has_word = true;
     asked.word = launch.word;
     asked.words = threads;
-    if (step_run(launch, asked) != MUSTER_OK || threadIdx.x != 0)
+    if (step_run(launch, asked) != MUSTER_OK || !is_bookkeeper())
         return;
     uint64_t sum = 0;
     for (uint32_t rank = 0; rank < d.ranks; sum += threads[rank++])
@@ -128,6 +131,24 @@ static MUSTER_DEVICE uint64_t stamp_next(muster_detail_rank *shared,
 extern "C" __global__ void muster_kernel_merge(merge_launch launch)
 {
     *launch.stamp = stamp_next(launch.shared, launch.state, 0, *launch.stamp - 1);
+}
+
+extern "C" __global__ void muster_kernel_mark(mark_launch launch)
+{
+    uint64_t time_ns = timer_ns(launch.timer_scale) + load_near(launch.timer_offset);
+    uint64_t stamp = stamp_next(launch.shared, launch.state, time_ns, 0);
+    uint64_t number = add_near(&launch.shared->marks, 1) + 1;
+    muster_wire_entry *entry = &launch.ring[number % launch.ring_length];
+    /* Pairs with the acquire in the thread that waits for this mark, which then sees what the
+     * stream wrote before it. The entry's words are checked against each other. */
+    release();
+    store_pair(&entry->stamp, stamp, time_ns);
+    store_pair(&entry->number, number, muster_wire_check(stamp, time_ns, number, launch.site));
+    /* Marks on two streams may store the count out of order. The later store then sees that. */
+    for (uint64_t stored = 0; stored != number; number = load_near(&launch.shared->marks)) {
+        store(launch.count, stored = number);
+        __threadfence_system();
+    }
 }
 
 /* Access can be reported and still lead nowhere. So this looks for the owner's token, which shows

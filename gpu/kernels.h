@@ -3,9 +3,10 @@
 #define GPU_KERNELS_H
 
 #include <muster/detail/handle.h>
+#include <stdbool.h>
 
 #define KERNEL_LIST(X)                                                                             \
-    X(wait) X(step) X(count_threads) X(merge) X(probe) X(timer_sample) X(word_set)
+    X(wait) X(step) X(count_threads) X(mark) X(merge) X(probe) X(timer_sample) X(word_set)
 
 #define KERNEL_NAME(name) "muster_kernel_" #name,
 #define KERNEL_ENUMERATOR(name) KERNEL_##name,
@@ -24,14 +25,26 @@ enum step_kind {
 /* For the kernels wait and step. The first does only STEP_WAIT, and so stays small. */
 struct step_launch {
     muster_device device;
-    uint64_t after;  /* If not 0: start only once this many steps have been served. */
-    uint64_t serves; /* If not 0: this step's number. */
+    uint64_t after; /* If not 0: start only once this many steps have been served. */
     uint64_t limit_ns;
+    uint64_t word;
     uint32_t *outcome;
     uint32_t kind;
-    uint32_t has_word;
-    uint64_t word;
-    uint32_t reports; /* The host reads the record as soon as this step is served. */
+    bool has_word;
+    bool is_counted; /* It is in no graph, so the host has counted it as enqueued. */
+    bool is_hosted;  /* The host reads the record as soon as it is served. */
+    bool checks_verdict;
+};
+
+struct mark_launch {
+    struct muster_detail_rank *shared;
+    struct muster_detail_channel *state;
+    const uint64_t *timer_offset;
+    uint64_t timer_scale;
+    uint64_t *count;
+    struct muster_wire_entry *ring;
+    uint32_t ring_length;
+    uint32_t site;
 };
 
 /* Raises the rank's clock to *stamp, and then *stamp to the rank's clock. */

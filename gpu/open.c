@@ -235,8 +235,7 @@ static void gpu_tick(struct member *m)
 static void gpu_drain(struct member *m)
 {
     for (uint32_t channel = 0; channel < m->settings.shape.channels; channel++)
-        while (hosted_drain(&m->channel[channel]) == MUSTER_E_CANCELLED)
-            continue;
+        hosted_drain_for_close(&m->channel[channel]);
     /* An agent's complaint would otherwise wait for another process to find it. */
     failure_collect(m);
     /* From here on, a sibling must not connect this rank. */
@@ -247,7 +246,7 @@ static void gpu_drain(struct member *m)
 
 static void gpu_close(struct member *m)
 {
-    parked_watch(m); /* Nobody will look after what a broken barrier left queued. */
+
     roster_lock();
     roster_retire(m->gpu);
     roster_unlock();

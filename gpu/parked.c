@@ -17,7 +17,7 @@ void parked_count_arrival(muster_barrier *b)
     queue->expected = (made > queue->expected ? made : queue->expected) + 1;
 }
 
-muster_code parked_enqueue(muster_barrier *b, void *stream)
+void parked_enqueue(muster_barrier *b, void *stream)
 {
     const struct gpu_rank *g = gpu_rank_of(b);
     uint64_t generation = g->queue[b->channel].expected;
@@ -27,7 +27,7 @@ muster_code parked_enqueue(muster_barrier *b, void *stream)
         if (rank != g->device.rank)
             bells[count++] =
                 &segment_record(&g->on_device, b->channel, rank)->slot[generation & 1].bell;
-    return vendor_stream_wait(stream, bells, count, generation);
+    vendor_stream_wait(stream, bells, count, generation);
 }
 
 /* The one exception to "a word that a GPU writes has no other writer". If the owner's store comes
@@ -68,8 +68,8 @@ void parked_watch(struct member *m)
     if (!connect_is_done(g) || !g->is_parked)
         return;
     for (uint32_t channel = 0; channel < s->shape.channels; channel++) {
-        if (!observe_is_enqueued(s, channel, m->settings.rank) ||
-            !(verdict_is_set(s) || is_hopeless(m, channel, &g->queue[channel])))
+        if (!verdict_is_set(s) && !(observe_is_enqueued(s, channel, m->settings.rank) &&
+                                    is_hopeless(m, channel, &g->queue[channel])))
             continue;
         for (uint32_t rank = 0; rank < s->shape.ranks; rank++)
             bells_raise(s, channel, rank);

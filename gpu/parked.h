@@ -9,8 +9,9 @@
 /* Call it before each arrival is enqueued. */
 void parked_count_arrival(muster_barrier *b);
 
-/* Parks the stream until all have made the arrival that was counted last. The card is entered. */
-muster_code parked_enqueue(muster_barrier *b, void *stream);
+/* Parks the stream until all have made the arrival that was counted last. If the driver refuses,
+ * the wait only spins. The card is entered. */
+void parked_enqueue(muster_barrier *b, void *stream);
 
 /* A parked stream has no deadline of its own, so the library's thread calls this. It raises the
  * bells when the wait is overdue or can no longer succeed. */

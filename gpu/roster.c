@@ -96,12 +96,12 @@ static bool is_safe_to_free(void)
     for (const struct gpu_rank *g = ranks; g; g = g->next)
         closed += g->is_closed;
     for (const struct gpu_rank *g = ranks; g; g = g->next) {
-        if (!g->member)
-            continue;
         /* The flag is only ever set, and a late sight of it is no worse than a late call. */
-        bool may_start_waiting = __atomic_load_n(&g->has_unseen_work, __ATOMIC_RELAXED) ||
-                                 sibling_of(g, g->mapping, true);
-        if ((may_start_waiting && closed < MOST_DEFERRED) || is_waiting(g->member))
+        bool has_unseen_work = __atomic_load_n(&g->has_unseen_work, __ATOMIC_RELAXED);
+        bool has_sibling = g->mapping && sibling_of(g, g->mapping, true);
+        bool may_start_waiting =
+            g->member ? has_unseen_work || has_sibling : has_unseen_work && has_sibling;
+        if ((may_start_waiting && closed < MOST_DEFERRED) || (g->member && is_waiting(g->member)))
             return false;
     }
     return true;

@@ -57,10 +57,11 @@ static muster_code parked_order_enqueue(muster_barrier *b, const struct order *o
         if (code != MUSTER_OK || order->kind != STEP_WAIT)
             return code;
     }
-    if (order->limit_ns == UINT64_MAX)
-        parked_enqueue(b, order->stream); /* Without the hint, the wait only spins. */
     launch->kind = STEP_AWAIT;
-    return step_enqueue(b, order->stream, false, launch);
+    code = step_enqueue(b, order->stream, false, launch);
+    if (code != MUSTER_OK)
+        muster_abort(b, muster_last_error()); /* That frees the stream, should it be parked. */
+    return code;
 }
 
 static muster_code order_enqueue(muster_barrier *b, const struct order *order, struct tag tag)
@@ -175,6 +176,39 @@ muster_code muster_gpu_arrive_and_drop(muster_barrier *barrier, void *stream, co
                        (struct order){ .kind = STEP_DROP, .stream = stream, .label = label });
 }
 
+muster_code muster_gpu_mark_at(muster_barrier *barrier, void *stream, const char *label,
+                               const char *file, int line)
+{
+    struct tag tag;
+    muster_code code = gpu_handle_check(barrier);
+    if (code == MUSTER_OK)
+        code = site_tag(&barrier->member->sites, label, file, line, &tag);
+    if (code != MUSTER_OK)
+        return code;
+    const struct gpu_rank *g = gpu_rank_of(barrier);
+    struct segment_marks *marks = &g->on_device.seat[g->device.rank].marks[SEGMENT_MARKS_OF_GPU];
+    struct mark_launch launch = { .shared = g->shared,
+                                  .state = g->device.state + barrier->channel,
+                                  .timer_offset = g->device.timer_offset,
+                                  .timer_scale = g->device.timer_scale,
+                                  .count = &marks->count,
+                                  .ring = marks->entry,
+                                  .ring_length = SEGMENT_MARKS,
+                                  .site = tag.site };
+    struct vendor_visit visit;
+    code = vendor_enter(&g->card->vendor, false, &visit);
+    if (code != MUSTER_OK)
+        return code;
+    code = vendor_launch(g->card->functions[KERNEL_mark], 1, stream, &launch, false);
+    vendor_leave(&visit);
+    return code;
+}
+
+muster_code(muster_gpu_mark)(muster_barrier *barrier, void *stream, const char *label)
+{
+    return muster_gpu_mark_at(barrier, stream, label, NULL, 0);
+}
+
 muster_code muster_gpu_drain(muster_barrier *barrier)
 {
     muster_code code = gpu_handle_enter(barrier);
@@ -199,7 +233,9 @@ muster_code muster_gpu_device_of_version(muster_barrier *barrier, muster_device 
     if (code != MUSTER_OK)
         return code;
     struct gpu_rank *g = gpu_rank_of(barrier);
-    code = connect_once(barrier);
+    code = muster_check(barrier);
+    if (code == MUSTER_OK)
+        code = connect_once(barrier);
     if (code == MUSTER_OK)
         code = overlap_check(g, false);
     if (code == MUSTER_OK) {

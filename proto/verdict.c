@@ -83,7 +83,7 @@ void verdict_propose(const struct segment *s, uint32_t proposer, muster_code cod
 void verdict_collect(const struct segment *s, uint32_t proposer)
 {
     for (uint32_t rank = 0; rank < s->shape.ranks; rank++) {
-        /* Pairs with the release store in the agents' complain(). */
+        /* Pairs with the release store in the agents' complaint_end(). */
         uint32_t complaint = __atomic_load_n(&s->pulse[rank].complaint, __ATOMIC_ACQUIRE);
         muster_code code = (muster_code)(complaint & CODE_MASK);
         struct segment_scene scene = { .channel = complaint >> 8, .witness = rank };

@@ -1,2 +1,3 @@
 subdir('programs')
 subdir('fuzz')
+subdir('gpu')

@@ -131,9 +131,9 @@ def test_figures_and_ratios(machine):
 def test_one_mps_serves_only_the_runs_that_share_a_card(machine):
     machine.set("cards", "2\n")
     machine.add("bench/gpu/muster-bench-nvshmem")
-    machine.bench("--only", "gpu-death,graph,shared,kernel")
+    machine.bench("--only", "graph,shared,kernel")
     assert machine.calls() == [
-        "cuda 2 shared,gpu-death",
+        "cuda 2 shared",
         "cuda 4 shared",
         "nvshmem 2 kernel,graph",
         "mps -d",
@@ -179,10 +179,9 @@ def test_trouble_is_reported_and_mps_is_quit(machine, trouble, said, runs):
     assert machine.calls()[-1] == "mps quit"
 
 
-@pytest.mark.parametrize(("suite", "status"), [("gpu-death", 0), ("shared", 1)])
-def test_a_killed_rank_is_a_failure_unless_the_suite_kills_it(machine, suite, status):
+def test_a_killed_rank_is_a_failure_that_keeps_the_results(machine):
     machine.set("rank-1-dies")
-    assert "muster peer" in machine.bench("--only", suite, "--ranks", 2, status=status).stdout
+    assert "muster peer" in machine.bench("--only", "shared", "--ranks", 2, status=1).stdout
 
 
 def test_no_card_starts_nothing(machine):

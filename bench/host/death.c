@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "bench/host/death.h"
 #include "bench/host/host.h"
 #include "proto/clock.h"
 #include "proto/limit.h"
@@ -30,8 +31,8 @@ static const struct scene scenes[] = {
 #define SCENES (sizeof scenes / sizeof *scenes)
 
 /* Rank 0 is the victim. Each rank writes a byte once all have met. */
-static int be_rank(const struct scene *scene, const char *socket, int rank, int ranks, int ready_fd,
-                   uint64_t *returned_ns)
+static int be_rank(const struct death_ranks *kind, const struct scene *scene, const char *socket,
+                   int rank, int ranks, int ready_fd, uint64_t *returned_ns)
 {
     if (rank == 0 && scene->victim_bytes &&
         mmap(NULL, scene->victim_bytes, PROT_READ | PROT_WRITE,
@@ -39,13 +40,13 @@ static int be_rank(const struct scene *scene, const char *socket, int rank, int 
         perror("the victim's memory");
         return 1;
     }
-    muster_barrier *barrier = seat_open(socket, "death", rank, ranks);
+    muster_barrier *barrier = kind->open(socket, "death", rank, ranks);
     if (!barrier || !is_ok(muster_wait(barrier, NULL, NULL)) || write(ready_fd, "", 1) != 1)
         return 1;
     close(ready_fd);
     if (rank == 0)
         return pause(); /* Until it is killed. */
-    muster_code code = muster_wait(barrier, NULL, NULL);
+    muster_code code = kind->wait(barrier);
     *returned_ns = clock_monotonic_ns();
     if (code != MUSTER_E_DIED)
         fprintf(stderr, "rank %d got %s for a death\n", rank, muster_code_name(code));
@@ -53,8 +54,8 @@ static int be_rank(const struct scene *scene, const char *socket, int rank, int 
 }
 
 /* Returns whether all are ready. */
-static bool start_ranks(const struct scene *scene, const char *socket, int ranks, pid_t *pids,
-                        uint64_t *returned_ns)
+static bool start_ranks(const struct death_ranks *kind, const struct scene *scene,
+                        const char *socket, int ranks, pid_t *pids, uint64_t *returned_ns)
 {
     int ready[2], count = 0;
     if (pipe(ready) < 0) {
@@ -64,7 +65,7 @@ static bool start_ranks(const struct scene *scene, const char *socket, int ranks
     for (int rank = 0; rank < ranks; rank++) {
         pids[rank] = child_fork();
         if (pids[rank] == 0)
-            _exit(be_rank(scene, socket, rank, ranks, ready[1], &returned_ns[rank]));
+            _exit(be_rank(kind, scene, socket, rank, ranks, ready[1], &returned_ns[rank]));
     }
     close(ready[1]);
     for (char byte; read(ready[0], &byte, 1) == 1;)
@@ -73,14 +74,14 @@ static bool start_ranks(const struct scene *scene, const char *socket, int ranks
     return count == ranks;
 }
 
-static bool play(const struct scene *scene, int ranks, uint64_t *returned_ns, double *muster_ns,
-                 double *peer_ns)
+static bool play(const struct death_ranks *kind, const struct scene *scene, int ranks,
+                 uint64_t *returned_ns, double *muster_ns, double *peer_ns)
 {
     struct test_daemon daemon;
     pid_t pids[LIMIT_RANKS] = { 0 };
     if (!test_daemon_start(&daemon))
         return false;
-    bool is_fine = start_ranks(scene, daemon.socket, ranks, pids, returned_ns);
+    bool is_fine = start_ranks(kind, scene, daemon.socket, ranks, pids, returned_ns);
     if (!scene->has_daemon) {
         child_kill(daemon.pid);
         daemon.pid = 0;
@@ -102,14 +103,14 @@ static bool play(const struct scene *scene, int ranks, uint64_t *returned_ns, do
 }
 
 /* samples has a row of rounds for each scene, and then one for each scene's peer. */
-static void print_scenes(const struct bench *bench, const double *samples)
+static void print_scenes(const struct bench *bench, const char *suite, const double *samples)
 {
     size_t rounds = (size_t)bench->rounds;
     for (size_t i = 0; i < SCENES; i++) {
-        struct bench_form form = { .suite = "death",
+        struct bench_form form = { .suite = suite,
                                    .name = scenes[i].name,
                                    .against = { scenes[i].peer_name } };
-        struct bench_form peer = { .suite = "death",
+        struct bench_form peer = { .suite = suite,
                                    .name = scenes[i].peer_name,
                                    .role = BENCH_PEER };
         bench_print_form(bench, &form, NULL, &samples[i * rounds], bench->rounds);
@@ -118,7 +119,7 @@ static void print_scenes(const struct bench *bench, const double *samples)
     }
 }
 
-bool suite_death(const struct bench *bench)
+bool suite_death_of(const struct bench *bench, const struct death_ranks *kind)
 {
     size_t rounds = (size_t)bench->rounds, size = LIMIT_RANKS * sizeof(uint64_t);
     uint64_t *returned_ns =
@@ -128,12 +129,23 @@ bool suite_death(const struct bench *bench)
         samples && returned_ns != MAP_FAILED && bench->ranks > 1 && bench->ranks <= LIMIT_RANKS;
     for (size_t round = 0; round < rounds; round++) {
         for (size_t i = 0; is_fine && i < SCENES; i++)
-            is_fine = play(&scenes[i], bench->ranks, returned_ns, &samples[i * rounds + round],
-                           &samples[(SCENES + i) * rounds + round]);
+            is_fine = play(kind, &scenes[i], bench->ranks, returned_ns,
+                           &samples[i * rounds + round], &samples[(SCENES + i) * rounds + round]);
     }
     if (is_fine)
-        print_scenes(bench, samples);
+        print_scenes(bench, kind->suite, samples);
     free(samples);
     munmap(returned_ns, size);
     return is_fine;
+}
+
+static muster_code host_wait(muster_barrier *barrier)
+{
+    return muster_wait(barrier, NULL, NULL);
+}
+
+bool suite_death(const struct bench *bench)
+{
+    static const struct death_ranks on_host = { "death", seat_open, host_wait };
+    return suite_death_of(bench, &on_host);
 }

@@ -68,13 +68,9 @@ enum outcome attempt_run(struct workers *workers, const struct run *run, const c
         launch.error_fd = fileno(errors);
         launch.is_under_mps = attempt.is_under_mps;
         launch.is_quiet = true;
-        if (run->loses_a_rank)
-            launch.grace_ns = UINT64_MAX; /* The workers bound their own waits. */
         int status = launch_run(&launch);
         rewind(out);
         size_t forms = report_add_run(workers->report, out, run->ranks, attempt.is_under_mps);
-        if (run->loses_a_rank && forms && status == EXIT_SIGNAL_BASE + SIGKILL)
-            status = 0;
         outcome = judge(workers, status, forms, errors);
     } else {
         outcome = attempt_give_up(workers, OUTCOME_FAILED, strerror(errno));

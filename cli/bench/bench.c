@@ -44,7 +44,7 @@ static struct run plan(const struct wishes *wishes, enum setting setting, int ra
         size_t used = strlen(run.suite_names);
         snprintf(run.suite_names + used, sizeof run.suite_names - used, "%s%s", used ? "," : "",
                  suite->name);
-        run.loses_a_rank |= suite->flags & SUITE_LOSES_A_RANK;
+
         if (!wishes->rounds && suite->rounds > run.rounds)
             run.rounds = suite->rounds;
     }

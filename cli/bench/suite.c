@@ -14,6 +14,6 @@ const struct suite suites[] = {
     { "death", SETTING_SELF_MADE, NAMED_AND_FIXED, 11, { 4 } },
     { "idle", SETTING_SELF_MADE, NAMED_AND_FIXED, 3, { 2 } },
     { "shared", SETTING_WITHOUT_MPS, SUITE_ONLY_IF_NAMED, 5, { 2, 4 } },
-    { "gpu-death", SETTING_WITHOUT_MPS, NAMED_AND_FIXED | SUITE_LOSES_A_RANK, 5, { 2 } },
+    { "gpu-death", SETTING_SELF_MADE_ON_GPU, NAMED_AND_FIXED, 3, { 2 } },
     { 0 },
 };

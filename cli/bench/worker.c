@@ -9,6 +9,7 @@
 #include "cli/locate.h"
 #include "cli/process.h"
 
+#define DAEMON_IS_SIZE (PATH_MAX + 32)
 #define THREAD_SHARE "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 
 bool workers_init(struct workers *workers, json_t *report)
@@ -32,9 +33,22 @@ static bool has_open_mpi(void)
            (strstr(said, "Open MPI") || strstr(said, "OpenRTE"));
 }
 
+/* For a worker that starts its own ranks and daemon. musterd_is is room for one variable. */
+static bool leave_ranks_to_worker(struct attempt *attempt, const char *ranks_is,
+                                  char musterd_is[DAEMON_IS_SIZE])
+{
+    char musterd[PATH_MAX];
+    if (!locate_program("daemon/musterd", musterd))
+        return false;
+    snprintf(musterd_is, DAEMON_IS_SIZE, "MUSTER_BENCH_DAEMON=%s", musterd);
+    ATTEMPT_ADD(attempt->env, ranks_is, musterd_is);
+    attempt->starts_own_ranks = true;
+    return true;
+}
+
 static enum outcome run_on_host(struct workers *workers, const struct run *run)
 {
-    char program[PATH_MAX], musterd[PATH_MAX], musterd_is[PATH_MAX + 32], ranks_is[32];
+    char program[PATH_MAX], musterd_is[DAEMON_IS_SIZE], ranks_is[32];
     struct attempt attempt = { 0 };
     snprintf(ranks_is, sizeof ranks_is, "MUSTER_RANKS=%d", run->ranks);
 
@@ -50,13 +64,9 @@ static enum outcome run_on_host(struct workers *workers, const struct run *run)
         return attempt_run(workers, run, program, attempt);
     }
     if (!locate_program("bench/muster-bench-host", program) ||
-        !locate_program("daemon/musterd", musterd))
+        (run->setting == SETTING_SELF_MADE &&
+         !leave_ranks_to_worker(&attempt, ranks_is, musterd_is)))
         return attempt_give_up(workers, OUTCOME_FAILED, "muster-bench-host or musterd is missing");
-    if (run->setting == SETTING_SELF_MADE) {
-        snprintf(musterd_is, sizeof musterd_is, "MUSTER_BENCH_DAEMON=%s", musterd);
-        ATTEMPT_ADD(attempt.env, ranks_is, musterd_is);
-        attempt.starts_own_ranks = true;
-    }
     return attempt_run(workers, run, program, attempt);
 }
 
@@ -109,10 +119,16 @@ static enum outcome run_on_gpu(struct workers *workers, const struct run *run)
         return attempt_give_up(workers, OUTCOME_CANNOT_RUN, "no GPU that this build can use");
 
     struct attempt attempt = { .is_under_mps = workers->is_cuda && mps_may_be_on() };
-    if (run->setting == SETTING_WITHOUT_MPS && attempt.is_under_mps)
+    if (run->setting != SETTING_GPU && attempt.is_under_mps)
         return attempt_give_up(workers, OUTCOME_CANNOT_RUN,
                                "MPS may be on; stop it, and unset CUDA_MPS_PIPE_DIRECTORY");
-    if (run->setting == SETTING_WITHOUT_MPS)
+    char ranks_is[32], musterd_is[DAEMON_IS_SIZE];
+    if (run->setting == SETTING_SELF_MADE_ON_GPU) {
+        snprintf(ranks_is, sizeof ranks_is, "MUSTER_RANKS=%d", run->ranks);
+        if (!leave_ranks_to_worker(&attempt, ranks_is, musterd_is))
+            return attempt_give_up(workers, OUTCOME_FAILED, "musterd is missing");
+    }
+    if (run->setting != SETTING_GPU)
         return attempt_run(workers, run, workers->gpu, attempt);
 
     char share_is[64];
@@ -133,7 +149,8 @@ static enum outcome run_on_gpu(struct workers *workers, const struct run *run)
 
 bool workers_run(struct workers *workers, const struct run *run)
 {
-    bool is_on_gpu = run->setting == SETTING_GPU || run->setting == SETTING_WITHOUT_MPS;
+    bool is_on_gpu = run->setting == SETTING_GPU || run->setting == SETTING_WITHOUT_MPS ||
+                     run->setting == SETTING_SELF_MADE_ON_GPU;
     enum outcome outcome = is_on_gpu ? run_on_gpu(workers, run) : run_on_host(workers, run);
     if (outcome != OUTCOME_RAN)
         report_add_skip(workers->report, run->suite_names, run->ranks, workers->reason);

@@ -14,7 +14,7 @@ struct run {
     enum setting setting;
     int ranks;
     int rounds;
-    bool loses_a_rank;
+
     char suite_names[256]; /* With commas between. */
 };
 

@@ -7,7 +7,7 @@
 #ifndef MUSTER_DEVICE_H
 #define MUSTER_DEVICE_H
 
-#include <muster/detail/units.h>
+#include <muster/detail/grid.h>
 
 /* Who arrives. Give a constant, so that the compiler keeps only that form. */
 typedef enum muster_unit {

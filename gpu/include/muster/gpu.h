@@ -51,6 +51,11 @@ muster_code muster_gpu_try_await(muster_barrier *barrier, void *stream, uint64_t
 /* As muster_arrive_and_drop(), from the stream. */
 muster_code muster_gpu_arrive_and_drop(muster_barrier *barrier, void *stream, const char *label);
 
+/* As muster_mark(), when the stream gets there. It waits for no other rank. Any thread. */
+muster_code muster_gpu_mark(muster_barrier *barrier, void *stream, const char *label);
+muster_code muster_gpu_mark_at(muster_barrier *barrier, void *stream, const char *label,
+                               const char *file, int line);
+
 /* Blocks until what this handle has put on streams, graphs aside, has run. Gives the verdict if a
  * wait of this rank on the GPU has failed. It can be cancelled. */
 muster_code muster_gpu_drain(muster_barrier *barrier);
@@ -83,6 +88,8 @@ muster_code muster_gpu_label(muster_barrier *barrier, const char *text, const ch
 
 #define muster_gpu_wait(barrier, stream, label)                                                    \
     muster_gpu_wait_at(barrier, stream, label, __FILE__, __LINE__)
+#define muster_gpu_mark(barrier, stream, label)                                                    \
+    muster_gpu_mark_at(barrier, stream, label, __FILE__, __LINE__)
 #define muster_gpu_device(barrier, device)                                                         \
     muster_gpu_device_of_version(barrier, device, MUSTER_DEVICE_VERSION)
 

@@ -17,18 +17,19 @@ constexpr uint32_t quick_polls = 128;
 /* One thread. Two agents on one channel get their turns one after the other. */
 MUSTER_DEVICE turn turn_take(const muster_device &d, const request &asked)
 {
-    /* All four are in flight at once. Each stands alone: see tokens_give(). */
+    /* All five are in flight at once. Each stands alone: see tokens_give(). */
     tokens got = { swap_near(&d.state->generation_token, MUSTER_DETAIL_TAKEN),
                    swap_near(&d.state->release_token, MUSTER_DETAIL_TAKEN) };
     uint64_t offset_ns = load_near(d.timer_offset);
     uint64_t floor = load_near(&d.shared->floor);
+    uint64_t has_failed = load_near(&d.shared->has_failed);
     uint64_t now_ns = timer_ns(d.timer_scale);
 
     /* TAKEN has every flag set. */
     constexpr uint64_t unusual =
         MUSTER_DETAIL_ARRIVED | MUSTER_DETAIL_DROPPED | MUSTER_DETAIL_FAILED;
     if (!asked.arrives || (got.generation & unusual) || got.release == MUSTER_DETAIL_TAKEN ||
-        got.generation % verdict_every == 0) {
+        has_failed || asked.checks_verdict || got.generation % verdict_every == 0) {
         got = tokens_examine(d.shared, d.channel, got, asked.arrives, asked.token);
         if (got.generation == MUSTER_DETAIL_TAKEN)
             return { got.generation, got.release, 0, 0, 0 };
@@ -195,8 +196,16 @@ MUSTER_DEVICE tally await(const Team &team, const muster_device &d, const reques
             acquire_polled();
         return found;
     }
-    return await_in_full(team, { d.shared, d.channel, own.generation(), own.release }, asked,
-                         own.arrived_ns);
+    progress lane = {};
+    lane.at = { d.shared, d.channel, own.generation(), own.release };
+    lane.how = asked.how;
+    lane.step = team.width();
+    lane.choice = asked.choice;
+    lane.words = asked.words;
+    lane.arrivals = asked.arrivals;
+    lane.deadline_ns = own.arrived_ns;
+    lane.limit_ns = asked.limit_ns;
+    return await_in_full(team, lane);
 }
 
 MUSTER_DEVICE outcome outcome_of(const muster_device &d, const request &asked, const turn &own,

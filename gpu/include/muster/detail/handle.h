@@ -49,7 +49,9 @@ struct muster_detail_channel {
     uint64_t dropped[MUSTER_WIRE_SET_WORDS];
     uint64_t threads_before; /* In the grids of lower ranks, and in all, at the last launch. */
     uint64_t threads_in_all;
-    uint64_t unused[6];
+    uint64_t steps;                          /* How many enqueued steps have started. */
+    uint64_t missing[MUSTER_WIRE_SET_WORDS]; /* The agent's, while it decides whether to give up. */
+    uint64_t unused;
 
     uint64_t gathered; /* A grid's blocks count themselves here. */
     uint64_t unused_beside_gathered[15];

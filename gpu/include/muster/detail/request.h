@@ -26,6 +26,7 @@ struct request {
     bool drops = false;
     bool has_word = false;
     bool wants_result = false;
+    bool checks_verdict = false;
     fold how = fold_none;
     uint64_t word = 0;
     uint64_t choice = 0;

@@ -1,5 +1,9 @@
 /* An agent's rare paths: the channel is taken, a rank is late or gone, or ranks are reached in
- * different ways. Every loop here has a deadline. Not for direct use. */
+ * different ways. Every loop here has a deadline. Not for direct use.
+ *
+ * A kernel gets as many registers as its deepest call needs, however rare that is. So these are
+ * small functions that keep their state in memory, which leaves room for blocks of 1,024 threads.
+ */
 #ifndef MUSTER_DETAIL_TROUBLE_H
 #define MUSTER_DETAIL_TROUBLE_H
 
@@ -10,10 +14,6 @@ namespace muster_detail
 
 /* A look at the segment takes about 1.5 us, during which an arrival goes unseen. */
 constexpr uint64_t look_every_ns = 16000;
-
-struct rank_bits {
-    uint64_t word[MUSTER_WIRE_SET_WORDS];
-};
 
 /* Everything that names one wait. */
 struct place {
@@ -48,7 +48,7 @@ struct sight {
 };
 
 /* The caller's acquire() pairs with the release before the store that this reads. */
-MUSTER_DEVICE sight look(const place &at, uint32_t rank, uint32_t route)
+MUSTER_DEVICE_COLD sight look(const place &at, uint32_t rank, uint32_t route)
 {
     const muster_wire_slot *slot = &at.record(rank)->slot[at.generation & 1];
     const uint64_t *stamp_word = &slot->stamp;
@@ -69,7 +69,7 @@ MUSTER_DEVICE sight look(const place &at, uint32_t rank, uint32_t route)
 }
 
 /* Why this rank will never arrive, or MUSTER_OK. The caller's acquire() pairs with the writes that
- * end a seat, and with complain(), so that it then sees the rank's last arrival. */
+ * end a seat, and with complaint_end(), so that it then sees the rank's last arrival. */
 MUSTER_DEVICE muster_code pulse_read(const muster_detail_rank *shared, uint32_t rank)
 {
     const muster_wire_pulse *pulse = &shared->pulses[rank];
@@ -88,35 +88,61 @@ MUSTER_DEVICE bool is_broken(const muster_detail_rank *shared)
     return load(shared->verdict) | load_near(&shared->has_failed);
 }
 
-/* A GPU cannot compare and swap in host memory, so it leaves the verdict to the next CPU. */
-MUSTER_DEVICE_COLD void complain(place at, muster_code cause, rank_bits missing)
+/* A GPU cannot compare and swap in host memory, so it complains, and leaves the verdict to the next
+ * CPU. Only the first agent of a rank to fail does so. It adds the missing ranks, then ends. */
+MUSTER_DEVICE bool complaint_begin(const place &at)
 {
-    muster_detail_rank *shared = at.shared;
-    if (swap_near(&shared->has_failed, 1) == 0) {
-        muster_wire_record *record = at.record(shared->rank);
-        store(&record->failed_at, at.generation);
-        for (uint32_t i = 0; i < MUSTER_WIRE_SET_WORDS; i++)
-            store(&record->missing[i], missing.word[i]);
-        /* Pairs with the acquire load in verdict_collect(), and with acquire() in other agents. */
-        release();
-        store(&shared->pulses[shared->rank].complaint, at.channel << 8 | (uint32_t)cause);
-    }
-    if (shared->is_fatal) {
+    if (swap_near(&at.shared->has_failed, 1) != 0)
+        return false;
+    store(&at.record(at.shared->rank)->failed_at, at.generation);
+    return true;
+}
+
+MUSTER_DEVICE void complaint_end(const place &at, muster_code cause)
+{
+    /* Pairs with the acquire load in verdict_collect(), and with acquire() in other agents. */
+    release();
+    store(&at.shared->pulses[at.shared->rank].complaint, at.channel << 8 | (uint32_t)cause);
+    if (at.shared->is_fatal) {
         __threadfence_system(); /* The complaint must be out before the context dies. */
         trap();
     }
 }
 
+MUSTER_DEVICE bool is_taken(const muster_detail_channel *state)
+{
+    return load_near(&state->generation_token) == MUSTER_DETAIL_TAKEN;
+}
+
+/* This rank cannot make its next arrival, through no fault of another. */
+MUSTER_DEVICE_COLD void blame_self(muster_detail_rank *shared, uint32_t channel, muster_code cause)
+{
+    place at = { shared, channel, 0, 0 };
+    /* The token may be taken, so the record tells the generation. Only this GPU writes it. */
+    const muster_wire_slot *slot = at.record(shared->rank)->slot;
+    uint64_t token = load_near(&at.state()->generation_token);
+    at.generation =
+        1 + larger(larger(load(&slot[0].generation), load(&slot[1].generation)),
+                   token == MUSTER_DETAIL_TAKEN ? 0 : token & MUSTER_DETAIL_GENERATION_MASK);
+    if (complaint_begin(at)) {
+        store(&at.record(shared->rank)->missing[shared->rank / 64],
+              (uint64_t)1 << (shared->rank % 64));
+        complaint_end(at, cause);
+    }
+}
+
 /* One thread takes a last look at everything, and complains unless waiting can still succeed. */
-MUSTER_DEVICE_COLD bool give_up(place at, bool is_overdue, bool has_arrived)
+MUSTER_DEVICE_COLD bool give_up(const place &at, bool is_overdue, bool has_arrived)
 {
     const muster_detail_rank *shared = at.shared;
     bool was_broken = is_broken(shared);
-    rank_bits missing = {};
+    uint64_t *missing = at.state()->missing;
     bool is_anyone_missing = !has_arrived;
     muster_code gone = MUSTER_OK;
 
     for (uint32_t rank = 0; rank < shared->ranks; rank++) {
+        if (rank % 64 == 0)
+            missing[rank / 64] = 0;
         if (rank == shared->rank || at.has_dropped(rank))
             continue;
         /* Trouble first and arrivals second: a rank that arrived and then died fails nobody here.
@@ -125,7 +151,7 @@ MUSTER_DEVICE_COLD bool give_up(place at, bool is_overdue, bool has_arrived)
         acquire();
         if (look(at, rank, MUSTER_DETAIL_BY_RECORD).stamp)
             continue;
-        missing.word[rank / 64] |= 1ULL << (rank % 64);
+        missing[rank / 64] |= 1ULL << (rank % 64);
         is_anyone_missing = true;
         was_broken |= pulse == MUSTER_E_BROKEN;
         if (pulse == MUSTER_E_DIED || (pulse == MUSTER_E_LEFT && gone == MUSTER_OK))
@@ -133,17 +159,29 @@ MUSTER_DEVICE_COLD bool give_up(place at, bool is_overdue, bool has_arrived)
     }
     if (!is_anyone_missing || (!was_broken && gone == MUSTER_OK && !is_overdue))
         return false;
-    complain(at,
-             was_broken          ? MUSTER_E_BROKEN
-             : gone != MUSTER_OK ? gone
-                                 : MUSTER_E_TIMEOUT,
-             missing);
+    if (complaint_begin(at)) {
+        for (uint32_t i = 0; i < MUSTER_WIRE_SET_WORDS; i++)
+            store(&at.record(shared->rank)->missing[i], missing[i]);
+        complaint_end(at, was_broken          ? MUSTER_E_BROKEN
+                          : gone != MUSTER_OK ? gone
+                                              : MUSTER_E_TIMEOUT);
+    }
     return true;
 }
 
-/* Each lane's share of a wait. */
+/* One lane's share of a wait. */
 struct progress {
-    uint32_t next; /* The first of this lane's ranks that it has not seen. */
+    place at;
+    fold how;
+    uint32_t step;
+    uint64_t choice;
+    uint64_t *words;
+    uint64_t *arrivals;
+    uint64_t deadline_ns;
+    uint64_t limit_ns;
+    uint64_t next_look_ns;
+    uint32_t next;    /* The first of this lane's ranks that it has not seen. */
+    uint32_t watched; /* The rank whose pulse it read last. */
     uint64_t release;
     uint64_t value;
     uint64_t label;
@@ -151,33 +189,49 @@ struct progress {
     bool has_drops;
 };
 
-MUSTER_DEVICE void advance(const place &at, const request &asked, uint32_t step, bool reads_records,
-                           progress &lane)
+/* Gives whether the lane has seen all of its ranks. */
+MUSTER_DEVICE_COLD bool advance(progress &lane, bool reads_records)
 {
-    for (; lane.next < at.shared->ranks; lane.next += step) {
+    for (; lane.next < lane.at.shared->ranks; lane.next += lane.step) {
         sight seen = {};
-        if (!at.has_dropped(lane.next)) {
-            seen = look(at, lane.next, at.shared->route[lane.next]);
+        if (!lane.at.has_dropped(lane.next)) {
+            seen = look(lane.at, lane.next, lane.at.shared->route[lane.next]);
             /* The record is the truth, so a write to the inbox that was lost only slows. */
             if (!seen.stamp && reads_records)
-                seen = look(at, lane.next, MUSTER_DETAIL_BY_RECORD);
+                seen = look(lane.at, lane.next, MUSTER_DETAIL_BY_RECORD);
             if (!seen.stamp)
-                return;
-            lane.value = fold_in(asked.how, asked.choice, lane.value, lane.next, seen.word);
+                return false;
+            lane.value = fold_in(lane.how, lane.choice, lane.value, lane.next, seen.word);
         }
         lane.release = larger(lane.release, seen.stamp & MUSTER_WIRE_STAMP_MASK);
         lane.labels_differ |= seen.label && lane.label && seen.label != lane.label;
         lane.label = larger(lane.label, seen.label);
         lane.has_drops |= (seen.stamp & MUSTER_WIRE_DROPS) != 0;
-        if (asked.words)
-            asked.words[lane.next] = seen.word;
-        if (asked.arrivals)
-            asked.arrivals[lane.next] = seen.stamp & MUSTER_WIRE_STAMP_MASK;
+        if (lane.words)
+            lane.words[lane.next] = seen.word;
+        if (lane.arrivals)
+            lane.arrivals[lane.next] = seen.stamp & MUSTER_WIRE_STAMP_MASK;
     }
+    return true;
+}
+
+/* A quick look for trouble. Each one watches another of the lane's ranks, so that a late one hides
+ * no dead one. */
+MUSTER_DEVICE_COLD bool is_calm(progress &lane)
+{
+    const muster_detail_rank *shared = lane.at.shared;
+    lane.watched += lane.step;
+    if (lane.watched >= shared->ranks || lane.watched < lane.next)
+        lane.watched = lane.next;
+    if (is_broken(shared))
+        return false;
+    return lane.watched >= shared->ranks || pulse_read(shared, lane.watched) == MUSTER_OK ||
+           lane.at.has_dropped(lane.watched) ||
+           look(lane.at, lane.watched, MUSTER_DETAIL_BY_RECORD).stamp;
 }
 
 /* Leaves those that dropped at this generation out of the next ones. */
-MUSTER_DEVICE_COLD void drops_note(place at)
+MUSTER_DEVICE_COLD void drops_note(const place &at)
 {
     for (uint32_t rank = 0; rank < at.shared->ranks; rank++) {
         if (at.has_dropped(rank))
@@ -195,58 +249,58 @@ MUSTER_DEVICE_COLD void drops_note(place at)
     release();
 }
 
-/* The whole wait, with nothing assumed. */
-template <class Team>
-MUSTER_DEVICE_COLD tally await_in_full(Team team, place at, request asked, uint64_t arrived_ns)
+/* Gives MUSTER_OK once all have arrived. The first lane's clock decides for all. */
+template <class Team> MUSTER_DEVICE muster_code arrivals_await(const Team &team, progress &lane)
+{
+    for (;;) {
+        const uint64_t now_ns = team.first(lane.at.now_ns());
+        const bool is_overdue = now_ns >= lane.deadline_ns;
+        const bool is_spent = now_ns >= lane.limit_ns;
+        const bool looks = is_overdue || is_spent || now_ns >= lane.next_look_ns;
+        if (team.all(advance(lane, looks)))
+            return MUSTER_OK;
+        if (!looks)
+            continue;
+        if (!team.all(is_calm(lane) && !is_overdue) &&
+            !team.all(team.lane() != 0 || !give_up(lane.at, is_overdue, true)))
+            return MUSTER_E_BROKEN;
+        if (is_spent)
+            return MUSTER_PENDING;
+        lane.next_look_ns = team.first(lane.at.now_ns()) + look_every_ns;
+    }
+}
+
+/* The whole wait, with nothing assumed. The caller has filled in all up to the limit, which is
+ * still a duration, and put the arrival's time in the deadline. */
+template <class Team> MUSTER_DEVICE_COLD tally await_in_full(Team team, progress &lane)
 {
     /* Pairs with the fence in drops_note(), by way of the tokens. */
     acquire_near();
-    const uint32_t ranks = at.shared->ranks;
-    const uint64_t started_ns = team.first(at.now_ns());
-    uint64_t looked_ns = started_ns;
-    uint32_t watched = ranks;
-    progress lane = { team.lane(), 0, 0, 0, false, false };
-
-    for (;;) {
-        uint64_t now_ns = team.first(at.now_ns());
-        bool is_overdue = now_ns > arrived_ns && now_ns - arrived_ns >= at.shared->timeout_ns;
-        bool is_spent = now_ns - started_ns >= asked.limit_ns;
-        bool looks = is_overdue || is_spent || now_ns - looked_ns >= look_every_ns;
-        advance(at, asked, team.width(), looks, lane);
-        team.sync();
-        if (team.all(lane.next >= ranks))
-            break;
-        if (!looks)
-            continue;
-
-        /* Each look watches another of the lane's ranks, so that a late one hides no dead one. */
-        watched += team.width();
-        watched = watched >= ranks || watched < lane.next ? lane.next : watched;
-        bool is_calm = !is_overdue && !is_broken(at.shared);
-        if (watched < ranks && pulse_read(at.shared, watched) != MUSTER_OK)
-            is_calm &= at.has_dropped(watched) || look(at, watched, MUSTER_DETAIL_BY_RECORD).stamp;
-        team.sync();
-        if (!team.all(is_calm) && team.first(team.lane() == 0 && give_up(at, is_overdue, true)))
-            return { 0, 0, MUSTER_E_BROKEN, false };
-        if (is_spent)
-            return { 0, 0, MUSTER_PENDING, false };
-        looked_ns = team.first(at.now_ns());
-    }
+    const uint64_t started_ns = team.first(lane.at.now_ns());
+    lane.deadline_ns += lane.at.shared->timeout_ns;
+    lane.limit_ns = lane.limit_ns > no_limit - started_ns ? no_limit : started_ns + lane.limit_ns;
+    lane.next_look_ns = started_ns + look_every_ns;
+    lane.next = team.lane();
+    lane.watched = lane.at.shared->ranks;
+    muster_code code = arrivals_await(team, lane);
+    if (code != MUSTER_OK)
+        return { 0, 0, code, false };
+    /* Pairs with arrival_fence() in the peers' agents, and with the release of host ranks. */
     acquire();
 
-    uint64_t label = team.max(lane.label);
+    const uint64_t label = team.max(lane.label);
     if (!team.all(!lane.labels_differ && (!lane.label || lane.label == label))) {
-        if (team.lane() == 0)
-            complain(at, MUSTER_E_MISMATCH, {});
+        if (team.lane() == 0 && complaint_begin(lane.at))
+            complaint_end(lane.at, MUSTER_E_MISMATCH);
         team.sync();
         return { 0, 0, MUSTER_E_BROKEN, false };
     }
-    bool has_drops = !team.all(!lane.has_drops);
+    const bool has_drops = !team.all(!lane.has_drops);
+    team.sync(); /* The first lane must see what the others saw. */
     if (has_drops && team.lane() == 0)
-        drops_note(at);
+        drops_note(lane.at);
     team.sync();
-    return { team.max(lane.release), fold_lanes(team, asked.how, lane.value), MUSTER_OK,
-             has_drops };
+    return { team.max(lane.release), fold_lanes(team, lane.how, lane.value), MUSTER_OK, has_drops };
 }
 
 /* Whoever had the channel is itself bound by the timeout. */
@@ -293,7 +347,7 @@ MUSTER_DEVICE_COLD tokens tokens_examine(muster_detail_rank *shared, uint32_t ch
     if (got.generation == MUSTER_DETAIL_TAKEN || got.release == MUSTER_DETAIL_TAKEN)
         got = tokens_wait(at, got);
     if (got.generation == MUSTER_DETAIL_TAKEN) {
-        complain(at, MUSTER_E_INVALID, {});
+        blame_self(shared, channel, MUSTER_E_INVALID);
         return { MUSTER_DETAIL_TAKEN, MUSTER_E_BROKEN };
     }
     acquire_near(); /* Pairs with the fences in turn_give() and drops_note(). */

@@ -99,6 +99,12 @@ MUSTER_DEVICE uint64_t timer_ns(uint64_t scale)
     return __umul64hi(ticks, scale) << 32 | (ticks * scale) >> 32;
 }
 
+/* Differs between launches that run at once. */
+MUSTER_DEVICE uint64_t launch_id()
+{
+    return (uint64_t)__builtin_amdgcn_kernarg_segment_ptr();
+}
+
 MUSTER_DEVICE void trap()
 {
     __builtin_trap();
@@ -256,6 +262,14 @@ MUSTER_DEVICE uint64_t timer_ticks()
 MUSTER_DEVICE uint64_t timer_ns(uint64_t)
 {
     return timer_ticks();
+}
+
+/* Differs between launches that run at once. */
+MUSTER_DEVICE uint64_t launch_id()
+{
+    uint64_t id;
+    asm("mov.u64 %0, %%gridid;" : "=l"(id));
+    return id;
 }
 
 MUSTER_DEVICE void trap()

@@ -59,7 +59,8 @@ struct muster_wire_record {
     uint64_t failed_at; /* With missing: where and why an agent gave up. */
     uint64_t missing[MUSTER_WIRE_SET_WORDS];
     uint64_t dropped[MUSTER_WIRE_SET_WORDS]; /* The members that they have seen drop. */
-    uint64_t unused[5];
+    uint32_t outcome; /* The code of the last step that the host waited for. */
+    uint32_t unused[9];
 
     /* The rank's CPU writes this: steps put on streams, not counting those captured in graphs. */
     uint64_t enqueued;

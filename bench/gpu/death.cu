@@ -1,0 +1,54 @@
+/* The suite "gpu-death": from SIGKILL until the host sees that a waiting kernel has returned. */
+#include <muster/device.h>
+
+#include "worker.h"
+
+extern "C" {
+#include "bench/host/death.h"
+}
+
+constexpr size_t device_bytes = 2ULL << 30; /* Every rank holds this much on the card. */
+
+static __global__ void wait_and_tell(muster_device d, uint32_t *has_returned)
+{
+    muster_sync_block(d);
+    muster_detail::store(has_returned, 1U);
+}
+
+static muster_barrier *rank_open(const char *socket, const char *name, int rank, int ranks)
+{
+    muster_barrier *barrier;
+    muster_options options = MUSTER_OPTIONS_INIT;
+    void *held;
+    options.socket = socket;
+    options.name = name;
+    options.rank = rank;
+    options.ranks = ranks;
+    options.mode = MUSTER_MODE_PINNED;
+    options.timeout_ms = worker_timeout_ms;
+    must(cudaMalloc(&held, device_bytes));
+    must(cudaMemset(held, 1, device_bytes));
+    must(muster_gpu_open(&options, 0, &barrier));
+    return barrier;
+}
+
+static muster_code kernel_wait(muster_barrier *barrier)
+{
+    muster_device d;
+    uint32_t *has_returned;
+    must(cudaHostAlloc((void **)&has_returned, sizeof *has_returned, cudaHostAllocMapped));
+    must(muster_gpu_device(barrier, &d));
+    *has_returned = 0;
+    wait_and_tell<<<1, 128>>>(d, has_returned);
+    must(cudaGetLastError());
+    /* Pairs with nothing: the word is all that is read. */
+    while (!__atomic_load_n(has_returned, __ATOMIC_RELAXED))
+        continue;
+    return muster_check(barrier);
+}
+
+bool death_suite_run(const struct bench &bench)
+{
+    static const death_ranks in_kernels = { "gpu-death", rank_open, kernel_wait };
+    return suite_death_of(&bench, &in_kernels);
+}

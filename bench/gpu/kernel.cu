@@ -1,0 +1,139 @@
+/* Barriers inside a kernel: the suites "kernel" and "grid". */
+#include <muster/launch.h>
+#include <muster/words.h>
+
+#include "worker.h"
+
+using namespace muster_detail;
+
+constexpr int flag_polls = 50000000; /* Some ten seconds. */
+constexpr int block_threads = 128;
+constexpr int grid_blocks_in_all = 96;
+constexpr int grid_threads = 256;
+
+/* The floor for a barrier that makes writes visible: each lane raises this rank's flag at one peer,
+ * and waits for that peer's. It has no stamps, keeps no record, and names nobody. */
+static __global__ void bare_flags(uint64_t *const *flags_of, uint32_t rank, uint32_t ranks,
+                                  uint64_t first)
+{
+    const uint32_t peer = threadIdx.x % ranks;
+    uint64_t *theirs = flags_of[peer] + rank;
+    const uint64_t *own = flags_of[rank] + peer;
+    const bool has_peer = threadIdx.x < ranks && peer != rank;
+    for (uint64_t generation = first; generation < first + batch_in_kernel; generation++) {
+        if (has_peer) {
+            release();
+            store(theirs, generation);
+            for (int polls = 0; poll(own) < generation; polls++)
+                if (polls == flag_polls)
+                    trap();
+            acquire_polled();
+        }
+        warp_sync();
+    }
+}
+
+template <muster_unit unit> static __global__ void syncs(muster_device d)
+{
+    for (int i = 0; i < batch_in_kernel; i++)
+        if (muster_sync(d, unit, NULL) != MUSTER_OK)
+            return;
+}
+
+static __global__ void relaxed_syncs(muster_device d)
+{
+    for (int i = 0; i < batch_in_kernel; i++)
+        if (muster_sync_block(muster_device_relaxed(d)) != MUSTER_OK)
+            return;
+}
+
+static __global__ void labelled_syncs(muster_device d, muster_label label)
+{
+    for (int i = 0; i < batch_in_kernel; i++)
+        if (muster_sync_block(muster_device_labelled(d, label)) != MUSTER_OK)
+            return;
+}
+
+static __global__ void sums(muster_device d)
+{
+    int64_t sum = 1;
+    for (int i = 0; i < batch_in_kernel; i++)
+        if (muster_device_sum(d, MUSTER_BLOCK, sum + i, &sum) != MUSTER_OK)
+            return;
+}
+
+static __global__ void unfused_grid_syncs(muster_device d)
+{
+    cooperative_groups::grid_group grid = cooperative_groups::this_grid();
+    for (int i = 0; i < batch_in_kernel; i++) {
+        grid.sync();
+        if (grid.thread_rank() == 0)
+            muster_sync_thread(d); /* After a failure, the rest fail at once. */
+        grid.sync();
+    }
+}
+
+static void bare_flags_add(worker &w, unsigned warp)
+{
+    if (w.job.ranks > (int)warp)
+        return;
+    std::vector<uint64_t *> flags = job_share<uint64_t>(w.job, warp);
+    uint64_t **flags_of;
+    must(cudaMalloc((void **)&flags_of, flags.size() * sizeof flags[0]));
+    must(cudaMemcpy(flags_of, flags.data(), flags.size() * sizeof flags[0], cudaMemcpyDefault));
+    uint64_t first = 1;
+    w.add_timed("kernel", "bare flag", BENCH_PEER, batch_in_kernel,
+                [&w, flags_of, first, warp]() mutable {
+                    bare_flags<<<1, warp, 0, w.stream>>>(flags_of, w.job.rank, w.job.ranks, first);
+                    first += batch_in_kernel;
+                });
+}
+
+void kernel_suite_add(worker &w)
+{
+    if (!bench_wants(&w.bench, "kernel"))
+        return;
+    muster_device d;
+    muster_device pinned;
+    muster_label label;
+    cudaDeviceProp card;
+    must(cudaGetDeviceProperties(&card, w.job.device));
+    must(muster_gpu_label(w.open("kernel", MUSTER_MODE_AUTO, &d), "step", __FILE__, __LINE__,
+                          &label));
+    w.open("kernel-pinned", MUSTER_MODE_PINNED, &pinned);
+    bare_flags_add(w, card.warpSize);
+
+    auto add = [&w](const char *name, void (*kernel)(muster_device), muster_device handle,
+                    unsigned threads, std::vector<const char *> against) {
+        w.add_timed(
+            "kernel", name, BENCH_MUSTER, batch_in_kernel,
+            [&w, kernel, handle, threads] { kernel<<<1, threads, 0, w.stream>>>(handle); },
+            against);
+    };
+    add("muster block", syncs<MUSTER_BLOCK>, d, block_threads,
+        { "bare flag", "NVSHMEM thread", "NVSHMEM warp", "NVSHMEM block" });
+    add("muster warp", syncs<MUSTER_WARP>, d, card.warpSize, { "bare flag", "NVSHMEM warp" });
+    add("muster thread", syncs<MUSTER_THREAD>, d, 1, { "bare flag", "NVSHMEM thread" });
+    add("muster relaxed", relaxed_syncs, d, block_threads,
+        { "NVSHMEM sync thread", "NVSHMEM sync warp", "NVSHMEM sync block" });
+    add("muster pinned", syncs<MUSTER_BLOCK>, pinned, block_threads, { "muster block" });
+    add("muster sum", sums, d, block_threads, { "muster block", "NVSHMEM sum" });
+    w.add_timed("kernel", "muster label", BENCH_MUSTER, batch_in_kernel,
+                [&w, d, label] { labelled_syncs<<<1, block_threads, 0, w.stream>>>(d, label); },
+                { "muster block" });
+}
+
+void grid_suite_add(worker &w)
+{
+    if (!bench_wants(&w.bench, "grid"))
+        return;
+    const int sharing = (w.job.ranks + w.job.devices - 1) / w.job.devices;
+    const muster::grid_launch launch = { w.open("grid", MUSTER_MODE_AUTO),
+                                         (unsigned)std::max(1, grid_blocks_in_all / sharing),
+                                         grid_threads, 0, w.stream };
+    w.add_timed("grid", "muster grid", BENCH_MUSTER, batch_in_kernel,
+                [launch] { must(muster::launch(launch, syncs<MUSTER_GRID>)); },
+                { "grid.sync, thread, grid.sync" });
+    w.add_timed("grid", "grid.sync, thread, grid.sync", BENCH_PEER, batch_in_kernel,
+                [launch] { must(muster::launch(launch, unfused_grid_syncs)); });
+}

@@ -1,0 +1,62 @@
+/* What the GPU suites share. Each suite adds its forms, and main() runs them interleaved. */
+#ifndef BENCH_GPU_WORKER_H
+#define BENCH_GPU_WORKER_H
+
+#include <algorithm>
+#include <deque>
+#include <functional>
+
+#include "bench/rounds.h"
+#include "examples/job.h"
+
+/* Every wait in a worker is bounded by this, so none ever has to be killed. */
+constexpr uint64_t worker_timeout_ms = 15000;
+
+struct worker {
+    struct bench bench;
+    struct job job;
+    cudaStream_t stream;
+    std::vector<bench_form> forms;
+    std::deque<std::function<double()>> batches;
+
+    /* A barrier on this rank's card, connected, and closed at the end. */
+    muster_barrier *open(const char *name, muster_mode mode, muster_device *d = NULL);
+
+    /* A form whose batch gives its own cost. */
+    void add(const char *suite, const char *name, bench_role role, std::function<double()> batch,
+             std::vector<const char *> against = {});
+
+    /* A form whose batch enqueues `count` barriers on the stream, and is timed there. All ranks'
+     * streams start together, and the sample is the slowest rank's. */
+    void add_timed(const char *suite, const char *name, bench_role role, int count,
+                   std::function<void()> enqueue, std::vector<const char *> against = {});
+
+    /* A form that replays a graph of what `enqueue` puts on the stream. */
+    void add_graph(const char *name, bench_role role, int count, std::function<void()> enqueue,
+                   std::vector<const char *> against = {});
+
+    std::vector<muster_barrier *> barriers;
+    muster_barrier *starter;
+};
+
+/* How many barriers a batch has. */
+constexpr int batch_in_kernel = 2000;
+constexpr int batch_on_stream = 500;
+
+/* The work between barriers, in the forms that have some. */
+void small_kernel_launch(cudaStream_t stream);
+
+void kernel_suite_add(worker &w);
+void grid_suite_add(worker &w);
+void stream_suites_add(worker &w);
+void jacobi_suite_add(worker &w);
+
+/* It makes its own ranks. False: it failed, and has said why. */
+bool death_suite_run(const struct bench &bench);
+
+/* In a worker that is built without NVSHMEM, these do nothing and the function is empty. */
+void nvshmem_forms_add(worker &w);
+std::function<void()> nvshmem_barrier_on(cudaStream_t stream);
+void nvshmem_finish();
+
+#endif

@@ -1,0 +1,93 @@
+"""Fixtures for the tests that need a card. Without one, they are skipped."""
+
+import fcntl
+import os
+import subprocess
+import tempfile
+
+import pytest
+
+from harness import DEADLINE_S, results
+from harness.gpu import GPU_PUPPET, VENDOR
+
+
+@pytest.fixture(autouse=True)
+def card(request):
+    """Tests share the card, but for those marked `alone`."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    if not VENDOR:
+        pytest.skip("no GPU")
+    with open(GPU_PUPPET, "rb") as lock:
+        is_alone = request.node.get_closest_marker("alone")
+        fcntl.flock(lock, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
+        yield
+
+
+@pytest.fixture
+def gpu_process(daemon, spawn):
+    """gpu_process(**variables) starts a GPU puppet."""
+    return lambda **env: spawn(GPU_PUPPET, env=env)
+
+
+class Rank:
+    """One handle of a puppet."""
+
+    def __init__(self, puppet, handle):
+        self.puppet = puppet
+        self.handle = handle
+
+    def send(self, command, **arguments):
+        return self.puppet.send(command, h=self.handle, **arguments)
+
+    def call(self, command, **arguments):
+        return self.send(command, **arguments).result()
+
+    def ok(self, command, **arguments):
+        return self.call(command, **arguments).expect("OK")
+
+
+@pytest.fixture
+def siblings(gpu_process):
+    """siblings(n, **options) gives n ranks that one thread owns. Their kernels run side by side."""
+
+    def start(count, env=None, **options):
+        puppet = gpu_process(**(env or {}))
+        ranks = [Rank(puppet, rank) for rank in range(count)]
+        options = {"ranks": count, "timeout_ms": 20_000, **options}
+        for rank in ranks:
+            rank.ok("gpu_open", rank=rank.handle, **options)
+        return ranks
+
+    return start
+
+
+@pytest.fixture
+def processes(gpu_process):
+    """processes(n, **options) gives n GPU puppets with a rank each. They take turns on the card."""
+
+    def start(count, **options):
+        puppets = [gpu_process() for _ in range(count)]
+        options = {"ranks": count, "timeout_ms": 20_000, **options}
+        for reply in results(p.send("gpu_open", rank=i, **options) for i, p in enumerate(puppets)):
+            reply.expect("OK")
+        return puppets
+
+    return start
+
+
+@pytest.fixture
+def mps():
+    """The variables of a private MPS. No rank under it may be killed, so use short timeouts."""
+    if VENDOR != "cuda":
+        pytest.skip("only NVIDIA has MPS")
+    with tempfile.TemporaryDirectory(prefix="muster-mps-", dir="/tmp") as path:
+        variables = {"CUDA_MPS_PIPE_DIRECTORY": path, "CUDA_MPS_LOG_DIRECTORY": path}
+        run = {"env": {**os.environ, **variables}, "timeout": DEADLINE_S, "check": True}
+        try:
+            subprocess.run(["nvidia-cuda-mps-control", "-d"], **run)
+        except FileNotFoundError:
+            pytest.skip("nvidia-cuda-mps-control is not installed")
+        yield variables
+        subprocess.run(["nvidia-cuda-mps-control"], input=b"quit\n", **run)

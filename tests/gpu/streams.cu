@@ -1,0 +1,145 @@
+/* The GPU puppet's commands for streams and graphs. */
+#include <string.h>
+
+#include "proto/clock.h"
+#include "rank.h"
+
+constexpr long long gate_cycles = 60000000000; /* Half a minute or more. */
+
+static uint32_t *gate_word;
+
+static __global__ void gate(const uint32_t *is_open)
+{
+    for (long long started = clock64();
+         !muster_detail::load(is_open) && clock64() - started < gate_cycles;)
+        continue;
+}
+
+static __global__ void follow(muster_device d, report *reported)
+{
+    note(reported, muster_device_check(d));
+}
+
+static muster_code do_enqueue(puppet_call *call)
+{
+    muster_barrier *barrier = *puppet_handle(call);
+    cudaStream_t stream = puppet_uint(call, "on_default", 0) ? NULL : stream_of(call);
+    const char *form = puppet_text(call, "form", "wait");
+    const char *label = puppet_text(call, "label", NULL);
+    uint64_t limit_ms = puppet_uint(call, "limit_ms", 0);
+    muster_code code = MUSTER_OK;
+    for (uint64_t left = puppet_uint(call, "count", 1); left > 0 && code == MUSTER_OK; left--) {
+        if (!strcmp(form, "wait"))
+            code = muster_gpu_wait(barrier, stream, label);
+        else if (!strcmp(form, "relaxed"))
+            code = muster_gpu_wait_relaxed(barrier, stream, label);
+        else if (!strcmp(form, "arrive"))
+            code = muster_gpu_arrive(barrier, stream, label);
+        else if (!strcmp(form, "await"))
+            code = muster_gpu_await(barrier, stream);
+        else if (!strcmp(form, "try"))
+            code = muster_gpu_try_await(barrier, stream, limit_ms,
+                                        (muster_code *)rank_of(call).reported->values);
+        else if (!strcmp(form, "drop"))
+            code = muster_gpu_arrive_and_drop(barrier, stream, label);
+        else if (!strcmp(form, "mark"))
+            code = muster_gpu_mark(barrier, stream, label);
+        else
+            puppet_die("there is no form %s", form);
+    }
+    return code;
+}
+
+static muster_code do_drain(puppet_call *call)
+{
+    return muster_gpu_drain(*puppet_handle(call));
+}
+
+/* Captures a fill and some waits, and replays them with eager waits in between. */
+static muster_code do_graph(puppet_call *call)
+{
+    muster_barrier *barrier = *puppet_handle(call);
+    cudaStream_t stream = stream_of(call);
+    uint64_t replays = puppet_uint(call, "replays", 1);
+    bool has_eager = puppet_uint(call, "eager", 0);
+    cudaGraph_t graph;
+    cudaGraphExec_t ready;
+    muster_code code = MUSTER_OK;
+    must(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    must(cudaMemsetAsync(rank_of(call).payload, 0, sizeof(uint32_t), stream));
+    for (uint64_t left = puppet_uint(call, "waits", 1); left > 0 && code == MUSTER_OK; left--)
+        code = muster_gpu_wait(barrier, stream, "graph");
+    must(cudaStreamEndCapture(stream, &graph));
+    must(cudaGraphInstantiateWithFlags(&ready, graph, 0));
+    for (; replays > 0 && code == MUSTER_OK; replays--) {
+        must(cudaGraphLaunch(ready, stream));
+        code = has_eager ? muster_gpu_wait(barrier, stream, "eager") : MUSTER_OK;
+    }
+    return code;
+}
+
+/* Holds the stream until `ungate`. */
+static muster_code do_gate(puppet_call *call)
+{
+    if (!gate_word)
+        must(cudaHostAlloc((void **)&gate_word, sizeof *gate_word, cudaHostAllocMapped));
+    *gate_word = 0;
+    gate<<<1, 1, 0, stream_of(call)>>>(gate_word);
+    return MUSTER_OK;
+}
+
+static muster_code do_ungate(puppet_call *)
+{
+    __atomic_store_n(gate_word, 1, __ATOMIC_RELAXED); /* The word is all that the gate reads. */
+    return MUSTER_OK;
+}
+
+/* A kernel that only reports what muster_device_check() says. */
+static muster_code do_follow(puppet_call *call)
+{
+    launch_plan plan = plan_of(call);
+    if (plan.code == MUSTER_OK)
+        follow<<<1, 1, 0, plan.stream>>>(plan.d, plan.reported);
+    return plan.code;
+}
+
+static __global__ void clock_show(muster_device d, uint64_t *time_ns, const uint64_t *asked)
+{
+    muster_detail::store(time_ns, (uint64_t)1);
+    for (int polls = 0; polls < 10000000 && !muster_detail::load(asked); polls++)
+        continue;
+    muster_detail::store(time_ns, muster_detail::timer_ns(d.timer_scale) + *d.timer_offset);
+}
+
+/* Asks a running kernel for the time that it would stamp, between two readings of the host's clock.
+ * The words carry nothing else, so relaxed is enough. */
+static muster_code do_clock_offset(puppet_call *call)
+{
+    static uint64_t *words;
+    launch_plan plan = plan_of(call);
+    if (plan.code != MUSTER_OK)
+        return plan.code;
+    if (!words)
+        must(cudaHostAlloc((void **)&words, 256, cudaHostAllocMapped));
+    words[0] = words[16] = 0;
+    clock_show<<<1, 1, 0, plan.stream>>>(plan.d, &words[0], &words[16]);
+    while (!__atomic_load_n(&words[0], __ATOMIC_RELAXED))
+        continue;
+    uint64_t before_ns = clock_wall_ns();
+    __atomic_store_n(&words[16], 1, __ATOMIC_RELAXED);
+    while (__atomic_load_n(&words[0], __ATOMIC_RELAXED) == 1)
+        continue;
+    uint64_t blur_ns = (clock_wall_ns() - before_ns) / 2;
+    puppet_put_int(call, "offset_ns", (int64_t)(words[0] - (before_ns + blur_ns)));
+    puppet_put_uint(call, "blur_ns", blur_ns);
+    return MUSTER_OK;
+}
+
+static part own_part({ { "clock_offset", do_clock_offset },
+                       { "enqueue", do_enqueue },
+                       { "drain", do_drain },
+                       { "graph", do_graph },
+                       { "gate", do_gate },
+                       { "ungate", do_ungate },
+                       { "follow", do_follow } },
+                     { (const void *)clock_show, (const void *)gate, (const void *)follow });

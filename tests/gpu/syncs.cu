@@ -1,0 +1,170 @@
+/* The GPU puppet's commands for waits in kernels. */
+#include <string.h>
+
+#include "rank.h"
+
+struct sync_run {
+    uint64_t count;
+    uint64_t pause_ns;
+    bool has_channels; /* Block k meets on channel k. */
+    bool loses_a_block;
+};
+
+/* Counts a fault wherever generations or stamps break a promise. */
+__device__ inline void syncs_run(muster_device d, muster_unit unit, sync_run run, report *reported,
+                                 bool tells)
+{
+    muster_result last = {};
+    uint64_t digest = 0;
+    for (uint64_t i = 0; i < run.count; i++) {
+        muster_result result;
+        pause_at_random(d, i, run.pause_ns);
+        muster_code code = muster_sync(d, unit, &result);
+        if ((code != MUSTER_OK || i == 0) && !note(reported, code))
+            break;
+        if (result.arrival <= last.release || result.release < result.arrival ||
+            (i > 0 && result.generation != last.generation + 1))
+            atomicAdd(&reported->faults, 1);
+        digest = muster_wire_seal(result.release, digest, result.generation);
+        last = result;
+    }
+    if (tells)
+        reported->result = last;
+    if (tells || (run.has_channels && threadIdx.x == 0))
+        atomicAdd((unsigned long long *)&reported->digest, digest);
+}
+
+template <muster_unit unit>
+static __global__ void syncs(muster_device d, sync_run run, report *reported)
+{
+    if (run.loses_a_block && blockIdx.x == 1)
+        return;
+    /* The last thread tells, so that a value that only the first thread got would show. */
+    syncs_run(run.has_channels ? muster_device_channel(d, blockIdx.x) : d, unit, run, reported,
+              threadIdx.x == blockDim.x - 1 && blockIdx.x == gridDim.x - 1 && !run.has_channels);
+}
+
+/* No launch bounds: the agent must leave room for the largest block. */
+static __global__ void plain_sync(muster_device d, report *reported)
+{
+    note(reported, muster_sync_block(d));
+}
+
+/* Block k is rank k. */
+static __global__ void all_ranks(const muster_device *handles, sync_run run, report *reported)
+{
+    report *own = reported + blockIdx.x;
+    syncs_run(handles[blockIdx.x], MUSTER_BLOCK, run, own, threadIdx.x == 0);
+}
+
+enum phase_op {
+    ARRIVE,
+    AWAIT,
+    DROP,
+    ARRIVALS
+};
+
+static __global__ void phase(muster_device d, muster_unit unit, phase_op op, muster_token token,
+                             uint64_t limit_ns, report *reported)
+{
+    muster_result result = {};
+    if (op == ARRIVE)
+        note(reported, muster_device_arrive(d, unit, &result.generation));
+    else if (op == AWAIT)
+        note(reported, muster_device_try_await(d, unit, token, limit_ns, &result));
+    else if (op == DROP)
+        note(reported, muster_device_arrive_and_drop(d, unit));
+    else
+        note(reported, muster_sync_arrivals(d, unit, &result, reported->values));
+    if (is_first_thread())
+        reported->result = result;
+}
+
+static sync_run run_of(puppet_call *call)
+{
+    return { puppet_uint(call, "count", 1), puppet_uint(call, "pause_ns", 0),
+             puppet_uint(call, "by_channel", 0) != 0, puppet_uint(call, "loses_a_block", 0) != 0 };
+}
+
+static void (*const sync_kernels[])(muster_device, sync_run,
+                                    report *) = { syncs<MUSTER_THREAD>, syncs<MUSTER_WARP>,
+                                                  syncs<MUSTER_BLOCK>, syncs<MUSTER_GRID> };
+
+static muster_code do_sync(puppet_call *call)
+{
+    launch_plan plan = plan_of(call);
+    sync_run run = run_of(call);
+    if (plan.code == MUSTER_OK)
+        sync_kernels[plan.unit]<<<plan.blocks, plan.threads, 0, plan.stream>>>(plan.d, run,
+                                                                               plan.reported);
+    must(cudaGetLastError());
+    return plan.code;
+}
+
+static muster_code do_plain_sync(puppet_call *call)
+{
+    launch_plan plan = plan_of(call);
+    dim3 block(plan.threads, (unsigned)puppet_uint(call, "rows", 1));
+    if (plan.code == MUSTER_OK)
+        plain_sync<<<1, block, 0, plan.stream>>>(plan.d, plan.reported);
+    must(cudaGetLastError());
+    return plan.code;
+}
+
+/* Handles 0 to ranks - 1 meet as the blocks of one kernel. Answers with each one's digest. */
+static muster_code do_all_ranks(puppet_call *call)
+{
+    std::vector<muster_device> handles(puppet_uint(call, "ranks", 1));
+    std::vector<report> reports(handles.size());
+    sync_run run = run_of(call);
+    muster_device *handles_on_device;
+    report *reports_on_device;
+    for (size_t rank = 0; rank < handles.size(); rank++)
+        if (muster_code code = muster_gpu_device(*puppet_handle_at(rank), &handles[rank]))
+            return code;
+    must(cudaMalloc((void **)&handles_on_device, handles.size() * sizeof handles[0]));
+    must(cudaMalloc((void **)&reports_on_device, reports.size() * sizeof reports[0]));
+    must(cudaMemset(reports_on_device, 0, reports.size() * sizeof reports[0]));
+    must(cudaMemcpy(handles_on_device, handles.data(), handles.size() * sizeof handles[0],
+                    cudaMemcpyDefault));
+    all_ranks<<<(unsigned)handles.size(), 64>>>(handles_on_device, run, reports_on_device);
+    must(cudaMemcpy(reports.data(), reports_on_device, reports.size() * sizeof reports[0],
+                    cudaMemcpyDefault));
+
+    std::vector<uint64_t> digests;
+    uint64_t faults = 0;
+    for (const report &found : reports) {
+        digests.push_back(found.digest);
+        faults += found.faults + (found.result.generation != run.count);
+    }
+    puppet_put_list(call, "digests", digests.data(), digests.size());
+    puppet_put_uint(call, "faults", faults);
+    return muster_check(*puppet_handle_at(0));
+}
+
+static muster_code do_phase(puppet_call *call)
+{
+    const char *names[] = { "arrive", "await", "drop", "arrivals" };
+    const char *name = puppet_text(call, "op", "");
+    int op = 0;
+    while (op < 4 && strcmp(name, names[op]) != 0)
+        op++;
+    if (op == 4)
+        puppet_die("there is no op %s", name);
+    launch_plan plan = plan_of(call);
+    muster_token token = puppet_uint(call, "token", 0);
+    uint64_t limit_ns = puppet_uint(call, "limit_ns", UINT64_MAX);
+    if (plan.code == MUSTER_OK)
+        phase<<<plan.blocks, plan.threads, 0, plan.stream>>>(plan.d, plan.unit, (phase_op)op, token,
+                                                             limit_ns, plan.reported);
+    must(cudaGetLastError());
+    return plan.code;
+}
+
+static part own_part({ { "sync", do_sync },
+                       { "plain_sync", do_plain_sync },
+                       { "all_ranks", do_all_ranks },
+                       { "phase", do_phase } },
+                     { (const void *)sync_kernels[0], (const void *)sync_kernels[1],
+                       (const void *)sync_kernels[2], (const void *)sync_kernels[3],
+                       (const void *)plain_sync, (const void *)all_ranks, (const void *)phase });

@@ -1,0 +1,74 @@
+"""The examples and the GPU commands, run as users run them."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from harness import BUILD, DEADLINE_S, MUSTER
+from harness.gpu import VENDOR, card_count, puppet_of
+
+
+def example(name, vendor=VENDOR):
+    return str(BUILD / "examples" / f"{name}-{vendor}")
+
+
+def output_of(*command, **env):
+    done = subprocess.run(
+        command,
+        env={**os.environ, **env},
+        capture_output=True,
+        text=True,
+        timeout=2 * DEADLINE_S,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run(ranks, *command, **env):
+    return output_of(MUSTER, "run", "-n", str(ranks), "--", *command, **env)
+
+
+@pytest.mark.parametrize("vendor", ["cuda", "hip"])
+@pytest.mark.parametrize("name", ["stream", "kernel", "jacobi"])
+def test_without_a_card_the_error_says_so(vendor, name):
+    if not puppet_of(vendor).exists() or card_count(vendor):
+        pytest.skip(f"{vendor} is not built, or has a card")
+    command = [MUSTER, "run", "-n", "1", "--", example(name, vendor)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S, check=False)
+    assert done.returncode == 1
+    assert f"{vendor.upper()} device" in done.stderr and "muster_open()" in done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["stream", "kernel"])
+def test_the_smallest_programs(name):
+    assert sorted(run(2, example(name)).splitlines()) == [f"step {i // 2}" for i in range(6)]
+
+
+@pytest.mark.gpu
+def test_jacobi_gives_the_one_rank_result_bit_for_bit():
+    size = ("301", "60")
+    alone = run(1, example("jacobi"), "stream", *size)
+    assert "digest" in alone
+    assert run(3, example("jacobi"), "stream", *size) == alone
+    assert run(2, example("jacobi"), "persistent", *size) == alone
+    assert run(3, example("jacobi"), "no-barrier", *size) != alone
+
+
+@pytest.mark.gpu
+def test_jacobi_under_mpirun_and_mps(mps, daemon):
+    if not shutil.which("mpirun"):
+        pytest.skip("Open MPI is not installed")
+    mpirun = ("mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "4")
+    alone = run(1, example("jacobi"), "stream", "512", "2000", **mps)
+    for way in ("stream", "persistent"):
+        assert output_of(*mpirun, example("jacobi"), way, "512", "2000", **mps) == alone
+
+
+@pytest.mark.gpu
+def test_the_demo_uses_the_card_and_names_both_ranks():
+    said = output_of(MUSTER, "demo")
+    assert "GPU" in said and "died" in said

@@ -1,0 +1,202 @@
+"""Opening on a device, choosing a mode, and giving everything back."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import results, wait_until
+from harness.gpu import GPU_PUPPET, UNITS, VENDOR, Wait, card_count, meet, puppet_of
+
+pytestmark = pytest.mark.gpu
+only_cuda = pytest.mark.skipif(VENDOR == "hip", reason="about NVIDIA's driver")
+
+
+def test_bad_input_is_named_and_costs_no_seat(gpu_process):
+    puppet = gpu_process()
+    options = {"rank": 0, "ranks": 1}
+    puppet.call("gpu_open", device=99, **options).expect("GPU", "no device 99", "use 0 to")
+    puppet.call("gpu_open", device=-1, **options).expect("GPU", "no device -1")
+    puppet.call("gpu_open", mode="host", **options).expect("INVALID", "muster_open()")
+    puppet.ok("open", h=1, name="host", **options)
+    puppet.call("drain", h=1).expect("INVALID", "muster_gpu_open()")
+    puppet.ok("gpu_open", **options)
+    puppet.call("gpu_open", h=2, **options).expect("TAKEN")
+    puppet.call("enqueue", label=200 * "x").expect("LIMIT", "label")
+    assert meet([puppet], "block")[0].generation == 1
+
+
+@only_cuda
+def test_auto_parks_processes_that_take_turns_on_a_card(daemon, processes, siblings):
+    ranks = processes(3)
+    meet(ranks, "stream", count=20)
+    status = daemon.wait_for_barrier(generation=20, is_complete=True, mode="parked")
+    assert "without MPS" in status["seats"][0]["note"]
+    meet(siblings(2, name="threads"), "stream")
+    daemon.wait_for_barrier(name="threads", mode="peer")
+
+
+@only_cuda
+def test_auto_uses_peer_writes_between_processes_under_mps(mps, daemon, gpu_process):
+    ranks = [gpu_process(**mps) for _ in range(3)]
+    options = {"ranks": 3, "timeout_ms": 10_000}
+    try:
+        for reply in results(p.send("gpu_open", rank=i, **options) for i, p in enumerate(ranks)):
+            reply.expect("OK")
+        for unit in UNITS:
+            meet(ranks, unit, count=5000, pause_ns=5000)
+        daemon.wait_for_barrier(generation=20_000, mode="peer")
+    finally:
+        results(rank.send("abort") for rank in ranks)
+        for rank in ranks:
+            rank.call("finish")
+            rank.close()
+
+
+@only_cuda
+def test_cards_are_told_apart_by_uuid(daemon, gpu_process):
+    listed = subprocess.check_output(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"])
+    uuid = listed.decode().split()[0]
+    ranks = [gpu_process(CUDA_VISIBLE_DEVICES=uuid) for _ in range(2)]
+    for index, rank in enumerate(ranks):
+        rank.ok("gpu_open", rank=index, ranks=2, timeout_ms=20_000)
+    assert [seat["gpu_uuid"] for seat in daemon.barriers()[0]["seats"]] == [uuid, uuid]
+
+    # With one card, rank 1's becomes another by a change to the UUID that it published.
+    fds = Path(f"/proc/{ranks[1].pid}/fd").iterdir()
+    with next(fd for fd in fds if "memfd:muster" in os.readlink(fd)).open("r+b") as segment:
+        segment.seek(segment.read().rindex(bytes.fromhex(uuid[4:].replace("-", ""))))
+        segment.write(16 * b"\x55")
+    meet(ranks, "block", count=10)
+    info = ranks[0].ok("info")
+    assert (info.mode, "hides its card" in info.note) == ("pinned", True)
+    # The two have chosen different routes, and have still met.
+    assert ranks[1].ok("info").mode == "peer"
+
+
+@only_cuda
+def test_only_the_ranks_device_gets_a_context(daemon, gpu_process):
+    puppet, device = gpu_process(), card_count("cuda") - 1
+    puppet.ok("gpu_count")
+    assert puppet.ok("contexts").active == []
+    puppet.ok("gpu_open", rank=0, ranks=1, device=device, bare=1)
+    puppet.ok("wait")
+    contexts = puppet.ok("contexts")
+    assert (contexts.active, contexts.has_current) == ([device], 0)
+
+    loaded = daemon.cli("status", env={**daemon.env, "LD_DEBUG": "files"}).stderr
+    assert "libjansson" in loaded and "cuda" not in loaded.replace(
+        os.environ.get("LD_LIBRARY_PATH", "\0"), ""
+    )
+    assert "libcuda" not in Path(f"/proc/{daemon.pid}/maps").read_text()
+    fds = Path(f"/proc/{daemon.pid}/fd")
+    wait_until(lambda: not any("nvidia" in str(fd.resolve()) for fd in fds.iterdir()))
+
+
+@pytest.mark.parametrize("mode", ["auto", "peer"])
+def test_the_probe_notices_writes_that_do_not_land(siblings, mode):
+    (own,) = siblings(1, ranks=2, mode=mode)
+    own.puppet.ok("decoy")
+    peer = type(own)(own.puppet, 1)
+    peer.ok("gpu_open", rank=1, ranks=2, mode=mode, timeout_ms=20_000)
+    if mode == "peer":
+        own.call("enqueue").expect("UNSUPPORTED", "rank 1", "did not land", "use mode auto")
+        return
+    meet([own, peer], "block", count=100)
+    info = own.ok("info")
+    assert (info.mode, "did not land" in info.note) == ("pinned", True)
+
+
+def test_no_kernel_is_loaded_while_a_peer_spins(daemon, siblings):
+    own, peer = siblings(2, env={"CUDA_MODULE_LOADING": "LAZY"}, timeout_ms=10_000)
+    own.ok("enqueue")
+    daemon.wait_for_barrier(generation=1, missing=[1])
+    peer.ok("merge")
+    peer.ok("enqueue", form="mark")
+    peer.ok("wait")
+    own.ok("drain")
+
+
+def test_opening_and_closing_do_not_wait_for_a_spinning_sibling(daemon, siblings):
+    own, peer = siblings(2, timeout_ms=10_000)
+    wait = Wait(own, "block")
+    daemon.wait_for_barrier(generation=1, missing=[1])
+    for _ in range(3):
+        own.puppet.ok("gpu_open", h=2, name="other", rank=0, ranks=1, bare=1)
+        own.puppet.ok("wait", h=2)
+        own.puppet.ok("close", h=2)
+    peer.ok("wait")
+    wait.expect("OK")
+
+
+@only_cuda
+def test_blocking_launches_are_refused_where_they_would_deadlock(siblings):
+    ranks = siblings(2, env={"CUDA_LAUNCH_BLOCKING": 1})
+    ranks[0].call("enqueue").expect("UNSUPPORTED", "CUDA_LAUNCH_BLOCKING")
+    ranks[0].call("sync").expect("UNSUPPORTED", "CUDA_LAUNCH_BLOCKING")
+    meet(ranks, "host")
+
+
+@only_cuda
+def test_a_card_takes_as_many_streams_as_it_has_queues(siblings):
+    ranks = siblings(8, timeout_ms=5000)
+    meet(ranks, "stream", count=20)
+    meet(ranks, "host")
+    ranks = siblings(9, name="too many")
+    ranks[0].call("enqueue").expect("LIMIT", "8 work queues", "CUDA_DEVICE_MAX_CONNECTIONS")
+
+
+def test_no_atomics_between_host_and_device_are_needed(siblings, spawn):
+    ranks = siblings(2, ranks=3, mode="pinned")
+    if ranks[0].ok("card").has_host_atomics:
+        pytest.skip("this platform has them")
+    host = spawn()
+    host.ok("open", rank=2, ranks=3)
+    waits = [Wait(rank, "block", count=200) for rank in ranks]
+    last = [host.ok("wait") for _ in range(200)][-1]
+    assert {wait.expect("OK").release for wait in waits} == {last.release}
+
+
+@pytest.mark.alone
+@pytest.mark.slow
+def test_device_memory_and_descriptors_come_back(siblings):
+    puppet = siblings(2)[0].puppet
+
+    def held_after(cycles):
+        puppet.send("cycles", count=cycles, timeout_ms=20_000).result(timeout=600).expect("OK")
+        return puppet.ok("card").free_bytes, len(os.listdir(f"/proc/{puppet.pid}/fd"))
+
+    puppet.ok("close", h=0)
+    puppet.ok("close", h=1)
+    assert held_after(5) == held_after(1000)
+
+
+@only_cuda
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck", "initcheck"])
+def test_compute_sanitizer_finds_nothing(daemon, spawn, folder, tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not installed")
+    log = folder / "sanitizer.log"
+    own = spawn(GPU_PUPPET, prefix=["compute-sanitizer", "--tool", tool, "--log-file", str(log)])
+    peer = spawn(puppet_of("cuda"))
+    for name, mode in enumerate(["peer", "parked"]):
+        for index, rank in enumerate([own, peer]):
+            rank.ok("gpu_open", name=name, rank=index, ranks=2, mode=mode, timeout_ms=20_000)
+        for place in ["host", "stream", *UNITS]:
+            meet([own, peer], place, label="x")
+            meet([own, peer], place)
+        own.ok("merge")
+        own.ok("enqueue", form="mark")
+        peer.ok("drop")
+        meet([own], "block", count=2)
+        own.ok("abort")
+        own.call("wait").expect("ABORTED")
+        own.ok("close")
+        peer.ok("close")
+    own.close()
+    assert " 0 errors" in log.read_text() or "(0 errors, 0 warnings)" in log.read_text(), (
+        log.read_text()
+    )
