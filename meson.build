@@ -31,6 +31,9 @@ subdir('gpu')
 subdir('cli')
 subdir('bench')
 subdir('systemd')
+if get_option('manual')
+  subdir('manual')
+endif
 if get_option('examples')
   subdir('examples')
 endif

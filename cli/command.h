@@ -22,7 +22,7 @@ struct command {
 };
 
 extern const struct command abort_command, bench_command, demo_command, run_command, status_command;
-extern const struct command metrics_command, wait_command;
+extern const struct command doctor_command, metrics_command, wait_command;
 extern const struct command history_command;
 
 /* Runs the command, and makes it the one that the calls below speak of. */

@@ -36,6 +36,9 @@ muster_cli = executable('muster',
   'bench/worker.c',
   'command.c',
   'demo/demo.c',
+  'doctor/doctor.c',
+  'doctor/findings.c',
+  'doctor/host.c',
   'guard.c',
   'inquiry/history.c',
   'inquiry/incidents.c',
@@ -66,3 +69,4 @@ muster_cli = executable('muster',
   install_rpath: '$ORIGIN' / way['bin_to_lib'])
 
 subdir('demo')
+subdir('doctor')

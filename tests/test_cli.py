@@ -13,7 +13,7 @@ from harness import DEADLINE_S, MUSTER, wait_all
 from harness.cli import muster
 from harness.inspection import ALICE, needs_root
 
-COMMANDS = ["run", "status", "abort", "wait", "metrics", "demo", "bench"]
+COMMANDS = ["run", "status", "abort", "wait", "metrics", "doctor", "demo", "bench"]
 
 
 def rows(table):

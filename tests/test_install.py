@@ -39,10 +39,14 @@ class Install:
             for key in ("bindir", "libdir", "includedir")
         )
 
-    def flags(self, package, *kinds):
+    @property
+    def env(self):
         env = {"PKG_CONFIG_LIBDIR": self.lib / "pkgconfig", "PKG_CONFIG_SYSROOT_DIR": self.stage}
         env |= {"PKG_CONFIG_ALLOW_SYSTEM_CFLAGS": "1", "PKG_CONFIG_ALLOW_SYSTEM_LIBS": "1"}
-        return shlex.split(run("pkg-config", *kinds, package, env=os.environ | env))
+        return os.environ | env
+
+    def flags(self, package, *kinds):
+        return shlex.split(run("pkg-config", *kinds, package, env=self.env))
 
     def link(self, language, source, package, program):
         flags = [*self.flags(package, "--cflags", "--libs"), f"-Wl,-rpath,{self.lib}"]
@@ -131,3 +135,50 @@ def test_the_cli_and_the_host_library_need_no_gpu_code(install):
         needed = [line for line in run("readelf", "-d", program).splitlines() if "NEEDED" in line]
         assert needed
         assert not [line for line in needed if "cuda" in line or "hip" in line]
+
+
+CONSUMERS = {
+    "meson": (
+        "meson.build",
+        "project('job', 'c')\nexecutable('job', 'host.c', dependencies: dependency('muster'))\n",
+        [["meson", "setup", "out"], ["ninja", "-C", "out"]],
+    ),
+    "cmake": (
+        "CMakeLists.txt",
+        "cmake_minimum_required(VERSION 3.16)\nproject(job C)\nfind_package(PkgConfig REQUIRED)\n"
+        "pkg_check_modules(MUSTER REQUIRED IMPORTED_TARGET muster)\n"
+        "add_executable(job host.c)\ntarget_link_libraries(job PkgConfig::MUSTER)\n",
+        [["cmake", "-G", "Ninja", "-B", "out", "-S", "."], ["ninja", "-C", "out"]],
+    ),
+}
+
+
+@pytest.mark.parametrize("tool", CONSUMERS)
+def test_another_project_links_the_installed_library(install, folder, tool):
+    if not shutil.which(tool):
+        pytest.skip(f"needs {tool}")
+    name, text, steps = CONSUMERS[tool]
+    (folder / name).write_text(text)
+    shutil.copy(ROOT / "examples/host.c", folder)
+    for step in steps:
+        run(*step, cwd=folder, env=install.env)
+    done = muster("run", "-n", 2, folder / "out/job", program=install.bin / "muster", status=0)
+    assert done.stdout.count("generation 3 ") == 2
+
+
+def test_a_clone_builds_a_debian_package_that_runs_the_demo(install, folder):
+    if not shutil.which("dh") or not shutil.which("git"):
+        pytest.skip("needs debhelper and git")
+    clone, files = folder / "clone", folder / "files"
+    if subprocess.run(["git", "clone", "-q", "--depth=1", ROOT.as_uri(), clone]).returncode:
+        pytest.skip("this is no git checkout")
+    env = {"MESON_OPTIONS": "-Dcuda=disabled -Dhip=disabled", "DEB_BUILD_OPTIONS": "noopt nostrip"}
+    run("dpkg-buildpackage", "-b", "--no-sign", cwd=clone, env=os.environ | env)
+    shutil.rmtree(clone)
+    (package,) = folder.glob("muster_*.deb")
+    run("dpkg-deb", "--extract", package, files)
+    assert "MUSTER_E_DIED" in muster("demo", program=files / "usr/bin/muster", status=0).stdout
+    names = {path.name for path in files.rglob("*")}
+    assert {"musterd.socket", "musterd.yaml", "alerts.yaml", "muster.1.gz", "muster.pc"} <= names
+    version = muster("--version").stdout.split()[1]
+    assert run("dpkg-deb", "--field", package, "Version").strip() == version

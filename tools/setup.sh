@@ -12,8 +12,10 @@
     TEST_PACKAGES=(
         python3-pytest python3-pytest-xdist
         libopenmpi-dev openmpi-bin
-        clang libclang-rt-dev spin
+        clang cmake groff-base libclang-rt-dev spin
     )
+    DEB_PACKAGES=(build-essential debhelper fakeroot systemd)
+    GUEST_PACKAGES=(debootstrap e2fsprogs qemu-system-x86)
     CI_PACKAGES=(
         clang-format clang-tidy git python3-venv shellcheck
         hipcc libamdhip64-dev rocm-device-libs

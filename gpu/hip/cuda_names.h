@@ -30,6 +30,7 @@
 #define cudaGraph_t hipGraph_t
 #define cudaHostAlloc hipHostMalloc
 #define cudaHostAllocMapped (hipHostMallocMapped | hipHostMallocCoherent)
+#define cudaHostAllocPortable hipHostMallocPortable
 #define cudaIpcCloseMemHandle hipIpcCloseMemHandle
 #define cudaIpcGetMemHandle hipIpcGetMemHandle
 #define cudaIpcMemHandle_t hipIpcMemHandle_t

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -25,9 +26,7 @@ class Daemon(Child):
         self.command = [str(MUSTERD), "--socket", str(self.socket)]
         self.command += ["--state-dir", str(self.state_dir)]
         if config is not None:
-            path = folder / "muster.yaml"
-            path.write_text(config if isinstance(config, str) else json.dumps(config))
-            self.command += ["--config", str(path)]
+            self.command += ["--config", str(self._write_config(config))]
         self._popen = popen
         self.start()
 
@@ -47,6 +46,14 @@ class Daemon(Child):
     def restart(self, number: int = signal.SIGKILL) -> None:
         self.kill(number)
         self.start()
+
+    def reload(self, config: str | dict[str, Any]) -> bool:
+        """For a daemon that was started with a config. Returns whether it took the new one."""
+        self._write_config(config)
+        start = len(self.log())
+        self.signal(signal.SIGHUP)
+        ending = wait_until(lambda: re.search("reloaded|reload failed", self.log()[start:]))
+        return ending[0] == "reloaded"
 
     def log(self) -> str:
         """All that it has printed, over every restart."""
@@ -87,6 +94,11 @@ class Daemon(Child):
         finally:
             self.kill()
         sanitizers.assert_clean(self.log())
+
+    def _write_config(self, config: str | dict[str, Any]) -> Path:
+        path = self.folder / "muster.yaml"
+        path.write_text(config if isinstance(config, str) else json.dumps(config))
+        return path
 
     def _is_listening(self) -> bool:
         assert self.is_alive(), f"musterd exited with {self.process.returncode}:\n{self.log()}"

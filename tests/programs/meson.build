@@ -20,3 +20,7 @@ executable('puppet', 'puppet_main.c', dependencies: puppet_dep)
 executable('counting_puppet', 'counting_puppet.c',
   c_args: get_option('b_sanitize') == 'none' ? [] : ['-DHAS_SANITIZER'],
   dependencies: puppet_dep)
+
+shared_module('faulty_wait', 'faulty_wait.c', name_prefix: '',
+  dependencies: [muster_dep.partial_dependency(includes: true),
+                 cc.find_library('dl', required: false)])

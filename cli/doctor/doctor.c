@@ -1,0 +1,233 @@
+/* muster doctor */
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "cli/command.h"
+#include "cli/doctor/host.h"
+#include "cli/doctor/trial.h"
+#include "cli/guard.h"
+#include "cli/launch.h"
+#include "cli/locate.h"
+#include "cli/mps.h"
+#include "cli/print.h"
+#include "cli/scratch.h"
+
+#define CHECK_SIZE 64
+#define NUMBER_SIZE 12
+#define FIX_TEST "use another mode until it is fixed, and report this output as a bug"
+
+struct vendor {
+    const char *name;
+    const char *worker;
+    const char *device; /* The driver's own, which every process that uses a card must open. */
+    const char *fix_build, *fix_access, *fix_driver, *fix_peers;
+};
+
+static const struct vendor vendors[] = {
+    { "cuda", "cli/doctor/muster-doctor-cuda", "/dev/nvidiactl",
+      "install the CUDA toolkit, and build Muster with -Dcuda=enabled",
+      "join the group that owns /dev/nvidia*, and log in again",
+      "check that 'nvidia-smi' works, and what CUDA_VISIBLE_DEVICES hides",
+      "mode auto falls back to pinned; for peer, look for NVLink in 'nvidia-smi topo -m'" },
+    { "hip", "cli/doctor/muster-doctor-hip", "/dev/kfd",
+      "install ROCm, and build Muster with -Dhip=enabled",
+      "join the groups render and video, and log in again",
+      "check that 'rocminfo' lists the card, that -Darchs_hip had its target, and what "
+      "HIP_VISIBLE_DEVICES hides",
+      "mode auto falls back to pinned; for peer, look for XGMI in 'rocm-smi --showtopo'" },
+};
+
+struct visit {
+    struct findings findings;
+    bool wants_only_host;
+};
+
+struct trial {
+    int status;
+    char said[PRINT_LINE_SIZE / 2];
+};
+
+/* The worker's line. A driver may chatter on stderr, which counts only if there is no such line. */
+static void trial_hear(struct trial *trial, int out, int error)
+{
+    char last_words[512];
+    if (scratch_first_line(scratch_read(out, trial->said, sizeof trial->said))[0])
+        return;
+    scratch_first_line(scratch_read(error, last_words, sizeof last_words));
+    if (trial->status == EXIT_SIGNAL_BASE + SIGALRM)
+        snprintf(trial->said, sizeof trial->said, "the test hung for %d s", TRIAL_PATIENCE_S);
+    else
+        snprintf(trial->said, sizeof trial->said, "the test ended with status %d%s%s",
+                 trial->status, last_words[0] ? ": " : "", last_words);
+    trial->status = TRIAL_FAILED;
+}
+
+static struct trial trial_run(const char *const *argv)
+{
+    struct trial trial = { .status = TRIAL_FAILED };
+    char job[LAUNCH_JOB_SIZE];
+    if (guard_stop_signal())
+        return trial;
+    struct launch launch = launch_of(argv, launch_name_job("doctor", job), 1);
+    launch.out_fd = memfd_create("out", MFD_CLOEXEC);
+    launch.error_fd = memfd_create("error", MFD_CLOEXEC);
+    launch.is_quiet = true;
+    launch.is_under_mps = mps_may_be_on();
+    trial.status = launch_run(&launch);
+    trial_hear(&trial, launch.out_fd, launch.error_fd);
+    close(launch.error_fd);
+    close(launch.out_fd);
+    return trial;
+}
+
+static bool check_by_trial(struct findings *findings, const char *check, const char *const *argv,
+                           const char *fix_failure, const char *fix_lack)
+{
+    struct trial trial = trial_run(argv);
+    if (guard_stop_signal())
+        return false;
+    if (trial.status == TRIAL_PASSED)
+        findings_add(findings, check, GRADE_OK, NULL, "%s", trial.said);
+    else if (trial.status == TRIAL_UNSUPPORTED)
+        findings_add(findings, check, GRADE_WARNING, fix_lack, "%s", trial.said);
+    else
+        findings_add(findings, check, GRADE_FAILED, fix_failure, "%s", trial.said);
+    return trial.status == TRIAL_PASSED;
+}
+
+/* With no cards, a finding says why. That is a fault only if the vendor's driver is there. */
+static int cards_count(struct findings *findings, const struct vendor *vendor,
+                       char worker[PATH_MAX])
+{
+    bool has_driver = access(vendor->device, F_OK) == 0;
+    if (!locate_program(vendor->worker, worker)) {
+        findings_add(findings, vendor->name, has_driver ? GRADE_WARNING : GRADE_SKIPPED,
+                     has_driver ? vendor->fix_build : NULL,
+                     "Muster was built without it, and %s %s", vendor->device,
+                     has_driver ? "is there" : "is absent");
+        return 0;
+    }
+    struct trial trial = trial_run((const char *[]){ worker, "count", NULL });
+    if (trial.status == TRIAL_PASSED)
+        return (int)strtol(trial.said, NULL, 10);
+    if (guard_stop_signal())
+        return 0;
+    if (!has_driver)
+        findings_add(findings, vendor->name, GRADE_SKIPPED, NULL, "no card: %s", trial.said);
+    else if (access(vendor->device, R_OK | W_OK) < 0)
+        findings_add(findings, vendor->name, GRADE_FAILED, vendor->fix_access, "cannot use %s: %s",
+                     vendor->device, strerror(errno));
+    else
+        findings_add(findings, vendor->name, GRADE_FAILED, vendor->fix_driver, "%s", trial.said);
+    return 0;
+}
+
+static void check_vendor(struct findings *findings, const struct vendor *vendor)
+{
+    static const char *const modes[] = { "peer", "pinned", "parked" };
+    char worker[PATH_MAX], check[CHECK_SIZE], first[NUMBER_SIZE], second[NUMBER_SIZE];
+    int cards = cards_count(findings, vendor, worker);
+    bool all_work = true;
+    for (int card = 0; card < cards; card++) {
+        snprintf(check, sizeof check, "%s card %d", vendor->name, card);
+        snprintf(first, sizeof first, "%d", card);
+        all_work &= check_by_trial(findings, check, (const char *[]){ worker, "card", first, NULL },
+                                   vendor->fix_driver, NULL);
+    }
+    if (!all_work && !guard_stop_signal())
+        findings_add(findings, vendor->name, GRADE_SKIPPED, NULL,
+                     "pairs and modes are tested once every visible card works");
+    if (!all_work || cards <= 0)
+        return;
+    for (int card = 0; card < cards; card++) {
+        for (int other = card + 1; other < cards; other++) {
+            snprintf(check, sizeof check, "%s pair %d-%d", vendor->name, card, other);
+            snprintf(first, sizeof first, "%d", card);
+            snprintf(second, sizeof second, "%d", other);
+            check_by_trial(findings, check, (const char *[]){ worker, "pair", first, second, NULL },
+                           FIX_TEST, vendor->fix_peers);
+        }
+    }
+    for (size_t i = 0; i < sizeof modes / sizeof *modes; i++) {
+        snprintf(check, sizeof check, "%s mode %s", vendor->name, modes[i]);
+        check_by_trial(findings, check, (const char *[]){ worker, "mode", modes[i], NULL },
+                       FIX_TEST, "none is needed: mode auto avoids it");
+    }
+}
+
+static int check_barriers(void *context)
+{
+    struct visit *visit = context;
+    char worker[PATH_MAX];
+    if (!locate_needed("cli/doctor/muster-doctor-host", worker))
+        return EXIT_FAILED;
+    check_by_trial(&visit->findings, "mode host", (const char *[]){ worker, "mode", "host", NULL },
+                   "if the line above names no cause, report this output as a bug", NULL);
+    for (size_t i = 0; !visit->wants_only_host && i < sizeof vendors / sizeof *vendors; i++)
+        check_vendor(&visit->findings, &vendors[i]);
+    if (guard_stop_signal())
+        return EXIT_SIGNAL_BASE + guard_stop_signal();
+    return findings_finish(&visit->findings);
+}
+
+/* In a folder of its own, since the usual place may be what is wrong. */
+static int check_barriers_privately(struct visit *visit)
+{
+    char folder[SCRATCH_FOLDER_SIZE], socket[PATH_MAX];
+    if (!scratch_create(folder))
+        return EXIT_FAILED;
+    snprintf(socket, sizeof socket, "%s/muster.sock", folder);
+    setenv("MUSTER_SOCKET", socket, true);
+    int status = guard_run(check_barriers, visit);
+    scratch_remove(folder);
+    return status;
+}
+
+static int doctor_main(int argc, char **argv)
+{
+    static const struct option options[] = {
+        { "host", no_argument, NULL, 'H' },
+        { "json", no_argument, NULL, 'j' },
+        { "socket", required_argument, NULL, 's' },
+        COMMAND_HELP_OPTION,
+        { 0 },
+    };
+    struct visit visit = { 0 };
+    bool as_json = false;
+    for (int option; (option = command_option(argc, argv, ":h", options)) != -1;) {
+        visit.wants_only_host |= option == 'H';
+        as_json |= option == 'j';
+        if (option == 's')
+            setenv("MUSTER_SOCKET", optarg, true);
+    }
+    command_end(argc, argv);
+
+    json_t *checks = as_json ? allocated(json_array()) : NULL;
+    visit.findings.checks = checks;
+    bool has_daemon = host_check_daemon(&visit.findings);
+    host_check_limits(&visit.findings);
+    host_check_clock(&visit.findings);
+    int status = has_daemon ? guard_run(check_barriers, &visit) : check_barriers_privately(&visit);
+    json_decref(checks);
+    return status;
+}
+
+const struct command doctor_command = {
+    .name = "doctor",
+    .summary = "Check that Muster works here, and say how to fix what does not",
+    .help =
+        "Usage: muster doctor [OPTION...]\n\n"
+        "Checks the daemon, permissions, limits, clocks, each GPU, and peer writes between each\n"
+        "pair. Then it runs a short correctness test in each mode. The status is 1 if a check\n"
+        "failed.\n\n"
+        "  --host         leave the GPUs alone\n"
+        "  --json         print the findings as JSON\n"
+        "  --socket PATH  check the daemon there\n\n"
+        "Example:\n"
+        "  muster doctor\n",
+    .run = doctor_main,
+};

@@ -1,0 +1,28 @@
+/* The ranks of one of the doctor's tests, all in this process. Without ON_GPU they are host ranks.
+ */
+#ifndef CLI_DOCTOR_TEAM_H
+#define CLI_DOCTOR_TEAM_H
+
+#include <muster.h>
+
+#include "cli/doctor/trial.h"
+
+struct team {
+    int ranks;
+    int card[TRIAL_RANKS_MAX];
+    muster_barrier *barrier[TRIAL_RANKS_MAX];
+};
+
+/* Opens every seat. On GPUs it also connects the ranks, which probes their peer writes. Returns a
+ * trial_status, having printed the cause of any but TRIAL_PASSED. Either way, close the team. */
+int team_open(struct team *team, muster_mode mode);
+void team_close(struct team *team);
+
+/* Runs the ranks as threads, with one of them late in each round, and checks the promises. Returns
+ * as team_open(). */
+int team_test(const struct team *team, int rounds);
+
+/* Prints the library's last error, and returns the trial_status for the code. */
+int team_fail(muster_code code);
+
+#endif

@@ -1,0 +1,21 @@
+/* How `muster doctor` and its workers talk. A worker takes one of these, prints one line, and
+ * exits with a status from below:
+ *
+ *   count       how many cards there are, or why there are none
+ *   card N      one rank on that card, and its clock
+ *   pair N M    peer writes between two cards
+ *   mode NAME   the correctness test */
+#ifndef CLI_DOCTOR_TRIAL_H
+#define CLI_DOCTOR_TRIAL_H
+
+enum trial_status {
+    TRIAL_PASSED = 0,
+    TRIAL_FAILED = 1,
+    TRIAL_UNSUPPORTED = 77 /* Muster says that this cannot work here. */
+};
+
+#define TRIAL_RANKS_MAX 16
+#define TRIAL_TIMEOUT_MS 10000 /* For each wait. */
+#define TRIAL_PATIENCE_S 120   /* For the whole worker, in case a driver hangs. */
+
+#endif

@@ -1,0 +1,125 @@
+/* A worker of `muster doctor`: for the host, or with ON_GPU, for either vendor. See trial.h. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#include "cli/doctor/team.h"
+#include "proto/clock.h"
+
+#define MODE_ROUNDS 100
+
+static int mode_test(muster_mode mode, int ranks, int cards)
+{
+    struct team team = { .ranks = ranks };
+    for (int rank = 0; rank < ranks; rank++)
+        team.card[rank] = rank % cards;
+    int status = team_open(&team, mode);
+    if (status == TRIAL_PASSED)
+        status = team_test(&team, MODE_ROUNDS);
+    if (status == TRIAL_PASSED)
+        printf("%d ranks, %d rounds: nobody passed early, and all stamps agree\n", ranks,
+               MODE_ROUNDS);
+    team_close(&team);
+    return status;
+}
+
+#ifdef ON_GPU
+#include <muster/gpu.h>
+
+#define PAIR_ROUNDS 20
+#define CLOCK_SLACK_NS (100 * NS_PER_US)
+
+/* A stamp made on the card must lie between two readings of the host's clock. */
+static int clock_test(muster_barrier *barrier)
+{
+    muster_result result;
+    muster_info info;
+    uint64_t before_ns = clock_wall_ns();
+    muster_code code = muster_wait(barrier, NULL, &result);
+    uint64_t after_ns = clock_wall_ns();
+    if (code == MUSTER_OK)
+        code = muster_info_get(barrier, &info);
+    if (code != MUSTER_OK)
+        return team_fail(code);
+    uint64_t nearest_ns = MIN(MAX(result.arrival, before_ns), after_ns);
+    uint64_t off_ns = MAX(nearest_ns, result.arrival) - MIN(nearest_ns, result.arrival);
+    double bound_us = (double)info.clock_error_ns / NS_PER_US;
+    if (off_ns > info.clock_error_ns + CLOCK_SLACK_NS) {
+        printf("its clock is %.1f us off the host's, and should be within %.1f us\n",
+               (double)off_ns / NS_PER_US, bound_us);
+        return TRIAL_FAILED;
+    }
+    printf("auto chooses %s%s%s; its clock is within %.1f us of the host's\n",
+           muster_mode_name(info.mode), info.note[0] ? ", since " : "", info.note, bound_us);
+    return TRIAL_PASSED;
+}
+
+static int card_test(int card)
+{
+    struct team team = { .ranks = 1, .card = { card } };
+    int status = team_open(&team, MUSTER_MODE_AUTO);
+    if (status == TRIAL_PASSED)
+        status = clock_test(team.barrier[0]);
+    team_close(&team);
+    return status;
+}
+
+static int pair_test(int first, int second)
+{
+    struct team team = { .ranks = 2, .card = { first, second } };
+    int status = team_open(&team, MUSTER_MODE_PEER);
+    if (status == TRIAL_PASSED)
+        status = team_test(&team, PAIR_ROUNDS);
+    if (status == TRIAL_PASSED)
+        puts("peer writes land both ways");
+    team_close(&team);
+    return status;
+}
+
+static int number(const char *text)
+{
+    return (int)strtol(text, NULL, 10);
+}
+
+/* Returns -1 if there is no such trial. */
+static int trial_run(int count, char **words)
+{
+    int cards;
+    muster_code code = muster_gpu_count(&cards);
+    if (code != MUSTER_OK)
+        return team_fail(code);
+    if (count == 1 && !strcmp(words[0], "count")) {
+        printf("%d\n", cards);
+        return TRIAL_PASSED;
+    }
+    if (count == 2 && !strcmp(words[0], "card"))
+        return card_test(number(words[1]));
+    if (count == 3 && !strcmp(words[0], "pair"))
+        return pair_test(number(words[1]), number(words[2]));
+    for (muster_mode mode = MUSTER_MODE_PEER; count == 2 && mode <= MUSTER_MODE_PARKED; mode++)
+        if (!strcmp(words[0], "mode") && !strcmp(words[1], muster_mode_name(mode)))
+            return mode_test(mode, MIN(MAX(cards, 2), TRIAL_RANKS_MAX), cards);
+    return -1;
+}
+#else
+#define HOST_RANKS 4
+
+static int trial_run(int count, char **words)
+{
+    if (count == 2 && !strcmp(words[0], "mode") && !strcmp(words[1], "host"))
+        return mode_test(MUSTER_MODE_HOST, HOST_RANKS, 1);
+    return -1;
+}
+#endif
+
+int main(int argc, char **argv)
+{
+    alarm(TRIAL_PATIENCE_S);
+    int status = trial_run(argc - 1, argv + 1);
+    if (status >= 0)
+        return status;
+    fputs("This is a part of 'muster doctor'.\n", stderr);
+    return 2;
+}
