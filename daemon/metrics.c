@@ -121,6 +121,24 @@ static void events_write(FILE *out)
                                       { 0 } });
 }
 
+static void generations_write(FILE *out)
+{
+    count_write(out, "generations_total", "counter", "Generations at which all members arrived.",
+                tally.generations);
+    head_write(out, "arrival_spread_seconds", "histogram",
+               "From the first arrival of a generation to the last. Of fast barriers, a sample.");
+    uint64_t count = 0;
+    for (size_t bucket = 0; bucket <= TALLY_SPREAD_BOUNDS; bucket++) {
+        char bound[16] = "+Inf";
+        if (bucket < TALLY_SPREAD_BOUNDS)
+            snprintf(bound, sizeof bound, "%g", (double)tally_spread_bound_ns[bucket] / NS_PER_S);
+        count += tally.spreads[bucket];
+        fprintf(out, "muster_arrival_spread_seconds_bucket{le=\"%s\"} %" PRIu64 "\n", bound, count);
+    }
+    fprintf(out, "muster_arrival_spread_seconds_sum %.9f\n", tally.spread_sum_s);
+    fprintf(out, "muster_arrival_spread_seconds_count %" PRIu64 "\n", count);
+}
+
 static void daemon_write(FILE *out, const struct accounts *accounts)
 {
     struct holdings held = { 0 };
@@ -155,6 +173,7 @@ char *metrics_text(const struct registry *registry)
         return NULL;
     barriers_write(out, registry);
     events_write(out);
+    generations_write(out);
     daemon_write(out, registry->accounts);
     bool is_whole = !ferror(out);
     if (fclose(out) == 0 && is_whole)

@@ -6,6 +6,7 @@
 #include <sys/param.h>
 
 #include "daemon/log.h"
+#include "daemon/spread.h"
 #include "daemon/tally.h"
 #include "proto/clock.h"
 #include "proto/text.h"
@@ -191,7 +192,7 @@ void progress_look(struct barrier *barrier, uint64_t warn_after_ms)
     for (uint32_t rank = 0; rank < ranks; rank++)
         if (new_time_ns[rank])
             skew_judge(barrier, rank, new_time_ns[rank]);
-    history_look(barrier->history, &barrier->segment);
+    spread_look(barrier->history, &barrier->segment);
     barrier->looked_ns = now_ns;
     barrier->looked_wall_ns = wall_ns;
 }

@@ -67,6 +67,21 @@ def test_they_follow_a_barrier_through_its_life(daemon, open_ranks, spawn):
     assert found["ranks"] == found["longest_wait_seconds"] == 0
 
 
+def test_generations_are_counted_with_the_spread_of_their_arrivals(daemon, open_ranks):
+    ranks = open_ranks(2)
+    ranks[1].ok("clock", offset_ns=-50 * 10**9)
+    wait_all(ranks)
+    ranks[1].ok("clock", offset_ns=0)
+    for _ in range(4):
+        wait_all(ranks)
+    wait_all(open_ranks(1, name="alone"))
+    wait_for_metric(daemon, "generations_total", 6)
+    found = metrics(daemon)
+    buckets = [found[f'arrival_spread_seconds_bucket{{le="{le}"}}'] for le in (10, 100, "+Inf")]
+    assert (buckets, found["arrival_spread_seconds_count"]) == ([4, 5, 5], 5)
+    assert 40 < found["arrival_spread_seconds_sum"] < 100
+
+
 def test_the_series_are_fixed_and_hold_no_users_text(daemon, open_ranks):
     before = metrics(daemon).keys()
     (rank,) = open_ranks(1, job='secret"}\n', name="secret")

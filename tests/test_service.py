@@ -225,7 +225,7 @@ def analyze(folder, place, *arguments):
     units.mkdir()
     shutil.copy(ROOT / place / "musterd.socket", units)
     text = (BUILD / place / "musterd.service").read_text()
-    (units / "musterd.service").write_text(re.sub(r"=\S+/musterd ", f"={MUSTERD} ", text))
+    (units / "musterd.service").write_text(re.sub(r"=/\S+/musterd\b", f"={MUSTERD}", text))
     env = {**os.environ, "XDG_RUNTIME_DIR": str(folder), "LC_ALL": "C"}
     command = ["systemd-analyze", *arguments]
     return subprocess.run(
