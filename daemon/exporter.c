@@ -89,11 +89,12 @@ static unsigned connections_count(const struct exporter *exporter)
 static void on_due(uv_timer_t *timer)
 {
     struct exporter *exporter = timer->data;
-    bool was_full = connections_count(exporter) == CONNECTIONS_MAX;
-    mhd.run(exporter->server);
     /* A full server stops listening, and starts again only in a run that begins with room. */
-    if (was_full)
+    unsigned before;
+    do {
+        before = connections_count(exporter);
         mhd.run(exporter->server);
+    } while (connections_count(exporter) < before);
     MHD_UNSIGNED_LONG_LONG due_ms;
     if (mhd.get_timeout(exporter->server, &due_ms) == MHD_YES)
         uv_timer_start(timer, on_due, due_ms ? due_ms : 1, 0); /* With 0, libuv polls nothing. */

@@ -155,6 +155,16 @@ def test_rude_http_clients_hold_up_no_barrier_and_lock_nobody_out(start_daemon, 
     assert fetch(port)[0] == 200
 
 
+def test_silent_http_clients_that_fill_the_server_are_dropped(start_daemon, new_port, cleanup):
+    port = new_port()
+    daemon = start_daemon({"metrics": {"port": port}})
+    daemon.stop()  # So that all time out together.
+    for _ in range(16):
+        cleanup.enter_context(socket.create_connection(("127.0.0.1", port)))
+    daemon.resume()
+    assert fetch(port)[0] == 200
+
+
 def test_a_port_that_is_taken_stops_no_barrier(start_daemon, new_port):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         port = squatter.getsockname()[1]
