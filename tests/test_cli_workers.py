@@ -86,7 +86,9 @@ def test_the_host_suite_compares_muster_with_each_peer():
     results = host_results(2, "--only", "host,open", "--ranks", 2)
     has_mpi = (BUILD / "bench/muster-bench-mpi").exists() and shutil.which("mpirun")
     peers = {"pthread barrier"} | ({"MPI_Barrier"} if has_mpi else set())
-    assert set(results) == {"muster", "muster with a label", "open and close"} | peers
+    own = {"muster", "muster with a label", "muster_any", "muster_sum", "muster_mark"}
+    word_peers = {"MPI_Allreduce"} if "MPI_Barrier" in peers else set()
+    assert set(results) == own | {"open and close"} | peers | word_peers
     assert {ratio["against"] for ratio in results["muster"]["ratios"]} == peers
     assert all(len(r["samples"]) == 2 and min(r["samples"]) > 0 for r in results.values())
 

@@ -9,8 +9,13 @@
 #include "cli/scratch.h"
 #include "proto/call.h"
 
-/* mpi_barrier is NULL without MPI. */
-bool suite_host(const struct bench *bench, bool (*mpi_barrier)(void *unused));
+struct mpi_peers {
+    bool (*barrier)(void *unused);
+    bool (*allreduce)(void *unused); /* Sums one 64-bit word. */
+};
+
+/* mpi is NULL without MPI. */
+bool suite_host(const struct bench *bench, const struct mpi_peers *mpi);
 bool suite_crowded(const struct bench *bench);
 bool suite_open(const struct bench *bench);
 bool suite_death(const struct bench *bench);

@@ -14,6 +14,8 @@
 
 #define PTHREAD "pthread barrier"
 #define MPI "MPI_Barrier"
+#define ALLREDUCE "MPI_Allreduce"
+#define MPI_FORMS 2
 
 struct loop {
     bool (*meet)(void *barrier);
@@ -34,6 +36,23 @@ static bool meet_muster(void *barrier)
 static bool meet_labelled(void *barrier)
 {
     return is_ok(muster_wait(barrier, "step", NULL));
+}
+
+static bool meet_any(void *barrier)
+{
+    int any;
+    return is_ok(muster_any(barrier, 0, &any));
+}
+
+static bool meet_sum(void *barrier)
+{
+    int64_t sum;
+    return is_ok(muster_sum(barrier, 1, &sum));
+}
+
+static bool only_mark(void *barrier)
+{
+    return is_ok(muster_mark(barrier, "step", NULL));
 }
 
 static bool meet_pthread(void *barrier)
@@ -123,7 +142,7 @@ static void bind_to_core(int rank)
     sched_setaffinity(0, sizeof cores, &cores);
 }
 
-bool suite_host(const struct bench *bench, bool (*mpi_barrier)(void *))
+bool suite_host(const struct bench *bench, const struct mpi_peers *peers)
 {
     struct barriers barriers;
     bind_to_core(bench->rank);
@@ -132,14 +151,23 @@ bool suite_host(const struct bench *bench, bool (*mpi_barrier)(void *))
     struct loop plain = { meet_muster, barriers.muster, SPINNING_BATCH };
     struct loop labelled = { meet_labelled, barriers.muster, SPINNING_BATCH };
     struct loop pthread = { meet_pthread, barriers.pthread, SLEEPING_BATCH };
-    struct loop mpi = { mpi_barrier, NULL, SPINNING_BATCH };
+    struct loop mpi = { peers ? peers->barrier : NULL, NULL, SPINNING_BATCH };
+    struct loop allreduce = { peers ? peers->allreduce : NULL, NULL, SPINNING_BATCH };
+    struct loop any = { meet_any, barriers.muster, SPINNING_BATCH };
+    struct loop sum = { meet_sum, barriers.muster, SPINNING_BATCH };
+    struct loop mark = { only_mark, barriers.muster, SPINNING_BATCH };
     const struct bench_form forms[] = {
         { "host", "muster", BENCH_MUSTER, batch, &plain, { MPI, PTHREAD } },
         { "host", "muster with a label", BENCH_MUSTER, batch, &labelled, { MPI, "muster" } },
+        { "host", "muster_any", BENCH_MUSTER, batch, &any, { ALLREDUCE, "muster" } },
+        { "host", "muster_sum", BENCH_MUSTER, batch, &sum, { ALLREDUCE, "muster" } },
+        { "host", "muster_mark", BENCH_MUSTER, batch, &mark, { "muster" } },
         { "host", PTHREAD, BENCH_PEER, batch, &pthread, { 0 } },
-        { "host", MPI, BENCH_PEER, batch, &mpi, { 0 } }, /* Stays last. */
+        { "host", MPI, BENCH_PEER, batch, &mpi, { 0 } }, /* The MPI_FORMS stay last. */
+        { "host", ALLREDUCE, BENCH_PEER, batch, &allreduce, { 0 } },
     };
-    bool is_fine = bench_run(bench, forms, (int)(sizeof forms / sizeof *forms) - !mpi_barrier);
+    bool is_fine =
+        bench_run(bench, forms, (int)(sizeof forms / sizeof *forms) - (peers ? 0 : MPI_FORMS));
     muster_close(barriers.muster);
     return is_fine;
 }

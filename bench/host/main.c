@@ -1,4 +1,4 @@
-/* The host worker of `muster bench`. Built with WITH_MPI, it has MPI_Barrier as a peer. */
+/* The host worker of `muster bench`. Built with WITH_MPI, it has MPI's calls as peers. */
 #include "bench/host/host.h"
 
 #ifdef WITH_MPI
@@ -9,13 +9,22 @@ static bool meet_mpi(void *unused)
     (void)unused;
     return MPI_Barrier(MPI_COMM_WORLD) == MPI_SUCCESS;
 }
+
+static bool sum_mpi(void *unused)
+{
+    (void)unused;
+    int64_t one = 1;
+    int64_t sum;
+    return MPI_Allreduce(&one, &sum, 1, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD) == MPI_SUCCESS;
+}
 #endif
 
 static bool run_host(const struct bench *bench)
 {
 #ifdef WITH_MPI
     /* After a failure there is no MPI_Finalize(), which would wait for the other ranks. */
-    return MPI_Init(NULL, NULL) == MPI_SUCCESS && suite_host(bench, meet_mpi) &&
+    return MPI_Init(NULL, NULL) == MPI_SUCCESS &&
+           suite_host(bench, &(struct mpi_peers){ meet_mpi, sum_mpi }) &&
            MPI_Finalize() == MPI_SUCCESS;
 #else
     return suite_host(bench, NULL);
