@@ -34,6 +34,7 @@ subdir('systemd')
 if get_option('manual')
   subdir('manual')
 endif
+subdir('python')
 if get_option('examples')
   subdir('examples')
 endif

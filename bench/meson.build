@@ -14,12 +14,13 @@ if open_mpi.found()
 endif
 
 foreach name, peers : host_workers
-  executable('muster-bench-' + name, 'host/main.c',
+  worker = executable('muster-bench-' + name, 'host/main.c',
     link_with: host_suites,
     dependencies: [cli_base, muster_dep] + peers,
     install: true,
     install_dir: libexec_dir,
     install_rpath: worker_rpath)
+  cli_workers += name == 'host' ? worker : []
 endforeach
 
 subdir('gpu')

@@ -68,5 +68,6 @@ muster_cli = executable('muster',
   install: true,
   install_rpath: '$ORIGIN' / way['bin_to_lib'])
 
+cli_workers = [] # Those that the Python package carries.
 subdir('demo')
 subdir('doctor')

@@ -27,6 +27,7 @@ gpu_sources = files(
 )
 
 gpu_vendors = {}
+gpu_libraries = []
 foreach name, toolchain : toolchains
   image = custom_target('kernels-' + name,
     input: 'kernels.cu',
@@ -53,6 +54,7 @@ foreach name, toolchain : toolchains
     requires: 'muster',
     libraries: ['-L${libdir}', '-lmuster-' + name])
 
+  gpu_libraries += library
   gpu_vendors += {name: {
     'dep': declare_dependency(link_with: library, include_directories: gpu_include,
                               dependencies: muster_dep),

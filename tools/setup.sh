@@ -10,7 +10,7 @@
         libmicrohttpd-dev libsystemd-dev
     )
     TEST_PACKAGES=(
-        python3-pytest python3-pytest-xdist
+        patchelf python3-dev python3-pytest python3-pytest-xdist
         libopenmpi-dev openmpi-bin
         clang cmake groff-base libclang-rt-dev spin
     )

@@ -1,5 +1,5 @@
 foreach place, vendor : {'host': {'dep': muster_dep}} + get_variable('gpu_vendors', {})
-  executable('muster-demo-' + place, 'rank.c',
+  cli_workers += executable('muster-demo-' + place, 'rank.c',
     c_args: place == 'host' ? [] : ['-DON_GPU'],
     include_directories: root_include,
     dependencies: [muster_dep, vendor['dep']],

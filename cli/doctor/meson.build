@@ -1,6 +1,6 @@
 foreach place, vendor : {'host': {'dep': muster_dep}} + gpu_vendors
   is_gpu = place != 'host'
-  executable('muster-doctor-' + place, 'team.c', 'worker.c',
+  cli_workers += executable('muster-doctor-' + place, 'team.c', 'worker.c',
     is_gpu ? vendor['compiler'].process('payload.cu') : [],
     c_args: is_gpu ? ['-DON_GPU'] : [],
     include_directories: root_include,

@@ -1,0 +1,62 @@
+"""A barrier for multi-GPU jobs that never hangs in silence and says who is late.
+
+with muster.Barrier("step") as barrier:  # Rank, size and job come from the launcher.
+    barrier.wait("loaded")
+"""
+
+from . import _errors, _gpu, _native, _sites
+from ._barrier import Barrier
+from ._errors import (
+    AbortedError,
+    BrokenError,
+    CancelledError,
+    DeniedError,
+    DiedError,
+    GpuError,
+    InvalidError,
+    LeftError,
+    LimitError,
+    MismatchError,
+    MusterError,
+    NoDaemonError,
+    OverrunError,
+    TakenError,
+    TimedOutError,
+    UnsupportedError,
+)
+from ._files import include_dir
+from ._marks import mark
+from ._native import Result, stamp_text
+from ._records import Info, Metrics, Point, Status
+
+__version__: str = _native.version
+
+_native.set_helpers(_errors.make_error, _sites.site_file, _gpu.stream_address)
+
+__all__ = [
+    "AbortedError",
+    "Barrier",
+    "BrokenError",
+    "CancelledError",
+    "DeniedError",
+    "DiedError",
+    "GpuError",
+    "Info",
+    "InvalidError",
+    "LeftError",
+    "LimitError",
+    "Metrics",
+    "MismatchError",
+    "MusterError",
+    "NoDaemonError",
+    "OverrunError",
+    "Point",
+    "Result",
+    "Status",
+    "TakenError",
+    "TimedOutError",
+    "UnsupportedError",
+    "include_dir",
+    "mark",
+    "stamp_text",
+]

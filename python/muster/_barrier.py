@@ -1,0 +1,241 @@
+"""The Barrier class. Its fastest methods are those of the C base class."""
+
+import math
+import numbers
+import operator
+import os
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Literal, NoReturn, TypeVar, get_args, overload
+
+from . import _daemon, _gpu, _native
+from ._errors import DiedError, LeftError
+from ._native import Result
+from ._records import Info, Metrics, Point, Status
+
+Seconds = float | timedelta
+Mode = Literal["auto", "host", "peer", "pinned", "parked"]  # In the order of muster_mode.
+Kind = Literal["explicit", "block", "grid", "wait_point"]  # In the order of muster_kind.
+
+_T = TypeVar("_T")
+_B = TypeVar("_B", bound="Barrier")
+_FOREVER_MS = 2**64 - 1
+_FIRST_NAP_S = 0.0002
+_LONGEST_NAP_S = 0.005
+
+
+def to_milliseconds(timeout: Seconds | None) -> int:
+    if timeout is None:
+        return _FOREVER_MS
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"timeout must be seconds or a timedelta, not {type(timeout).__name__}")
+    if not seconds >= 0:
+        raise ValueError(f"timeout is {seconds}; use 0 or more seconds")
+    return math.ceil(min(seconds * 1000, _FOREVER_MS))
+
+
+def _number(name: str, value: int | None, lowest: int) -> int:
+    """The library takes the number below the lowest to mean that none was given."""
+    if value is None:
+        return lowest - 1
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < lowest:
+        raise ValueError(f"{name} is {value}; use {lowest} or more")
+    return operator.index(value)
+
+
+def _choice(name: str, value: str, choices: tuple[str, ...]) -> int:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; use one of {', '.join(choices)}")
+    return choices.index(value)
+
+
+async def _poll(attempt: Callable[[], _T | None], timeout: Seconds | None) -> _T | None:
+    """Needs no thread, so a cancelled task leaves nothing running."""
+    import asyncio  # It takes longer to import than all of this package.
+
+    deadline = time.monotonic() + to_milliseconds(timeout) / 1000
+    nap = _FIRST_NAP_S
+    while (answer := attempt()) is None and (left := deadline - time.monotonic()) > 0:
+        await asyncio.sleep(min(nap, left))
+        nap = min(1.25 * nap, _LONGEST_NAP_S)
+    return answer
+
+
+class Barrier(_native.Handle):
+    """One rank's seat at a barrier. Opening does not wait for the other ranks.
+
+    rank, ranks and job come from the launcher unless given. timeout is for each wait, and is the
+    daemon's (10 minutes) unless given. With a device, streams and kernels of that GPU can wait too.
+    this_host meets only this host's ranks of a job that spans hosts. With fatal, a wait that fails
+    on the GPU traps, so that nothing behind it runs.
+
+    One thread at a time may arrive or wait. Any thread may do the rest.
+    """
+
+    def __init__(
+        self,
+        name: str = "default",
+        *,
+        rank: int | None = None,
+        ranks: int | None = None,
+        job: str | None = None,
+        timeout: Seconds | None = None,
+        device: object = None,
+        mode: Mode = "auto",
+        channels: int = 1,
+        this_host: bool = False,
+        fatal: bool = False,
+        socket: str | os.PathLike[str] | None = None,
+    ) -> None:
+        timeout_ms = 0 if timeout is None else to_milliseconds(timeout)
+        if timeout is not None and not timeout_ms:
+            raise ValueError("timeout is 0; use more, or None for the daemon's default")
+        path = None if socket is None else os.fsdecode(socket)
+        if path and "\0" in path:
+            raise ValueError("socket has a null character")
+        arguments = (
+            name,
+            job,
+            None if path is None else os.fsencode(path),
+            _number("rank", rank, 0),
+            _number("ranks", ranks, 1),
+            _choice("mode", mode, get_args(Mode)),
+            timeout_ms,
+            _number("channels", channels, 1),
+            bool(this_host),
+            bool(fatal),
+            -1 if device is None else _gpu.device_index(device),
+        )
+        if device is not None:
+            _gpu.load_library()
+        _daemon.connect_or_start(lambda: self._open(*arguments), path)
+
+    def __enter__(self: _B) -> _B:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Barrier cannot be copied or pickled; open one in each rank's process")
+
+    def __repr__(self) -> str:
+        try:
+            info = self.info()
+        except ValueError:
+            return "<muster.Barrier, closed>"
+        return f"<muster.Barrier {info.job!r}/{info.name!r}, rank {info.rank} of {info.ranks}>"
+
+    @property
+    def closed(self) -> bool:
+        return not self._is_open()
+
+    @property
+    def rank(self) -> int:
+        return self.info().rank
+
+    @property
+    def ranks(self) -> int:
+        return self.info().ranks
+
+    def info(self) -> Info:
+        return Info(*self._info())
+
+    def status(self) -> Status:
+        """Who has arrived and who is missing, at this moment."""
+        fields = self._snapshot()
+        return Status(*fields[:-1], tuple(stamp or None for stamp in fields[-1]))
+
+    def metrics(self, kind: Kind = "explicit") -> Metrics:
+        """This rank's syncs of one kind, on all channels."""
+        return Metrics(*self._metrics(_choice("kind", kind, get_args(Kind))))
+
+    @overload
+    def wait_for(self, token: int | None = None) -> Result: ...
+    @overload
+    def wait_for(self, token: int | None = None, *, timeout: Seconds | None) -> Result | None: ...
+    @overload
+    def wait_for(self, *, stream: object) -> None: ...
+    def wait_for(
+        self, token: int | None = None, *, timeout: Seconds | None = None, stream: object = None
+    ) -> Result | None:
+        """Completes an arrive(), or a wait() that was interrupted; without a token, the last.
+
+        After timeout it gives None, breaks nothing, and may be called again.
+        """
+        if stream is None:
+            return self._await(token, to_milliseconds(timeout))
+        if token is not None or timeout is not None:
+            raise ValueError("a stream takes neither token nor timeout; give only stream=")
+        self._stream_await(stream)
+        return None
+
+    async def wait_async(self, label: str | None = None) -> Result:
+        """wait() for asyncio. If the task is cancelled, the arrival stands."""
+        return await self.wait_for_async(self.arrive(label))
+
+    async def wait_for_async(self, token: int | None = None) -> Result:
+        """wait_for() for asyncio."""
+        result = await _poll(lambda: self._await(token, 0), None)
+        assert result is not None
+        return result
+
+    def wait_for_mark(
+        self,
+        label: str | None = None,
+        *,
+        rank: int | None = None,
+        after: int = 0,
+        timeout: Seconds | None = None,
+    ) -> Point | None:
+        """The earliest mark with this label (or any) of this rank (or any) after a stamp.
+
+        Gives None after timeout. Raises if the barrier breaks or that rank is gone.
+        """
+        try:
+            found = self._mark_wait(
+                label, _number("rank", rank, 0), after, to_milliseconds(timeout)
+            )
+        except (DiedError, LeftError) as error:
+            if error.generation is None:
+                others = (other for other in range(self.ranks) if other != self.rank)
+                error.missing = tuple(others) if rank is None else (rank,)
+            raise
+        return None if found is None else Point(*found)
+
+    async def wait_for_mark_async(
+        self,
+        label: str | None = None,
+        *,
+        rank: int | None = None,
+        after: int = 0,
+        timeout: Seconds | None = None,
+    ) -> Point | None:
+        """wait_for_mark() for asyncio."""
+        return await _poll(
+            lambda: self.wait_for_mark(label, rank=rank, after=after, timeout=0), timeout
+        )
+
+    def split(self: _B, colour: int | None, key: int = 0) -> _B | None:
+        """One wait, which gives the ranks of each colour a barrier of their own, ranked by key.
+
+        A rank whose colour is None takes part, and gets None.
+        """
+        return self._split(_number("colour", colour, 0), key)
+
+    def reset(self, *, rank: int | None = None, ranks: int | None = None) -> None:
+        """Takes a seat in a new incarnation, broken or not, also with fewer ranks."""
+        self._reset(_number("rank", rank, 0), _number("ranks", ranks, 1))
+
+    def device_handle(self) -> Any:
+        """device_bytes() as the NumPy value that a CuPy raw kernel takes as its muster_device."""
+        import numpy
+
+        raw = self.device_bytes()
+        return numpy.frombuffer(bytearray(raw), dtype=[("words", "u8", (len(raw) // 8,))])

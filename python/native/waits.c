@@ -1,0 +1,206 @@
+/* Waits and marks. Users call most of these directly, since a Python wrapper would double their
+ * cost. */
+#include "python/native/native.h"
+
+static PyTypeObject *result_type;
+
+/* What wait(), arrive(), drop() and mark() are given. */
+struct step {
+    const char *label;
+    struct stream stream;
+    int is_relaxed;
+    struct site site;
+    struct use use;
+};
+
+PyObject *result_type_new(void)
+{
+    static PyStructSequence_Field fields[] = {
+        { "generation", "The first is 1." },
+        { "release", "The largest arrival stamp, the same for all ranks." },
+        { "arrival", "This rank's stamp." },
+        { "waited_ns", "How long this rank waited." },
+        { 0 },
+    };
+    static PyStructSequence_Desc description = { "muster.Result", "A generation that was passed.",
+                                                 fields, 4 };
+    result_type = PyStructSequence_NewType(&description);
+    return Py_XNewRef((PyObject *)result_type);
+}
+
+static PyObject *result_new(const muster_result *result)
+{
+    const uint64_t fields[] = { result->generation, result->release, result->arrival,
+                                result->waited_ns };
+    PyObject *object = PyStructSequence_New(result_type);
+    for (size_t i = 0; object && i < sizeof fields / sizeof *fields; i++) {
+        PyObject *number = PyLong_FromUnsignedLongLong(fields[i]);
+        if (number)
+            PyStructSequence_SetItem(object, (Py_ssize_t)i, number);
+        else
+            Py_CLEAR(object);
+    }
+    return object;
+}
+
+/* A format with a "p" also takes relaxed=. */
+static bool step_begin(struct step *step, struct handle *self, PyObject *arguments,
+                       PyObject *keywords, const char *format)
+{
+    static char *plain[] = { "label", "stream", NULL };
+    static char *with_relaxed[] = { "label", "stream", "relaxed", NULL };
+    *step = (struct step){ 0 };
+    return PyArg_ParseTupleAndKeywords(arguments, keywords, format,
+                                       format[strlen("|z$O&")] == 'p' ? with_relaxed : plain,
+                                       &step->label, to_stream, &step->stream, &step->is_relaxed) &&
+           site_find(&step->site) && use_begin_on(&step->use, self, step->stream.is_given);
+}
+
+static PyObject *step_end(struct step *step, muster_code code)
+{
+    return use_end(&step->use, code) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *handle_wait(struct handle *self, PyObject *arguments, PyObject *keywords)
+{
+    struct step s;
+    if (!step_begin(&s, self, arguments, keywords, "|z$O&p:wait"))
+        return NULL;
+    muster_barrier *b = s.use.barrier;
+    if (s.stream.is_given && s.is_relaxed)
+        return step_end(&s, WITHOUT_GIL(gpu.wait_relaxed(b, s.stream.address, s.label)));
+    if (s.stream.is_given)
+        return step_end(
+            &s, WITHOUT_GIL(gpu.wait_at(b, s.stream.address, s.label, s.site.file, s.site.line)));
+
+    /* On the host a relaxed wait is no faster, and would lose the call site. */
+    muster_result result;
+    muster_code code = WITHOUT_GIL(muster_wait_at(b, s.label, &result, s.site.file, s.site.line));
+    if (code == MUSTER_E_CANCELLED)
+        self->token = result.generation;
+    return use_end(&s.use, code) ? result_new(&result) : NULL;
+}
+
+static PyObject *handle_arrive(struct handle *self, PyObject *arguments, PyObject *keywords)
+{
+    struct step s;
+    if (!step_begin(&s, self, arguments, keywords, "|z$O&:arrive"))
+        return NULL;
+    if (s.stream.is_given)
+        return step_end(&s, WITHOUT_GIL(gpu.arrive(s.use.barrier, s.stream.address, s.label)));
+    muster_token token;
+    muster_code code =
+        WITHOUT_GIL(muster_arrive_at(s.use.barrier, s.label, &token, s.site.file, s.site.line));
+    if (code == MUSTER_OK)
+        self->token = token;
+    return use_end(&s.use, code) ? PyLong_FromUnsignedLongLong(self->token) : NULL;
+}
+
+static PyObject *handle_drop(struct handle *self, PyObject *arguments, PyObject *keywords)
+{
+    struct step s;
+    if (!step_begin(&s, self, arguments, keywords, "|z$O&:drop"))
+        return NULL;
+    if (s.stream.is_given)
+        return step_end(&s,
+                        WITHOUT_GIL(gpu.arrive_and_drop(s.use.barrier, s.stream.address, s.label)));
+    return step_end(&s, WITHOUT_GIL(muster_arrive_and_drop(s.use.barrier, s.label)));
+}
+
+static PyObject *handle_await(struct handle *self, PyObject *arguments)
+{
+    PyObject *given_token;
+    muster_token token = self->token;
+    uint64_t limit_ms;
+    struct use use;
+    if (!PyArg_ParseTuple(arguments, "OO&", &given_token, to_uint64, &limit_ms) ||
+        (given_token != Py_None && !to_uint64(given_token, &token)) || !use_begin(&use, self))
+        return NULL;
+    muster_result result;
+    muster_code code = WITHOUT_GIL(muster_try_await(use.barrier, token, limit_ms, &result));
+    if (!use_end(&use, code))
+        return NULL;
+    return code == MUSTER_OK ? result_new(&result) : Py_NewRef(Py_None);
+}
+
+static PyObject *handle_mark(struct handle *self, PyObject *arguments, PyObject *keywords)
+{
+    struct step s;
+    if (!step_begin(&s, self, arguments, keywords, "|z$O&:mark"))
+        return NULL;
+    if (s.stream.is_given)
+        return step_end(&s, WITHOUT_GIL(gpu.mark_at(s.use.barrier, s.stream.address, s.label,
+                                                    s.site.file, s.site.line)));
+    muster_stamp stamp = 0;
+    muster_code code = muster_mark_at(s.use.barrier, s.label, &stamp, s.site.file, s.site.line);
+    return use_end(&s.use, code) ? PyLong_FromUnsignedLongLong(stamp) : NULL;
+}
+
+static PyObject *handle_mark_wait(struct handle *self, PyObject *arguments)
+{
+    const char *label;
+    int32_t rank;
+    muster_stamp after;
+    uint64_t limit_ms;
+    struct use use;
+    if (!PyArg_ParseTuple(arguments, "zO&O&O&:wait_for_mark", &label, to_int32, &rank, to_uint64,
+                          &after, to_uint64, &limit_ms) ||
+        !use_begin(&use, self))
+        return NULL;
+    muster_point point;
+    muster_code code =
+        WITHOUT_GIL(muster_mark_wait(use.barrier, rank, label, after, limit_ms, &point));
+    use.after = point.stamp;
+    if (!use_end(&use, code))
+        return NULL;
+    if (code == MUSTER_PENDING)
+        Py_RETURN_NONE;
+    return Py_BuildValue("iKKNN", point.rank, point.stamp, point.time_ns,
+                         PyBool_FromLong(point.is_from_gpu), PyBool_FromLong(point.is_overrun));
+}
+
+static PyObject *handle_abort(struct handle *self, PyObject *arguments, PyObject *keywords)
+{
+    static char *names[] = { "reason", NULL };
+    const char *reason = NULL;
+    struct use use;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|z:abort", names, &reason) ||
+        !use_begin(&use, self))
+        return NULL;
+    return use_end(&use, muster_abort(use.barrier, reason)) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *handle_cancel(struct handle *self, PyObject *unused)
+{
+    (void)unused;
+    struct use use;
+    if (!use_begin(&use, self))
+        return NULL;
+    muster_cancel(use.barrier);
+    return use_end(&use, MUSTER_OK) ? Py_NewRef(Py_None) : NULL;
+}
+
+#define WITH_KEYWORDS (METH_VARARGS | METH_KEYWORDS)
+
+PyMethodDef wait_methods[] = {
+    METHOD("wait", handle_wait, WITH_KEYWORDS,
+           "wait($self, /, label=None, *, stream=None, relaxed=False)\n--\n\n"
+           "Arrive, and block until all ranks have. With a stream, enqueue that and return None."),
+    METHOD("arrive", handle_arrive, WITH_KEYWORDS,
+           "arrive($self, /, label=None, *, stream=None)\n--\n\n"
+           "Arrive without waiting. Gives the token for wait_for(); with a stream, None."),
+    METHOD("drop", handle_drop, WITH_KEYWORDS,
+           "drop($self, /, label=None, *, stream=None)\n--\n\n"
+           "Arrive for the last time. The others go on without this rank."),
+    METHOD("mark", handle_mark, WITH_KEYWORDS,
+           "mark($self, /, label=None, *, stream=None)\n--\n\n"
+           "Record that this rank, or its stream, is here. Gives the stamp; with a stream, None."),
+    METHOD("abort", handle_abort, WITH_KEYWORDS,
+           "abort($self, /, reason=None)\n--\n\nBreak the barrier for all ranks."),
+    METHOD("cancel", handle_cancel, METH_NOARGS,
+           "cancel($self, /)\n--\n\nMake the blocked wait, or the next to block, raise "
+           "CancelledError."),
+    METHOD("_await", handle_await, METH_VARARGS, NULL),
+    METHOD("_mark_wait", handle_mark_wait, METH_VARARGS, NULL),
+    { 0 },
+};

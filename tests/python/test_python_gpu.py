@@ -1,0 +1,172 @@
+"""Streams, graphs and kernels from Python. Ranks are processes, which share a card if they must."""
+
+import functools
+import subprocess
+import textwrap
+
+import pytest
+
+from harness.python import TORCH_PYTHON, import_muster, needs, run_ranks, train
+
+import_muster()
+pytestmark = [pytest.mark.gpu, needs("torch")]
+
+PRELUDE = """
+import os, sys, torch, muster
+rank = int(os.environ["MUSTER_RANK"])
+index = rank % torch.cuda.device_count()
+torch.cuda.set_device(index)
+host = muster.Barrier("host", timeout=90)
+count = torch.zeros(1, device="cuda").add_(0)
+torch.cuda.synchronize()
+
+def open_together(name, timeout=15, device=index):
+    host.wait()
+    barrier = muster.Barrier(name, device=device, timeout=timeout)
+    host.wait()
+    return barrier
+"""
+
+
+@functools.cache
+def card_count():
+    probe = "import torch; print(torch.cuda.device_count())"
+    return int(subprocess.check_output([TORCH_PYTHON, "-c", probe], timeout=240))
+
+
+@pytest.fixture(autouse=True)
+def card():
+    if not card_count():
+        pytest.skip("no GPU")
+
+
+def run_pair(folder, source):
+    outputs = run_ranks(
+        folder, 2, PRELUDE + textwrap.dedent(source) + "\nprint('done')", TORCH_PYTHON
+    )
+    assert all("done" in output for output in outputs), outputs
+
+
+@needs("cupy")
+def test_a_stream_of_each_kind_is_held_until_the_other_rank_comes(daemon, folder):
+    source = """
+        import cupy
+        cupy.cuda.Device(index).use()
+        barrier = open_together("streams", device=cupy.cuda.Device(index))
+        barrier.wait()
+        ours, theirs = torch.cuda.Stream(), cupy.cuda.Stream(non_blocking=True)
+        default = torch.cuda.default_stream()
+        for stream, is_done in [(ours, ours.query), (theirs, lambda: theirs.done),
+                                (ours.cuda_stream, ours.query), (default, default.query)]:
+            if rank == 0:
+                barrier.wait("step", stream=stream)
+                host.wait_for_mark("never", timeout=0.05)
+                assert not is_done()
+            host.wait()
+            if rank == 1:
+                barrier.arrive("step", stream=stream)
+                barrier.wait_for(stream=stream)
+            barrier.drain()
+            host.wait()
+        assert barrier.wait().generation == 6
+
+        barrier.mark("on the card", stream=ours)
+        assert barrier.wait_for_mark("on the card", rank=1 - rank, timeout=15).is_from_gpu
+        assert barrier.sum(rank + 1) == 3
+        with barrier.split(0, -rank) as group:
+            group.wait(stream=ours)
+            group.drain()
+            assert group.rank == 1 - rank
+            host.wait()
+    """
+    run_pair(folder, source)
+
+
+def test_every_replay_of_a_graph_is_a_new_generation(daemon, folder):
+    source = """
+        barrier = open_together("graph", device=torch.device("cuda", index))
+        barrier.wait()  # The first wait sets the ranks up, which a capture forbids.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            count.add_(1)
+            barrier.wait("replayed", stream=torch.cuda.current_stream())
+            count.add_(1)
+        host.wait()
+        if rank == 0:
+            graph.replay()
+            host.wait_for_mark("never", timeout=0.05)
+            assert not torch.cuda.current_stream().query()
+        host.wait()
+        for _ in range(19 + rank):
+            graph.replay()
+        torch.cuda.synchronize()
+        barrier.check()
+        assert (count.item(), barrier.wait().generation) == (40, 22)
+    """
+    run_pair(folder, source)
+
+
+def test_a_stream_wait_that_times_out_names_the_rank_and_spares_the_context(daemon, folder):
+    source = """
+        barrier = open_together("late", timeout=3, device="cuda")
+        barrier.wait()
+        if rank == 0:
+            barrier.wait(stream=torch.cuda.current_stream())
+            try:
+                barrier.drain()
+                raise AssertionError("it passed alone")
+            except muster.TimedOutError as error:
+                assert (error.missing, error.generation) == ((1,), 2), error
+            assert count.add_(1).item() == 1
+        host.wait()
+    """
+    run_pair(folder, source)
+
+
+@needs("cupy")
+def test_a_cupy_raw_kernel_takes_the_device_handle(daemon, folder):
+    source = """
+        import cupy
+        cupy.cuda.Device(index).use()
+        kernel = cupy.RawKernel('''
+            #include <muster/device.h>
+            extern "C" __global__ void meet(muster_device d, int *out)
+            {
+                int passed = 0;
+                while (passed < 10 && muster_sync_block(d) == MUSTER_OK)
+                    passed++;
+                out[threadIdx.x] = 100 * muster_device_rank(d) + passed;
+            }''', "meet", options=("-std=c++17", "-I" + muster.include_dir()))
+        kernel.compile()
+        out = cupy.zeros(64, dtype="i4")
+        barrier = open_together("kernel")
+        kernel((1,), (64,), (barrier.device_handle(), out))
+        assert out.get().tolist() == [100 * rank + 10] * 64
+        assert (barrier.metrics("block").count, barrier.wait().generation) == (10, 11)
+    """
+    run_pair(folder, source)
+
+
+def test_dist_barrier_goes_through_muster_beside_nccl(daemon, folder):
+    source = """
+        import torch.distributed as dist, muster.torch
+        from datetime import timedelta
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        limit = timedelta(seconds=30)
+        host.wait()
+        dist.init_process_group("nccl", f"file://{sys.argv[1]}/store", limit, 2, rank)
+        group = dist.new_group(backend="muster", timeout=limit)
+        # NCCL refuses two ranks on one card.
+        alone = [dist.new_group([each], timeout=limit) for each in range(2)][rank]
+        for _ in range(3):
+            dist.all_reduce(count, group=None if torch.cuda.device_count() > 1 else alone)
+            dist.barrier(group=group)
+        muster.torch.monitored_barrier(timeout=limit)
+        assert group.muster_barrier.metrics().count == 3
+        dist.destroy_process_group()
+    """
+    run_pair(folder, source)
+
+
+def test_the_training_example_on_the_card(daemon):
+    assert train("--gpu", "--timeout", 30).count("finished step 40") == 2

@@ -1,0 +1,75 @@
+"""torch.distributed, and the training example under torchrun."""
+
+import json
+import re
+
+from harness.cli import muster as cli
+from harness.python import TORCH_PYTHON, import_muster, needs, run_ranks, train
+
+import_muster()
+pytestmark = needs("torch")
+
+
+def test_the_backend_and_the_monitored_barrier_beside_gloo(daemon, folder):
+    source = """
+        import os, sys, torch, torch.distributed as dist, muster, muster.torch
+        from datetime import timedelta
+
+        def failure(call):
+            try:
+                call()
+            except muster.BrokenError as error:
+                assert error.filename == __file__, error.filename
+                return type(error).__name__, error.missing
+
+        rank = int(os.environ["MUSTER_RANK"])
+        dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=rank, world_size=3)
+        group = dist.new_group(backend="muster")
+        pair = dist.new_group([0, 2], backend="muster")
+        assert dist.get_backend(group) == "muster"
+        for _ in range(3):
+            dist.barrier(group=group)
+            dist.all_reduce(torch.ones(1))
+        assert group.muster_barrier.metrics().count == 3
+
+        if rank == 0:
+            work = dist.barrier(group=pair, async_op=True)
+            assert not work.is_completed()
+        muster.torch.monitored_barrier(timeout=timedelta(seconds=60))
+        muster.torch.monitored_barrier(pair if rank == 1 else group)
+        if rank == 1:
+            muster.torch.monitored_barrier(group)
+        if rank == 2:
+            work = dist.barrier(group=pair, async_op=True)
+        if rank != 1:
+            assert work.wait() and work.is_completed()
+            dist.destroy_process_group(pair)
+            assert pair.muster_barrier.closed
+
+        if rank == 0:
+            late = failure(lambda: muster.torch.monitored_barrier(timeout=0.05))
+            assert late == ("AbortedError", (1, 2)), late
+        dist.barrier()
+        if rank == 1:
+            os._exit(0)
+        assert failure(lambda: dist.barrier(group=group)) == ("DiedError", (1,))
+        dist.destroy_process_group()
+        print("done")
+    """
+    outputs = run_ranks(folder, 3, source, TORCH_PYTHON)
+    assert ["done" in output for output in outputs] == [True, False, True]
+
+
+def test_the_history_names_a_slowed_rank(daemon):
+    output = train("--slow-rank", 1)
+    losses = re.findall(r"rank \d: finished step 40 with loss (\S+)", output)
+    assert len(losses) == 2 and max(map(float, losses)) < 0.01, output
+    found = {b["name"]: b for b in json.loads(cli("history", "--json").stdout)["barriers"]}
+    assert found["train"]["stragglers"] == found["marks"]["marks"]["stragglers"] == [1]
+
+
+def test_a_killed_rank_is_named_and_the_restarted_job_runs_on(daemon, folder):
+    options = ["--kill-rank", 1, "--checkpoint", folder / "model.pt"]
+    output = train(*options, launcher=["--max-restarts=1"])
+    assert re.search(r"rank 0: lost ranks \[1\]: .*rank 1.*died.*train.py:\d+", output), output
+    assert output.count("resumes after step 15") == output.count("finished step 40") == 2, output
