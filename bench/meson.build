@@ -4,6 +4,7 @@ host_suites = static_library('host_suites',
   'host/latency.c',
   'host/open.c',
   'host/support.c',
+  'host/watch.c',
   dependencies: [cli_base, muster_dep])
 
 host_workers = {'host': []}

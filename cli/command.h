@@ -23,7 +23,8 @@ struct command {
 
 extern const struct command abort_command, bench_command, demo_command, run_command, status_command;
 extern const struct command doctor_command, metrics_command, wait_command;
-extern const struct command history_command;
+extern const struct command history_command, report_command, top_command, trace_command,
+    why_command;
 
 /* Runs the command, and makes it the one that the calls below speak of. */
 int command_run(const struct command *command, int argc, char **argv);

@@ -7,8 +7,9 @@
 #include "cli/print.h"
 
 static const struct command *const commands[] = {
-    &run_command,     &wait_command,   &status_command, &history_command, &abort_command,
-    &metrics_command, &doctor_command, &demo_command,   &bench_command,   NULL,
+    &run_command,     &wait_command,  &status_command, &why_command,   &top_command,
+    &history_command, &trace_command, &report_command, &abort_command, &metrics_command,
+    &doctor_command,  &demo_command,  &bench_command,  NULL,
 };
 
 static void print_help(FILE *to)

@@ -23,4 +23,11 @@ __attribute__((format(printf, 3, 4))) void table_add(struct table *table, enum c
 /* Prints the table on stdout, and frees its cells. */
 void table_finish(struct table *table);
 
+/* The same within that room. The first column is cut and the last ones are left out to fit, and a
+ * line says how many rows did not. Returns the lines used. */
+size_t table_finish_within(struct table *table, size_t width, size_t lines);
+
+/* One line on stdout, escaped and cut to that width. */
+void table_line_within(enum colour colour, size_t width, const char *text);
+
 #endif

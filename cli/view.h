@@ -6,9 +6,12 @@
 #include <stdbool.h>
 
 #include "cli/ask.h"
+#include "cli/print.h"
 
 /* One row for each barrier, then a line for each verdict, skewed clock and set of channels. */
 void view_barriers(const struct answer *answer);
+
+enum colour view_state_colour(const Muster__Barrier *barrier);
 
 void view_seats(const Muster__Barrier *barrier);
 void view_channels(const Muster__Barrier *barrier);

@@ -10,7 +10,7 @@
 
 #define GENERATION_TITLES "GENERATION", "ARRIVED", "MISSING", "WAITED"
 
-static enum colour state_colour(const Muster__Barrier *barrier)
+enum colour view_state_colour(const Muster__Barrier *barrier)
 {
     if (barrier->state == MUSTER__BARRIER__STATE__BROKEN)
         return COLOUR_RED;
@@ -84,7 +84,7 @@ void view_barriers(const struct answer *answer)
         table_add(&table, COLOUR_NONE, "%s", barrier->job);
         table_add(&table, COLOUR_NONE, "%s", barrier->name);
         table_add(&table, COLOUR_NONE, "%s", view_user_name(barrier->uid));
-        table_add(&table, state_colour(barrier), "%s", view_state_name(barrier));
+        table_add(&table, view_state_colour(barrier), "%s", view_state_name(barrier));
         table_add(&table, COLOUR_NONE, "%s", mode_name((muster_mode)barrier->mode));
         add_generation(&table, barrier->current);
         add_stamp(&table, newest_stamp(barrier->current));

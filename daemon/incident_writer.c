@@ -27,9 +27,8 @@ static void batch_take(struct incident_writer *writer)
 static void batch_write(uv_work_t *work)
 {
     struct incident_writer *writer = work->data;
-    struct incident_job *job;
-    STAILQ_FOREACH(job, &writer->batch, link)
-    job->err = incident_folder_write(&writer->settings, &job->file, &job->is_private);
+    for (struct incident_job *job = STAILQ_FIRST(&writer->batch); job; job = STAILQ_NEXT(job, link))
+        job->err = incident_folder_write(&writer->settings, &job->file, &job->is_private);
     writer->next_expiry_ms = incident_folder_sweep(&writer->settings);
     uv_sem_post(&writer->done);
 }
@@ -104,9 +103,9 @@ bool incident_writer_has_room(const struct incident_writer *writer, uid_t uid)
     if (!writer->config->state_dir[0])
         return false;
     size_t bytes = 0;
-    const struct incident_job *job;
-    STAILQ_FOREACH(job, &writer->waiting, link)
-    bytes += job->file.uid == uid ? WAITING_BYTES_LEAST + job->file.size : 0;
+    for (const struct incident_job *job = STAILQ_FIRST(&writer->waiting); job;
+         job = STAILQ_NEXT(job, link))
+        bytes += job->file.uid == uid ? WAITING_BYTES_LEAST + job->file.size : 0;
     if (bytes >= WAITING_BYTES_PER_USER)
         log_line("uid %u: an incident is not kept, since the disk of %s is too far behind", uid,
                  writer->config->state_dir);

@@ -83,8 +83,41 @@ struct barrier *registry_add(struct registry *registry, const struct barrier_nam
     return barrier;
 }
 
+static void verdict_review(struct registry *registry, struct barrier *barrier)
+{
+    const struct segment *segment = &barrier->segment;
+    struct verdict verdict;
+    char text[VERDICT_TEXT_SIZE];
+    verdict_collect(segment, verdict_daemon(segment));
+    if (barrier->incident_is_final || !verdict_read(segment, &verdict))
+        return;
+    evidence_of_break(&registry->evidence, barrier, verdict.is_settled,
+                      TAILQ_FIRST(&registry->all));
+    if (barrier->verdict_is_logged)
+        return;
+    barrier->verdict_is_logged = true;
+    tally_code(tally.verdicts, verdict.code);
+    struct log_event event = {
+        "broken",          barrier->id->uid,         barrier->id->job,
+        barrier->id->name, verdict.scene.generation, code_name(verdict.code)
+    };
+    log_barrier(&event, "uid %u: %s", barrier->id->uid,
+                verdict_text(segment, &verdict, barrier->id->job, barrier->id->name, text));
+}
+
+/* The incident of a break that has not been seen yet may need this barrier's stall. */
+static void unseen_breaks_review(struct registry *registry, const struct barrier *barrier)
+{
+    for (struct barrier *other = TAILQ_FIRST(&registry->all); other;
+         other = TAILQ_NEXT(other, in_registry))
+        if (other->account == barrier->account && other->stall.generation && !other->broken_ns)
+            verdict_review(registry, other);
+}
+
 void registry_remove(struct registry *registry, struct barrier *barrier)
 {
+    if (barrier->stall.generation)
+        unseen_breaks_review(registry, barrier);
     for (struct cursor *c = LIST_FIRST(&registry->cursors); c; c = LIST_NEXT(c, link))
         if (c->next == barrier)
             c->next = TAILQ_NEXT(barrier, in_registry);
@@ -127,28 +160,6 @@ bool registry_make_room(struct registry *registry, struct account *account,
     }
     *outcome = (struct outcome){ .code = MUSTER_OK };
     return true;
-}
-
-static void verdict_review(struct registry *registry, struct barrier *barrier)
-{
-    const struct segment *segment = &barrier->segment;
-    struct verdict verdict;
-    char text[VERDICT_TEXT_SIZE];
-    verdict_collect(segment, verdict_daemon(segment));
-    if (barrier->incident_is_final || !verdict_read(segment, &verdict))
-        return;
-    evidence_of_break(&registry->evidence, barrier, verdict.is_settled,
-                      TAILQ_FIRST(&registry->all));
-    if (barrier->verdict_is_logged)
-        return;
-    barrier->verdict_is_logged = true;
-    tally_code(tally.verdicts, verdict.code);
-    struct log_event event = {
-        "broken",          barrier->id->uid,         barrier->id->job,
-        barrier->id->name, verdict.scene.generation, code_name(verdict.code)
-    };
-    log_barrier(&event, "uid %u: %s", barrier->id->uid,
-                verdict_text(segment, &verdict, barrier->id->job, barrier->id->name, text));
 }
 
 static void members_review(struct registry *registry, struct barrier *barrier,
@@ -220,10 +231,10 @@ void registry_init(struct registry *registry, struct accounts *accounts, int not
 
 void registry_finish(struct registry *registry)
 {
-    struct barrier *barrier;
-    TAILQ_FOREACH(barrier, &registry->all, in_registry)
-    if (!barrier_is_away(barrier))
-        verdict_review(registry, barrier);
+    for (struct barrier *barrier = TAILQ_FIRST(&registry->all); barrier;
+         barrier = TAILQ_NEXT(barrier, in_registry))
+        if (!barrier_is_away(barrier))
+            verdict_review(registry, barrier);
     incident_writer_finish(&registry->evidence.writer);
 }
 

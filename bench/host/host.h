@@ -20,6 +20,7 @@ bool suite_crowded(const struct bench *bench);
 bool suite_open(const struct bench *bench);
 bool suite_death(const struct bench *bench);
 bool suite_idle(const struct bench *bench);
+bool suite_watch(const struct bench *bench);
 
 /* Whether the code is MUSTER_OK. If not, prints the library's error. */
 bool is_ok(muster_code code);

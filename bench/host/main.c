@@ -45,7 +45,7 @@ int main(int argc, char **argv)
         bool (*run)(const struct bench *bench);
     } suites[] = {
         { "open", suite_open }, { "crowded", suite_crowded }, { "death", suite_death },
-        { "idle", suite_idle }, { "host", run_host },
+        { "idle", suite_idle }, { "watch", suite_watch },     { "host", run_host },
     };
     if (argc == 2 && strcmp(argv[1], "--cards") == 0)
         return puts("0") < 0;

@@ -13,6 +13,7 @@ const struct suite suites[] = {
     { "crowded", SETTING_HOST, NAMED_AND_FIXED, 21, { SUITE_CROWD } },
     { "death", SETTING_SELF_MADE, NAMED_AND_FIXED, 11, { 4 } },
     { "idle", SETTING_SELF_MADE, NAMED_AND_FIXED, 3, { 2 } },
+    { "watch", SETTING_SELF_MADE, NAMED_AND_FIXED, 21, { 2 } },
     { "shared", SETTING_WITHOUT_MPS, SUITE_ONLY_IF_NAMED, 5, { 2, 4 } },
     { "gpu-death", SETTING_SELF_MADE_ON_GPU, NAMED_AND_FIXED, 3, { 2 } },
     { 0 },

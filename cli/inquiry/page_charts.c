@@ -1,0 +1,261 @@
+/* The report's two charts, as inline SVG. Both show one channel, with a lane for each rank. */
+#include <inttypes.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "cli/inquiry/page.h"
+#include "proto/text.h"
+
+#define WIDTH 1000.0
+#define LEFT 64.0 /* For the ranks' names. */
+#define PLOT (WIDTH - LEFT)
+#define AXIS 20.0
+#define TICKS 5
+#define TIMELINE_ROWS 30
+#define HEAT_ROWS 200
+#define CELLS_MOST 12000
+#define UNFINISHED_WIDTH 240.0
+#define SHADES 5
+
+struct chart {
+    const struct page *page;
+    size_t row[HEAT_ROWS]; /* Oldest first. */
+    size_t count;
+    double lane;
+    uint64_t from_ns, to_ns; /* The timeline's scale. */
+    double scale_width;
+};
+
+void page_text(FILE *out, const char *text)
+{
+    char escaped[TEXT_ESCAPED_SIZE(sizeof(struct phrase))];
+    for (const char *at = text_escape(text, escaped, sizeof escaped); *at; at++) {
+        if (*at == '&' || *at == '<' || *at == '>' || *at == '"' || *at == '\'')
+            fprintf(out, "&#%d;", *at);
+        else
+            fputc(*at, out);
+    }
+}
+
+/* Takes the newest rows of the newest row's channel, and with is_unbroken none before a gap. */
+static struct chart chart_of(const struct page *page, size_t most, bool is_unbroken)
+{
+    const Muster__History *history = page->history;
+    size_t ranks = page->barrier->n_seats, newest_first[HEAT_ROWS];
+    struct chart chart = { .page = page, .lane = ranks <= 16 ? 18 : MAX(3, 288.0 / (double)ranks) };
+    most = MIN(most, CELLS_MOST / ranks + 1);
+    for (size_t row = history->n_generations; row-- && chart.count < most;) {
+        size_t later = chart.count ? newest_first[chart.count - 1] : row;
+        if (history->channels[row] != history->channels[later])
+            continue;
+        if (is_unbroken && history->generations[row] + 1 < history->generations[later])
+            break;
+        newest_first[chart.count++] = row;
+    }
+    for (size_t i = 0; i < chart.count; i++)
+        chart.row[i] = newest_first[chart.count - 1 - i];
+    return chart;
+}
+
+static double lanes_height(const struct chart *chart)
+{
+    return chart->lane * (double)chart->page->barrier->n_seats;
+}
+
+static void chart_begin(const struct chart *chart, const char *title)
+{
+    const struct page *page = chart->page;
+    fprintf(page->out, "<h3>%s", title);
+    if (page->barrier->n_channels && chart->count)
+        fprintf(page->out, " of channel %u", page->history->channels[chart->row[0]]);
+    fprintf(page->out, "</h3>\n<svg viewBox=\"0 0 %.0f %.0f\" role=\"img\" aria-label=\"%s\">\n",
+            WIDTH, lanes_height(chart) + AXIS, title);
+    size_t every = 1;
+    while (chart->lane * (double)every < 14)
+        every *= 2;
+    for (size_t rank = 0; rank < page->barrier->n_seats; rank += every)
+        fprintf(page->out, "<text x=\"0\" y=\"%.1f\"%s>rank %zu</text>\n",
+                chart->lane * (double)rank + 12,
+                page->generations->rank[rank].slow_count ? " class=\"named\"" : "", rank);
+}
+
+static void tick_draw(const struct chart *chart, double x, const char *text)
+{
+    const char *anchor = x < LEFT + 30 ? "start" : "middle";
+    fprintf(chart->page->out, "<text x=\"%.1f\" y=\"%.1f\" text-anchor=\"%s\">%s</text>\n", x,
+            lanes_height(chart) + 14, x > WIDTH - 30 ? "end" : anchor, text);
+}
+
+static void box_draw(const struct chart *chart, const char *class, size_t rank, double x,
+                     double width, const char *tip)
+{
+    FILE *out = chart->page->out;
+    fprintf(out, "<rect class=\"%s\" x=\"%.2f\" y=\"%.1f\" width=\"%.2f\" height=\"%.1f\"><title>",
+            class, x, chart->lane * (double)rank, width, chart->lane * 0.88);
+    page_text(out, tip);
+    fputs("</title></rect>\n", out);
+}
+
+static struct phrase cell_tip(const struct page *page, size_t row, size_t rank)
+{
+    size_t cell = row * page->barrier->n_seats + rank;
+    const char *label = record_site(page->history, page->history->tracks[rank]->sites[row])->label;
+    struct phrase tip = phrase("rank %zu, generation %" PRIu64 "%s%s: ", rank,
+                               page->history->generations[row], *label ? " " : "", label);
+    if (page->generations->meetings.time_ns[cell])
+        phrase_add(&tip, "%s late", phrase_duration(page->generations->behind_ns[cell]).text);
+    else
+        phrase_add(&tip, "not judged");
+    return tip;
+}
+
+static double time_x(const struct chart *chart, uint64_t time_ns)
+{
+    uint64_t inside_ns = MIN(MAX(time_ns, chart->from_ns), chart->to_ns) - chart->from_ns;
+    return LEFT +
+           (chart->scale_width - 2) * (double)inside_ns / (double)(chart->to_ns - chart->from_ns);
+}
+
+static void scale_settle(struct chart *chart)
+{
+    const struct page *page = chart->page;
+    chart->from_ns = UINT64_MAX - 1;
+    for (size_t i = 0; i < chart->count; i++) {
+        for (size_t rank = 0; rank < page->barrier->n_seats; rank++) {
+            struct span span = export_wait(page->generations, page->history, chart->row[i], rank);
+            chart->from_ns = span.to_ns ? MIN(chart->from_ns, span.from_ns) : chart->from_ns;
+            chart->to_ns = MAX(chart->to_ns, span.to_ns);
+        }
+    }
+    chart->to_ns = MAX(chart->to_ns, chart->from_ns + 1);
+    chart->scale_width = page->blockage ? PLOT - UNFINISHED_WIDTH - 12 : PLOT;
+}
+
+static void lane_draw(const struct chart *chart, size_t rank)
+{
+    const struct page *page = chart->page;
+    const Muster__Track *track = page->history->tracks[rank];
+    box_draw(chart, "lane", rank, LEFT, chart->scale_width, phrase("rank %zu at work", rank).text);
+    for (size_t i = 0; i < chart->count; i++) {
+        size_t row = chart->row[i];
+        struct span span = export_wait(page->generations, page->history, row, rank);
+        double x = time_x(chart, span.from_ns);
+        bool is_last = page->generations->row[row].last_rank == rank;
+        if (span.to_ns)
+            box_draw(chart, is_last ? "last" : "wait", rank, x,
+                     MAX(time_x(chart, span.to_ns) - x, is_last ? 2 : 1),
+                     cell_tip(page, row, rank).text);
+    }
+    for (size_t i = 0; i < track->n_marks; i++) {
+        const Muster__Mark *mark = track->marks[i];
+        if (mark->time_ns < chart->from_ns || mark->time_ns > chart->to_ns)
+            continue;
+        fprintf(page->out, "<circle class=\"mark\" cx=\"%.2f\" cy=\"%.1f\" r=\"%.1f\"><title>mark ",
+                time_x(chart, mark->time_ns), chart->lane * ((double)rank + 0.44), chart->lane / 9);
+        page_text(page->out, record_site(page->history, mark->site)->label);
+        fputs("</title></circle>\n", page->out);
+    }
+}
+
+/* It may have lasted a million times as long as the others, so it stands beside the scale. */
+static void unfinished_draw(const struct chart *chart, const struct blockage *blockage)
+{
+    const double x = WIDTH - UNFINISHED_WIDTH;
+    for (size_t rank = 0; rank < blockage->barrier->n_seats; rank++)
+        box_draw(chart, blockage_arrival(blockage, rank) ? "wait" : "lane", rank, x,
+                 UNFINISHED_WIDTH, phrase("rank %zu", rank).text);
+    for (size_t i = 0; i < blockage->count; i++) {
+        const struct absence *absence = &blockage->absences[i];
+        const char *words = absence_words(absence->state);
+        box_draw(chart, "missing", absence->rank, x, UNFINISHED_WIDTH,
+                 phrase("rank %u: %s", absence->rank, words).text);
+        if (chart->lane >= 14)
+            fprintf(chart->page->out, "<text class=\"inside\" x=\"%.0f\" y=\"%.1f\">%.*s</text>\n",
+                    x + 6, chart->lane * absence->rank + 12, (int)strcspn(words, ","), words);
+    }
+    uint64_t end_ns = record_time_ns(blockage->barrier);
+    struct phrase text = phrase("generation %" PRIu64, blockage->generation);
+    if (blockage->since_ns && blockage->since_ns < end_ns)
+        phrase_add(&text, ", for %s", phrase_duration(end_ns - blockage->since_ns).text);
+    tick_draw(chart, WIDTH, text.text);
+}
+
+static void key_draw(FILE *out, const char *class, const char *text)
+{
+    fprintf(out, "<span><i class=\"%s\"></i>%s</span>", class, text);
+}
+
+void page_timeline(const struct page *page)
+{
+    struct chart chart = chart_of(page, TIMELINE_ROWS, true);
+    if (!chart.count && !page->blockage)
+        return;
+    scale_settle(&chart);
+    chart_begin(&chart, "Timeline");
+    for (size_t rank = 0; rank < page->barrier->n_seats && chart.count; rank++)
+        lane_draw(&chart, rank);
+    for (uint64_t tick = 0; tick < TICKS && chart.count; tick++) {
+        uint64_t ns = (chart.to_ns - chart.from_ns) / (TICKS - 1) * tick;
+        tick_draw(&chart, time_x(&chart, chart.from_ns + ns),
+                  tick ? phrase_duration(ns).text : "0");
+    }
+    if (page->blockage)
+        unfinished_draw(&chart, page->blockage);
+    fputs("</svg>\n<p class=\"key\">", page->out);
+    key_draw(page->out, "lane", "at work");
+    key_draw(page->out, "wait", "waiting");
+    key_draw(page->out, "last", "last to arrive");
+    key_draw(page->out, "mark", "mark");
+    if (page->blockage)
+        key_draw(page->out, "missing", "missing");
+    fprintf(page->out, "<span>The last %zu complete generations.</span></p>\n", chart.count);
+}
+
+/* Each shade starts at twice the one before. The darkest starts at or below the wait's p99, so one
+ * long pause does not make all else pale. */
+static uint64_t darkest_from_ns(const struct lateness *generations)
+{
+    uint64_t from_ns = 1000;
+    while (from_ns <= generations->wait_p99_ns / 2)
+        from_ns *= 2;
+    return from_ns;
+}
+
+static struct phrase shade_class(const struct page *page, size_t cell, uint64_t darkest_ns)
+{
+    if (!page->generations->meetings.time_ns[cell])
+        return phrase("none");
+    unsigned shade = SHADES - 1;
+    while (shade && page->generations->behind_ns[cell] < darkest_ns >> (SHADES - 1 - shade))
+        shade--;
+    return phrase("h%u", shade);
+}
+
+void page_heat_map(const struct page *page)
+{
+    struct chart chart = chart_of(page, HEAT_ROWS, false);
+    if (!chart.count)
+        return;
+    size_t ranks = page->barrier->n_seats;
+    uint64_t darkest_ns = darkest_from_ns(page->generations);
+    double width = MIN(PLOT / (double)chart.count, 40);
+    size_t ticks_every = (size_t)(130 / width) + 1;
+    chart_begin(&chart, "Lateness by rank and generation");
+    for (size_t i = 0; i < chart.count; i++) {
+        size_t row = chart.row[i];
+        double x = LEFT + width * (double)i;
+        for (size_t rank = 0; rank < ranks; rank++)
+            box_draw(&chart, shade_class(page, row * ranks + rank, darkest_ns).text, rank, x,
+                     width * 0.92, cell_tip(page, row, rank).text);
+        if (i % ticks_every == 0)
+            tick_draw(&chart, x + width / 2,
+                      phrase("%" PRIu64, page->history->generations[row]).text);
+    }
+    fputs("</svg>\n<p class=\"key\"><span>After the first arrival:</span>", page->out);
+    key_draw(page->out, "h0",
+             phrase("under %s", phrase_duration(darkest_ns >> (SHADES - 2)).text).text);
+    for (unsigned shade = 1; shade < SHADES; shade++)
+        key_draw(page->out, phrase("h%u", shade).text,
+                 phrase("from %s", phrase_duration(darkest_ns >> (SHADES - 1 - shade)).text).text);
+    fputs("</p>\n", page->out);
+}

@@ -1,0 +1,281 @@
+/* muster top */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/inquiry/inquiry.h"
+#include "cli/inquiry/lateness_json.h"
+#include "cli/inquiry/screen.h"
+#include "cli/table.h"
+#include "cli/view.h"
+#include "config/quantity.h"
+#include "proto/clock.h"
+
+#define GENERATIONS_JUDGED 1000
+#define BAR_WIDTH 10
+#define RANKS_FROM_LINES 5 /* On fewer lines, the barriers get them all. */
+
+struct entry {
+    struct record record;
+    struct lateness lateness;
+    double rate;
+};
+
+struct contender {
+    const struct entry *entry;
+    size_t rank;
+};
+
+struct frame {
+    struct entry *entries;
+    size_t count;
+};
+
+/* Trouble comes first. Waiting and idle change too fast to sort by. */
+static int entry_compare(const void *left, const void *right)
+{
+    const Muster__Barrier *a = ((const struct entry *)left)->record.barrier,
+                          *b = ((const struct entry *)right)->record.barrier;
+    int order =
+        (b->state >= MUSTER__BARRIER__STATE__LATE) - (a->state >= MUSTER__BARRIER__STATE__LATE);
+    order = order ? order : strcmp(a->job, b->job);
+    return order ? order : strcmp(a->name, b->name);
+}
+
+static struct frame frame_of(const struct answer *answer)
+{
+    struct frame frame = { allocated(calloc(answer->count + 1, sizeof *frame.entries)), 0 };
+    for (size_t i = 0; i < answer->count; i++) {
+        const Muster__Barrier *barrier = answer->barriers[i];
+        if (barrier->ended_ns || !record_is_sound(barrier))
+            continue;
+        struct entry *entry = &frame.entries[frame.count++];
+        entry->record = (struct record){ .barrier = barrier, .is_open = true };
+        entry->lateness = lateness_of(meetings_of_generations(barrier));
+        entry->rate =
+            lateness_rate(&entry->lateness, record_history(barrier), barrier->described_ns);
+    }
+    qsort(frame.entries, frame.count, sizeof *frame.entries, entry_compare);
+    return frame;
+}
+
+static void frame_free(struct frame *frame)
+{
+    for (size_t i = 0; i < frame->count; i++)
+        lateness_free(&frame->entries[i].lateness);
+    free(frame->entries);
+}
+
+static struct phrase rate_phrase(double rate)
+{
+    if (rate >= 1e6)
+        return phrase("%.1fM/s", rate / 1e6);
+    if (rate >= 1e4)
+        return phrase("%.0fk/s", rate / 1e3);
+    return phrase("%.*f/s", rate < 10 ? 2 : 0, rate);
+}
+
+static struct phrase missing_phrase(const Muster__Barrier *barrier)
+{
+    const Muster__Generation *now = barrier->current;
+    if (barrier->verdict || now->waited_ms < 1000)
+        return phrase("%s", "");
+    return phrase("%s for %s", phrase_ranks(now->missing, now->n_missing).text,
+                  phrase_duration(now->waited_ms * NS_PER_MS).text);
+}
+
+static size_t print_barriers(const struct frame *frame, struct screen_size room)
+{
+    struct table table;
+    table_init(&table, (const char *[]){ "BARRIER", "STATE", "RATE", "WAIT P50", "WAIT P99",
+                                         "GENERATION", "RANKS", "MISSING", NULL });
+    for (const struct entry *entry = frame->entries; entry < frame->entries + frame->count;
+         entry++) {
+        const Muster__Barrier *barrier = entry->record.barrier;
+        const char *mark = entry->lateness.meetings.is_sample ? "*" : "";
+        table_add(&table, COLOUR_NONE, "%s/%s", barrier->job, barrier->name);
+        table_add(&table, view_state_colour(barrier), "%s", view_state_name(barrier));
+        table_add(&table, COLOUR_NONE, "%s", rate_phrase(entry->rate).text);
+        table_add(&table, COLOUR_NONE, "%s%s", phrase_duration(entry->lateness.wait_p50_ns).text,
+                  mark);
+        table_add(&table, COLOUR_NONE, "%s%s", phrase_duration(entry->lateness.wait_p99_ns).text,
+                  mark);
+        table_add(&table, COLOUR_NONE, "%" PRIu64, barrier->current->generation);
+        table_add(&table, COLOUR_NONE, "%zu", barrier->n_seats);
+        table_add(&table, COLOUR_NONE, "%s", missing_phrase(barrier).text);
+    }
+    return table_finish_within(&table, room.columns, room.lines);
+}
+
+/* Stragglers first, then by the time that they cost. */
+static int contender_compare(const void *left, const void *right)
+{
+    const struct contender *x = left, *y = right;
+    const struct rank_lateness *a = &x->entry->lateness.rank[x->rank],
+                               *b = &y->entry->lateness.rank[y->rank];
+    int order = !!b->slow_count - !!a->slow_count;
+    return order ? order : (b->cost_ns > a->cost_ns) - (b->cost_ns < a->cost_ns);
+}
+
+static void add_contender(struct table *table, const struct contender *contender)
+{
+    const struct lateness *lateness = &contender->entry->lateness;
+    const Muster__Barrier *barrier = contender->entry->record.barrier;
+    const struct rank_lateness *own = &lateness->rank[contender->rank];
+    enum colour colour = own->slow_count ? COLOUR_YELLOW : COLOUR_NONE;
+    int filled = (int)((own->last_count * BAR_WIDTH + own->count / 2) / own->count);
+    table_add(table, colour, "%s/%s", barrier->job, barrier->name);
+    table_add(table, colour, "%zu%s", contender->rank, own->slow_count ? " slow" : "");
+    table_add(table, colour, "%s%s", phrase_share(own->last_count, own->count).text,
+              lateness->meetings.is_sample ? "*" : "");
+    table_add(table, colour, "%s", phrase_duration(own->cost_ns).text);
+    table_add(table, colour, "%s", phrase_duration(own->p50_ns).text);
+    table_add(table, colour, "%s", phrase_duration(own->p99_ns).text);
+    table_add(table, colour, "%.*s%.*s", filled, "##########", BAR_WIDTH - filled, "..........");
+}
+
+static void print_contenders(const struct frame *frame, struct screen_size room)
+{
+    struct contender *all = NULL;
+    size_t count = 0;
+    for (const struct entry *entry = frame->entries; entry < frame->entries + frame->count;
+         entry++) {
+        size_t ranks = entry->lateness.meetings.ranks;
+        all = allocated(reallocarray(all, count + ranks, sizeof *all));
+        for (size_t rank = 0; rank < ranks; rank++)
+            if (entry->lateness.rank[rank].last_count)
+                all[count++] = (struct contender){ entry, rank };
+    }
+    if (count) {
+        qsort(all, count, sizeof *all, contender_compare);
+        struct table table;
+        table_init(&table, (const char *[]){ "BARRIER", "RANK", "LAST", "COST", "LATE P50",
+                                             "LATE P99", "HOW OFTEN", NULL });
+        for (size_t i = 0; i < count; i++)
+            add_contender(&table, &all[i]);
+        putchar('\n');
+        table_finish_within(&table, room.columns, room.lines - 1);
+    }
+    free(all);
+}
+
+static void print_frame(const struct frame *frame, struct screen_size room, bool is_live)
+{
+    bool has_sample = false;
+    for (size_t i = 0; i < frame->count; i++)
+        has_sample |= frame->entries[i].lateness.meetings.is_sample;
+    table_line_within(COLOUR_NONE, room.columns,
+                      phrase("%zu barrier%s open%s%s", frame->count, frame->count == 1 ? "" : "s",
+                             has_sample ? "; * is from a sample" : "", is_live ? "; q quits" : "")
+                          .text);
+    if (!frame->count || !--room.lines)
+        return;
+    struct screen_size upper = room;
+    if (room.lines >= RANKS_FROM_LINES)
+        upper.lines /= 2;
+    room.lines -= print_barriers(frame, upper);
+    if (room.lines > 2)
+        print_contenders(frame, room);
+}
+
+static json_t *frame_json(const struct frame *frame)
+{
+    json_t *barriers = json_array();
+    for (const struct entry *entry = frame->entries; entry < frame->entries + frame->count;
+         entry++) {
+        json_t *object = record_json(&entry->record);
+        json_object_set_new(object, "generation",
+                            json_integer((json_int_t)entry->record.barrier->current->generation));
+        json_object_set_new(object, "rate_per_s", json_real(entry->rate));
+        json_array_append_new(barriers, lateness_json(object, &entry->lateness));
+    }
+    return json_pack("{s:o}", "barriers", barriers);
+}
+
+/* A daemon that restarts is worth waiting for. */
+static void show_live(const char *socket, Muster__Status *status, int interval_ms)
+{
+    screen_enter();
+    do {
+        struct answer answer;
+        muster_code code = ask_barriers(socket, status, &answer);
+        struct frame frame = frame_of(&answer);
+        struct screen_size room = screen_begin_frame();
+        if (code == MUSTER_OK)
+            print_frame(&frame, room, true);
+        else
+            table_line_within(COLOUR_RED, room.columns, answer.error);
+        frame_free(&frame);
+        answer_free(&answer);
+    } while (screen_await(interval_ms));
+    screen_leave();
+}
+
+static int interval_parse(const char *text)
+{
+    uint64_t interval_ms;
+    const char *complaint = quantity_parse(text, QUANTITY_MS, &interval_ms);
+    if (complaint)
+        command_misuse("--interval '%s' %s", text, complaint);
+    if (interval_ms < 100 || interval_ms > 3600 * 1000)
+        command_misuse("--interval takes from 100ms to 1h, not '%s'", text);
+    return (int)interval_ms;
+}
+
+static int top_main(int argc, char **argv)
+{
+    static const struct option options[] = {
+        { "once", no_argument, NULL, 'o' },
+        { "interval", required_argument, NULL, 'i' },
+        { "json", no_argument, NULL, 'j' },
+        { "socket", required_argument, NULL, 's' },
+        COMMAND_HELP_OPTION,
+        { 0 },
+    };
+    bool as_json = false, is_once = !screen_is_terminal();
+    const char *socket = NULL;
+    int interval_ms = 1000;
+    for (int option; (option = command_option(argc, argv, ":h", options)) != -1;) {
+        as_json |= option == 'j';
+        is_once |= option == 'o' || option == 'j';
+        if (option == 's')
+            socket = optarg;
+        if (option == 'i')
+            interval_ms = interval_parse(optarg);
+    }
+    char *job = command_word(argc, argv);
+    command_end(argc, argv);
+
+    Muster__Status status = MUSTER__STATUS__INIT;
+    status.job = job ? job : "";
+    status.history = GENERATIONS_JUDGED;
+    struct answer answer;
+    muster_code code = ask_barriers(socket, &status, &answer);
+    if (code != MUSTER_OK)
+        return answer_fail(&answer, code);
+    struct frame frame = frame_of(&answer);
+    if (as_json)
+        print_json(frame_json(&frame));
+    else if (is_once)
+        print_frame(&frame, (struct screen_size){ screen_size().columns, SIZE_MAX }, false);
+    frame_free(&frame);
+    answer_free(&answer);
+    if (!is_once)
+        show_live(socket, &status, interval_ms);
+    return EXIT_FINE;
+}
+
+const struct command top_command = {
+    .name = "top",
+    .summary = "Watch rates, waits and who is last",
+    .help = "Usage: muster top [JOB] [OPTION...]\n\n"
+            "A live view of the open barriers: their rates and waits, and which ranks come last\n"
+            "how often, over the last 1000 generations. q quits. Into a pipe it prints once.\n\n"
+            "  --interval TIME  how often to look (1s)\n"
+            "  --once           print one view and exit\n"
+            "  --json           print one view as JSON\n"
+            "  --socket PATH    ask the daemon there\n\n"
+            "Example:\n"
+            "  muster top train-7\n",
+    .run = top_main,
+};

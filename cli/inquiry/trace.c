@@ -1,0 +1,233 @@
+/* muster trace: the Trace Event Format of Chrome, which Perfetto opens. A barrier is a process
+ * there, and a rank a thread. */
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "cli/inquiry/blockage.h"
+#include "cli/inquiry/export.h"
+#include "cli/print.h"
+#include "cli/view.h"
+#include "proto/limit.h"
+
+struct trace {
+    FILE *out;
+    uint64_t origin_ns; /* Times count from it, as a double cannot hold Unix nanoseconds. */
+    bool has_events;
+
+    const Muster__Barrier *barrier;
+    json_int_t process;
+    uint64_t *track_end_ns; /* [channel][rank]. 0: the track has no name yet. */
+};
+
+static double microseconds(uint64_t from_ns, uint64_t to_ns)
+{
+    return to_ns > from_ns ? (double)(to_ns - from_ns) / 1000 : 0;
+}
+
+/* Frees the event. */
+static void event_write(struct trace *trace, json_t *event, json_int_t track)
+{
+    json_object_set_new(allocated(event), "pid", json_integer(trace->process));
+    json_object_set_new(event, "tid", json_integer(trace->process + track));
+    fputs(trace->has_events ? ",\n" : "\n", trace->out);
+    json_dumpf(event, trace->out, JSON_COMPACT | JSON_REAL_PRECISION(15));
+    json_decref(event);
+    trace->has_events = true;
+}
+
+static void name_write(struct trace *trace, const char *what, const char *name, json_int_t track)
+{
+    event_write(trace,
+                json_pack("{s:s,s:s,s:{s:o}}", "ph", "M", "name", what, "args", "name",
+                          print_json_text(name)),
+                track);
+}
+
+static size_t channel_count(const Muster__Barrier *barrier)
+{
+    return MIN(MAX(barrier->n_channels, 1), LIMIT_CHANNELS);
+}
+
+/* Waits on two channels overlap, so each channel has tracks of its own. They count from 1. */
+static json_int_t track_of(struct trace *trace, uint32_t channel, size_t rank)
+{
+    const Muster__Barrier *barrier = trace->barrier;
+    size_t index = channel % channel_count(barrier) * barrier->n_seats + rank;
+    if (!trace->track_end_ns[index]) {
+        struct phrase name = phrase("rank %zu", rank);
+        if (barrier->n_channels)
+            phrase_add(&name, ", channel %u", channel);
+        name_write(trace, "thread_name", name.text, (json_int_t)index + 1);
+        trace->track_end_ns[index] = trace->origin_ns;
+    }
+    return (json_int_t)index + 1;
+}
+
+/* Slices of one track must not overlap, whatever the clocks did. */
+static void slice_write(struct trace *trace, json_int_t track, const char *kind, const char *name,
+                        struct span span, json_t *details)
+{
+    uint64_t *end_ns = &trace->track_end_ns[track - 1];
+    uint64_t from_ns = MAX(span.from_ns, *end_ns);
+    *end_ns = MAX(span.to_ns, from_ns);
+    event_write(trace,
+                json_pack("{s:s,s:s,s:o,s:f,s:f,s:o}", "ph", "X", "cat", kind, "name",
+                          print_json_text(name), "ts", microseconds(trace->origin_ns, from_ns),
+                          "dur", microseconds(from_ns, *end_ns), "args", details),
+                track);
+}
+
+static void instant_write(struct trace *trace, json_int_t track, const char *kind, const char *name,
+                          uint64_t time_ns, json_t *details)
+{
+    event_write(trace,
+                json_pack("{s:s,s:s,s:s,s:o,s:f,s:o}", "ph", "i", "s", track ? "t" : "p", "cat",
+                          kind, "name", print_json_text(name), "ts",
+                          microseconds(trace->origin_ns, time_ns), "args", details),
+                track);
+}
+
+static json_t *details_of(uint64_t generation, uint64_t stamp, const char *file, uint32_t line)
+{
+    return allocated(json_pack("{s:o*,s:o*,s:o*}", "generation",
+                               generation ? json_integer((json_int_t)generation) : NULL, "stamp",
+                               stamp ? view_json_wide(stamp) : NULL, "site",
+                               *file ? print_json_text(phrase("%s:%u", file, line).text) : NULL));
+}
+
+static void waits_write(struct trace *trace, const struct lateness *lateness, size_t rank)
+{
+    const Muster__History *history = record_history(trace->barrier);
+    for (size_t row = 0; row < history->n_generations; row++) {
+        struct span span = export_wait(lateness, history, row, rank);
+        if (!span.to_ns)
+            continue;
+        const Muster__Track *track = history->tracks[rank];
+        const Muster__Site *site = record_site(history, track->sites[row]);
+        json_t *details =
+            details_of(history->generations[row], track->stamps[row], site->file, site->line);
+        if (lateness->meetings.is_skewed[rank])
+            json_object_set_new(details, "clock_is_off", json_true());
+        if (lateness->row[row].last_rank == rank)
+            json_object_set_new(details, "cost_ns",
+                                json_integer((json_int_t)lateness->row[row].cost_ns));
+        slice_write(trace, track_of(trace, history->channels[row], rank), "wait",
+                    *site->label ? site->label : "wait", span, details);
+    }
+}
+
+static void marks_write(struct trace *trace, size_t rank)
+{
+    const Muster__History *history = record_history(trace->barrier);
+    for (size_t i = 0; rank < history->n_tracks && i < history->tracks[rank]->n_marks; i++) {
+        const Muster__Mark *mark = history->tracks[rank]->marks[i];
+        const Muster__Site *site = record_site(history, mark->site);
+        instant_write(trace, track_of(trace, 0, rank), "mark", *site->label ? site->label : "mark",
+                      mark->time_ns, details_of(0, mark->stamp, site->file, site->line));
+    }
+}
+
+/* The generation that is not complete, until the break or the present. */
+static void blockage_write(struct trace *trace, const struct blockage *blockage)
+{
+    const Muster__Barrier *barrier = trace->barrier;
+    uint64_t end_ns = record_time_ns(barrier);
+    for (size_t i = 0; i < blockage->count && blockage->since_ns; i++) {
+        const struct absence *absence = &blockage->absences[i];
+        slice_write(trace, track_of(trace, blockage->channel, absence->rank), "missing",
+                    phrase("missing: %s", absence_words(absence->state)).text,
+                    (struct span){ blockage->since_ns, end_ns },
+                    details_of(blockage->generation, 0, "", 0));
+    }
+    for (size_t rank = 0; rank < barrier->n_seats; rank++) {
+        const Muster__Arrival *arrival = blockage_arrival(blockage, rank);
+        if (arrival)
+            slice_write(
+                trace, track_of(trace, blockage->channel, rank), "unfinished",
+                *arrival->label ? arrival->label : "wait",
+                (struct span){ MAX(MIN(arrival->time_ns, end_ns), blockage->since_ns), end_ns },
+                details_of(blockage->generation, arrival->stamp, arrival->file, arrival->line));
+    }
+    if (barrier->verdict)
+        instant_write(trace, 0, "verdict", barrier->verdict->text, end_ns, json_object());
+}
+
+static void barrier_write(struct trace *trace, const struct record *record)
+{
+    const Muster__Barrier *barrier = trace->barrier = record->barrier;
+    size_t tracks = channel_count(barrier) * barrier->n_seats;
+    trace->track_end_ns = allocated(calloc(tracks, sizeof *trace->track_end_ns));
+    struct lateness lateness = lateness_of(meetings_of_generations(barrier));
+    name_write(trace, "process_name",
+               phrase("%s/%s%s", barrier->job, barrier->name,
+                      lateness.meetings.is_sample ? " (a sample)" : "")
+                   .text,
+               0);
+    for (size_t rank = 0; rank < barrier->n_seats; rank++) {
+        track_of(trace, 0, rank);
+        waits_write(trace, &lateness, rank);
+        marks_write(trace, rank);
+    }
+    if (record_is_blocked(record)) {
+        struct chain chain;
+        chain_follow(&chain, record);
+        blockage_write(trace, &chain.blockages[0]);
+        chain_free(&chain);
+    }
+    lateness_free(&lateness);
+    free(trace->track_end_ns);
+    trace->process += (json_int_t)tracks + 1; /* Processes and threads share their numbers. */
+}
+
+static void lower(uint64_t *earliest_ns, uint64_t time_ns)
+{
+    if (time_ns && time_ns < *earliest_ns)
+        *earliest_ns = time_ns;
+}
+
+static void origin_lower(uint64_t *origin_ns, const Muster__Barrier *barrier)
+{
+    const Muster__History *history = record_history(barrier);
+    lower(origin_ns, record_time_ns(barrier));
+    lower(origin_ns, barrier->opened_ns);
+    for (size_t rank = 0; rank < history->n_tracks; rank++) {
+        const Muster__Track *track = history->tracks[rank];
+        for (size_t row = 0; row < track->n_times_ns; row++)
+            lower(origin_ns, track->times_ns[row]);
+        for (size_t i = 0; i < track->n_marks; i++)
+            lower(origin_ns, track->marks[i]->time_ns);
+    }
+}
+
+static void trace_write(FILE *out, const struct inquiry *inquiry)
+{
+    struct trace trace = { .out = out, .origin_ns = UINT64_MAX, .process = 1 };
+    for (size_t i = 0; i < inquiry->count; i++)
+        origin_lower(&trace.origin_ns, inquiry->records[i].barrier);
+    fputs("{\"traceEvents\":[", out);
+    for (size_t i = 0; i < inquiry->count; i++)
+        barrier_write(&trace, &inquiry->records[i]);
+    fprintf(out, "\n],\"displayTimeUnit\":\"ns\",\"otherData\":{\"origin_ns\":\"%llu\"}}\n",
+            (unsigned long long)trace.origin_ns);
+}
+
+static int trace_main(int argc, char **argv)
+{
+    static const struct export_format format = { "muster-trace.json", "Open it in Perfetto.",
+                                                 trace_write };
+    return export_main(&format, argc, argv);
+}
+
+const struct command trace_command = {
+    .name = "trace",
+    .summary = "Write recent waits and marks as a trace for Perfetto",
+    .help =
+        "Usage: muster trace [JOB] [OPTION...]\n\n"
+        "Writes recent waits and marks as a file that Perfetto opens, with one track for each\n"
+        "rank. With no job open, it takes the one that ended last.\n\n"
+        "  -o, --output FILE  where to write, or - for stdout (muster-trace.json)\n" INQUIRY_HELP
+        "\n"
+        "Example:\n"
+        "  muster trace train-7 -o train-7.json\n",
+    .run = trace_main,
+};
