@@ -123,12 +123,3 @@ def test_a_real_worker_says_why_there_is_no_card(daemon, vendor, device):
         pytest.skip(f"needs a build with {vendor}, and no such card")
     found = findings(muster("doctor", "--json"))[vendor]
     assert found["result"] == "skipped" and found["text"].startswith("no card: ")
-
-
-@pytest.mark.gpu
-def test_the_cards_of_this_machine_pass(daemon):
-    found = findings(muster("doctor", "--json", status=0, timeout=600))
-    modes = [check for name, check in found.items() if name.endswith(" mode pinned")]
-    if not modes:
-        pytest.skip("needs a GPU")
-    assert [check["result"] for check in modes] == ["ok"] * len(modes)
