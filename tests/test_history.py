@@ -169,6 +169,13 @@ def test_200_us_in_one_step_of_ten_is_named_and_equal_ranks_are_not(judge, ranks
         assert judge(steps(ranks, 300, lambda step, rank: 0, seed))["stragglers"] == []
 
 
+def test_ranks_that_take_turns_in_long_spells_are_equal(judge):
+    """So do two ranks that Linux keeps on one core."""
+    rows = steps(2, 400, lambda step, rank: 200 * US * (rank == (step // 20 % 5 == 0)))
+    assert judge(rows)["stragglers"] == []
+    assert judge(steps(2, 400, lambda step, rank: 200 * US * rank))["stragglers"] == [1]
+
+
 def test_two_slow_ranks_do_not_hide_each_other(judge):
     rows = steps(8, 300, lambda step, rank: 300 * US * (rank in (2, 5) and step % 5 == 0))
     assert judge(rows)["stragglers"] == [2, 5]

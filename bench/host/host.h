@@ -28,6 +28,9 @@ bool is_ok(muster_code code);
 /* Takes a seat, with the default options. socket may be NULL. Returns NULL, having said why. */
 muster_barrier *seat_open(const char *socket, const char *name, int rank, int ranks);
 
+/* Does what mpirun's "--bind-to hwthread" does, and changes nothing where that was done. */
+void bind_to_core(int rank);
+
 /* fork(), for a child that does not outlive this process. Exits if it cannot. */
 pid_t child_fork(void);
 void child_kill(pid_t pid);

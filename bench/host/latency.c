@@ -2,7 +2,6 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
-#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -126,20 +125,6 @@ static bool barriers_open(const struct bench *bench, const char *name, struct ba
     barriers->muster = seat_open(NULL, name, bench->rank, bench->ranks);
     barriers->pthread = barriers->muster ? share_pthread_barrier(bench, barriers->muster) : NULL;
     return barriers->pthread;
-}
-
-/* Does what mpirun's "--bind-to hwthread" does, and changes nothing where that was done. */
-static void bind_to_core(int rank)
-{
-    cpu_set_t cores;
-    if (sched_getaffinity(0, sizeof cores, &cores) < 0)
-        return;
-    int place = rank % CPU_COUNT(&cores);
-    for (size_t core = 0; core < CPU_SETSIZE; core++) {
-        if (CPU_ISSET(core, &cores) && place-- != 0)
-            CPU_CLR(core, &cores);
-    }
-    sched_setaffinity(0, sizeof cores, &cores);
 }
 
 bool suite_host(const struct bench *bench, const struct mpi_peers *peers)

@@ -1,3 +1,4 @@
+#include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -25,6 +26,19 @@ muster_barrier *seat_open(const char *socket, const char *name, int rank, int ra
     options.timeout_ms = TIMEOUT_MS;
     muster_barrier *barrier;
     return is_ok(muster_open(&options, &barrier)) ? barrier : NULL;
+}
+
+void bind_to_core(int rank)
+{
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) < 0)
+        return;
+    int place = rank % CPU_COUNT(&cores);
+    for (size_t core = 0; core < CPU_SETSIZE; core++) {
+        if (CPU_ISSET(core, &cores) && place-- != 0)
+            CPU_CLR(core, &cores);
+    }
+    sched_setaffinity(0, sizeof cores, &cores);
 }
 
 pid_t child_fork(void)

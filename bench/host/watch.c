@@ -32,6 +32,7 @@ static double batch(void *context)
 static bool weigh_ranks(const struct bench *bench, const struct test_daemon *daemon)
 {
     pid_t peer = child_fork();
+    bind_to_core(peer == 0);
     muster_barrier *barrier = seat_open(daemon->socket, "full speed", peer == 0, 2);
     if (peer == 0) {
         while (barrier && muster_wait(barrier, "step", NULL) == MUSTER_OK)

@@ -16,6 +16,7 @@
 #define ONE_IN 50
 #define TIMES_AS_OFTEN 3
 #define DEVIATIONS 3
+#define NOISE_WEIGHT 3 /* A busy machine does not spread its delays evenly over the ranks. */
 
 #define FINDINGS_TOLD 3
 
@@ -67,47 +68,70 @@ static void rank_judge(struct lateness *lateness, size_t rank, uint64_t *scratch
     own->p99_ns = percentile(scratch, own->count, 99);
 }
 
-static size_t past_bar(const struct meetings *meetings, const uint64_t *past_median_ns, size_t rank,
-                       uint64_t bar_ns, uint64_t *found)
+/* How often a rank was past a bar, and in how many unbroken spells. */
+struct tally {
+    uint64_t count, spells;
+};
+
+static struct tally past_bar(const struct meetings *meetings, const uint64_t *past_median_ns,
+                             size_t rank, uint64_t bar_ns, uint64_t *found)
 {
-    size_t count = 0;
-    for (size_t i = rank; i < meetings->rows * meetings->ranks; i += meetings->ranks)
-        if (past_median_ns[i] > bar_ns)
-            found[count++] = past_median_ns[i];
-    return count;
+    struct tally tally = { 0 };
+    for (size_t i = rank; i < meetings->rows * meetings->ranks; i += meetings->ranks) {
+        if (past_median_ns[i] <= bar_ns)
+            continue;
+        found[tally.count++] = past_median_ns[i];
+        tally.spells += i == rank || past_median_ns[i - meetings->ranks] <= bar_ns;
+    }
+    return tally;
 }
 
-static bool is_no_chance(const struct meetings *meetings, uint64_t own, uint64_t typical)
+struct bar {
+    uint64_t ns;
+    /* Where others are late in spells, or on several channels at once, many rows are one event. */
+    uint64_t rows_per_event;
+};
+
+static bool is_no_chance(const struct meetings *meetings, const struct bar *bar, uint64_t own,
+                         uint64_t typical)
 {
     uint64_t lead = excess(own, typical);
-    return own * ONE_IN >= meetings->rows && own >= TIMES_AS_OFTEN * typical &&
-           lead * lead >= DEVIATIONS * DEVIATIONS * (own + typical) * meetings->channels;
+    uint64_t variance = (own + NOISE_WEIGHT * typical) * bar->rows_per_event;
+    return own && own * ONE_IN >= meetings->rows && own >= TIMES_AS_OFTEN * typical &&
+           lead * lead >= DEVIATIONS * DEVIATIONS * variance;
+}
+
+static int tally_compare(const void *left, const void *right)
+{
+    const struct tally *a = left, *b = right;
+    return (a->count > b->count) - (a->count < b->count);
 }
 
 /* Returns whether a higher bar could still name someone. */
 static bool stragglers_find(struct lateness *lateness, const uint64_t *past_median_ns,
-                            uint64_t bar_ns, uint64_t *scratch)
+                            struct bar *bar, uint64_t *scratch)
 {
     const struct meetings *meetings = &lateness->meetings;
-    uint64_t *counts = allocated(calloc(meetings->ranks, sizeof *counts));
+    struct tally *tallies = allocated(calloc(meetings->ranks, sizeof *tallies));
     size_t judged = 0;
     for (size_t rank = 0; rank < meetings->ranks; rank++)
         if (lateness->rank[rank].count)
-            counts[judged++] = past_bar(meetings, past_median_ns, rank, bar_ns, scratch);
-    uint64_t highest = percentile(counts, judged, 100);
-    /* The median of all but the highest. */
-    uint64_t typical = judged ? percentile(counts, judged - 1, 50) : 0;
-    free(counts);
+            tallies[judged++] = past_bar(meetings, past_median_ns, rank, bar->ns, scratch);
+    qsort(tallies, judged, sizeof *tallies, tally_compare);
+    uint64_t highest = tallies[excess(judged, 1)].count;
+    struct tally typical = tallies[excess(judged, 2) / 2]; /* The median of all but the highest. */
+    free(tallies);
+    bar->rows_per_event = MAX(bar->rows_per_event, typical.count / MAX(typical.spells, 1));
 
     for (size_t rank = 0; rank < meetings->ranks; rank++) {
         struct rank_lateness *own = &lateness->rank[rank];
-        size_t count = past_bar(meetings, past_median_ns, rank, bar_ns, scratch);
-        if (!own->slow_count && count && is_no_chance(meetings, count, typical)) {
+        size_t count = past_bar(meetings, past_median_ns, rank, bar->ns, scratch).count;
+        if (!own->slow_count && is_no_chance(meetings, bar, count, typical.count)) {
             own->slow_count = count;
             own->slow_ns = percentile(scratch, count, 50);
         }
     }
-    return highest && is_no_chance(meetings, highest, 0);
+    return is_no_chance(meetings, bar, highest, 0);
 }
 
 struct lateness lateness_of(struct meetings meetings)
@@ -125,9 +149,9 @@ struct lateness lateness_of(struct meetings meetings)
         row_judge(&lateness, row, past_median_ns, scratch);
     for (size_t rank = 0; rank < ranks; rank++)
         rank_judge(&lateness, rank, scratch);
-    uint64_t bar_ns = BAR_LOWEST_NS;
-    while (stragglers_find(&lateness, past_median_ns, bar_ns, scratch))
-        bar_ns += bar_ns / 4;
+    struct bar bar = { BAR_LOWEST_NS, meetings.channels };
+    while (stragglers_find(&lateness, past_median_ns, &bar, scratch))
+        bar.ns += bar.ns / 4;
 
     for (size_t row = 0; row < rows; row++)
         scratch[row] = lateness.row[row].wait_ns;
