@@ -115,8 +115,9 @@ static struct history_event event_of(struct history *history, const struct segme
 static bool row_copy(struct history *history, const struct segment *segment, uint32_t channel,
                      uint64_t generation, const struct sighting *latest)
 {
+    uint32_t ranks = history->ranks;
     struct sighting seen[LIMIT_RANKS];
-    for (uint32_t rank = 0; rank < history->ranks; rank++) {
+    for (uint32_t rank = 0; rank < ranks; rank++) {
         if (latest[rank].drops && latest[rank].number < generation)
             seen[rank] = (struct sighting){ 0 };
         else if (!observe_arrival(segment, channel, rank, generation, &seen[rank]) ||
@@ -128,7 +129,7 @@ static bool row_copy(struct history *history, const struct segment *segment, uin
         return false;
     row->generation = generation;
     row->channel = channel;
-    for (uint32_t rank = 0; rank < history->ranks; rank++)
+    for (uint32_t rank = 0; rank < ranks; rank++)
         row->arrival[rank] = event_of(history, segment, rank, &seen[rank]);
     return true;
 }
@@ -173,8 +174,11 @@ static bool channel_copy(struct history *history, const struct segment *segment,
 static uint64_t occurrence_next(struct history *history, struct history_rank *own, uint64_t number)
 {
     const struct history_site *site = ring_item(&history->sites, number);
-    own->has_lost_count |= !site;
-    for (size_t i = 0; i < HISTORY_MARK_LABELS && !own->has_lost_count; i++) {
+    if (!site || own->has_lost_count) {
+        own->has_lost_count = true;
+        return 0;
+    }
+    for (size_t i = 0; i < HISTORY_MARK_LABELS; i++) {
         if (!history->mark_label[i])
             history->mark_label[i] = site->label_hash;
         if (history->mark_label[i] == site->label_hash)

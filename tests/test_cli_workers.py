@@ -98,7 +98,7 @@ def test_the_host_suite_compares_muster_with_each_peer():
 def test_the_suites_that_kill_and_hog_measure_and_clean_up():
     results = host_results(1, "--only", "crowded,death,idle,watch")
     assert [r["suite"] for r in results.values()] == (
-        4 * ["crowded"] + 6 * ["death"] + 4 * ["idle"] + 3 * ["watch"]
+        4 * ["crowded"] + 6 * ["death"] + 4 * ["idle"] + 4 * ["watch"]
     )
     assert results["muster, busy cores"]["ranks"] == min(256, 4 * len(os.sched_getaffinity(0)))
     assert all(r["median"] > 0 for r in results.values() if r["unit"] in ("ns", "MiB"))

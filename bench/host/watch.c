@@ -29,7 +29,55 @@ static double batch(void *context)
     return (double)(clock_monotonic_ns() - start_ns) / (double)count;
 }
 
-static bool weigh_ranks(const struct bench *bench, const struct test_daemon *daemon)
+static bool meet_all(muster_barrier *const *seats)
+{
+    muster_token tokens[PACED_RANKS];
+    bool is_fine = true;
+    for (size_t rank = 0; rank < PACED_RANKS; rank++)
+        is_fine = is_fine && is_ok(muster_arrive(seats[rank], "step", &tokens[rank]));
+    for (size_t rank = 0; rank < PACED_RANKS; rank++)
+        is_fine = is_fine && is_ok(muster_await(seats[rank], tokens[rank], NULL));
+    return is_fine;
+}
+
+static bool paced_round(void *seats)
+{
+    uint64_t start_ns = clock_monotonic_ns();
+    for (uint64_t count = 1; count <= PACED_BARRIERS; count++) {
+        struct timespec due = clock_timespec(start_ns + count * PACE_NS);
+        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &due, NULL);
+        if (!meet_all(seats))
+            return false;
+    }
+    return true;
+}
+
+static bool racing_round(void *race)
+{
+    return batch(race) >= 0;
+}
+
+/* Prints the share of a core that the daemon takes during each round. */
+static bool weigh_daemon(const struct bench *bench, pid_t daemon, const char *name,
+                         bool (*run_round)(void *context), void *context)
+{
+    clockid_t clock;
+    double *samples = calloc((size_t)bench->rounds, sizeof *samples);
+    bool is_fine = samples && clock_getcpuclockid(daemon, &clock) == 0;
+    for (int round = 0; is_fine && round < bench->rounds; round++) {
+        uint64_t start_ns = clock_monotonic_ns(), used_ns = clock_read_ns(clock);
+        is_fine = run_round(context);
+        samples[round] = 100.0 * (double)(clock_read_ns(clock) - used_ns) /
+                         (double)(clock_monotonic_ns() - start_ns);
+    }
+    if (is_fine)
+        bench_print_form(bench, &(struct bench_form){ .suite = "watch", .name = name },
+                         "% of a core", samples, bench->rounds);
+    free(samples);
+    return is_fine;
+}
+
+static bool weigh_full_speed(const struct bench *bench, const struct test_daemon *daemon)
 {
     pid_t peer = child_fork();
     bind_to_core(peer == 0);
@@ -45,54 +93,25 @@ static bool weigh_ranks(const struct bench *bench, const struct test_daemon *dae
         { "watch", "watched", BENCH_MUSTER, batch, &watched, { UNWATCHED } },
         { "watch", UNWATCHED, BENCH_PEER, batch, &unwatched, { 0 } },
     };
-    bool is_fine = barrier && is_ok(muster_wait(barrier, NULL, NULL)) && bench_run(bench, forms, 2);
+    bool is_fine =
+        barrier && is_ok(muster_wait(barrier, NULL, NULL)) && bench_run(bench, forms, 2) &&
+        weigh_daemon(bench, daemon->pid, "daemon, 2 ranks, full speed", racing_round, &watched);
     kill(daemon->pid, SIGCONT);
     child_kill(peer);
     muster_close(barrier);
     return is_fine;
 }
 
-static bool meet_all(muster_barrier *const *seats)
+static bool weigh_paced(const struct bench *bench, const struct test_daemon *daemon)
 {
-    muster_token tokens[PACED_RANKS];
-    bool is_fine = true;
-    for (size_t rank = 0; rank < PACED_RANKS; rank++)
-        is_fine = is_fine && is_ok(muster_arrive(seats[rank], "step", &tokens[rank]));
-    for (size_t rank = 0; rank < PACED_RANKS; rank++)
-        is_fine = is_fine && is_ok(muster_await(seats[rank], tokens[rank], NULL));
-    return is_fine;
-}
-
-/* The daemon's share of a core in percent, or a negative number. */
-static double paced_round(muster_barrier *const *seats, clockid_t daemon_clock)
-{
-    uint64_t start_ns = clock_monotonic_ns(), used_ns = clock_read_ns(daemon_clock);
-    for (uint64_t count = 1; count <= PACED_BARRIERS; count++) {
-        struct timespec due = clock_timespec(start_ns + count * PACE_NS);
-        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &due, NULL);
-        if (!meet_all(seats))
-            return -1;
-    }
-    return 100.0 * (double)(clock_read_ns(daemon_clock) - used_ns) /
-           (double)(clock_monotonic_ns() - start_ns);
-}
-
-static bool weigh_daemon(const struct bench *bench, const struct test_daemon *daemon)
-{
-    clockid_t daemon_clock;
     muster_barrier *seats[PACED_RANKS] = { 0 };
-    double *samples = calloc((size_t)bench->rounds, sizeof *samples);
-    bool is_fine = samples && clock_getcpuclockid(daemon->pid, &daemon_clock) == 0;
+    bool is_fine = true;
     for (int rank = 0; is_fine && rank < PACED_RANKS; rank++)
         is_fine = (seats[rank] = seat_open(daemon->socket, "paced", rank, PACED_RANKS));
-    for (int round = 0; is_fine && round < bench->rounds; round++)
-        is_fine = (samples[round] = paced_round(seats, daemon_clock)) >= 0;
-    const struct bench_form form = { .suite = "watch", .name = "daemon, 8 ranks, 1000 barriers/s" };
-    if (is_fine)
-        bench_print_form(bench, &form, "% of a core", samples, bench->rounds);
+    is_fine = is_fine && weigh_daemon(bench, daemon->pid, "daemon, 8 ranks, 1000 barriers/s",
+                                      paced_round, seats);
     for (size_t rank = 0; rank < PACED_RANKS; rank++)
         muster_close(seats[rank]);
-    free(samples);
     return is_fine;
 }
 
@@ -101,7 +120,7 @@ bool suite_watch(const struct bench *bench)
     struct test_daemon daemon;
     if (!test_daemon_start(&daemon))
         return false;
-    bool is_fine = weigh_ranks(bench, &daemon) && weigh_daemon(bench, &daemon);
+    bool is_fine = weigh_full_speed(bench, &daemon) && weigh_paced(bench, &daemon);
     test_daemon_stop(&daemon);
     return is_fine;
 }

@@ -9,6 +9,9 @@
 #include "cli/view.h"
 #include "proto/limit.h"
 
+/* Perfetto puts a track's number after its name, so that of rank 3 is 1003. */
+#define NUMBER_BLOCK 1000
+
 struct trace {
     FILE *out;
     uint64_t origin_ns; /* Times count from it, as a double cannot hold Unix nanoseconds. */
@@ -176,7 +179,7 @@ static void barrier_write(struct trace *trace, const struct record *record)
     }
     lateness_free(&lateness);
     free(trace->track_end_ns);
-    trace->process += (json_int_t)tracks + 1; /* Processes and threads share their numbers. */
+    trace->process += (json_int_t)roundup(tracks + 1, NUMBER_BLOCK);
 }
 
 static void lower(uint64_t *earliest_ns, uint64_t time_ns)
@@ -201,7 +204,7 @@ static void origin_lower(uint64_t *origin_ns, const Muster__Barrier *barrier)
 
 static void trace_write(FILE *out, const struct inquiry *inquiry)
 {
-    struct trace trace = { .out = out, .origin_ns = UINT64_MAX, .process = 1 };
+    struct trace trace = { .out = out, .origin_ns = UINT64_MAX, .process = NUMBER_BLOCK - 1 };
     for (size_t i = 0; i < inquiry->count; i++)
         origin_lower(&trace.origin_ns, inquiry->records[i].barrier);
     fputs("{\"traceEvents\":[", out);
