@@ -123,14 +123,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 _companions: "weakref.WeakKeyDictionary[Any, Barrier]" = weakref.WeakKeyDictionary()
 
 
-def _barrier_of(group: Any) -> Barrier:
+def _barrier_of(group: Any, limit: float | None) -> Barrier:
     if isinstance(group, ProcessGroup):
         return group._settle()
     if group not in _companions:
         # Nothing here waits for another rank, since one of them may be the one that never comes.
         store = dist.distributed_c10d._get_process_group_store(group)
         name = store.compare_set("muster/monitor", "", f"monitor-{secrets.token_hex(6)}").decode()
-        _companions[group] = Barrier(name, rank=group.rank(), ranks=group.size())
+        timeout = max(limit or 0, dist.default_pg_timeout.total_seconds())
+        _companions[group] = Barrier(name, rank=group.rank(), ranks=group.size(), timeout=timeout)
     return _companions[group]
 
 
@@ -140,7 +141,8 @@ def monitored_barrier(
     """Replaces dist.monitored_barrier, for a group of any backend whose ranks are on one host.
 
     Every waiting rank raises a muster.BrokenError whose .missing has all ranks of the group that
-    did not come, so wait_all_ranks changes nothing. A death is reported at once.
+    did not come, so wait_all_ranks changes nothing. A death is reported at once. No wait outlasts
+    the timeout of a Muster group; for other groups, 30 minutes or the first call's if that is more.
     """
     group = dist.group.WORLD if group is None else group
     if group is None:
@@ -148,7 +150,7 @@ def monitored_barrier(
     if group == dist.GroupMember.NON_GROUP_MEMBER:
         return
     limit = None if timeout is None else to_milliseconds(timeout) / 1000
-    barrier = _barrier_of(group)
+    barrier = _barrier_of(group, limit)
     if barrier.wait_for(barrier.arrive(), timeout=limit) is None:
         _give_up(barrier, limit)
 

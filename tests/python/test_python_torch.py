@@ -14,6 +14,7 @@ def test_the_backend_and_the_monitored_barrier_beside_gloo(daemon, folder):
     source = """
         import os, sys, torch, torch.distributed as dist, muster, muster.torch
         from datetime import timedelta
+        from unittest import mock
 
         def failure(call):
             try:
@@ -30,7 +31,9 @@ def test_the_backend_and_the_monitored_barrier_beside_gloo(daemon, folder):
         for _ in range(3):
             dist.barrier(group=group)
             dist.all_reduce(torch.ones(1))
-        assert group.muster_barrier.metrics().count == 3
+        with mock.patch("torch._C._get_accelerator", lambda: torch.device("cuda")):
+            dist.barrier(group=group)  # As on a machine with a GPU.
+        assert group.muster_barrier.metrics().count == 4
 
         if rank == 0:
             work = dist.barrier(group=pair, async_op=True)
