@@ -91,16 +91,16 @@ def test_split_channels_and_reset(seats, pool):
 def test_marks_can_be_waited_for(seats, pool):
     waiter, marker = seats(2)
     assert waiter.wait_for_mark("saved", timeout=0) is None
-    waiting = pool.submit(waiter.wait_for_mark, "saved", rank=1)
+    waiting = pool.submit(waiter.wait_for_mark, "saved", rank=1, timeout=DEADLINE_S)
     stamp = marker.mark("saved")
     assert (waiting.result().rank, waiting.result().stamp) == (1, stamp)
     for _ in range(600):
         marker.mark("step")
     with pytest.raises(muster.OverrunError) as overrun:
-        waiter.wait_for_mark("saved")
+        waiter.wait_for_mark("saved", timeout=0)
     marker.close()
     with pytest.raises(muster.LeftError) as left:
-        waiter.wait_for_mark("saved", rank=1, after=overrun.value.after)
+        waiter.wait_for_mark("saved", rank=1, after=overrun.value.after, timeout=0)
     assert (left.value.missing, left.value.generation) == ((1,), None)
 
 
@@ -178,7 +178,7 @@ def test_asyncio_waits_share_one_thread_and_survive_cancellation(seats):
         assert (await first.wait_for_async()).generation == 2
         assert await first.wait_for_mark_async("late", timeout=0.01) is None
         asyncio.get_running_loop().call_soon(second.mark, "late")
-        assert (await first.wait_for_mark_async("late")).rank == 1
+        assert (await first.wait_for_mark_async("late", timeout=DEADLINE_S)).rank == 1
 
     asyncio.run(play(*seats(2)))
 
@@ -212,8 +212,8 @@ def test_wrong_arguments_are_no_arrival(seats):
         "mark(relaxed=True)|exchange(None)|abort(3)|channel('1')|wait_for('1')|split(0, 0.5)",
         ValueError: "wait('x' * 128)|mark('a\\0')|wait(stream=0)|wait(stream=-1)|sum(2**63)|"
         "exchange(-1)|exchange(2**64)|broadcast(0, 1)|channel(1)|channel(-1)|wait_for(7)|split(-1)|"
-        "wait_for(timeout=-1)|wait_for_mark(rank=1)|wait_for_mark(after=-1)|metrics('x')|"
-        "reset(rank=3)|drain()|device_bytes()|__init__(rank=0, ranks=1)",
+        "wait_for(timeout=-1)|wait_for_mark(rank=1, timeout=0)|wait_for_mark(after=-1)|"
+        "metrics('x')|reset(rank=3)|drain()|device_bytes()|__init__(rank=0, ranks=1)",
     }
     for error, calls in wrong.items():
         for call in calls.split("|"):
