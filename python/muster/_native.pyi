@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, TypeVar, final, overload
 
 _H = TypeVar("_H", bound=Handle)
 
@@ -16,11 +16,16 @@ def user_socket() -> str: ...
 def user_state() -> str | None: ...
 def stamp_text(stamp: int, /) -> str: ...
 
-class Result(NamedTuple):
-    generation: int
-    release: int
-    arrival: int
-    waited_ns: int
+@final
+class Result:
+    @property
+    def generation(self) -> int: ...
+    @property
+    def release(self) -> int: ...
+    @property
+    def arrival(self) -> int: ...
+    @property
+    def waited_ns(self) -> int: ...
 
 class Handle:
     @overload

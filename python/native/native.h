@@ -129,7 +129,9 @@ extern PyMethodDef report_methods[];
 extern PyMethodDef wait_methods[];
 extern PyMethodDef word_methods[];
 
-/* waits.c */
+/* result.c */
+
 PyObject *result_type_new(void);
+PyObject *result_new(const muster_result *from);
 
 #endif

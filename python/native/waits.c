@@ -2,8 +2,6 @@
  * cost. */
 #include "python/native/native.h"
 
-static PyTypeObject *result_type;
-
 /* What wait(), arrive(), drop() and mark() are given. */
 struct step {
     const char *label;
@@ -13,47 +11,35 @@ struct step {
     struct use use;
 };
 
-PyObject *result_type_new(void)
-{
-    static PyStructSequence_Field fields[] = {
-        { "generation", "The first is 1." },
-        { "release", "The largest arrival stamp, the same for all ranks." },
-        { "arrival", "This rank's stamp." },
-        { "waited_ns", "How long this rank waited." },
-        { 0 },
-    };
-    static PyStructSequence_Desc description = { "muster.Result", "A generation that was passed.",
-                                                 fields, 4 };
-    result_type = PyStructSequence_NewType(&description);
-    return Py_XNewRef((PyObject *)result_type);
-}
-
-static PyObject *result_new(const muster_result *result)
-{
-    const uint64_t fields[] = { result->generation, result->release, result->arrival,
-                                result->waited_ns };
-    PyObject *object = PyStructSequence_New(result_type);
-    for (size_t i = 0; object && i < sizeof fields / sizeof *fields; i++) {
-        PyObject *number = PyLong_FromUnsignedLongLong(fields[i]);
-        if (number)
-            PyStructSequence_SetItem(object, (Py_ssize_t)i, number);
-        else
-            Py_CLEAR(object);
-    }
-    return object;
-}
-
 /* A format with a "p" also takes relaxed=. */
-static bool step_begin(struct step *step, struct handle *self, PyObject *arguments,
-                       PyObject *keywords, const char *format)
+static bool step_parse(struct step *step, PyObject *arguments, PyObject *keywords,
+                       const char *format)
 {
     static char *plain[] = { "label", "stream", NULL };
     static char *with_relaxed[] = { "label", "stream", "relaxed", NULL };
-    *step = (struct step){ 0 };
+
+    /* Python's parser costs as much as a mark does, so the usual calls go round it. */
+    Py_ssize_t count = keywords ? -1 : PyTuple_Size(arguments);
+    if (count == 0)
+        return true;
+    PyObject *label = count == 1 ? PyTuple_GetItem(arguments, 0) : Py_None;
+    if (PyUnicode_CheckExact(label)) {
+        Py_ssize_t length;
+        step->label = PyUnicode_AsUTF8AndSize(label, &length);
+        if (!step->label || strlen(step->label) == (size_t)length)
+            return step->label != NULL;
+    }
     return PyArg_ParseTupleAndKeywords(arguments, keywords, format,
                                        format[strlen("|z$O&")] == 'p' ? with_relaxed : plain,
-                                       &step->label, to_stream, &step->stream, &step->is_relaxed) &&
-           site_find(&step->site) && use_begin_on(&step->use, self, step->stream.is_given);
+                                       &step->label, to_stream, &step->stream, &step->is_relaxed);
+}
+
+static bool step_begin(struct step *step, struct handle *self, PyObject *arguments,
+                       PyObject *keywords, const char *format)
+{
+    *step = (struct step){ 0 };
+    return step_parse(step, arguments, keywords, format) && site_find(&step->site) &&
+           use_begin_on(&step->use, self, step->stream.is_given);
 }
 
 static PyObject *step_end(struct step *step, muster_code code)

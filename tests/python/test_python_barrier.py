@@ -38,6 +38,7 @@ def this_line():
 def test_threads_meet_so_waits_release_the_gil(seats, pool):
     results = list(pool.map(lambda barrier: barrier.wait("step"), seats(4)))
     assert {(r.generation, r.release) for r in results} == {(1, max(r.arrival for r in results))}
+    assert repr(results[0]).startswith("Result(generation=1, ")
     assert "Z+" in muster.stamp_text(results[0].release)
 
 

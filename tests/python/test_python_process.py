@@ -115,6 +115,24 @@ def test_one_line_marks_also_in_a_job_that_spans_hosts(open_ranks, folder):
     assert peer.ok("mark_wait", rank=1, label="step").stamp == stamp
 
 
+def test_one_line_lets_top_name_the_straggler(open_ranks, folder):
+    (prompt,) = open_ranks(1, ranks=2, name="marks", job="job")
+    source = """
+        import sys, time, muster
+        for _ in sys.stdin:
+            time.sleep(0.005)
+            print(muster.mark("step"), flush=True)
+    """
+    job = {"MUSTER_RANK": 1, "MUSTER_RANKS": 2, "MUSTER_JOB": "job"}
+    with started(sys.executable, script(folder, source), **job) as late:
+        for _ in range(40):
+            prompt.ok("mark", label="step")
+            print(file=late.stdin, flush=True)
+            assert int(read_line(late.stdout))
+        (barrier,) = json.loads(cli("top", "--json", status=0).stdout)["barriers"]
+        assert barrier["marks"]["stragglers"] == [1], barrier
+
+
 def listener_of(path):
     with socket.socket(socket.AF_UNIX) as probe:
         probe.connect(str(path))
