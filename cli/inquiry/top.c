@@ -42,6 +42,17 @@ static int entry_compare(const void *left, const void *right)
     return order ? order : strcmp(a->name, b->name);
 }
 
+/* A job that only marks its steps is judged by those marks. */
+static struct meetings meetings_to_show(const Muster__Barrier *barrier)
+{
+    struct meetings generations = meetings_of_generations(barrier);
+    if (generations.rows)
+        return generations;
+    struct meetings marks = meetings_of_marks(barrier, &generations);
+    meetings_free(&generations);
+    return marks;
+}
+
 static struct frame frame_of(const struct answer *answer)
 {
     struct frame frame = { allocated(calloc(answer->count + 1, sizeof *frame.entries)), 0 };
@@ -51,7 +62,7 @@ static struct frame frame_of(const struct answer *answer)
             continue;
         struct entry *entry = &frame.entries[frame.count++];
         entry->record = (struct record){ .barrier = barrier, .is_open = true };
-        entry->lateness = lateness_of(meetings_of_generations(barrier));
+        entry->lateness = lateness_of(meetings_to_show(barrier));
         entry->rate =
             lateness_rate(&entry->lateness, record_history(barrier), barrier->described_ns);
     }

@@ -130,7 +130,7 @@ def test_one_line_lets_top_name_the_straggler(open_ranks, folder):
             print(file=late.stdin, flush=True)
             assert int(read_line(late.stdout))
         (barrier,) = json.loads(cli("top", "--json", status=0).stdout)["barriers"]
-        assert barrier["marks"]["stragglers"] == [1], barrier
+        assert barrier["stragglers"] == [1], barrier
 
 
 def listener_of(path):
