@@ -37,7 +37,7 @@ def committed_copy(place):
 
 
 def check_environment(venv, folder):
-    program = "import muster; print(muster.Barrier('a').sum(1), muster.include_dir())"
+    program = "import muster; print(f'{muster.Barrier().sum(1)} {muster.include_dir()}')"
     python = venv / "bin/python"
     output = run(venv / "bin/muster", "run", "-n", "2", "--", python, "-c", program, cwd=folder)
     (package,) = venv.glob("lib/*/site-packages/muster")
