@@ -90,6 +90,8 @@ static enum muster_detail_route inbox_reach(struct gpu_rank *g, struct plan *pla
 {
     struct member *m = g->member;
     const struct segment_profile *peer = &plan->profile[rank];
+    if (rank == g->device.rank)
+        return MUSTER_DETAIL_BY_DEVICE;
     const char *flaw = peer->gpu_vendor != g->card->vendor.vendor
                            ? "its card is of another vendor"
                            : vendor_link_flaw(&g->card->vendor, peer->gpu_uuid);

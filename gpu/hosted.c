@@ -36,6 +36,14 @@ static muster_code card_check(muster_barrier *b)
                            &missing);
 }
 
+static muster_code cancel_take(muster_barrier *b)
+{
+    if (!barrier_takes_cancel(b))
+        return MUSTER_OK;
+    return error_set(MUSTER_E_CANCELLED, "the wait for this handle's earlier waits on the GPU was "
+                                         "cancelled, and they go on; try again");
+}
+
 static muster_code served_await(muster_barrier *b, bool can_be_cancelled)
 {
     const struct member *m = b->member;
@@ -56,33 +64,15 @@ static muster_code served_await(muster_barrier *b, bool can_be_cancelled)
         muster_code code = card_check(b);
         if (code != MUSTER_OK)
             return code;
-        if (can_be_cancelled && barrier_takes_cancel(b))
-            return error_set(MUSTER_E_CANCELLED, "the wait for this handle's stream waits was "
-                                                 "cancelled, and they stay queued; try again");
+        if (can_be_cancelled && cancel_take(b) != MUSTER_OK)
+            return MUSTER_E_CANCELLED;
         if (now_ns - moved_ns >= m->settings.timeout_ms * NS_PER_MS + GRACE_NS)
             muster_abort(b, "its stream did not get to a queued wait within the timeout");
         if (broken_ns && now_ns - broken_ns >= GRACE_NS && now_ns - moved_ns >= GRACE_NS)
             return muster_check(b);
         clock_nap(nap_ns = manner_next_nap_ns(MANNER_UNKNOWN, nap_ns));
     }
-    /* The agent fenced after its complaint, if it made one. */
-    bool has_failed =
-        __atomic_load_n(&m->segment.pulse[m->settings.rank].complaint, __ATOMIC_RELAXED);
-    return has_failed ? muster_check(b) : MUSTER_OK;
-}
-
-muster_code hosted_drain(muster_barrier *b)
-{
-    return served_await(b, true);
-}
-
-void hosted_drain_for_close(muster_barrier *b)
-{
-    /* A parked stream needs the library's thread to the end, however long its other work takes. */
-    const struct gpu_rank *g = gpu_rank_of(b);
-    while (served_await(b, false) != MUSTER_OK && connect_is_done(g) && g->is_parked &&
-           step_served(b) < step_enqueued(b) && card_is_alive(g->card))
-        continue;
+    return MUSTER_OK;
 }
 
 static muster_code step_try(muster_barrier *b, struct step_launch *launch)
@@ -99,19 +89,54 @@ static muster_code step_try(muster_barrier *b, struct step_launch *launch)
     if (code != MUSTER_OK)
         return card_is_alive(g->card) ? code : card_check(b);
     code = served_await(b, false);
-    /* step_served() has ordered this load. */
-    return code != MUSTER_OK
-               ? code
-               : (muster_code)__atomic_load_n(&own_record(b)->outcome, __ATOMIC_RELAXED);
+    if (code != MUSTER_OK)
+        return code;
+    /* step_served() has ordered these loads. */
+    if (__atomic_load_n(&b->member->segment.pulse[g->device.rank].complaint, __ATOMIC_RELAXED))
+        return muster_check(b);
+    return (muster_code)__atomic_load_n(&own_record(b)->outcome, __ATOMIC_RELAXED);
 }
 
-/* A graph or a user's kernel may be in a wait on this handle, which its own timeout ends. */
-static muster_code step_run(muster_barrier *b, struct step_launch *launch)
+/* An earlier step, a graph or a user's kernel may be in a wait on this handle, which its own
+ * timeout ends. Each try is a launch, so they are spaced like a sleeping waiter's looks. */
+static muster_code step_run(muster_barrier *b, struct step_launch *launch, bool can_be_cancelled)
 {
-    muster_code code;
-    for (uint64_t nap_ns = 0; (code = step_try(b, launch)) == MUSTER_PENDING;)
+    muster_code code = served_await(b, can_be_cancelled);
+    for (uint64_t nap_ns = 0; code == MUSTER_OK;) {
+        code = step_try(b, launch);
+        if (code != MUSTER_PENDING)
+            break;
+        code = can_be_cancelled ? cancel_take(b) : MUSTER_OK;
         clock_nap(nap_ns = manner_next_nap_ns(MANNER_UNKNOWN, nap_ns));
+    }
     return code;
+}
+
+static muster_code report_await(muster_barrier *b, bool can_be_cancelled)
+{
+    const struct gpu_rank *g = gpu_rank_of(b);
+    /* A complaint is read again, in order, by muster_check(). */
+    if (!g->queue[b->channel].is_unreported)
+        return __atomic_load_n(&b->member->segment.pulse[g->device.rank].complaint,
+                               __ATOMIC_RELAXED)
+                   ? muster_check(b)
+                   : MUSTER_OK;
+    struct step_launch launch = step_prepare(b, STEP_REPORT, (struct tag){ 0 });
+    return step_run(b, &launch, can_be_cancelled);
+}
+
+muster_code hosted_drain(muster_barrier *b)
+{
+    return report_await(b, true);
+}
+
+void hosted_drain_for_close(muster_barrier *b)
+{
+    /* A parked stream needs the library's thread to the end, however long its other work takes. */
+    const struct gpu_rank *g = gpu_rank_of(b);
+    while (report_await(b, false) != MUSTER_OK && connect_is_done(g) && g->is_parked &&
+           step_served(b) < step_enqueued(b) && card_is_alive(g->card))
+        continue;
 }
 
 /* Graphs and kernels may have passed any number of generations since the host last looked. */
@@ -132,8 +157,6 @@ static void view_update(muster_barrier *b)
 muster_code hosted_arrive(muster_barrier *b, const struct arrival *arrival)
 {
     muster_code code = connect_once(b);
-    if (code == MUSTER_OK)
-        code = hosted_drain(b);
 
     if (code != MUSTER_OK)
         return code;
@@ -144,7 +167,7 @@ muster_code hosted_arrive(muster_barrier *b, const struct arrival *arrival)
     launch.checks_verdict = verdict_is_set(&b->member->segment);
     launch.has_word = arrival->has_word;
     launch.word = arrival->word;
-    code = step_run(b, &launch);
+    code = step_run(b, &launch, true);
     if (code == MUSTER_OK)
         view_update(b);
     return code;
@@ -153,7 +176,7 @@ muster_code hosted_arrive(muster_barrier *b, const struct arrival *arrival)
 muster_code hosted_pass(muster_barrier *b)
 {
     struct step_launch launch = step_prepare(b, STEP_AWAIT, (struct tag){ 0 });
-    return step_run(b, &launch);
+    return step_run(b, &launch, false);
 }
 
 muster_code hosted_merge(muster_barrier *b, muster_stamp *stamp)

@@ -26,10 +26,16 @@ MUSTER_DEVICE_COLD void served_await(muster_detail_rank *shared, uint32_t channe
         bool is_overdue = at.now_ns() - moved_ns > patience_ns(shared);
         /* An agent at work reaches its own end. Otherwise this rank fails here, so that this step
          * does not arrive in the place of one that has not run. */
-        if ((is_overdue || is_broken(shared)) && !is_taken(at.state())) {
+        if (!is_overdue && !is_broken(shared))
+            continue;
+        uint64_t token = load_near(&at.state()->generation_token);
+        at.generation = token & MUSTER_DETAIL_GENERATION_MASK;
+        at.threshold = load_near(&at.state()->release_token);
+        if (token == MUSTER_DETAIL_TAKEN || at.threshold == MUSTER_DETAIL_TAKEN)
+            continue;
+        if (!(token & MUSTER_DETAIL_ARRIVED) || !give_up(at, is_overdue, true))
             blame_self(shared, channel, is_overdue ? MUSTER_E_TIMEOUT : MUSTER_E_BROKEN);
-            return;
-        }
+        return;
     }
 }
 
@@ -39,7 +45,7 @@ static MUSTER_DEVICE bool is_bookkeeper()
     return threadIdx.x == warp_size();
 }
 
-static MUSTER_DEVICE muster_code step_run(const step_launch &launch, const request &asked)
+static MUSTER_DEVICE muster_code step_run(const step_launch &launch, request asked)
 {
     const muster_device &d = launch.device;
     stream_order_keep();
@@ -48,14 +54,18 @@ static MUSTER_DEVICE muster_code step_run(const step_launch &launch, const reque
             served_await(d.shared, d.channel, launch.after);
         __syncthreads();
     }
-    /* Counted here, not numbered by the host, so that it is right in whatever order steps fail. */
-    uint64_t served = is_bookkeeper() && launch.is_counted ? add_near(&d.state->steps, 1) + 1 : 0;
+    /* A store to host memory late in a kernel holds up the next one by microseconds. So a step
+     * counts as served once it has its turn, and only the host's own steps report their end. The
+     * count is kept on the device, so that it is right in whatever order steps fail. */
+    asked.served = launch.is_counted && !launch.is_hosted ? &d.record->served : nullptr;
 
     /* The host's steps share a stream with other ranks', and so must not wait for a graph's turn.
      */
     muster_code code = MUSTER_PENDING;
     if (!launch.is_hosted || !__syncthreads_or(is_bookkeeper() && is_taken(d.state)))
-        code = (muster_code)run_in_block(d, asked, MUSTER_KIND_EXPLICIT).code;
+        code = asked.arrives || asked.awaits
+                   ? (muster_code)run_in_block(d, asked, MUSTER_KIND_EXPLICIT).code
+                   : MUSTER_OK;
     if (!is_bookkeeper())
         return code;
 
@@ -66,24 +76,26 @@ static MUSTER_DEVICE muster_code step_run(const step_launch &launch, const reque
     }
     if (launch.outcome)
         store(launch.outcome, (uint32_t)code);
-    /* Pairs with the acquire load in step_served(): the host then sees the record and any
-     * complaint. After a wait that has passed, it needs neither. */
-    if (launch.is_hosted || !asked.awaits || code != MUSTER_OK)
+    if (launch.is_hosted) {
+        /* Pairs with the acquire load in step_served(): the host then sees the record and any
+         * complaint, of this step and of those before it. */
         release();
-    if (served)
-        store(&d.record->served, served);
+        store(&d.record->served, add_near(&d.state->steps, 1) + 1);
+    }
     return code;
 }
 
 extern "C" __global__ void muster_kernel_wait(step_launch launch)
 {
+    launch.is_hosted = false; /* These are never set here, and saying so shortens the code. */
+    launch.outcome = nullptr;
     step_run(launch, {});
 }
 
 extern "C" __global__ void muster_kernel_step(step_launch launch)
 {
     request asked;
-    asked.arrives = launch.kind != STEP_AWAIT;
+    asked.arrives = launch.kind == STEP_ARRIVE || launch.kind == STEP_DROP;
     asked.awaits = launch.kind == STEP_AWAIT;
     asked.drops = launch.kind == STEP_DROP;
     asked.checks_verdict = launch.checks_verdict;
@@ -142,8 +154,9 @@ extern "C" __global__ void muster_kernel_mark(mark_launch launch)
     /* Pairs with the acquire in the thread that waits for this mark, which then sees what the
      * stream wrote before it. The entry's words are checked against each other. */
     release();
-    store_pair(&entry->stamp, stamp, time_ns);
-    store_pair(&entry->number, number, muster_wire_check(stamp, time_ns, number, launch.site));
+    store_pair_if(true, &entry->stamp, stamp, time_ns);
+    store_pair_if(true, &entry->number, number,
+                  muster_wire_check(stamp, time_ns, number, launch.site));
     /* Marks on two streams may store the count out of order. The later store then sees that. */
     for (uint64_t stored = 0; stored != number; number = load_near(&launch.shared->marks)) {
         store(launch.count, stored = number);

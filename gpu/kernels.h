@@ -19,6 +19,7 @@ enum step_kind {
     STEP_ARRIVE,
     STEP_AWAIT,
     STEP_DROP,
+    STEP_REPORT,       /* Only tells the host that no agent is at work. */
     STEP_COUNT_THREADS /* A wait whose words are the sizes of the ranks' next grids. */
 };
 

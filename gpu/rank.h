@@ -12,7 +12,8 @@
 struct queue {
     /* Under the handle. */
     void *last_stream;
-    uint64_t expected; /* The generation of the newest arrival enqueued, or one below it. */
+    bool is_unreported; /* The last step was not the host's, so its end is not known. */
+    uint64_t expected;  /* The generation of the newest arrival enqueued, or one below it. */
 
     /* The library's thread's, for a parked stream's deadline. */
     uint64_t watched;

@@ -43,9 +43,11 @@ muster_code step_enqueue(muster_barrier *b, void *stream, bool is_captured,
                                                                           : KERNEL_step];
     muster_code code = vendor_launch(function, 2 * card->vendor.warp_size, stream, launch,
                                      card->vendor.has_dependent_launch && !g->is_parked);
-    if (code == MUSTER_OK && !is_captured)
+    if (code == MUSTER_OK && !is_captured) {
         queue->last_stream = stream;
-    else if (!is_captured)
+        queue->is_unreported = !launch->is_hosted;
+    } else if (!is_captured) {
         __atomic_store_n(&own_record(b)->enqueued, enqueued, __ATOMIC_RELAXED); /* As above. */
+    }
     return code;
 }

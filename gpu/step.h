@@ -13,7 +13,7 @@ muster_code step_enqueue(muster_barrier *b, void *stream, bool is_captured,
 
 static inline uint64_t step_served(const muster_barrier *b)
 {
-    /* Pairs with the fence in the step's kernel, where it reports or has failed. */
+    /* Pairs with the fence in the step's kernel, where the step is the host's. */
     return __atomic_load_n(&own_record(b)->served, __ATOMIC_ACQUIRE);
 }
 

@@ -1,4 +1,5 @@
 /* The GPU worker of `muster bench`: one process for each rank. */
+#include "proto/clock.h"
 #include "worker.h"
 
 muster_barrier *worker::open(const char *name, muster_mode mode, muster_device *d)
@@ -33,24 +34,18 @@ void worker::add(const char *suite, const char *name, bench_role role,
 void worker::add_timed(const char *suite, const char *name, bench_role role, int count,
                        std::function<void()> enqueue, std::vector<const char *> against)
 {
-    cudaEvent_t start;
-    cudaEvent_t end;
-    must(cudaEventCreate(&start));
-    must(cudaEventCreate(&end));
-    auto batch = [this, start, end, count, enqueue] {
+    /* Not timed by events: one that is queued behind a running kernel doubles the cost of that
+     * kernel's system-scope fences, once four processes share a card. */
+    auto batch = [this, count, enqueue] {
         must(muster_wait(job.host, "batch", NULL));
-        must(muster_gpu_wait(starter, stream, NULL));
-        must(cudaEventRecord(start, stream));
+        uint64_t started_ns = clock_monotonic_ns();
         enqueue();
         must(cudaGetLastError());
-        must(cudaEventRecord(end, stream));
-        must(cudaEventSynchronize(end));
+        must(cudaStreamSynchronize(stream));
+        int64_t slowest_ns;
+        must(muster_max(job.host, (int64_t)(clock_monotonic_ns() - started_ns), &slowest_ns));
         for (muster_barrier *barrier : barriers)
             must(muster_check(barrier));
-        float ms;
-        int64_t slowest_ns;
-        must(cudaEventElapsedTime(&ms, start, end));
-        must(muster_max(job.host, (int64_t)(ms * 1e6), &slowest_ns));
         return (double)slowest_ns / count;
     };
     add(suite, name, role, batch, against);
@@ -94,7 +89,7 @@ int main(int argc, char **argv)
     }
     must(cudaGetDeviceProperties(&card, w.job.device));
     must(cudaStreamCreateWithFlags(&w.stream, cudaStreamNonBlocking));
-    w.starter = w.open("start", MUSTER_MODE_AUTO);
+
     bench_print_hardware(&w.bench, card.name, std::min(w.job.ranks, w.job.devices));
 
     kernel_suite_add(w);

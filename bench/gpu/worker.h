@@ -26,8 +26,8 @@ struct worker {
     void add(const char *suite, const char *name, bench_role role, std::function<double()> batch,
              std::vector<const char *> against = {});
 
-    /* A form whose batch enqueues `count` barriers on the stream, and is timed there. All ranks'
-     * streams start together, and the sample is the slowest rank's. */
+    /* A form whose batch enqueues `count` barriers on the stream, and is timed until they have run.
+     * All ranks start together, and the sample is the slowest rank's. */
     void add_timed(const char *suite, const char *name, bench_role role, int count,
                    std::function<void()> enqueue, std::vector<const char *> against = {});
 
@@ -36,12 +36,11 @@ struct worker {
                    std::vector<const char *> against = {});
 
     std::vector<muster_barrier *> barriers;
-    muster_barrier *starter;
 };
 
 /* How many barriers a batch has. */
-constexpr int batch_in_kernel = 2000;
-constexpr int batch_on_stream = 500;
+constexpr int batch_in_kernel = 5000;
+constexpr int batch_on_stream = 1000;
 
 /* The work between barriers, in the forms that have some. */
 void small_kernel_launch(cudaStream_t stream);

@@ -27,6 +27,7 @@ struct report {
 struct gpu_rank {
     muster_barrier **barrier;
     cudaStream_t streams[2];
+    cudaGraphExec_t graph;
     report *reported;
     uint32_t *payload;
 };

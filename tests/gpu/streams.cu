@@ -55,25 +55,28 @@ static muster_code do_drain(puppet_call *call)
     return muster_gpu_drain(*puppet_handle(call));
 }
 
-/* Captures a fill and some waits, and replays them with eager waits in between. */
-static muster_code do_graph(puppet_call *call)
+/* Captures a fill and some waits. */
+static muster_code do_capture(puppet_call *call)
 {
-    muster_barrier *barrier = *puppet_handle(call);
     cudaStream_t stream = stream_of(call);
-    uint64_t replays = puppet_uint(call, "replays", 1);
-    bool has_eager = puppet_uint(call, "eager", 0);
     cudaGraph_t graph;
-    cudaGraphExec_t ready;
     muster_code code = MUSTER_OK;
     must(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
     must(cudaMemsetAsync(rank_of(call).payload, 0, sizeof(uint32_t), stream));
     for (uint64_t left = puppet_uint(call, "waits", 1); left > 0 && code == MUSTER_OK; left--)
-        code = muster_gpu_wait(barrier, stream, "graph");
+        code = muster_gpu_wait(*puppet_handle(call), stream, "graph");
     must(cudaStreamEndCapture(stream, &graph));
-    must(cudaGraphInstantiateWithFlags(&ready, graph, 0));
-    for (; replays > 0 && code == MUSTER_OK; replays--) {
-        must(cudaGraphLaunch(ready, stream));
-        code = has_eager ? muster_gpu_wait(barrier, stream, "eager") : MUSTER_OK;
+    must(cudaGraphInstantiateWithFlags(&rank_of(call).graph, graph, 0));
+    return code;
+}
+
+/* Replays that, with an eager wait after each time. */
+static muster_code do_replay(puppet_call *call)
+{
+    muster_code code = MUSTER_OK;
+    for (uint64_t left = puppet_uint(call, "count", 1); left > 0 && code == MUSTER_OK; left--) {
+        must(cudaGraphLaunch(rank_of(call).graph, stream_of(call)));
+        code = muster_gpu_wait(*puppet_handle(call), stream_of(call), "eager");
     }
     return code;
 }
@@ -138,7 +141,8 @@ static muster_code do_clock_offset(puppet_call *call)
 static part own_part({ { "clock_offset", do_clock_offset },
                        { "enqueue", do_enqueue },
                        { "drain", do_drain },
-                       { "graph", do_graph },
+                       { "capture", do_capture },
+                       { "replay", do_replay },
                        { "gate", do_gate },
                        { "ungate", do_ungate },
                        { "follow", do_follow } },

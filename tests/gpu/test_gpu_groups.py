@@ -94,7 +94,8 @@ def test_the_helpers_on_words(siblings, mode):
         for rank, word, vote in zip(ranks, words, votes, strict=True):
             rank.ok("helpers", word=word, vote=vote)
         for rank, reply in enumerate(finish_all(ranks, values=13)):
-            assert reply["values"] == expected_of_helpers(words, votes, rank)
+            values = [value % WORD for value in reply["values"]]
+            assert values == expected_of_helpers(words, votes, rank)
 
 
 @pytest.mark.parametrize("mode", ["peer", "pinned"])
@@ -197,9 +198,11 @@ def test_syncs_are_counted_by_kind(siblings):
     for place, count in [("block", 100), ("grid", 50), ("stream", 20), ("warp", 5)]:
         meet(ranks, place, count=count)
     meet(ranks, "host")
-    for kind, count in [("block", 100), ("grid", 50), ("explicit", 26)]:
+    for kind, count in enumerate([26, 100, 50]):
         metrics = ranks[0].ok("metrics", kind=kind)
-        assert metrics.count == count and 0 < metrics.mean_ns < 10**10
+        assert metrics.count == count
+        assert (metrics.sampled > 0) == (0 < metrics.mean_ns < 10**10)
+    assert ranks[0].ok("metrics", kind=1).sampled > 0
 
 
 def test_a_split_of_gpu_ranks_gives_gpu_ranks(siblings):

@@ -55,13 +55,13 @@ def test_all_places_and_modes_mix_on_one_barrier(daemon, gpu_process, spawn):
 
 def test_blocks_of_every_shape_can_arrive(siblings):
     ranks = siblings(3)
-    for threads, rows in [(1, 1), (2, 1), (33, 1), (7, 9), (64, 1), (100, 1), (32, 32)]:
+    for threads, rows in [(1, 1), (2, 1), (4, 1), (33, 1), (7, 9), (64, 1), (100, 1), (32, 32)]:
         for rank in ranks:
             rank.ok("plain_sync", threads=threads, rows=rows)
         assert [reply.codes for reply in finish_all(ranks)] == 3 * [[OK]]
     meet(ranks, "warp", threads=2, count=10)
     meet(ranks, "grid", blocks=1, threads=5, count=600)
-    assert meet(ranks, "grid", blocks=40, count=600)[0].generation == 1217
+    assert meet(ranks, "grid", blocks=40, count=600)[0].generation == 1218
 
 
 @pytest.mark.parametrize(("mode", "count"), [("peer", 1), ("peer", 33), ("pinned", 256)])
@@ -118,7 +118,9 @@ def test_a_late_opener_meets_nothing_of_an_earlier_barrier(daemon, siblings, mod
 @pytest.mark.parametrize("mode", MODES)
 def test_every_replayed_wait_is_a_new_generation(daemon, siblings, mode):
     ranks = siblings(2, mode=mode)
-    for reply in results(r.send("graph", thread=1, waits=3, replays=1000, eager=1) for r in ranks):
+    for rank in ranks:
+        rank.ok("capture", waits=3)
+    for reply in results(rank.send("replay", thread=1, count=1000) for rank in ranks):
         reply.expect("OK")
     finish_all(ranks)
     assert meet(ranks, "host")[0].generation == 4001

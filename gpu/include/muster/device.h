@@ -26,9 +26,9 @@ MUSTER_DEVICE outcome run(const muster_device &d, muster_unit unit, const reques
         return { MUSTER_E_INVALID, 0, 0, 0, 0, 0 };
     switch (unit) {
     case MUSTER_THREAD:
-        return run_as_team(one_thread(), d, asked);
+        return run_as_team(one_thread(), d, asked, MUSTER_KIND_EXPLICIT);
     case MUSTER_WARP:
-        return run_as_team(this_warp(), d, asked);
+        return run_as_team(this_warp(), d, asked, MUSTER_KIND_EXPLICIT);
     case MUSTER_BLOCK:
         return run_as_block(d, asked, MUSTER_KIND_BLOCK);
     default:

@@ -1,5 +1,8 @@
-/* An agent's steps, in order: take the turn, fence, publish, await, give the turn back. This is the
- * release path of every GPU wait. Not for direct use. */
+/* An agent's steps, in order: take the turn, fence, push, record, await. This is the release path
+ * of every GPU wait. Not for direct use.
+ *
+ * A lone warp pays some 4 ns for each instruction and 15 for each branch. So the usual case runs
+ * straight through, and all else is a call into trouble.h. */
 #ifndef MUSTER_DETAIL_AGENT_H
 #define MUSTER_DETAIL_AGENT_H
 
@@ -9,43 +12,69 @@ namespace muster_detail
 {
 
 /* Ranks in lockstep never wait long enough to look at the verdict, so they would miss an abort. */
-constexpr uint64_t verdict_every = 64;
+constexpr uint32_t verdict_every = 256;
 
 /* Some 20 us in device memory. */
 constexpr uint32_t quick_polls = 128;
 
-/* One thread. Two agents on one channel get their turns one after the other. */
-MUSTER_DEVICE turn turn_take(const muster_device &d, const request &asked)
+MUSTER_DEVICE bool has_cargo(const muster_device &d, const request &asked)
 {
-    /* All five are in flight at once. Each stands alone: see tokens_give(). */
-    tokens got = { swap_near(&d.state->generation_token, MUSTER_DETAIL_TAKEN),
-                   swap_near(&d.state->release_token, MUSTER_DETAIL_TAKEN) };
-    uint64_t offset_ns = load_near(d.timer_offset);
-    uint64_t floor = load_near(&d.shared->floor);
-    uint64_t has_failed = load_near(&d.shared->has_failed);
+    return asked.has_word || d.label != 0;
+}
+
+/* Whether all ranks have one kind of inbox, and a warp has a lane for each. */
+template <class Team> MUSTER_DEVICE bool is_direct(const Team &team, const muster_device &d)
+{
+    return (d.inboxes != nullptr) & (Team::is_alone | (d.ranks <= team.width()));
+}
+
+/* Two agents on one channel get their turns one after the other. */
+template <class Team>
+MUSTER_DEVICE turn turn_take(const Team &team, const muster_device &d, const request &asked)
+{
+    /* All of these are in flight at once. Each stands alone: see tokens_give_if(). */
+    const bool leads = team.lane() == 0;
+    tokens got = { swap_near_if(leads, &d.state->generation_token, MUSTER_DETAIL_TAKEN),
+                   swap_near_if(leads, &d.state->release_token, MUSTER_DETAIL_TAKEN) };
+    const uint64_t steps = asked.served && leads ? add_near(&d.state->steps, 1) + 1 : 0;
+    const uint64_t offset_ns = load_near(d.timer_offset);
+    const uint64_t floor = load_near(&d.shared->floor);
+    const uint64_t has_failed = load_near(&d.shared->has_failed);
     uint64_t now_ns = timer_ns(d.timer_scale);
 
     /* TAKEN has every flag set. */
-    constexpr uint64_t unusual =
-        MUSTER_DETAIL_ARRIVED | MUSTER_DETAIL_DROPPED | MUSTER_DETAIL_FAILED;
-    if (!asked.arrives || (got.generation & unusual) || got.release == MUSTER_DETAIL_TAKEN ||
-        has_failed || asked.checks_verdict || got.generation % verdict_every == 0) {
+    constexpr uint64_t flags = MUSTER_DETAIL_ARRIVED | MUSTER_DETAIL_DROPPED | MUSTER_DETAIL_FAILED;
+    const bool is_unusual = ((got.generation & flags) | (got.release >> 63) | has_failed) != 0;
+    if (MUSTER_RARELY(leads & (!asked.arrives | asked.checks_verdict | is_unusual |
+                               ((uint32_t)got.generation % verdict_every == 0)))) {
         got = tokens_examine(d.shared, d.channel, got, asked.arrives, asked.token);
-        if (got.generation == MUSTER_DETAIL_TAKEN)
-            return { got.generation, got.release, 0, 0, 0 };
         now_ns = timer_ns(d.timer_scale);
     }
-    /* The arrival stored these, and tokens_examine() has acquired them. */
-    if (!asked.arrives)
-        return { got.generation & ~MUSTER_DETAIL_ARRIVED, got.release, load_near(&d.state->arrival),
-                 0, load_near(&d.state->arrived_ns) };
-    uint64_t time_ns = now_ns + offset_ns;
-    return { got.generation + 1, got.release,
-             muster_wire_stamp(time_ns, larger(got.release, floor)), time_ns, now_ns };
+    store_if(steps != 0, asked.served, steps);
+
+    turn own;
+    if (asked.arrives) {
+        own.time_ns = now_ns + offset_ns;
+        own.stamp = muster_wire_stamp(own.time_ns, larger(got.release, floor)) |
+                    (has_cargo(d, asked) ? MUSTER_WIRE_HAS_CARGO : 0) |
+                    (asked.drops ? MUSTER_WIRE_DROPS : 0);
+        own.token = got.generation + (got.generation != MUSTER_DETAIL_TAKEN);
+    } else {
+        /* The arrival stored these, and tokens_examine() has acquired them. */
+        own.time_ns = 0;
+        own.stamp = load_near(&d.state->arrival);
+        own.token = got.generation &
+                    (got.generation != MUSTER_DETAIL_TAKEN ? ~MUSTER_DETAIL_ARRIVED : ~0ULL);
+        now_ns = load_near(&d.state->arrived_ns);
+    }
+    /* Only the first lane's times are used. */
+    team.sync();
+    return { team.first(own.token), team.first(own.stamp), team.first(got.release), own.time_ns,
+             now_ns };
 }
 
 /* Pairs with acquire_polled() and acquire() in the peers' agents, and with the acquire load of host
- * ranks: whoever reads the stamp that publish() stores next also sees all that was written before.
+ * ranks: whoever reads a stamp that these threads store next also sees all that was written before.
  */
 MUSTER_DEVICE void arrival_fence(const muster_device &d, const request &asked)
 {
@@ -53,196 +82,193 @@ MUSTER_DEVICE void arrival_fence(const muster_device &d, const request &asked)
         release();
 }
 
-MUSTER_DEVICE bool has_cargo(const muster_device &d, const request &asked)
-{
-    return asked.has_word || d.label;
-}
+/* One store of the stamp, worked out before the fence has ended. */
+struct alignas(16) push {
+    uint64_t *to; /* Null: none. */
+    uint64_t stamp;
+};
 
-/* The threads that ran arrival_fence(). Only this rank writes any of these words. */
 template <class Team>
-MUSTER_DEVICE void publish(const Team &team, const muster_device &d, const request &asked,
-                           const turn &own)
+MUSTER_DEVICE push push_to(const Team &team, const muster_device &d, const request &asked,
+                           const turn &own, uint32_t peer)
 {
-    const uint64_t generation = own.generation();
-    const bool carries = has_cargo(d, asked);
-    const uint64_t stamp =
-        own.stamp | (carries ? MUSTER_WIRE_HAS_CARGO : 0) | (asked.drops ? MUSTER_WIRE_DROPS : 0);
-
-#pragma unroll 1
-    for (uint32_t peer = team.lane(); peer < d.ranks; peer += team.width()) {
-        uint64_t *inbox = d.inboxes + peer * d.inbox_stride;
-        if (!d.inboxes) {
-            inbox = d.shared->inbox_of[peer];
-            if (!inbox)
-                continue;
-            inbox += d.channel * muster_wire_inbox_words(d.ranks);
-        }
-        store(inbox_stamp(inbox, d.ranks, generation, d.rank), stamp);
-        if (carries) {
-            muster_wire_cargo *cargo = inbox_cargo(inbox, d.ranks, generation, d.rank);
-            store_pair(&cargo->label, d.label, asked.word);
-            store(&cargo->seal, muster_wire_seal(stamp, d.label, asked.word));
-        }
-    }
-
-    /* The record and the journal, while the peers' stamps are on their way. A pair of words to a
-     * lane makes one write of each. */
-    uint64_t *slot = &d.record->slot[generation & 1].stamp;
-    uint64_t *entry = &d.journal[generation & (d.journal_length - 1)].stamp;
-    for (uint32_t pair = team.lane(); pair < (carries ? 6 : 4); pair += team.width()) {
-        bool is_entry = pair == 2 || pair == 3;
-        uint64_t time_ns = is_entry ? own.time_ns : 0;
-        uint64_t first = pair & 1 ? generation : stamp;
-        uint64_t second = pair & 1   ? muster_wire_check(stamp, time_ns, generation, d.site)
-                          : is_entry ? time_ns
-                                     : generation;
-        if (pair >= 4) {
-            first = pair & 1 ? muster_wire_seal(stamp, d.label, asked.word) : d.label;
-            second = pair & 1 ? 0 : asked.word;
-        }
-        store_pair((is_entry ? entry : slot) + (pair & 1) * 2 + (pair & 4), first, second);
-    }
+    const bool does = asked.arrives & own.is_held() & is_direct(team, d) & (peer < d.ranks);
+    uint64_t *to = inbox_stamp(d.inboxes + peer * d.inbox_stride, d.ranks, own.token, d.rank);
+    return { does ? to : nullptr, own.stamp };
 }
 
-/* The usual wait: all ranks use one kind of inbox, none has dropped, and none is late. The loops
- * end on a vote, which keeps a warp together. False: nothing is lost, but it takes the full wait.
+/* By a thread that ran arrival_fence(). Only this rank writes the word. */
+MUSTER_DEVICE void push_make(const push &ready)
+{
+    store_if(ready.to != nullptr, ready.to, ready.stamp);
+}
+
+/* The record and the journal, while the peers' stamps are on their way. Four lanes store a pair of
+ * words each, which makes one write of each. */
+template <class Team>
+MUSTER_DEVICE void record_write(const Team &team, const muster_device &d, const turn &own)
+{
+    const uint64_t stamp = own.stamp;
+    const uint64_t generation = own.generation();
+    uint64_t *slot = &d.record->slot[generation & 1].stamp;
+    uint64_t *entry = &d.journal[(uint32_t)generation & (d.journal_length - 1)].stamp;
+    uint32_t pair = team.lane();
+    do {
+        const bool is_entry = pair & 2;
+        const bool is_second = pair & 1;
+        const uint64_t time_ns = is_entry ? own.time_ns : 0;
+        const uint64_t check = muster_wire_check(stamp, time_ns, generation, d.site);
+        store_pair_if(pair < 4, (is_entry ? entry : slot) + 2 * is_second,
+                      is_second ? generation : stamp,
+                      is_second  ? check
+                      : is_entry ? time_ns
+                                 : generation);
+        pair += team.width();
+    } while (pair - team.lane() < 4);
+}
+
+/* The rest of an arrival, by the threads that ran arrival_fence(). All have the first lane's turn.
  */
 template <class Team>
-MUSTER_DEVICE bool await_bare(const Team &team, const muster_device &d, const turn &own,
-                              tally &found)
+MUSTER_DEVICE void publish(const Team &team, const muster_device &d, const request &asked,
+                           const turn &own, muster_kind kind)
 {
-    const uint64_t *stamps =
-        inbox_stamp(d.inboxes + d.rank * d.inbox_stride, d.ranks, own.generation(), 0);
-    uint64_t newest = 0;
+    if (MUSTER_RARELY(!is_direct(team, d)))
+        push_by_table({ d.shared, d.channel, own.generation(), 0 }, team.lane(), team.width(),
+                      own.stamp, d.label, asked.word);
+    if (has_cargo(d, asked)) {
+        const muster_wire_cargo cargo = { d.label, asked.word,
+                                          muster_wire_seal(own.stamp, d.label, asked.word), 0 };
 #pragma unroll 1
-    for (uint32_t first = 0; first < d.ranks; first += team.width() * Team::polls_at_once) {
-        for (uint32_t polls = 0;; polls++) {
-            uint64_t seen[Team::polls_at_once];
-#pragma unroll
-            for (uint32_t i = 0; i < Team::polls_at_once; i++)
-                seen[i] = poll(stamps + min(first + team.lane() + i, d.ranks - 1));
-            bool have_arrived = true;
-            uint64_t largest = newest;
-#pragma unroll
-            for (uint32_t i = 0; i < Team::polls_at_once; i++) {
-                have_arrived &= (seen[i] & MUSTER_WIRE_STAMP_MASK) > own.release;
-                largest = larger(largest, seen[i]);
-            }
-            if (team.all(have_arrived)) {
-                newest = largest;
-                break;
-            }
-            if (polls == quick_polls)
-                return false;
-        }
+        for (uint32_t peer = team.lane(); peer < (Team::is_alone ? d.ranks : team.lane() + 1);
+             peer++)
+            cargo_store_if(
+                is_direct(team, d) & (peer < d.ranks),
+                inbox_cargo(d.inboxes + peer * d.inbox_stride, d.ranks, own.token, d.rank), cargo);
+        cargo_store_if(team.lane() == 0, &d.record->slot[own.token & 1].cargo, cargo);
     }
-    /* A flag makes its stamp the largest. */
-    found.release = team.max(newest);
-    return found.release <= MUSTER_WIRE_STAMP_MASK;
+    record_write(team, d, own);
+    count_if(team.lane() == 0, &d.shared->costs[kind].count);
 }
 
-/* The same where this rank has cargo, and expects the like from all. */
+/* The quick waits expect each stamp within 2^32 ns above the last release, and with this rank's
+ * flags. Then the high half of its distance from `base` is 0, and the low halves give the next
+ * release. Their loops end on a vote, which keeps a warp together. False: it takes the full wait.
+ * Nothing is lost. */
+MUSTER_DEVICE bool is_other_arrival(uint64_t seen, uint64_t base, const turn &own)
+{
+    return ((seen - base) >> 32 != 0) & ((seen & MUSTER_WIRE_STAMP_MASK) > own.release);
+}
+
+template <class Team>
+MUSTER_DEVICE bool await_bare(const Team &team, const muster_device &d, const turn &own,
+                              uint32_t &furthest)
+{
+    constexpr uint32_t at_once = Team::is_alone ? 4 : 1;
+    const uint64_t *stamps =
+        inbox_stamp(d.inboxes + d.rank * d.inbox_stride, d.ranks, own.token, 0);
+    const uint64_t base = own.release + 1;
+    uint32_t first = team.lane();
+#pragma unroll 1
+    for (uint32_t polls = 0; polls < quick_polls; polls++) {
+        uint64_t seen[at_once];
+        uint32_t high = 0;
+        uint32_t low = furthest;
+#pragma unroll
+        for (uint32_t i = 0; i < at_once; i++)
+            seen[i] = poll(stamps + min(first + i, d.ranks - 1));
+#pragma unroll
+        for (uint32_t i = 0; i < at_once; i++) {
+            high |= (uint32_t)((seen[i] - base) >> 32);
+            low = max(low, (uint32_t)(seen[i] - base));
+        }
+        if (team.all(high == 0)) {
+            furthest = low;
+            first += at_once;
+            if (!Team::is_alone || first >= d.ranks)
+                return true;
+        } else if (polls % 4 == 3 && !team.all(!is_other_arrival(seen[0], base, own))) {
+            break;
+        }
+    }
+    return false;
+}
+
+/* The same where this rank has cargo, and all others have the like. */
 template <class Team>
 MUSTER_DEVICE bool await_laden(const Team &team, const muster_device &d, const request &asked,
-                               const turn &own, tally &found)
+                               const turn &own, uint32_t &furthest, uint64_t &value)
 {
     uint64_t *inbox = d.inboxes + d.rank * d.inbox_stride;
-    uint64_t newest = 0;
-    uint64_t value = 0;
-    bool are_alike = true;
+    const uint64_t base = own.release + 1 + MUSTER_WIRE_HAS_CARGO;
+    uint32_t own_peer = team.lane();
 #pragma unroll 1
-    for (uint32_t first = 0; first < d.ranks; first += team.width()) {
-        const uint32_t peer = min(first + team.lane(), d.ranks - 1);
-        const uint64_t *stamp_word = inbox_stamp(inbox, d.ranks, own.generation(), peer);
-        const muster_wire_cargo *cargo_words = inbox_cargo(inbox, d.ranks, own.generation(), peer);
-        uint64_t seen;
-        muster_wire_cargo cargo;
-        for (uint32_t polls = 0;; polls++) {
-            cargo = cargo_load(cargo_words);
-            seen = poll(stamp_word);
-            if (team.all((seen & MUSTER_WIRE_STAMP_MASK) > own.release &&
-                         (!(seen & MUSTER_WIRE_HAS_CARGO) || cargo_fits(cargo, seen))))
-                break;
-            if (polls == quick_polls)
-                return false;
-        }
-        are_alike &=
-            (seen & ~MUSTER_WIRE_STAMP_MASK) == MUSTER_WIRE_HAS_CARGO && cargo.label == d.label;
-        newest = larger(newest, seen & MUSTER_WIRE_STAMP_MASK);
-        if (peer == first + team.lane()) {
-            value = fold_in(asked.how, asked.choice, value, peer, cargo.word);
+    for (uint32_t polls = 0; polls < quick_polls; polls++) {
+        const uint32_t peer = min(own_peer, d.ranks - 1);
+        const muster_wire_cargo cargo = cargo_load(inbox_cargo(inbox, d.ranks, own.token, peer));
+        const uint64_t seen = poll(inbox_stamp(inbox, d.ranks, own.token, peer));
+        if (team.all(((seen - base) >> 32 == 0) & cargo_fits(cargo, seen) &
+                     (cargo.label == d.label))) {
+            furthest = max(furthest, (uint32_t)(seen - base));
+            value = peer == own_peer ? fold_in(asked.how, asked.choice, value, peer, cargo.word)
+                                     : value;
             if (asked.words)
                 asked.words[peer] = cargo.word;
+            if (!Team::is_alone || ++own_peer == d.ranks)
+                return true;
+        } else if (polls % 4 == 3 && !team.all(!is_other_arrival(seen, base, own))) {
+            break;
         }
     }
-    found.release = team.max(newest);
-    found.value = fold_lanes(team, asked.how, value);
-    return team.all(are_alike);
+    return false;
 }
 
-/* A stamp above the last release means that the peer has arrived. It cannot be of a later
- * generation, which has the other parity or needs this rank's next arrival. */
+/* Waits if asked to, and gives the turn back. A stamp above the last release means that the peer
+ * has arrived. It cannot be of a later generation, which has the other parity or needs this rank's
+ * next arrival. */
 template <class Team>
-MUSTER_DEVICE tally await(const Team &team, const muster_device &d, const request &asked,
-                          const turn &own)
+MUSTER_DEVICE tally turn_finish(const Team &team, const muster_device &d, const request &asked,
+                                const turn &own, muster_kind kind)
 {
-    tally found = { 0, 0, MUSTER_OK, false };
-    if (d.inboxes && !(own.token & MUSTER_DETAIL_OTHERS_DROPPED) && asked.limit_ns == no_limit &&
-        !asked.arrivals &&
-        (has_cargo(d, asked) ? await_laden(team, d, asked, own, found)
-                             : await_bare(team, d, own, found))) {
-        /* Pairs with arrival_fence() in the peers. */
-        if (!(d.flags & MUSTER_DETAIL_RELAXED))
-            acquire_polled();
-        return found;
+    /* TAKEN has the flag set too. */
+    const bool is_usual = asked.awaits & is_direct(team, d) &
+                          !(own.token & MUSTER_DETAIL_OTHERS_DROPPED) &
+                          (asked.limit_ns == no_limit) & !asked.arrivals;
+    const bool is_timed = is_sampled(own.token);
+    uint32_t furthest = 0;
+    uint64_t value = 0;
+    if (MUSTER_RARELY(!is_usual ||
+                      !(has_cargo(d, asked) ? await_laden(team, d, asked, own, furthest, value)
+                                            : await_bare(team, d, own, furthest)))) {
+        if (!asked.awaits)
+            return turn_end_early(team, d.state, own,
+                                  asked.drops ? MUSTER_DETAIL_DROPPED : MUSTER_DETAIL_ARRIVED);
+        return turn_finish_in_full(
+            team, d.shared, d.channel, own,
+            { asked.how, kind, asked.choice, asked.limit_ns, asked.words, asked.arrivals });
     }
-    progress lane = {};
-    lane.at = { d.shared, d.channel, own.generation(), own.release };
-    lane.how = asked.how;
-    lane.step = team.width();
-    lane.choice = asked.choice;
-    lane.words = asked.words;
-    lane.arrivals = asked.arrivals;
-    lane.deadline_ns = own.arrived_ns;
-    lane.limit_ns = asked.limit_ns;
-    return await_in_full(team, lane);
+    /* Pairs with arrival_fence() in the peers. */
+    if (!(d.flags & MUSTER_DETAIL_RELAXED))
+        acquire_polled();
+    const uint64_t release = own.release + 1 + team.max32(furthest);
+    tokens_give_if(team.lane() == 0, d.state, own.token, release);
+    if (MUSTER_RARELY(is_timed))
+        cost_note(team.lane(), &d.shared->costs[kind], timer_ns(d.timer_scale) - own.arrived_ns);
+    return { release, fold_lanes(team, asked.how, value), MUSTER_OK };
 }
 
-MUSTER_DEVICE outcome outcome_of(const muster_device &d, const request &asked, const turn &own,
-                                 const tally &found)
+template <class Team>
+MUSTER_DEVICE outcome outcome_of(const Team &team, const muster_device &d, const request &asked,
+                                 const turn &own, const tally &found)
 {
-    if (!own.is_held())
-        return { own.release, 0, 0, 0, 0, 0 };
-    uint64_t waited_ns = asked.wants_result ? timer_ns(d.timer_scale) - own.arrived_ns : 0;
-    return { (uint64_t)found.code, found.value, own.generation(),
-             found.release,        own.stamp,   waited_ns };
-}
-
-/* One thread, after publish() and await(). */
-MUSTER_DEVICE void turn_give(const muster_device &d, const request &asked, const turn &own,
-                             const tally &found, muster_kind kind)
-{
-    if (found.code == MUSTER_OK && asked.awaits) {
-        tokens_give(d.state, own.token | (found.has_drops ? MUSTER_DETAIL_OTHERS_DROPPED : 0),
-                    found.release);
-        /* Counters that only the host reads. */
-        muster_wire_costs *costs = &d.shared->costs[kind];
-        add_near(&costs->count, 1);
-        if (muster_wire_is_sampled(own.generation() - 1)) {
-            uint64_t cost_ns = timer_ns(d.timer_scale) - own.arrived_ns;
-            add_near(&costs->sampled_ns, cost_ns);
-            add_near(&costs->bucket[muster_wire_bucket(cost_ns)], 1);
-        }
-        return;
+    outcome result = { (uint64_t)found.code, found.value, 0, 0, 0, 0 };
+    if (asked.wants_result && own.is_held()) {
+        result.generation = own.generation();
+        result.release = found.release;
+        result.arrival = own.stamp & MUSTER_WIRE_STAMP_MASK;
+        result.waited_ns = team.first(timer_ns(d.timer_scale) - own.arrived_ns);
     }
-    store_near(&d.state->arrival, own.stamp);
-    store_near(&d.state->arrived_ns, own.arrived_ns);
-    uint64_t flag = found.code == MUSTER_E_BROKEN ? MUSTER_DETAIL_FAILED
-                    : asked.drops                 ? MUSTER_DETAIL_DROPPED
-                                                  : MUSTER_DETAIL_ARRIVED;
-    /* Pairs with acquire_near() in tokens_examine(), by way of the tokens. */
-    release_near();
-    tokens_give(d.state, own.token | flag, own.release);
+    return result;
 }
 
 } // namespace muster_detail

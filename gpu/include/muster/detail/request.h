@@ -34,15 +34,16 @@ struct request {
     uint64_t limit_ns = no_limit;
     uint64_t *words = nullptr;
     uint64_t *arrivals = nullptr;
+    uint64_t *served = nullptr; /* Where a stream step says that it has got its turn. */
 };
 
 typedef muster_detail_outcome outcome;
 
 /* The channel, while an agent has it. */
-struct turn {
-    uint64_t token;   /* With the generation at hand. TAKEN: the agent did not get its turn. */
-    uint64_t release; /* Of the generation before. If it did not get its turn: the code. */
-    uint64_t stamp;
+struct alignas(16) turn {
+    uint64_t token;      /* With the generation at hand. TAKEN: the agent did not get its turn. */
+    uint64_t stamp;      /* With its flags. */
+    uint64_t release;    /* Of the generation before. */
     uint64_t time_ns;    /* On the host's clock. */
     uint64_t arrived_ns; /* On the GPU's own, which never steps. */
 
@@ -50,19 +51,29 @@ struct turn {
     {
         return token != MUSTER_DETAIL_TAKEN;
     }
+    MUSTER_DEVICE muster_code refusal() const
+    {
+        return (muster_code)release;
+    }
     MUSTER_DEVICE uint64_t generation() const
     {
         return token & MUSTER_DETAIL_GENERATION_MASK;
     }
 };
 
-/* What a wait found. */
+/* What a wait found, the same in all lanes. */
 struct tally {
     uint64_t release;
     uint64_t value;
     muster_code code;
-    bool has_drops;
 };
+
+/* Timing a sync costs half as much as the sync, so agents time one in 64. The choice is scrambled,
+ * so that it does not beat with a period in the job. Generation 1 is among them. */
+MUSTER_DEVICE bool is_sampled(uint64_t generation)
+{
+    return ((uint32_t)generation - 1) * 0x9e3779b9U >> 26 == 0;
+}
 
 MUSTER_DEVICE uint64_t fold_in(fold how, uint64_t choice, uint64_t value, uint32_t rank,
                                uint64_t word)
@@ -105,6 +116,12 @@ MUSTER_DEVICE muster_wire_cargo cargo_load(const muster_wire_cargo *cargo)
     return { load(&cargo->label), load(&cargo->word), load(&cargo->seal), 0 };
 }
 
+MUSTER_DEVICE void cargo_store_if(bool does, muster_wire_cargo *to, const muster_wire_cargo &cargo)
+{
+    store_pair_if(does, &to->label, cargo.label, cargo.word);
+    store_if(does, &to->seal, cargo.seal);
+}
+
 MUSTER_DEVICE bool cargo_fits(const muster_wire_cargo &cargo, uint64_t stamp)
 {
     return cargo.seal == muster_wire_seal(stamp, cargo.label, cargo.word);
@@ -112,10 +129,10 @@ MUSTER_DEVICE bool cargo_fits(const muster_wire_cargo &cargo, uint64_t stamp)
 
 /* Each token is whole in one word, and only the holder of both gives them back. So two that are
  * taken together belong together, and relaxed is enough. */
-MUSTER_DEVICE void tokens_give(muster_detail_channel *state, uint64_t token, uint64_t release)
+MUSTER_DEVICE void tokens_give_if(bool does, muster_detail_channel *state, uint64_t token,
+                                  uint64_t release)
 {
-    store_near(&state->release_token, release);
-    store_near(&state->generation_token, token);
+    store_pair_near_if(does, &state->generation_token, token, release);
 }
 
 } // namespace muster_detail

@@ -41,6 +41,24 @@ struct place {
     }
 };
 
+/* An arrival's stores to inboxes, for ranks that are many or are reached in different ways. */
+MUSTER_DEVICE_COLD void push_by_table(place at, uint32_t first, uint32_t step, uint64_t stamp,
+                                      uint64_t label, uint64_t word)
+{
+    const uint32_t ranks = at.shared->ranks;
+    const muster_wire_cargo cargo = { label, word, muster_wire_seal(stamp, label, word), 0 };
+#pragma unroll 1
+    for (uint32_t peer = first; peer < ranks; peer += step) {
+        uint64_t *inbox = at.shared->inbox_of[peer];
+        if (!inbox)
+            continue;
+        inbox += at.channel * muster_wire_inbox_words(ranks);
+        store(inbox_stamp(inbox, ranks, at.generation, at.shared->rank), stamp);
+        cargo_store_if(stamp & MUSTER_WIRE_HAS_CARGO,
+                       inbox_cargo(inbox, ranks, at.generation, at.shared->rank), cargo);
+    }
+}
+
 struct sight {
     uint64_t stamp; /* With its flags. 0: the rank has not arrived. */
     uint64_t label;
@@ -169,14 +187,22 @@ MUSTER_DEVICE_COLD bool give_up(const place &at, bool is_overdue, bool has_arriv
     return true;
 }
 
+/* The parts of a request that matter to the wait. */
+struct wanted {
+    fold how;
+    muster_kind kind;
+    uint64_t choice;
+    uint64_t limit_ns;
+    uint64_t *words;
+    uint64_t *arrivals;
+};
+
 /* One lane's share of a wait. */
 struct progress {
     place at;
-    fold how;
+    turn own;
+    wanted asked;
     uint32_t step;
-    uint64_t choice;
-    uint64_t *words;
-    uint64_t *arrivals;
     uint64_t deadline_ns;
     uint64_t limit_ns;
     uint64_t next_look_ns;
@@ -201,16 +227,17 @@ MUSTER_DEVICE_COLD bool advance(progress &lane, bool reads_records)
                 seen = look(lane.at, lane.next, MUSTER_DETAIL_BY_RECORD);
             if (!seen.stamp)
                 return false;
-            lane.value = fold_in(lane.how, lane.choice, lane.value, lane.next, seen.word);
+            lane.value =
+                fold_in(lane.asked.how, lane.asked.choice, lane.value, lane.next, seen.word);
         }
         lane.release = larger(lane.release, seen.stamp & MUSTER_WIRE_STAMP_MASK);
         lane.labels_differ |= seen.label && lane.label && seen.label != lane.label;
         lane.label = larger(lane.label, seen.label);
         lane.has_drops |= (seen.stamp & MUSTER_WIRE_DROPS) != 0;
-        if (lane.words)
-            lane.words[lane.next] = seen.word;
-        if (lane.arrivals)
-            lane.arrivals[lane.next] = seen.stamp & MUSTER_WIRE_STAMP_MASK;
+        if (lane.asked.words)
+            lane.asked.words[lane.next] = seen.word;
+        if (lane.asked.arrivals)
+            lane.asked.arrivals[lane.next] = seen.stamp & MUSTER_WIRE_STAMP_MASK;
     }
     return true;
 }
@@ -245,7 +272,7 @@ MUSTER_DEVICE_COLD void drops_note(const place &at)
         store_near(word, bits);
         store(&at.record(at.shared->rank)->dropped[rank / 64], bits);
     }
-    /* Pairs with acquire_near() in the next agent's await_in_full(). */
+    /* Pairs with acquire_near() in the next agent's turn_finish_in_full(). */
     release();
 }
 
@@ -270,37 +297,87 @@ template <class Team> MUSTER_DEVICE muster_code arrivals_await(const Team &team,
     }
 }
 
-/* The whole wait, with nothing assumed. The caller has filled in all up to the limit, which is
- * still a duration, and put the arrival's time in the deadline. */
-template <class Team> MUSTER_DEVICE_COLD tally await_in_full(Team team, progress &lane)
+/* The generation is still to be awaited, or never will be, as the flag says. */
+template <class Team>
+MUSTER_DEVICE_COLD tally turn_end_early(Team team, muster_detail_channel *state, turn own,
+                                        uint64_t flag)
 {
+    if (!own.is_held())
+        return { 0, 0, own.refusal() };
+    if (team.lane() == 0) {
+        store_near(&state->arrival, own.stamp & MUSTER_WIRE_STAMP_MASK);
+        store_near(&state->arrived_ns, own.arrived_ns);
+        /* Pairs with acquire_near() in tokens_examine(), by way of the tokens. */
+        release_near();
+        tokens_give_if(true, state, own.token | flag, own.release);
+    }
+    team.sync();
+    return { 0, 0, MUSTER_OK };
+}
+
+/* Only the host reads these counters. */
+MUSTER_DEVICE_COLD void cost_note(uint32_t lane, muster_wire_costs *costs, uint64_t cost_ns)
+{
+    if (lane == 0) {
+        add_near(&costs->sampled_ns, cost_ns);
+        add_near(&costs->bucket[muster_wire_bucket(cost_ns)], 1);
+    }
+}
+
+template <class Team>
+MUSTER_DEVICE muster_code labels_compare(const Team &team, const progress &lane)
+{
+    const uint64_t label = team.max(lane.label);
+    if (team.all(!lane.labels_differ && (!lane.label || lane.label == label)))
+        return MUSTER_OK;
+    if (team.lane() == 0 && complaint_begin(lane.at))
+        complaint_end(lane.at, MUSTER_E_MISMATCH);
+    return MUSTER_E_BROKEN;
+}
+
+/* The whole wait, with nothing assumed. */
+template <class Team>
+MUSTER_DEVICE_COLD tally turn_finish_in_full(Team team, muster_detail_rank *shared,
+                                             uint32_t channel, turn own, wanted asked)
+{
+    if (!own.is_held())
+        return { 0, 0, own.refusal() };
     /* Pairs with the fence in drops_note(), by way of the tokens. */
     acquire_near();
-    const uint64_t started_ns = team.first(lane.at.now_ns());
-    lane.deadline_ns += lane.at.shared->timeout_ns;
-    lane.limit_ns = lane.limit_ns > no_limit - started_ns ? no_limit : started_ns + lane.limit_ns;
-    lane.next_look_ns = started_ns + look_every_ns;
+    progress lane = {};
+    lane.at = { shared, channel, own.generation(), own.release };
+    lane.own = own;
+    lane.asked = asked;
+    lane.step = team.width();
     lane.next = team.lane();
-    lane.watched = lane.at.shared->ranks;
+    lane.watched = shared->ranks;
+    const uint64_t started_ns = team.first(lane.at.now_ns());
+    lane.deadline_ns = team.first(own.arrived_ns) + shared->timeout_ns;
+    lane.limit_ns = asked.limit_ns > no_limit - started_ns ? no_limit : started_ns + asked.limit_ns;
+    lane.next_look_ns = started_ns + look_every_ns;
+
     muster_code code = arrivals_await(team, lane);
-    if (code != MUSTER_OK)
-        return { 0, 0, code, false };
     /* Pairs with arrival_fence() in the peers' agents, and with the release of host ranks. */
     acquire();
-
-    const uint64_t label = team.max(lane.label);
-    if (!team.all(!lane.labels_differ && (!lane.label || lane.label == label))) {
-        if (team.lane() == 0 && complaint_begin(lane.at))
-            complaint_end(lane.at, MUSTER_E_MISMATCH);
-        team.sync();
-        return { 0, 0, MUSTER_E_BROKEN, false };
-    }
-    const bool has_drops = !team.all(!lane.has_drops);
-    team.sync(); /* The first lane must see what the others saw. */
-    if (has_drops && team.lane() == 0)
-        drops_note(lane.at);
+    code = code == MUSTER_OK ? labels_compare(team, lane) : code;
     team.sync();
-    return { team.max(lane.release), fold_lanes(team, lane.how, lane.value), MUSTER_OK, has_drops };
+    if (code != MUSTER_OK) {
+        turn_end_early(team, lane.at.state(), lane.own,
+                       code == MUSTER_PENDING ? MUSTER_DETAIL_ARRIVED : MUSTER_DETAIL_FAILED);
+        return { 0, 0, code };
+    }
+    if (!team.all(!lane.has_drops)) {
+        if (team.lane() == 0)
+            drops_note(lane.at);
+        lane.own.token |= MUSTER_DETAIL_OTHERS_DROPPED;
+    }
+    if (is_sampled(lane.at.generation))
+        cost_note(team.lane(), &lane.at.shared->costs[lane.asked.kind],
+                  lane.at.now_ns() - lane.own.arrived_ns);
+    team.sync();
+    const uint64_t release = team.max(lane.release);
+    tokens_give_if(team.lane() == 0, lane.at.state(), lane.own.token, release);
+    return { release, fold_lanes(team, lane.asked.how, lane.value), MUSTER_OK };
 }
 
 /* Whoever had the channel is itself bound by the timeout. */
@@ -350,7 +427,7 @@ MUSTER_DEVICE_COLD tokens tokens_examine(muster_detail_rank *shared, uint32_t ch
         blame_self(shared, channel, MUSTER_E_INVALID);
         return { MUSTER_DETAIL_TAKEN, MUSTER_E_BROKEN };
     }
-    acquire_near(); /* Pairs with the fences in turn_give() and drops_note(). */
+    acquire_near(); /* Pairs with the fences in turn_end_early() and drops_note(). */
     uint64_t generation = got.generation & MUSTER_DETAIL_GENERATION_MASK;
     bool has_arrived = got.generation & MUSTER_DETAIL_ARRIVED;
     muster_code code = MUSTER_E_INVALID;
@@ -369,7 +446,7 @@ MUSTER_DEVICE_COLD tokens tokens_examine(muster_detail_rank *shared, uint32_t ch
         got.generation |= MUSTER_DETAIL_FAILED;
         code = MUSTER_E_BROKEN;
     }
-    tokens_give(at.state(), got.generation, got.release);
+    tokens_give_if(true, at.state(), got.generation, got.release);
     return { MUSTER_DETAIL_TAKEN, (uint64_t)code };
 }
 

@@ -35,36 +35,30 @@ MUSTER_DEVICE one_warp this_warp()
 }
 
 template <class Team>
-MUSTER_DEVICE outcome run_as_team(const Team &team, const muster_device &d, const request &asked)
+MUSTER_DEVICE outcome run_as_team(const Team &team, const muster_device &d, const request &asked,
+                                  muster_kind kind)
 {
-    turn own = {};
-    if (team.lane() == 0)
-        own = turn_take(d, asked);
     team.sync();
+    turn own = turn_take(team, d, asked);
+    push ready = push_to(team, d, asked, own, team.lane());
+    own.time_ns = team.first(own.time_ns);
     arrival_fence(d, asked);
-    own = { team.first(own.token), team.first(own.release), team.first(own.stamp),
-            team.first(own.time_ns), team.first(own.arrived_ns) };
-
-    tally found = { 0, 0, MUSTER_OK, false };
-    if (own.is_held()) {
-        if (asked.arrives)
-            publish(team, d, asked, own);
-        team.sync();
-        if (asked.awaits)
-            found = await(team, d, asked, own);
-        team.sync();
-        if (team.lane() == 0)
-            turn_give(d, asked, own, found, MUSTER_KIND_EXPLICIT);
-    }
-    outcome result = outcome_of(d, asked, own, found);
-    result.waited_ns = team.first(result.waited_ns);
+    push_make(ready);
+#pragma unroll 1
+    for (uint32_t peer = 1; Team::is_alone && peer < d.ranks; peer++)
+        push_make(push_to(team, d, asked, own, peer));
+    if (asked.arrives && own.is_held())
+        publish(team, d, asked, own, kind);
     team.sync();
-    return result;
+    const tally found = turn_finish(team, d, asked, own, kind);
+    team.sync();
+    return outcome_of(team, d, asked, own, found);
 }
 
 /* What a block's warps pass each other. Each part is read before the barrier that comes before its
  * next write. */
 struct block_notes {
+    push pushes[widest_warp];
     turn own;
     outcome result;
     uint64_t gathered;
@@ -85,39 +79,50 @@ MUSTER_DEVICE void outcome_copy(const request &asked, const outcome &from, outco
         to.value = from.value;
 }
 
-/* The block has just synchronized. A fence stalls its whole warp and waits for that warp's loads.
- * So the first warp fences and publishes, while the second takes the turn and awaits. */
+/* The block has just synchronized. A fence stalls its whole warp and waits
+ * for that warp's loads. So the first warp fences and publishes, while the second, if there is one,
+ * takes the turn and awaits. */
 MUSTER_DEVICE outcome run_in_block(const muster_device &d, const request &asked, muster_kind kind)
 {
     block_notes &notes = this_block_notes();
-    const one_warp team = this_warp();
     const uint32_t warp = thread_in_block() / warp_size();
+    const one_warp team = { thread_in_block() % warp_size(), min(threads_in_block(), warp_size()) };
     const bool publishes = warp == 0;
     const bool awaits = warp == (threads_in_block() >= 2 * warp_size());
+    const bool tells_all = asked.wants_result || asked.how != fold_none;
 
-    if (awaits && team.lane() == 0)
-        notes.own = turn_take(d, asked);
+    turn own = {};
     if (publishes)
         arrival_fence(d, asked);
-    __syncthreads();
-
-    const turn own = notes.own;
-    tally found = { 0, 0, MUSTER_OK, false };
-    if (publishes && own.is_held() && asked.arrives)
-        publish(team, d, asked, own);
     if (awaits) {
-        team.sync();
-        if (own.is_held() && asked.awaits)
-            found = await(team, d, asked, own);
+        own = turn_take(team, d, asked);
+        notes.pushes[team.lane()] = push_to(team, d, asked, own, team.lane());
         if (team.lane() == 0)
-            outcome_copy(asked, outcome_of(d, asked, own, found), notes.result);
+            notes.own = own;
     }
     __syncthreads();
 
-    if (awaits && team.lane() == 0 && own.is_held())
-        turn_give(d, asked, own, found, kind);
+    if (publishes) {
+        push_make(notes.pushes[team.lane()]);
+        if (asked.arrives && notes.own.is_held())
+            publish(team, d, asked, turn(notes.own), kind);
+    }
+    bool is_unusual = false;
+    if (awaits) {
+        team.sync();
+        const tally found = turn_finish(team, d, asked, own, kind);
+        is_unusual = found.code != MUSTER_OK;
+        if (tells_all || MUSTER_RARELY(is_unusual)) {
+            const outcome result = outcome_of(team, d, asked, own, found);
+            if (team.lane() == 0)
+                outcome_copy(asked, result, notes.result);
+        }
+    }
+    is_unusual = __syncthreads_or(is_unusual);
+
     outcome result = {};
-    outcome_copy(asked, notes.result, result);
+    if (tells_all || is_unusual)
+        outcome_copy(asked, notes.result, result);
     return result;
 }
 

@@ -1,7 +1,8 @@
 /* All that differs between NVIDIA's and AMD's device code. Not for direct use.
  *
  * Loads and stores here are relaxed atomics. Those named "near" have the scope of this GPU, and the
- * others that of the whole system. Order comes from the fences alone. */
+ * others that of the whole system. Order comes from the fences alone. Those that end in "if"
+ * take no branch. */
 #ifndef MUSTER_DETAIL_VENDOR_H
 #define MUSTER_DETAIL_VENDOR_H
 
@@ -16,6 +17,8 @@
 #define MUSTER_DEVICE __device__ inline __attribute__((always_inline))
 /* Keeps what is rare out of users' loops, and out of their registers. */
 #define MUSTER_DEVICE_COLD static __device__ __attribute__((noinline, unused))
+
+#define MUSTER_RARELY(condition) __builtin_expect(!!(condition), 0)
 
 namespace muster_detail
 {
@@ -32,10 +35,16 @@ template <class T> MUSTER_DEVICE void store(T *word, T value)
     __hip_atomic_store(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
-MUSTER_DEVICE void store_pair(uint64_t *words, uint64_t first, uint64_t second)
+MUSTER_DEVICE void store_if(bool does, uint64_t *word, uint64_t value)
 {
-    store(words, first);
-    store(words + 1, second);
+    if (does)
+        store(word, value);
+}
+
+MUSTER_DEVICE void store_pair_if(bool does, uint64_t *words, uint64_t first, uint64_t second)
+{
+    store_if(does, words, first);
+    store_if(does, words + 1, second);
 }
 
 MUSTER_DEVICE uint64_t load_near(const uint64_t *word)
@@ -46,6 +55,20 @@ MUSTER_DEVICE uint64_t load_near(const uint64_t *word)
 MUSTER_DEVICE void store_near(uint64_t *word, uint64_t value)
 {
     __hip_atomic_store(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+MUSTER_DEVICE void store_pair_near_if(bool does, uint64_t *words, uint64_t first, uint64_t second)
+{
+    if (does) {
+        store_near(words, first);
+        store_near(words + 1, second);
+    }
+}
+
+MUSTER_DEVICE void count_if(bool does, uint64_t *word)
+{
+    if (does)
+        __hip_atomic_fetch_add(word, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
 MUSTER_DEVICE uint64_t swap_near(uint64_t *word, uint64_t value)
@@ -128,6 +151,8 @@ MUSTER_DEVICE uint64_t warp_read(uint64_t value, uint32_t lane)
     return __shfl((unsigned long long)value, (int)lane);
 }
 
+constexpr uint32_t widest_warp = 64;
+
 MUSTER_DEVICE uint32_t warp_size()
 {
     return (uint32_t)warpSize;
@@ -169,12 +194,34 @@ MUSTER_DEVICE void store(uint32_t *word, uint32_t value)
                  : "memory");
 }
 
-/* Two atomic stores in one instruction. */
-MUSTER_DEVICE void store_pair(uint64_t *words, uint64_t first, uint64_t second)
+#define MUSTER_DETAIL_IF(does, instruction, ...)                                                   \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p " instruction                           \
+                 " }" ::"r"((uint32_t)(does)),                                                     \
+                 __VA_ARGS__                                                                       \
+                 : "memory")
+
+MUSTER_DEVICE void store_if(bool does, uint64_t *word, uint64_t value)
 {
-    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::MUSTER_DETAIL_GLOBAL(words),
-                 "l"(first), "l"(second)
-                 : "memory");
+    MUSTER_DETAIL_IF(does, "st.relaxed.sys.global.u64 [%1], %2;", MUSTER_DETAIL_GLOBAL(word),
+                     "l"(value));
+}
+
+/* Two atomic stores in one instruction. */
+MUSTER_DEVICE void store_pair_if(bool does, uint64_t *words, uint64_t first, uint64_t second)
+{
+    MUSTER_DETAIL_IF(does, "st.relaxed.sys.global.v2.u64 [%1], {%2, %3};",
+                     MUSTER_DETAIL_GLOBAL(words), "l"(first), "l"(second));
+}
+
+MUSTER_DEVICE void store_pair_near_if(bool does, uint64_t *words, uint64_t first, uint64_t second)
+{
+    MUSTER_DETAIL_IF(does, "st.relaxed.gpu.global.v2.u64 [%1], {%2, %3};",
+                     MUSTER_DETAIL_GLOBAL(words), "l"(first), "l"(second));
+}
+
+MUSTER_DEVICE void count_if(bool does, uint64_t *word)
+{
+    MUSTER_DETAIL_IF(does, "red.relaxed.gpu.global.add.u64 [%1], 1;", MUSTER_DETAIL_GLOBAL(word));
 }
 
 MUSTER_DEVICE uint64_t load_near(const uint64_t *word)
@@ -294,6 +341,8 @@ MUSTER_DEVICE uint64_t warp_read(uint64_t value, uint32_t lane)
     return __shfl_sync(~0U, value, (int)lane);
 }
 
+constexpr uint32_t widest_warp = 32;
+
 /* A constant for every NVIDIA target, which warpSize is not to the compiler. */
 MUSTER_DEVICE uint32_t warp_size()
 {
@@ -301,6 +350,12 @@ MUSTER_DEVICE uint32_t warp_size()
 }
 
 #endif
+
+/* Gives what the word held, or 0. */
+MUSTER_DEVICE uint64_t swap_near_if(bool does, uint64_t *word, uint64_t value)
+{
+    return does ? swap_near(word, value) : 0;
+}
 
 MUSTER_DEVICE uint64_t add_near(uint64_t *word, uint64_t value)
 {
@@ -321,7 +376,7 @@ MUSTER_DEVICE uint64_t larger(uint64_t a, uint64_t b)
 
 /* The threads that act as one agent, each looking after some of the ranks. */
 struct one_thread {
-    static constexpr uint32_t polls_at_once = 8;
+    static constexpr bool is_alone = true;
 
     MUSTER_DEVICE uint32_t lane() const
     {
@@ -346,6 +401,10 @@ struct one_thread {
     {
         return value;
     }
+    MUSTER_DEVICE uint32_t max32(uint32_t value) const
+    {
+        return value;
+    }
     MUSTER_DEVICE uint64_t sum(uint64_t value) const
     {
         return value;
@@ -353,7 +412,8 @@ struct one_thread {
 };
 
 struct one_warp {
-    static constexpr uint32_t polls_at_once = 1;
+    static constexpr bool is_alone = false;
+
     uint32_t own_lane;
     uint32_t lanes;
 
@@ -380,6 +440,10 @@ struct one_warp {
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
     /* The hardware reduces 32 bits at a time. */
+    MUSTER_DEVICE uint32_t max32(uint32_t value) const
+    {
+        return __reduce_max_sync(~0U, value);
+    }
     MUSTER_DEVICE uint64_t max(uint64_t value) const
     {
         uint32_t high = __reduce_max_sync(~0U, (uint32_t)(value >> 32));
@@ -407,6 +471,10 @@ struct one_warp {
     MUSTER_DEVICE uint64_t max(uint64_t value) const
     {
         return reduce(value, false);
+    }
+    MUSTER_DEVICE uint32_t max32(uint32_t value) const
+    {
+        return (uint32_t)max(value);
     }
     MUSTER_DEVICE uint64_t sum(uint64_t value) const
     {

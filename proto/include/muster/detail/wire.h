@@ -55,7 +55,7 @@ struct muster_wire_record {
     struct muster_wire_slot slot[2]; /* By the generation's parity. */
 
     /* The rank's agents write these. */
-    uint64_t served;    /* How many of the enqueued steps are done. */
+    uint64_t served;    /* How many of the enqueued steps have got their turn. */
     uint64_t failed_at; /* With missing: where and why an agent gave up. */
     uint64_t missing[MUSTER_WIRE_SET_WORDS];
     uint64_t dropped[MUSTER_WIRE_SET_WORDS]; /* The members that they have seen drop. */
@@ -134,9 +134,12 @@ MUSTER_WIRE_INLINE int muster_wire_is_sampled(uint64_t count)
 
 MUSTER_WIRE_INLINE uint32_t muster_wire_bucket(uint64_t cost_ns)
 {
-    uint32_t doublings = 0;
-    for (; cost_ns >= 8; cost_ns >>= 1)
-        doublings++;
+#ifdef __CUDA_ARCH__
+    uint32_t doublings = 61 - (uint32_t)__clzll((long long)(cost_ns | 4));
+#else
+    uint32_t doublings = 61 - (uint32_t)__builtin_clzll(cost_ns | 4);
+#endif
+    cost_ns >>= doublings;
     uint32_t bucket = 4 * doublings + (uint32_t)cost_ns;
     return bucket < MUSTER_WIRE_BUCKETS ? bucket : MUSTER_WIRE_BUCKETS - 1;
 }
