@@ -151,6 +151,20 @@ static bool spin_until_complete(muster_barrier *b, struct tally *tally)
     }
 }
 
+/* The scheduler may put two ranks on one core, where each spin only keeps the other from arriving.
+ * So after a few that fail in a row, ever more waits sleep at once. */
+static bool spin_unless_in_vain(muster_barrier *b, struct tally *tally)
+{
+    if (b->spins_to_skip) {
+        b->spins_to_skip--;
+        return false;
+    }
+    bool is_complete = spin_until_complete(b, tally);
+    b->vain_spins = is_complete ? 0 : b->vain_spins + (b->vain_spins < MANNER_MOST_VAIN_SPINS);
+    b->spins_to_skip = (1U << b->vain_spins) / 8;
+    return is_complete;
+}
+
 /* Why waiting longer is no use, or MUSTER_OK. */
 static muster_code trouble_find(muster_barrier *b, const struct tally *tally, enum manner manner,
                                 bool is_overdue)
@@ -210,7 +224,7 @@ muster_code barrier_await(muster_barrier *b, uint64_t limit_ms)
         enum manner manner = manner_get(b->member);
         if (b->is_timed && !b->arrived_ns)
             b->arrived_ns = clock_monotonic_ns();
-        if (!limit_ms || !manner_spins(manner) || !spin_until_complete(b, &tally)) {
+        if (!limit_ms || !manner_spins(manner) || !spin_unless_in_vain(b, &tally)) {
             muster_code code = sleep_until_complete(b, &tally, manner, limit_ms);
             if (code != MUSTER_OK)
                 return code;

@@ -8,6 +8,7 @@
 /* Longer than a sleeping peer takes to wake, or one sleep would make all the next waits sleep. */
 #define MANNER_SPIN_NS (200 * NS_PER_US)
 #define MANNER_POLLS_PER_CLOCK 128
+#define MANNER_MOST_VAIN_SPINS 9 /* Then one wait in 65 tries again. */
 
 /* Deaths and GPUs wake no futex, so every sleep is a nap. */
 #define MANNER_FIRST_NAP_NS (50 * NS_PER_US)

@@ -71,8 +71,10 @@ struct muster_barrier {
     uint64_t arrived_ns; /* Monotonic. 0 until the clock was needed. */
     struct rank_set members;
     struct rank_set passed; /* The members of the generation just passed, or empty. */
-    bool is_timed;          /* The caller wants to know how long it waited. */
-    struct seen *seen;      /* By rank: what the wait at hand, or else the last one, read. */
+    uint32_t vain_spins;    /* In a row. */
+    uint32_t spins_to_skip;
+    bool is_timed;     /* The caller wants to know how long it waited. */
+    struct seen *seen; /* By rank: what the wait at hand, or else the last one, read. */
     struct muster_wire_costs *costs; /* Atomic. Of a host rank's waits on this channel. */
 };
 

@@ -71,7 +71,7 @@ void nvshmem_forms_add(worker &w)
     add("NVSHMEM thread", barriers<BY_THREAD>, 1);
     add("NVSHMEM warp", barriers<BY_WARP>, 32);
     add("NVSHMEM block", barriers<BY_BLOCK>, 32);
-    add("NVSHMEM block128", barriers<BY_BLOCK>, 128);
+
     add("NVSHMEM sync thread", barriers<SYNC_THREAD>, 1);
     add("NVSHMEM sync warp", barriers<SYNC_WARP>, 32);
     add("NVSHMEM sync block", barriers<SYNC_BLOCK>, 32);

@@ -263,7 +263,7 @@ int muster_snapshot_equal(const muster_snapshot *a, const muster_snapshot *b);
 uint64_t muster_snapshot_hash(const muster_snapshot *snapshot);
 
 /* A sync costs the time from its arrival until it passes. Only the count is exact: costs are those
- * of a sample of one sync in eight, which includes generation 1. */
+ * of a sample of one sync in eight (in 64 on a GPU handle), which includes generation 1. */
 typedef struct muster_metrics {
     uint64_t count;   /* Syncs that succeeded. */
     uint64_t sampled; /* How many of them were timed. */

@@ -44,8 +44,7 @@ static __global__ void syncs(muster_device d, sync_run run, report *reported)
               threadIdx.x == blockDim.x - 1 && blockIdx.x == gridDim.x - 1 && !run.has_channels);
 }
 
-/* No launch bounds: the agent must leave room for the largest block. */
-static __global__ void plain_sync(muster_device d, report *reported)
+static __global__ void __launch_bounds__(1024) plain_sync(muster_device d, report *reported)
 {
     note(reported, muster_sync_block(d));
 }

@@ -229,7 +229,7 @@ def test_opposite_orders_time_out_and_why_shows_the_cycle(daemon, processes):
         rank.ok("enqueue", h=1 - index, on_default=1)
     daemon.wait_for_barrier(name="a", missing=[1])
     daemon.wait_for_barrier(name="b", missing=[0])
-    assert "cycle" in daemon.cli("why", "job").stdout
+    assert "The waits form a cycle" in daemon.cli("why", "job").stdout
     daemon.wait_for_barrier(state="broken")
     codes = {rank.call("drain", h=h).code for rank in ranks for h in (0, 1)}
     assert "MUSTER_E_TIMEOUT" in codes

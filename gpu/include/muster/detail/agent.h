@@ -254,7 +254,7 @@ MUSTER_DEVICE tally turn_finish(const Team &team, const muster_device &d, const 
     tokens_give_if(team.lane() == 0, d.state, own.token, release);
     if (MUSTER_RARELY(is_timed))
         cost_note(team.lane(), &d.shared->costs[kind], timer_ns(d.timer_scale) - own.arrived_ns);
-    return { release, fold_lanes(team, asked.how, value), MUSTER_OK };
+    return { release, fold_lanes(team, asked.how, value), MUSTER_OK, true };
 }
 
 template <class Team>

@@ -38,14 +38,44 @@ struct gather {
     }
 };
 
-constexpr muster_code go_is_to_come = MUSTER_E_TAKEN; /* No agent gives that. */
+/* The agent's word to the other blocks. From the bottom: the gather's count plus one (9 bits), the
+ * code (5), whether the stamps are in the inbox, the generation's parity, and the last release's
+ * low 48.
+ *
+ * Passing on what the agent has acquired takes a fence. It is faster for each block to read the
+ * peers' stamps for itself, so that is what they do when the stamps are all that they need. */
+struct go_word {
+    uint64_t word;
 
-/* The go word has the gather's count, plus one, above the code. */
-MUSTER_DEVICE muster_code go_read(const muster_detail_channel *state, uint64_t count)
-{
-    uint64_t go = load_near(&state->go);
-    return go >> 8 == count + 1 ? (muster_code)(go & 0xff) : go_is_to_come;
-}
+    MUSTER_DEVICE static go_word of(uint64_t count, muster_code code)
+    {
+        return { (count + 1) | (uint64_t)code << 9 };
+    }
+    MUSTER_DEVICE go_word pointing_at(const turn &own) const
+    {
+        return { word | 1 << 14 | (own.token & 1) << 15 | own.release << 16 };
+    }
+    MUSTER_DEVICE bool is_of(uint64_t count) const
+    {
+        return (word & 0x1ff) == count + 1;
+    }
+    MUSTER_DEVICE muster_code code() const
+    {
+        return (muster_code)(word >> 9 & 0x1f);
+    }
+    MUSTER_DEVICE bool points_at_inbox() const
+    {
+        return word >> 14 & 1;
+    }
+    MUSTER_DEVICE uint64_t parity() const
+    {
+        return word >> 15 & 1;
+    }
+    MUSTER_DEVICE bool covers(uint64_t stamp) const
+    {
+        return (stamp - (word >> 16) - 1) << 16 >> 48 == 0;
+    }
+};
 
 MUSTER_DEVICE_COLD void gather_spoil(muster_detail_rank *shared, uint32_t channel)
 {
@@ -55,16 +85,16 @@ MUSTER_DEVICE_COLD void gather_spoil(muster_detail_rank *shared, uint32_t channe
 
 /* A block that is not the last has waited long. If the grid can never gather (a block has exited,
  * or is not resident), this spoils the gather, so that no later block can still succeed. */
-MUSTER_DEVICE_COLD muster_code go_await_in_full(muster_detail_rank *shared, uint32_t channel,
-                                                uint64_t count)
+MUSTER_DEVICE_COLD go_word go_await_in_full(muster_detail_rank *shared, uint32_t channel,
+                                            uint64_t count)
 {
     muster_detail_channel *state = shared->channels + channel;
     const uint64_t started_ns = timer_ns(shared->timer_scale);
     for (uint64_t looked_ns = started_ns;;) {
-        muster_code code = go_read(state, count);
+        go_word go = { load_near(&state->go) };
         uint64_t now_ns = timer_ns(shared->timer_scale);
-        if (code != go_is_to_come)
-            return code;
+        if (go.is_of(count))
+            return go;
         if (now_ns - looked_ns < 16 * look_every_ns)
             continue;
         looked_ns = now_ns;
@@ -73,8 +103,8 @@ MUSTER_DEVICE_COLD muster_code go_await_in_full(muster_detail_rank *shared, uint
         if (now.word & gather::spoiled) {
             /* Pairs with the fence of a block that passed, and then spoiled the next gather. */
             acquire_near();
-            code = go_read(state, count);
-            return code != go_is_to_come ? code : MUSTER_E_BROKEN;
+            go = { load_near(&state->go) };
+            return go.is_of(count) ? go : go_word::of(count, MUSTER_E_BROKEN);
         }
         /* Once the grid has gathered, its agent ends the wait. */
         bool has_gathered = now.count() == count;
@@ -86,32 +116,73 @@ MUSTER_DEVICE_COLD muster_code go_await_in_full(muster_detail_rank *shared, uint
     }
 }
 
+/* The first warp of a block that is not the last. */
 MUSTER_DEVICE outcome go_await(const muster_device &d, const request &asked, uint64_t count)
 {
-    muster_code code = go_is_to_come;
-    for (uint32_t polls = 0; code == go_is_to_come && polls < quick_polls; polls++)
-        code = go_read(d.state, count);
-    if (code == go_is_to_come)
-        code = go_await_in_full(d.shared, d.channel, count);
-    /* Pairs with release_near() in go_give(). */
-    acquire_near();
+    const one_warp team = this_warp();
+    go_word go;
+#pragma unroll 1
+    for (uint32_t polls = 0; !team.all((go = { load_near(&d.state->go) }).is_of(count)); polls++) {
+        if (MUSTER_RARELY(polls == quick_polls)) {
+            go = { team.first(team.lane() == 0 ? go_await_in_full(d.shared, d.channel, count).word
+                                               : 0) };
+            break;
+        }
+    }
     outcome result = {};
+    if (go.points_at_inbox()) {
+        /* The agent has seen these stamps, and they stay until this block has arrived again. This
+         * rank's own is among them, and brings what the grid's other blocks wrote. */
+        const uint64_t *stamp = inbox_stamp(d.inboxes + d.rank * d.inbox_stride, d.ranks,
+                                            go.parity(), min(team.lane(), d.ranks - 1));
+#pragma unroll 1
+        for (uint32_t polls = 0; !team.all(go.covers(poll(stamp))); polls++)
+            if (MUSTER_RARELY(polls == 1U << 24)) { /* Something has overwritten the inbox. */
+                gather_spoil(d.shared, d.channel);
+                return { MUSTER_E_BROKEN, 0, 0, 0, 0, 0 };
+            }
+        /* Pairs with arrival_fence() in every rank. */
+        acquire_polled();
+        return result;
+    }
+    /* Pairs with release_near() in go_give_in_full(). */
+    acquire_near();
+    team.sync();
     if (asked.wants_result || asked.how != fold_none)
         outcome_copy(asked, d.state->outcome, result);
-    result.code = code;
+    result.code = go.code();
     return result;
 }
 
-MUSTER_DEVICE void go_give(const muster_device &d, const request &asked, gather whole,
-                           const outcome &result)
+MUSTER_DEVICE void go_give_in_full(const muster_device &d, const request &asked, uint64_t count,
+                                   const outcome &result)
 {
     if (asked.wants_result || asked.how != fold_none)
         outcome_copy(asked, result, d.state->outcome);
-    if (whole.word & gather::carry)
-        add_near(&d.state->gathered, 0 - gather::carry);
     /* Pairs with acquire_near() in go_await(), and passes on what the agent has acquired. */
     release_near();
-    store_near(&d.state->go, (whole.count() + 1) << 8 | result.code);
+    store_near(&d.state->go, go_word::of(count, (muster_code)result.code).word);
+}
+
+MUSTER_DEVICE outcome run_as_last_block(const muster_device &d, const request &asked, gather whole)
+{
+    const bool needs_only_stamps = asked.arrives && !asked.wants_result && !asked.has_word;
+    bool has_told = false;
+    const outcome result = run_in_block(
+        d, asked, MUSTER_KIND_GRID, [&](const one_warp &team, const turn &own, const tally &found) {
+            has_told = needs_only_stamps & found.is_in_inbox;
+            if (has_told & (team.lane() == 0))
+                store_near(&d.state->go,
+                           go_word::of(whole.count(), MUSTER_OK).pointing_at(own).word);
+        });
+    /* The first lane of the warp that awaited. */
+    if (thread_in_block() == (threads_in_block() >= 2 * warp_size() ? warp_size() : 0)) {
+        if (!has_told)
+            go_give_in_full(d, asked, whole.count(), result);
+        if (whole.word & gather::carry)
+            add_near(&d.state->gathered, 0 - gather::carry);
+    }
+    return result;
 }
 
 MUSTER_DEVICE outcome run_as_grid(const muster_device &d, const request &asked)
@@ -140,12 +211,13 @@ MUSTER_DEVICE outcome run_as_grid(const muster_device &d, const request &asked)
     if (now.word & gather::spoiled) {
         result.code = MUSTER_E_BROKEN;
     } else if (now.is_whole()) {
-        result = run_in_block(d, asked, MUSTER_KIND_GRID);
-        if (leads)
-            go_give(d, asked, now, result);
+        result = run_as_last_block(d, asked, now);
     } else {
-        if (leads)
-            outcome_copy(asked, go_await(d, asked, (now.count() + 1) & 0xff), notes.result);
+        if (thread_in_block() < warp_size()) {
+            const outcome told = go_await(d, asked, (now.count() + 1) & 0xff);
+            if (leads)
+                outcome_copy(asked, told, notes.result);
+        }
         __syncthreads();
         outcome_copy(asked, notes.result, result);
     }

@@ -81,8 +81,10 @@ MUSTER_DEVICE void outcome_copy(const request &asked, const outcome &from, outco
 
 /* The block has just synchronized. A fence stalls its whole warp and waits
  * for that warp's loads. So the first warp fences and publishes, while the second, if there is one,
- * takes the turn and awaits. */
-MUSTER_DEVICE outcome run_in_block(const muster_device &d, const request &asked, muster_kind kind)
+ * takes the turn and awaits. That one then calls tell(team, own, found). */
+template <class Tell>
+MUSTER_DEVICE outcome run_in_block(const muster_device &d, const request &asked, muster_kind kind,
+                                   Tell tell)
 {
     block_notes &notes = this_block_notes();
     const uint32_t warp = thread_in_block() / warp_size();
@@ -111,6 +113,7 @@ MUSTER_DEVICE outcome run_in_block(const muster_device &d, const request &asked,
     if (awaits) {
         team.sync();
         const tally found = turn_finish(team, d, asked, own, kind);
+        tell(team, own, found);
         is_unusual = found.code != MUSTER_OK;
         if (tells_all || MUSTER_RARELY(is_unusual)) {
             const outcome result = outcome_of(team, d, asked, own, found);
@@ -124,6 +127,11 @@ MUSTER_DEVICE outcome run_in_block(const muster_device &d, const request &asked,
     if (tells_all || is_unusual)
         outcome_copy(asked, notes.result, result);
     return result;
+}
+
+MUSTER_DEVICE outcome run_in_block(const muster_device &d, const request &asked, muster_kind kind)
+{
+    return run_in_block(d, asked, kind, [](const one_warp &, const turn &, const tally &) {});
 }
 
 MUSTER_DEVICE outcome run_as_block(const muster_device &d, const request &asked, muster_kind kind)

@@ -116,7 +116,7 @@ MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_words(uint32_t ranks)
     return 10 * muster_wire_inbox_row(ranks);
 }
 
-/* Sync costs are kept in buckets, four to each doubling, for a sample of one sync in eight. */
+/* Sync costs are kept in buckets, four to each doubling, for a sample of the syncs. */
 #define MUSTER_WIRE_KINDS 4
 #define MUSTER_WIRE_BUCKETS 160
 
@@ -126,7 +126,8 @@ struct muster_wire_costs {
     uint64_t bucket[MUSTER_WIRE_BUCKETS];
 };
 
-/* Scrambled, so that the sample does not beat with a period in the job. Count 0 is sampled. */
+/* One in eight, for hosts. Scrambled, so that the sample does not beat with a period in the job.
+ * Count 0 is sampled. */
 MUSTER_WIRE_INLINE int muster_wire_is_sampled(uint64_t count)
 {
     return (count * 0x9e3779b97f4a7c15ULL) >> 61 == 0;
