@@ -48,8 +48,8 @@ static void record_arrive(muster_barrier *b, const struct arrival *arrival)
     }
     __atomic_store_n(&slot->generation, generation, __ATOMIC_RELAXED);
     __atomic_store_n(&slot->check, check, __ATOMIC_RELAXED);
-    __atomic_store_n(&slot->stamp, stamp, __ATOMIC_RELEASE);
     __atomic_store_n(&slot->bell, generation, __ATOMIC_RELAXED);
+    __atomic_store_n(&slot->stamp, stamp, __ATOMIC_RELEASE); /* Last, or the line moves twice. */
 
     check = muster_wire_check(stamp, now_ns, generation, arrival->tag.site);
     __atomic_store_n(&entry->stamp, stamp, __ATOMIC_RELAXED);

@@ -7,7 +7,15 @@
 #ifndef MUSTER_DEVICE_H
 #define MUSTER_DEVICE_H
 
+/* Agents join conditions with & and | so as not to branch. */
+#if defined(__clang__) && __clang_major__ >= 14
+#pragma clang diagnostic push
+#pragma clang diagnostic ignored "-Wbitwise-instead-of-logical"
 #include <muster/detail/grid.h>
+#pragma clang diagnostic pop
+#else
+#include <muster/detail/grid.h>
+#endif
 
 /* Who arrives. Give a constant, so that the compiler keeps only that form. */
 typedef enum muster_unit {
