@@ -81,9 +81,9 @@ static __global__ void jacobi_step(strip s, int step)
     jacobi_relax(s, step);
 }
 
-/* All steps, in one kernel that stays on the card. The bounds leave room for five blocks on a
+/* All steps, in one kernel that stays on the card. The bounds leave room for four blocks on a
  * multiprocessor, at the cost of the barrier's rare paths. */
-static __global__ void __launch_bounds__(jacobi_block, 5)
+static __global__ void __launch_bounds__(jacobi_block, 4)
     jacobi_steps(muster_device d, strip s, int steps)
 {
     muster::multi_grid_group all = muster::this_multi_grid(d);

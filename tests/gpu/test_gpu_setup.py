@@ -176,10 +176,11 @@ def test_device_memory_and_descriptors_come_back(siblings):
 @only_cuda
 @pytest.mark.slow
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck", "initcheck"])
-def test_compute_sanitizer_finds_nothing(daemon, spawn, folder, tool):
+def test_compute_sanitizer_finds_nothing(daemon, spawn, folder, cleanup, tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not installed")
     log = folder / "sanitizer.log"
+    cleanup.callback(lambda: print(log.read_text()[:4000]))
     own = spawn(GPU_PUPPET, prefix=["compute-sanitizer", "--tool", tool, "--log-file", str(log)])
     peer = spawn(puppet_of("cuda"))
     for name, mode in enumerate(["peer", "parked"]):

@@ -241,9 +241,10 @@ def test_stamps_stay_within_their_bound_after_a_long_wait(daemon, processes):
     own, peer = processes(2, timeout_ms=120_000)
     own.ok("enqueue")
     daemon.wait_for_barrier(generation=1, missing=[1])
-    assert own.send("drain", thread=1).poll(timeout=60) is None
+    draining = own.send("drain", thread=1)
+    assert draining.poll(timeout=60) is None
     peer.ok("wait")
-    own.ok("finish")
+    draining.expect("OK")
     for _ in range(20):
         reply = own.ok("clock_offset")
         assert abs(reply.offset_ns) <= reply.blur_ns + own.ok("info").clock_error_ns, reply

@@ -73,7 +73,8 @@ class Wait:
 def meet(ranks: list[Any], place: str, **arguments: object) -> list[Reply]:
     """Takes all ranks through the waits, and asserts that they agree about every release."""
     replies = [wait.expect("OK") for wait in [Wait(rank, place, **arguments) for rank in ranks]]
-    assert len({(r.generation, r.release, r.get("digest")) for r in replies}) == 1, replies
+    if place != "stream":  # A stream is told no stamps.
+        assert len({(r.generation, r.release, r.get("digest")) for r in replies}) == 1, replies
     return replies
 
 
