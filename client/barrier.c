@@ -28,6 +28,8 @@ static void record_arrive(muster_barrier *b, const struct arrival *arrival)
     struct muster_wire_slot *slot = &b->records[m->settings.rank].slot[generation & 1];
     struct muster_wire_entry *entry = &b->journal[generation & (m->segment.journal_length - 1)];
 
+    thread_prepare_write(slot); /* The line is on its way while the clock is read. */
+
     /* The floor stands alone, and a merge that must come first is ordered by its caller. */
     muster_stamp floor = __atomic_load_n(&m->floor, __ATOMIC_RELAXED);
     uint64_t now_ns = clock_wall_ns();

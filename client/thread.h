@@ -17,6 +17,16 @@ static inline int thread_start(pthread_t *thread, void *(*run)(void *), void *ar
     return err;
 }
 
+/* Starts to take a cache line from the cores that share it. gcc's own way needs a newer -march. */
+static inline void thread_prepare_write(const void *line)
+{
+#ifdef __x86_64__
+    __asm__ volatile("prefetchw %0" ::"m"(*(const char *)line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 /* Eases a spinning loop's load on the core's other thread and on the memory system. */
 static inline void thread_pause(void)
 {

@@ -183,7 +183,8 @@ def test_compute_sanitizer_finds_nothing(daemon, spawn, folder, cleanup, tool):
     cleanup.callback(lambda: print(log.read_text()[:4000]))
     own = spawn(GPU_PUPPET, prefix=["compute-sanitizer", "--tool", tool, "--log-file", str(log)])
     peer = spawn(puppet_of("cuda"))
-    for name, mode in enumerate(["peer", "parked"]):
+    # Under initcheck, any kernel that touches memory which processes can share fails to launch.
+    for name, mode in enumerate(["pinned" if tool == "initcheck" else "peer", "parked"]):
         for index, rank in enumerate([own, peer]):
             rank.ok("gpu_open", name=name, rank=index, ranks=2, mode=mode, timeout_ms=20_000)
         for place in ["host", "stream", *UNITS]:

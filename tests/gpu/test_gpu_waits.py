@@ -120,7 +120,10 @@ def test_every_replayed_wait_is_a_new_generation(daemon, siblings, mode):
     ranks = siblings(2, mode=mode)
     for rank in ranks:
         rank.ok("capture", waits=3)
-    for reply in results(rank.send("replay", thread=1, count=1000) for rank in ranks):
+    ranks[0].ok("replay", count=1)
+    daemon.wait_for_barrier(generation=1, missing=[1])
+    assert ranks[0].ok("is_busy").busy
+    for reply in results(r.send("replay", thread=1, count=999 + r.handle) for r in ranks):
         reply.expect("OK")
     finish_all(ranks)
     assert meet(ranks, "host")[0].generation == 4001

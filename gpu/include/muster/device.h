@@ -3,7 +3,10 @@
  * A thread, a warp, a block or the whole grid arrives for its rank. Every thread of that unit makes
  * the same call with the same arguments, and gets the same code and values. Every wait ends: in
  * MUSTER_OK, or in MUSTER_E_BROKEN, after which muster_check() on the host gives the verdict. A
- * call out of order gives MUSTER_E_INVALID and changes nothing. */
+ * call out of order gives MUSTER_E_INVALID and changes nothing.
+ *
+ * A kernel that waits needs some 64 to 70 registers, so give it __launch_bounds__ if its blocks
+ * have more than 768 threads. */
 #ifndef MUSTER_DEVICE_H
 #define MUSTER_DEVICE_H
 

@@ -2,8 +2,7 @@
  * different ways. Every loop here has a deadline. Not for direct use.
  *
  * A kernel gets as many registers as its deepest call needs, however rare that is. So these are
- * small functions that keep their state in memory, which leaves room for blocks of 1,024 threads.
- */
+ * small functions that keep their state in memory. */
 #ifndef MUSTER_DETAIL_TROUBLE_H
 #define MUSTER_DETAIL_TROUBLE_H
 
