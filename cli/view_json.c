@@ -53,6 +53,8 @@ static json_t *seat_json(const Muster__Barrier *barrier, size_t rank)
     set_number(object, "rank", rank);
     set(object, "state", json_string(view_seat_state_name(seat)));
     set(object, "pid", seat->pid ? json_integer(seat->pid) : json_null());
+    if (seat->host[0])
+        set(object, "host", view_json_text(seat->host));
     set(object, "mode", json_string(mode_name((muster_mode)seat->mode)));
     set(object, "note", view_json_text(seat->note));
     set(object, "gpu_uuid", view_json_text(seat->gpu_uuid));

@@ -196,6 +196,9 @@ static muster_code sleep_until_complete(muster_barrier *b, struct tally *tally, 
          * here, and a generation that anyone passed is passed by all who still wait at it. */
         if (tally_update(b, b->generation, tally))
             return MUSTER_OK;
+        /* Across hosts, the daemon takes over once only its own seat is missing. */
+        if (b->member->segment.abroad && rank_set_count(&tally->missing) == 1)
+            futex_wake_sleepers(&b->member->segment.abroad->bell);
         /* The rank that is gone may be one that has just turned out to have arrived. */
         if ((trouble == MUSTER_E_DIED || trouble == MUSTER_E_LEFT) &&
             rank_set_count(&suspects) != rank_set_count(&tally->missing))
@@ -240,15 +243,15 @@ muster_code barrier_refuse(muster_barrier *b)
     if (b->phase == PHASE_ARRIVED)
         return error_set(MUSTER_E_INVALID,
                          "rank %u has arrived at generation %" PRIu64 " already; await that first",
-                         b->member->settings.rank, b->generation);
+                         b->member->settings.job_rank, b->generation);
     if (b->phase == PHASE_ARRIVED_ON_STREAM)
         return error_set(MUSTER_E_INVALID,
                          "rank %u has arrived on a stream already; call muster_gpu_await() first",
-                         b->member->settings.rank);
+                         b->member->settings.job_rank);
     if (b->phase == PHASE_DROPPED)
         return error_set(MUSTER_E_INVALID,
                          "rank %u has dropped out; close the barrier, or reset it",
-                         b->member->settings.rank);
+                         b->member->settings.job_rank);
     return failure_give_up(b, MUSTER_E_BROKEN, b->generation, &b->members);
 }
 
@@ -292,5 +295,7 @@ muster_code barrier_arrive(muster_barrier *b, const struct arrival *arrival, boo
     struct tally tally = { .missing = b->members };
     if (tally_update(b, b->generation, &tally))
         futex_wake_sleepers(sleepers_word(b));
+    else if (m->segment.abroad)
+        futex_wake_sleepers(&m->segment.abroad->bell);
     return MUSTER_OK;
 }

@@ -93,6 +93,7 @@ static muster_code mpich_finish(struct launch *launch)
     if (launcher_number("PMI_FD", &fd) != MUSTER_OK ||
         getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &proxy, &size) < 0)
         proxy.pid = getppid();
+    launch->job_is_local = true;
     char pid[16];
     snprintf(pid, sizeof pid, "%d", (int)proxy.pid);
     job_append(launch, variable_text("PMI_PORT") ? variable_text("PMI_PORT") : pid);

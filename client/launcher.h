@@ -3,6 +3,7 @@
 #define CLIENT_LAUNCHER_H
 
 #include <muster.h>
+#include <stdbool.h>
 
 #include "proto/limit.h"
 
@@ -13,6 +14,7 @@ struct launch {
     int32_t host_rank;
     int32_t host_ranks;
     char job[LIMIT_NAME + 1];
+    bool job_is_local; /* Other hosts have another name for the job. */
 };
 
 /* Reads the innermost launcher's variables. MUSTER_E_INVALID if one makes no sense. */

@@ -21,6 +21,8 @@ static int open_send(int fd, struct settings *settings, uint64_t incarnation, in
     open.name = settings->name;
     open.rank = settings->rank;
     open.ranks = settings->shape.ranks;
+    open.job_rank = settings->job_rank;
+    open.job_ranks = settings->shape.job_ranks;
     open.channels = settings->shape.channels;
     open.first_generation = settings->shape.first_generation;
     open.timeout_ms = settings->timeout_ms;

@@ -24,7 +24,7 @@ enum manner manner_learn(struct member *m)
     uint32_t cores = 0;
     for (size_t i = 0; i < SEGMENT_CPU_WORDS; i++)
         cores += (uint32_t)__builtin_popcountll(cpus[i]);
-    if (cores >= s->shape.ranks)
+    if (cores >= s->shape.ranks && !s->abroad) /* No spin outlasts a trip to the store. */
         manner |= MANNER_HAS_ROOM;
 
     /* Relaxed: see manner_get(). */

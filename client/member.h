@@ -124,6 +124,17 @@ static inline muster_code handle_check(const muster_barrier *b)
     return MUSTER_OK;
 }
 
+/* As handle_check(), for calls that need every rank to be on this host. */
+static inline muster_code handle_check_one_host(const muster_barrier *b, const char *what)
+{
+    muster_code code = handle_check(b);
+    if (code == MUSTER_OK && b->member->segment.abroad)
+        return error_set(MUSTER_E_UNSUPPORTED,
+                         "%s do not cross hosts; use a barrier with the option this_host for them",
+                         what);
+    return code;
+}
+
 /* Makes the calling thread the handle's only user, until handle_leave(). */
 static inline muster_code handle_enter(muster_barrier *b)
 {

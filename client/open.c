@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "client/keeper.h"
+#include "proto/abroad.h"
 #include "proto/names.h"
 #include "proto/observe.h"
 
@@ -188,8 +189,12 @@ muster_code muster_reset(muster_barrier **barrier, int32_t rank, int32_t ranks)
     struct member *old = (*barrier)->member;
     struct settings settings = old->settings;
     settings.after_incarnation = old->link.incarnation;
-    code = settings_place(&settings, rank == -1 ? (int32_t)settings.rank : rank,
-                          ranks == 0 ? (int32_t)settings.shape.ranks : ranks);
+    rank = rank == -1 ? (int32_t)settings.job_rank : rank;
+    ranks = ranks == 0 ? (int32_t)abroad_job_ranks(&settings.shape) : ranks;
+    if (!settings.shape.job_ranks)
+        code = settings_place(&settings, rank, ranks);
+    else if (rank != (int32_t)settings.job_rank || ranks != (int32_t)settings.shape.job_ranks)
+        code = handle_check_one_host(*barrier, "resets to another rank or size");
     if (code == MUSTER_OK)
         code = member_open_like(old, &settings, barrier);
     if (code == MUSTER_OK)
@@ -227,8 +232,8 @@ muster_code muster_info_get(const muster_barrier *barrier, muster_info *info)
         .job = m->settings.job,
         .name = m->settings.name,
         .note = profile.note[0] ? member_profile(m)->note : "",
-        .rank = (int32_t)m->settings.rank,
-        .ranks = (int32_t)m->settings.shape.ranks,
+        .rank = (int32_t)m->settings.job_rank,
+        .ranks = (int32_t)abroad_job_ranks(&m->settings.shape),
         .mode = (muster_mode)profile.mode,
         .channel = barrier->channel,
         .channels = m->settings.shape.channels,

@@ -13,7 +13,7 @@ muster_code search_start(struct search *search, const muster_barrier *b, int32_t
                          const char *label, muster_stamp after)
 {
     uint64_t hash;
-    muster_code code = handle_check(b);
+    muster_code code = handle_check_one_host(b, "waits for marks");
     if (code == MUSTER_OK)
         code = site_hash(label, &hash); /* For its length. */
     if (code != MUSTER_OK)

@@ -41,17 +41,30 @@ static muster_code text_copy(const char *what, const char *text, char *out, size
     return MUSTER_OK;
 }
 
+/* Why these options cannot be the launcher's whole job on several hosts, or NULL. */
+static const char *span_obstacle(const struct launch *launch, const muster_options *o)
+{
+    if ((o->rank != -1 && o->rank != launch->rank) || (o->ranks != 0 && o->ranks != launch->ranks))
+        return "rank and ranks are not the launcher's; leave them unset";
+    if (launch->host_rank < 0 || launch->host_rank >= launch->host_ranks)
+        return "this rank's place on its host is not known; check the launcher's variables";
+    if (launch->job_is_local && !o->job)
+        return "the launcher gives it no name that all hosts share; set MUSTER_JOB";
+    return o->channels > 1 ? "channels do not; open several barriers" : NULL;
+}
+
 /* A barrier of this host's ranks must never pass for one of the whole job. */
-static muster_code launch_apply(const struct launch *launch, muster_options *o)
+static muster_code launch_apply(const struct launch *launch, muster_options *o, bool *spans)
 {
     bool spans_hosts = launch->host_ranks >= 0 && launch->host_ranks < launch->ranks;
     bool is_unrelated = o->job && o->rank != -1 && o->ranks != 0 && o->ranks != launch->ranks;
-    if (spans_hosts && !o->this_host && !is_unrelated)
-        return error_set(
-            MUSTER_E_UNSUPPORTED,
-            "this %s job spans hosts (%d of its %d ranks are here), but a barrier does "
-            "not; set the option this_host to meet only this host's ranks",
-            launch->launcher, launch->host_ranks, launch->ranks);
+    *spans = spans_hosts && !o->this_host && !is_unrelated;
+    const char *obstacle = *spans ? span_obstacle(launch, o) : NULL;
+    if (obstacle)
+        return error_set(MUSTER_E_UNSUPPORTED,
+                         "this %s job spans hosts (%d of its %d ranks are here), but %s, "
+                         "or set the option this_host to meet only this host's ranks",
+                         launch->launcher, launch->host_ranks, launch->ranks, obstacle);
     if (o->this_host && (o->rank == -1 || o->ranks == 0) &&
         (launch->host_rank < 0 || launch->host_ranks < 0))
         return error_set(MUSTER_E_INVALID,
@@ -68,7 +81,7 @@ static muster_code launch_apply(const struct launch *launch, muster_options *o)
 }
 
 /* Fills in rank, ranks and job. The last may then point into *launch. */
-static muster_code identity_resolve(muster_options *o, struct launch *launch)
+static muster_code identity_resolve(muster_options *o, struct launch *launch, bool *spans)
 {
     const char *job = getenv("MUSTER_JOB");
     bool has_job = job && job[0];
@@ -83,7 +96,7 @@ static muster_code identity_resolve(muster_options *o, struct launch *launch)
 
     code = launcher_read(launch);
     if (code == MUSTER_OK && launch->launcher)
-        code = launch_apply(launch, o);
+        code = launch_apply(launch, o, spans);
     if (code == MUSTER_OK && (o->rank == -1 || o->ranks == 0))
         return error_set(MUSTER_E_INVALID,
                          "rank and ranks are not both known; set them in the options, or start the "
@@ -96,12 +109,12 @@ muster_code settings_place(struct settings *settings, int32_t rank, int32_t rank
     if (ranks < 1)
         return error_set(MUSTER_E_INVALID, "ranks is %d; a barrier needs at least 1", ranks);
     if (ranks > LIMIT_RANKS)
-        return error_set(MUSTER_E_LIMIT, "ranks is %d; a host takes at most %d", ranks,
+        return error_set(MUSTER_E_LIMIT, "ranks is %d; a barrier takes at most %d", ranks,
                          LIMIT_RANKS);
     if (rank < 0 || rank >= ranks)
         return error_set(MUSTER_E_INVALID, "rank %d is out of range for %d ranks; use 0 to %d",
                          rank, ranks, ranks - 1);
-    settings->rank = (uint32_t)rank;
+    settings->rank = settings->job_rank = (uint32_t)rank;
     settings->shape.ranks = (uint32_t)ranks;
     if (!segment_size(&settings->shape))
         return error_set(MUSTER_E_LIMIT,
@@ -129,11 +142,12 @@ muster_code settings_resolve(const muster_options *options, struct settings *out
 {
     muster_options o;
     struct launch launch;
+    bool spans = false;
     muster_code code = options_copy(options, &o);
     if (code == MUSTER_OK)
         code = numbers_check(&o);
     if (code == MUSTER_OK)
-        code = identity_resolve(&o, &launch);
+        code = identity_resolve(&o, &launch, &spans);
     if (code != MUSTER_OK)
         return code;
 
@@ -146,6 +160,11 @@ muster_code settings_resolve(const muster_options *options, struct settings *out
         .groups = 1,
     };
     code = settings_place(out, o.rank, o.ranks);
+    if (code == MUSTER_OK && spans) {
+        out->rank = (uint32_t)launch.host_rank;
+        out->shape.job_ranks = out->shape.ranks;
+        out->shape.ranks = (uint32_t)launch.host_ranks + 1;
+    }
     if (code == MUSTER_OK)
         code = text_copy("name", o.name ? o.name : "default", out->name, sizeof out->name);
     if (code == MUSTER_OK)

@@ -10,7 +10,8 @@ struct settings {
     char job[LIMIT_NAME + 1];
     char name[LIMIT_NAME + 1];
     char socket[CALL_PATH_SIZE]; /* Empty until the first connection has found it. */
-    uint32_t rank;
+    uint32_t rank;               /* The seat. */
+    uint32_t job_rank;           /* What users call this rank. On one host it is the seat. */
     struct segment_shape shape;
     muster_mode mode;
     bool is_fatal;

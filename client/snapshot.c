@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "client/member.h"
+#include "proto/abroad.h"
 #include "proto/names.h"
 #include "proto/observe.h"
 #include "proto/text.h"
@@ -33,13 +34,16 @@ static void facts_gather(struct facts *facts, const muster_barrier *b)
 {
     const struct member *m = b->member;
     struct snapshot seen;
-    observe_snapshot(&m->segment, b->channel, &seen);
+    if (m->segment.abroad)
+        abroad_snapshot(&m->segment, &seen);
+    else
+        observe_snapshot(&m->segment, b->channel, &seen);
     memcpy(facts->job, m->settings.job, strlen(m->settings.job));
     memcpy(facts->name, m->settings.name, strlen(m->settings.name));
     facts->missing = seen.missing;
     facts->status = (muster_status){
         .generation = seen.generation,
-        .ranks = (int32_t)m->settings.shape.ranks,
+        .ranks = (int32_t)abroad_job_ranks(&m->settings.shape),
         .total_count = (int32_t)rank_set_count(&seen.members),
         .arrived_count = (int32_t)(rank_set_count(&seen.members) - rank_set_count(&seen.missing)),
         .is_complete = seen.is_complete,

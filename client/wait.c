@@ -123,7 +123,7 @@ muster_code muster_await(muster_barrier *barrier, muster_token token, muster_res
 
 muster_code muster_arrivals(const muster_barrier *barrier, muster_stamp *stamps, size_t count)
 {
-    muster_code code = handle_check(barrier);
+    muster_code code = handle_check_one_host(barrier, "single ranks' stamps");
     if (code != MUSTER_OK)
         return code;
     uint32_t ranks = barrier->member->settings.shape.ranks;

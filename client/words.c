@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "client/wait.h"
+#include "proto/abroad.h"
 
 #define SIGN_BIT (1ULL << 63)
 
@@ -9,12 +10,20 @@
 struct words {
     struct rank_set members;
     uint64_t of[LIMIT_RANKS]; /* Only the members' are set. */
+    bool spans_hosts;         /* Then there are no members, but only: */
+    struct segment_folds folds;
 };
+
+static muster_code single_words_check(const muster_barrier *b)
+{
+    return handle_check_one_host(b, "single ranks' words, ballots and splits");
+}
 
 static muster_code words_gather(muster_barrier *b, const char *label, uint64_t word,
                                 const void *out, struct words *words, muster_result *result)
 {
     words->members = (struct rank_set){ 0 };
+    words->spans_hosts = false;
     if (!out)
         return error_set(MUSTER_E_INVALID, "there is no place for the answer; pass its address");
     muster_code code = handle_enter(b);
@@ -24,7 +33,10 @@ static muster_code words_gather(muster_barrier *b, const char *label, uint64_t w
     code = site_tag(&b->member->sites, label, NULL, 0, &arrival.tag);
     if (code == MUSTER_OK)
         code = wait_whole(b, &arrival, result);
-    if (code == MUSTER_OK)
+    words->spans_hosts = code == MUSTER_OK && b->member->segment.abroad;
+    if (words->spans_hosts)
+        words->folds = b->member->segment.abroad->folds[b->generation & 1];
+    else if (code == MUSTER_OK)
         words->members = b->passed;
     RANK_SET_FOR_EACH (rank, &words->members)
         words->of[rank] = b->seen[rank].word;
@@ -38,7 +50,7 @@ static uint64_t word_of(const struct words *words, uint32_t rank)
 
 static muster_code room_check(const muster_barrier *b, size_t count, uint32_t ranks_in_each)
 {
-    muster_code code = handle_check(b);
+    muster_code code = single_words_check(b);
     if (code != MUSTER_OK)
         return code;
     uint32_t needed = (b->member->settings.shape.ranks + ranks_in_each - 1) / ranks_in_each;
@@ -68,7 +80,9 @@ static muster_code shuffle_near(muster_barrier *b, uint64_t word, uint32_t mask,
                                 uint64_t *out)
 {
     struct words all;
-    muster_code code = words_gather(b, NULL, word, out, &all, NULL);
+    muster_code code = single_words_check(b);
+    if (code == MUSTER_OK)
+        code = words_gather(b, NULL, word, out, &all, NULL);
     if (code != MUSTER_OK)
         return code;
     int64_t source = (int64_t)(b->member->settings.rank ^ mask) + step;
@@ -79,7 +93,7 @@ static muster_code shuffle_near(muster_barrier *b, uint64_t word, uint32_t mask,
 
 muster_code muster_shuffle(muster_barrier *barrier, uint64_t word, int32_t source, uint64_t *out)
 {
-    muster_code code = handle_check(barrier);
+    muster_code code = single_words_check(barrier);
     if (code != MUSTER_OK)
         return code;
     const struct settings *settings = &barrier->member->settings;
@@ -111,13 +125,23 @@ muster_code muster_shuffle_xor(muster_barrier *barrier, uint64_t word, uint32_t 
     return shuffle_near(barrier, word, mask, 0, out);
 }
 
+/* For a flip that is none of the orders, this is only right in whether it is 0. */
+static uint64_t largest_of_folds(const struct segment_folds *folds, uint64_t flip)
+{
+    for (unsigned order = 0; order < SEGMENT_ORDERS; order++)
+        if (abroad_flip(order) == flip)
+            return folds->largest[order];
+    return (folds->largest[SEGMENT_UNSIGNED_MAX] ^ flip) |
+           (~folds->largest[SEGMENT_UNSIGNED_MIN] ^ flip);
+}
+
 /* The largest of each word xor `flip`, which gives every order that is needed. */
 static muster_code largest_find(muster_barrier *b, uint64_t word, uint64_t flip, const void *out,
                                 uint64_t *largest)
 {
     struct words all;
     muster_code code = words_gather(b, NULL, word, out, &all, NULL);
-    *largest = 0;
+    *largest = all.spans_hosts ? largest_of_folds(&all.folds, flip) : 0;
     RANK_SET_FOR_EACH (rank, &all.members)
         *largest = (all.of[rank] ^ flip) > *largest ? all.of[rank] ^ flip : *largest;
     return code;
@@ -180,8 +204,8 @@ muster_code muster_match_any(muster_barrier *barrier, uint64_t word, uint64_t *b
 muster_code muster_sum(muster_barrier *barrier, int64_t value, int64_t *out)
 {
     struct words all;
-    uint64_t sum = 0;
     muster_code code = words_gather(barrier, NULL, (uint64_t)value, out, &all, NULL);
+    uint64_t sum = all.spans_hosts ? all.folds.sum : 0;
     RANK_SET_FOR_EACH (rank, &all.members)
         sum += all.of[rank];
     if (code == MUSTER_OK)

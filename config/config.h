@@ -11,10 +11,12 @@
 #include <sys/types.h>
 
 #include "proto/call.h"
+#include "proto/limit.h"
 
 #define CONFIG_VERSION 1
 #define CONFIG_ERROR_SIZE 1024
 #define CONFIG_GROUP_SIZE 256
+#define CONFIG_TEXT_SIZE 256
 
 struct config_limits {
     uint64_t connections;
@@ -32,6 +34,15 @@ struct config_incidents {
     uint64_t bytes_per_user;
 };
 
+struct config_store {
+    char address[CONFIG_TEXT_SIZE];
+    char user[CONFIG_TEXT_SIZE];
+    char password_file[PATH_MAX];
+    char host_name[LIMIT_HOST_NAME + 1];
+    uint64_t lost_after_ms;
+    uint64_t max_clock_skew_ms;
+};
+
 struct config {
     uint64_t version;
     char socket[CALL_PATH_SIZE]; /* Text that is not set is "". */
@@ -44,6 +55,7 @@ struct config {
     struct config_incidents incidents;
     struct config_limits per_user;
     struct config_metrics metrics;
+    struct config_store store;
 };
 
 void config_init(struct config *config);

@@ -43,6 +43,15 @@ static const struct key keys[] = {
     QUANTITY("metrics.port", metrics.port, QUANTITY_COUNT, 0, 65535,
              "choose from 1 to 65535, or 0 for no HTTP"),
     TEXT("metrics.address", metrics.address, KEY_ADDRESS),
+    { .path = "store", .type = KEY_SECTION },
+    TEXT("store.address", store.address, KEY_TEXT),
+    TEXT("store.user", store.user, KEY_TEXT),
+    TEXT("store.password_file", store.password_file, KEY_PATH),
+    TEXT("store.host_name", store.host_name, KEY_TEXT),
+    QUANTITY("store.lost_after", store.lost_after_ms, QUANTITY_MS, 500, 300000,
+             "choose from 500ms to 5m"),
+    QUANTITY("store.max_clock_skew", store.max_clock_skew_ms, QUANTITY_MS, 1, LIMIT_TIMEOUT_MS,
+             "choose from 1ms to 365d"),
 };
 
 #define KEY_COUNT (sizeof keys / sizeof *keys)
@@ -57,6 +66,7 @@ void config_init(struct config *config)
         .incidents = { .keep_for_ms = 30ULL * 24 * 3600 * 1000, .bytes_per_user = 64ULL << 20 },
         .per_user = { .connections = 16384, .barriers = 4096, .memory_bytes = 8ULL << 30 },
         .metrics = { .address = "127.0.0.1" },
+        .store = { .lost_after_ms = 5000, .max_clock_skew_ms = 500 },
     };
 }
 

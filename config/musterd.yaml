@@ -38,3 +38,16 @@ metrics:
   port: 0
   # 0.0.0.0 lets other hosts in.
   address: 127.0.0.1
+
+# Valkey or Redis, for barriers that span hosts. One host needs none. A change needs a restart.
+store:
+  # HOST:PORT, or the path of a Unix socket.
+  #address: store.example:6379
+  #user: muster
+  #password_file: /etc/muster/store-password
+  # What messages call this host. By default, its host name.
+  #host_name: node1
+  # A wait for a host or a store that has gone silent breaks within this time.
+  lost_after: 5s
+  # A host whose clock is further than this from the store's is reported.
+  max_clock_skew: 500ms

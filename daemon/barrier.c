@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "daemon/cluster/cluster.h"
+#include "proto/abroad.h"
 #include "proto/clock.h"
 
 /* A rank's library reconnects within 100 ms. One that stays silent for this long while its process
@@ -40,6 +42,7 @@ struct barrier *barrier_new(struct accounts *accounts, uid_t uid, const struct s
 
 void barrier_free(struct barrier *barrier)
 {
+    cluster_dismiss(barrier);
     for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++) {
         barrier_keep_inbox(barrier, rank, -1);
         if (barrier->seat[rank].ticket)
@@ -69,7 +72,7 @@ pid_t barrier_seat_pid(const struct barrier *barrier, uint32_t rank)
 struct census barrier_census(const struct barrier *barrier)
 {
     struct census census = { 0 };
-    for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++) {
+    for (uint32_t rank = 0; rank < abroad_host_ranks(&barrier->shape); rank++) {
         if (barrier->seat[rank].claim == CLAIM_NONE)
             census.unused++;
         else if (barrier->seat[rank].claim == CLAIM_MEMBER)

@@ -75,6 +75,7 @@ struct barrier {
     bool incident_is_final;
     struct stall stall;
     struct history *history;
+    struct envoy *envoy; /* If it spans hosts, and this daemon has made it. */
 
     struct channel *channel; /* [shape.channels] */
     struct seat seat[];      /* [shape.ranks] */

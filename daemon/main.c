@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 
 #include "config/quantity.h"
+#include "daemon/cluster/cluster.h"
 #include "daemon/endpoint.h"
 #include "daemon/idle.h"
 #include "daemon/listener.h"
@@ -144,6 +145,7 @@ static bool daemon_run(struct config *config, const struct options *options, int
     if (!has_started(uv_loop_init(&loop)) || !has_started(stop_on(&terminate, &loop, SIGTERM)) ||
         !has_started(stop_on(&interrupt, &loop, SIGINT)) ||
         !has_started(accounts_init(&accounts, &loop, config)) ||
+        !cluster_start(&loop, &config->store) ||
         !endpoint_claim(&endpoint, config->socket, passed_socket))
         return false;
     registry_init(&registry, &accounts, endpoint.notes_folder);

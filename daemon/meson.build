@@ -6,9 +6,12 @@ if microhttpd.found()
                    cc.find_library('dl', required: false)]
 endif
 
+subdir('cluster')
+
 musterd = executable('musterd',
   'account.c',
   'barrier.c',
+  cluster_sources,
   'connection.c',
   'disposal.c',
   'ended.c',
@@ -41,5 +44,5 @@ musterd = executable('musterd',
   'spread.c',
   'tally.c',
   'watch.c',
-  dependencies: [config, proto, dependency('libuv'), service_deps],
+  dependencies: [config, proto, dependency('libuv'), dependency('threads'), hiredis, service_deps],
   install: true)

@@ -8,6 +8,7 @@
 #include "daemon/log.h"
 #include "daemon/spread.h"
 #include "daemon/tally.h"
+#include "proto/abroad.h"
 #include "proto/clock.h"
 #include "proto/text.h"
 #include "proto/verdict.h"
@@ -94,7 +95,11 @@ static void lateness_log(const struct barrier *barrier, uint32_t channel,
             rank_set_add(&stopped, rank);
     }
     char who[3 * RANK_SET_TEXT_SIZE] = "";
-    ranks_append(who, sizeof who, &now->missing, "missing");
+    const struct segment *s = &barrier->segment;
+    struct rank_set missing = s->abroad ? abroad_missing(s, now->generation) : now->missing;
+    unopened = abroad_job_set(s, &unopened);
+    stopped = abroad_job_set(s, &stopped);
+    ranks_append(who, sizeof who, &missing, "missing");
     ranks_append(who, sizeof who, &unopened, "never joined");
     ranks_append(who, sizeof who, &stopped, "stopped");
     char where[32] = "";
@@ -149,6 +154,11 @@ static void stall_note(struct barrier *barrier, uint32_t channel, const struct s
         } else if (observe_is_enqueued(&barrier->segment, channel, rank)) {
             rank_set_add(&stall.enqueued, rank);
         }
+    }
+    if (barrier->segment.abroad) {
+        stall.missing = abroad_missing(&barrier->segment, now->generation);
+        stall.waiting = abroad_job_set(&barrier->segment, &stall.waiting);
+        stall.enqueued = abroad_job_set(&barrier->segment, &stall.enqueued);
     }
     if (!verdict_is_set(&barrier->segment))
         barrier->stall = stall;

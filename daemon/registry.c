@@ -6,6 +6,7 @@
 
 #include "daemon/log.h"
 #include "daemon/tally.h"
+#include "proto/abroad.h"
 #include "proto/clock.h"
 #include "proto/names.h"
 #include "proto/verdict.h"
@@ -166,7 +167,7 @@ static void members_review(struct registry *registry, struct barrier *barrier,
                            const struct process *newest, uint64_t now_ns)
 {
     struct rank_set changed = { 0 };
-    for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++)
+    for (uint32_t rank = 0; rank < abroad_host_ranks(&barrier->shape); rank++)
         if (barrier_review_seat(barrier, rank, now_ns))
             rank_set_add(&changed, rank);
 

@@ -29,12 +29,26 @@ static bool exporter_follow(struct reload *reload, const struct config_metrics *
     return false;
 }
 
-static bool path_stays(const char *key, const char *old, const char *wanted)
+static bool change_refuse(const char *key)
 {
-    if (strcmp(old, wanted) == 0)
-        return true;
     log_line("%s: cannot change while musterd runs; restart it, or change the key back", key);
     return false;
+}
+
+static bool path_stays(const char *key, const char *old, const char *wanted)
+{
+    return strcmp(old, wanted) == 0 || change_refuse(key);
+}
+
+static bool store_stays(const struct config_store *old, const struct config_store *wanted)
+{
+    return path_stays("store.address", old->address, wanted->address) &&
+           path_stays("store.user", old->user, wanted->user) &&
+           path_stays("store.password_file", old->password_file, wanted->password_file) &&
+           path_stays("store.host_name", old->host_name, wanted->host_name) &&
+           (old->lost_after_ms == wanted->lost_after_ms || change_refuse("store.lost_after")) &&
+           (old->max_clock_skew_ms == wanted->max_clock_skew_ms ||
+            change_refuse("store.max_clock_skew"));
 }
 
 static bool settings_replace(struct reload *reload)
@@ -43,6 +57,7 @@ static bool settings_replace(struct reload *reload)
     if (!settings_read(&wanted, reload->given) ||
         !path_stays("socket", reload->config->socket, wanted.socket) ||
         !path_stays("state_dir", reload->config->state_dir, wanted.state_dir) ||
+        !store_stays(&reload->config->store, &wanted.store) ||
         !exporter_follow(reload, &wanted.metrics))
         return false;
     *reload->config = wanted;

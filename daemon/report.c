@@ -5,6 +5,7 @@
 
 #include "daemon/history_report.h"
 #include "daemon/progress.h"
+#include "proto/abroad.h"
 #include "proto/clock.h"
 #include "proto/verdict.h"
 
@@ -19,6 +20,7 @@ struct rank_report {
     struct segment_profile profile;
     struct segment_site site, last_site;
     char uuid[UUID_TEXT_SIZE];
+    struct segment_far_rank far;
 };
 
 struct report {
@@ -146,13 +148,17 @@ static bool channel_describe(struct report *report, const struct barrier *barrie
                              struct snapshot *now)
 {
     bool is_waiting = progress_snapshot(barrier, index, now);
+    if (barrier->segment.abroad) {
+        abroad_snapshot(&barrier->segment, now);
+        is_waiting = !now->is_complete && now->generation >= barrier->shape.first_generation;
+    }
     Muster__Generation *out = &report->channel[index];
     muster__generation__init(out);
     out->channel = index;
     out->generation = now->generation;
     out->is_complete = now->is_complete;
     out->total_count = rank_set_count(&now->members);
-    for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++)
+    for (uint32_t rank = 0; rank < abroad_job_ranks(&barrier->shape); rank++)
         out->arrived_count += now->arrival[rank].stamp != 0;
     out->missing = report->missing + (size_t)index * barrier->shape.ranks;
     out->n_missing = ranks_list(&now->missing, out->missing);
@@ -193,6 +199,39 @@ static uint32_t channel_longest_waiting(const struct barrier *barrier)
     return longest;
 }
 
+static void far_rank_describe(const struct segment *segment, uint32_t rank, struct rank_report *out)
+{
+    abroad_rank_read(segment, rank, &out->far);
+    out->seat.host = out->far.host;
+    out->seat.clock_error_ns += out->far.clock_error_ns;
+    if (out->far.clock_skew_ns)
+        out->seat.clock_skew_ns = out->far.clock_skew_ns;
+    if (abroad_seat(segment, rank) < LIMIT_RANKS)
+        return;
+    out->seat.pid = out->far.pid;
+    if (out->far.state <= MUSTER__SEAT__STATE__DEAD)
+        out->seat.state = (Muster__Seat__State)out->far.state;
+}
+
+static void rank_describe(const struct barrier *barrier, uint32_t channel, uint32_t rank,
+                          const struct snapshot *now, struct rank_report *out)
+{
+    const struct segment *segment = &barrier->segment;
+    uint32_t seat = segment->abroad ? abroad_seat(segment, rank) : rank;
+    if (seat < LIMIT_RANKS) {
+        seat_describe(barrier, channel, seat, out);
+        arrival_describe(segment, seat, &now->arrival[rank], &out->site, &out->arrival);
+        if (rank_set_has(&now->missing, rank) && out->seat.process)
+            last_seen_describe(segment, channel, seat, out);
+    } else {
+        muster__seat__init(&out->seat);
+        muster__arrival__init(&out->arrival);
+        out->arrival.stamp = now->arrival[rank].stamp;
+    }
+    if (segment->abroad)
+        far_rank_describe(segment, rank, out);
+}
+
 static void report_fill(struct report *report, const struct barrier *barrier)
 {
     Muster__Barrier *out = &report->message;
@@ -223,28 +262,29 @@ static void report_fill(struct report *report, const struct barrier *barrier)
     else if (is_waiting)
         out->state = MUSTER__BARRIER__STATE__WAITING;
 
-    for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++) {
+    uint32_t ranks = abroad_job_ranks(&barrier->shape);
+    out->spans_hosts = barrier->shape.job_ranks != 0;
+    for (uint32_t rank = 0; rank < ranks; rank++) {
         struct rank_report *own = &report->rank[rank];
-        seat_describe(barrier, current, rank, own);
-        arrival_describe(&barrier->segment, rank, &now.arrival[rank], &own->site, &own->arrival);
-        if (rank_set_has(&now.missing, rank) && own->seat.process)
-            last_seen_describe(&barrier->segment, current, rank, own);
+        rank_describe(barrier, current, rank, &now, own);
         report->seats[rank] = &own->seat;
         report->arrivals[rank] = &own->arrival;
     }
     report->current = report->channel[current];
     report->current.arrivals = report->arrivals;
-    report->current.n_arrivals = barrier->shape.ranks;
+    report->current.n_arrivals = ranks;
     out->current = &report->current;
     out->seats = report->seats;
-    out->n_seats = barrier->shape.ranks;
+    out->n_seats = ranks;
     out->channels = report->channels;
     out->n_channels = barrier->shape.channels > 1 ? barrier->shape.channels : 0;
 }
 
 struct report *report_new(const struct barrier *barrier, size_t history)
 {
-    size_t ranks = barrier->shape.ranks;
+    if (barrier->shape.job_ranks)
+        history = 0; /* It would have only this host's ranks. */
+    size_t ranks = abroad_job_ranks(&barrier->shape);
     size_t channels = barrier->shape.channels;
     struct report *report = malloc(sizeof *report + ranks * sizeof *report->rank);
     if (!report)

@@ -8,7 +8,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "daemon/cluster/cluster.h"
 #include "daemon/tally.h"
+#include "proto/abroad.h"
 #include "proto/clock.h"
 #include "proto/verdict.h"
 
@@ -21,7 +23,8 @@ struct application {
     struct outcome *outcome;
     struct barrier_name id;
     struct segment_shape shape;
-    uint32_t rank;
+    uint32_t rank; /* The seat. */
+    uint32_t job_rank;
     uint64_t timeout_ms;
 };
 
@@ -40,6 +43,19 @@ static bool name_is_valid(const char *text, const char *what, struct outcome *ou
                   strlen(text), LIMIT_NAME);
 }
 
+static bool span_is_valid(const struct application *a, const Muster__Open *open)
+{
+    if (cluster_obstacle() && !open->incarnation)
+        return refuse(a->outcome, MUSTER_E_UNSUPPORTED,
+                      "this job spans hosts (%u of its %u ranks are here), but %s; give it a "
+                      "store, or set the option this_host to meet only this host's ranks",
+                      abroad_host_ranks(&a->shape), open->job_ranks, cluster_obstacle());
+    return (a->rank < abroad_host_ranks(&a->shape) && open->job_rank < open->job_ranks) ||
+           refuse(a->outcome, MUSTER_E_INVALID,
+                  "rank %u of %u, or its place on this host, is out of range; ranks count from 0",
+                  open->job_rank, open->job_ranks);
+}
+
 static bool application_is_valid(const struct application *a, const Muster__Open *open)
 {
     if (open->segment_version != SEGMENT_VERSION)
@@ -54,6 +70,8 @@ static bool application_is_valid(const struct application *a, const Muster__Open
         return refuse(a->outcome, MUSTER_E_INVALID,
                       "rank %u is out of range for %u ranks; ranks count from 0", a->rank,
                       a->shape.ranks);
+    if (open->job_ranks && !span_is_valid(a, open))
+        return false;
     if (a->shape.first_generation > LIMIT_FIRST_GENERATION || a->timeout_ms > LIMIT_TIMEOUT_MS ||
         MAX(open->incarnation, open->after_incarnation) > INCARNATION_MAX)
         return refuse(a->outcome, MUSTER_E_INVALID,
@@ -70,14 +88,20 @@ static bool application_is_valid(const struct application *a, const Muster__Open
 static bool shapes_agree(const struct application *a, const struct barrier *barrier)
 {
     return a->shape.ranks == barrier->shape.ranks && a->shape.channels == barrier->shape.channels &&
+           a->shape.job_ranks == barrier->shape.job_ranks &&
            a->shape.first_generation == barrier->shape.first_generation;
 }
 
 static bool refuse_shape(const struct application *a, const struct barrier *barrier)
 {
     const char *what = "ranks";
-    uint64_t theirs = barrier->shape.ranks;
-    uint64_t ours = a->shape.ranks;
+    uint64_t theirs = abroad_job_ranks(&barrier->shape);
+    uint64_t ours = abroad_job_ranks(&a->shape);
+    if (theirs == ours) {
+        what = "ranks on this host";
+        theirs = abroad_host_ranks(&barrier->shape);
+        ours = abroad_host_ranks(&a->shape);
+    }
     if (theirs == ours) {
         what = "channels";
         theirs = barrier->shape.channels;
@@ -91,7 +115,7 @@ static bool refuse_shape(const struct application *a, const struct barrier *barr
     return refuse(a->outcome, MUSTER_E_MISMATCH,
                   "%s/%s is open with %" PRIu64 " %s, but rank %u asks for %" PRIu64
                   "; all ranks must agree, and another run needs another job",
-                  a->id.job, a->id.name, theirs, what, a->rank, ours);
+                  a->id.job, a->id.name, theirs, what, a->job_rank, ours);
 }
 
 static bool refuse_taken(const struct application *a, const struct barrier *barrier)
@@ -99,7 +123,7 @@ static bool refuse_taken(const struct application *a, const struct barrier *barr
     return refuse(a->outcome, MUSTER_E_TAKEN,
                   "rank %u of %s/%s is held by pid %d; give each rank its own number, and each "
                   "run its own job",
-                  a->rank, a->id.job, a->id.name, barrier_seat_pid(barrier, a->rank));
+                  a->job_rank, a->id.job, a->id.name, barrier_seat_pid(barrier, a->rank));
 }
 
 static bool refuse_system(const struct application *a, int err)
@@ -189,6 +213,8 @@ static struct barrier *barrier_start(const struct application *a, uint64_t after
     if (!barrier)
         return NULL;
     int err = segment_create(&barrier->segment, &a->shape, barrier->incarnation);
+    if (!err && a->shape.job_ranks)
+        err = cluster_admit(barrier, a->by->process);
     if (err) {
         registry_remove(registry, barrier);
         refuse_system(a, err);
@@ -282,8 +308,10 @@ bool seating_open(struct registry *registry, const struct applicant *applicant,
         .id = { .uid = applicant->account->uid, .job = open->job, .name = open->name },
         .shape = { .ranks = open->ranks,
                    .channels = MAX(open->channels, 1),
-                   .first_generation = MAX(open->first_generation, 1) },
+                   .first_generation = MAX(open->first_generation, 1),
+                   .job_ranks = open->job_ranks },
         .rank = open->rank,
+        .job_rank = open->job_ranks ? open->job_rank : open->rank,
         .timeout_ms = seating_timeout_ms(registry, open),
     };
     if (!application_is_valid(&a, open))
@@ -298,6 +326,7 @@ bool seating_open(struct registry *registry, const struct applicant *applicant,
     if (!barrier->was_deserted)
         barrier->last_alive = process_newest();
     barrier_seat(barrier, a.rank, applicant->process, applicant->ticket);
+    cluster_seat(barrier, a.rank, a.job_rank);
     /* Before the reply: whoever holds a segment is on disk. */
     notes_write(&registry->notes, barrier, a.rank);
     return true;

@@ -97,6 +97,8 @@ static void device_handle_fill(struct gpu_rank *g, const struct settings *settin
     d->version = MUSTER_DEVICE_VERSION;
     d->rank = settings->rank;
     d->ranks = settings->shape.ranks;
+    d->job_rank = settings->job_rank;
+    d->job_ranks = settings->shape.job_ranks;
     d->channels = settings->shape.channels;
     d->journal_length = g->on_device.journal_length;
     d->timer_scale = g->card->vendor.timer_scale;

@@ -254,7 +254,9 @@ muster_code(muster_gpu_device)(muster_barrier *barrier, muster_device *device)
 muster_code muster_gpu_grid_prepare(muster_barrier *barrier, void *stream, uint64_t threads,
                                     muster_device *device, uint32_t version)
 {
-    muster_code code = muster_gpu_device_of_version(barrier, device, version);
+    muster_code code = handle_check_one_host(barrier, "multi-grid launches");
+    if (code == MUSTER_OK)
+        code = muster_gpu_device_of_version(barrier, device, version);
     if (code == MUSTER_OK)
         code = order_place(barrier, (struct order){ .kind = STEP_COUNT_THREADS,
                                                     .stream = stream,

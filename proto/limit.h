@@ -7,6 +7,7 @@
 #define LIMIT_RANKS MUSTER_WIRE_RANKS_MAX
 #define LIMIT_CHANNELS 1024
 #define LIMIT_NAME 255 /* A barrier's name, and a job's. */
+#define LIMIT_HOST_NAME 63
 #define LIMIT_LABEL 127
 #define LIMIT_REASON 255
 #define LIMIT_SEGMENT_BYTES (256U << 20)

@@ -8,6 +8,7 @@ schema = custom_target('schema',
 
 proto_include = include_directories('include')
 proto_sources = files(
+  'abroad.c',
   'call.c',
   'frame.c',
   'incident.c',

@@ -54,6 +54,8 @@ void segment_view(struct segment *s, void *base, const struct segment_shape *sha
     s->inboxes = take(base, &used, records * muster_wire_inbox_words(shape->ranks), 8);
     s->journals = take(base, &used, records * s->journal_length, sizeof *s->journals);
     s->seat = take(base, &used, ranks, sizeof *s->seat);
+    if (shape->job_ranks)
+        s->abroad = take(base, &used, 1, sizeof *s->abroad);
     s->size = (used + SIZE_ALIGNMENT - 1) / SIZE_ALIGNMENT * SIZE_ALIGNMENT;
 }
 
@@ -62,6 +64,9 @@ size_t segment_size(const struct segment_shape *shape)
     if (shape->ranks < 1 || shape->ranks > LIMIT_RANKS || shape->channels < 1 ||
         shape->channels > LIMIT_CHANNELS || shape->first_generation < 1 ||
         shape->first_generation > LIMIT_FIRST_GENERATION)
+        return 0;
+    if (shape->job_ranks && (shape->job_ranks > LIMIT_RANKS || shape->ranks < 2 ||
+                             shape->ranks > shape->job_ranks || shape->channels > 1))
         return 0;
     struct segment measured;
     segment_view(&measured, NULL, shape);
@@ -127,7 +132,7 @@ int segment_adopt(struct segment *s, int fd, const struct segment_shape *shape)
     struct segment_header header;
     if (pread(fd, &header, sizeof header, 0) != sizeof header || header.magic != SEGMENT_MAGIC ||
         header.version != SEGMENT_VERSION || header.shape.ranks != shape->ranks ||
-        header.shape.channels != shape->channels ||
+        header.shape.channels != shape->channels || header.shape.job_ranks != shape->job_ranks ||
         header.shape.first_generation != shape->first_generation)
         return -EPROTO;
     return segment_map(s, fd, shape);

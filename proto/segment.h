@@ -14,11 +14,15 @@
 #define SEGMENT_SITES 64
 #define SEGMENT_MARKS 512
 #define SEGMENT_CPU_WORDS 16
+#define SEGMENT_CAUSE_TEXT_SIZE 1024
 
 struct segment_shape {
     uint32_t ranks;
     uint32_t channels;
     uint64_t first_generation;
+    uint32_t
+        job_ranks; /* Not 0: the barrier spans hosts, and `ranks` counts seats. See abroad.h. */
+    uint32_t unused;
 };
 
 struct segment_header {
@@ -103,6 +107,41 @@ struct segment_seat {
     struct segment_marks marks[SEGMENT_MARK_SOURCES];
 };
 
+enum segment_order {
+    SEGMENT_UNSIGNED_MAX,
+    SEGMENT_UNSIGNED_MIN,
+    SEGMENT_SIGNED_MAX,
+    SEGMENT_SIGNED_MIN,
+    SEGMENT_ORDERS
+};
+
+/* Every reduction of one generation's words, since the daemon cannot tell which is wanted. */
+struct segment_folds {
+    uint64_t sum;
+    uint64_t largest[SEGMENT_ORDERS]; /* Of word ^ abroad_flip(order). */
+};
+
+/* A rank as its host's last heartbeat told. */
+struct segment_far_rank {
+    uint64_t generation;
+    uint64_t stamp; /* With MUSTER_WIRE_DROPS. */
+    int64_t clock_skew_ns;
+    uint64_t clock_error_ns;
+    uint32_t pid;
+    uint32_t state; /* The protocol's Seat.State. */
+    char host[LIMIT_HOST_NAME + 1];
+};
+
+/* What the daemon tells about the other hosts. */
+struct segment_abroad {
+    uint32_t bell; /* A futex, on which the daemon waits for this host's arrivals. */
+    _Alignas(64) struct segment_folds folds[2]; /* By parity. The envoy's stamp publishes them. */
+    char host[LIMIT_HOST_NAME + 1];
+    char cause[SEGMENT_CAUSE_TEXT_SIZE];       /* Of a verdict that the envoy proposed. */
+    uint32_t job_rank_after[LIMIT_RANKS];      /* By seat: the rank plus one, or 0. */
+    struct segment_far_rank rank[LIMIT_RANKS]; /* By the job's rank. */
+};
+
 struct segment {
     int fd;
     void *base;
@@ -118,6 +157,7 @@ struct segment {
     uint64_t *inboxes;                  /* [rank][channel] */
     struct muster_wire_entry *journals; /* [channel][rank][journal_length] */
     struct segment_seat *seat;          /* [rank] */
+    struct segment_abroad *abroad;      /* NULL on one host. */
 };
 
 /* The bytes that a segment of this shape takes, or 0 if the shape is beyond a limit. */

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "proto/abroad.h"
 #include "proto/futex.h"
 #include "proto/observe.h"
 
@@ -63,8 +64,25 @@ static void scene_complete(const struct segment *s, muster_code code, struct seg
             rank_set_remove(&scene->missing, rank);
 }
 
+/* Puts a rank's scene in terms of the job. The envoy's own comes that way. */
+static void scene_complete_abroad(const struct segment *s, muster_code code,
+                                  struct segment_scene *scene)
+{
+    if (scene->witness == abroad_envoy(&s->shape))
+        return;
+    scene_complete(s, code, scene);
+    struct rank_set missing = abroad_missing(s, scene->generation);
+    for (uint32_t seat = 0; seat < abroad_envoy(&s->shape); seat++) {
+        uint32_t rank = abroad_job_rank(s, seat);
+        if (rank < LIMIT_RANKS)
+            (rank_set_has(&scene->missing, seat) ? rank_set_add : rank_set_remove)(&missing, rank);
+    }
+    scene->missing = missing;
+    scene->gone = abroad_job_set(s, &scene->gone);
+}
+
 void verdict_propose(const struct segment *s, uint32_t proposer, muster_code code,
-                     struct segment_scene *scene)
+                     const struct segment_scene *scene)
 {
     /* The word changes at most twice, so a second try meets an abort and a third a whole verdict.
      */
@@ -72,8 +90,9 @@ void verdict_propose(const struct segment *s, uint32_t proposer, muster_code cod
         uint32_t word = word_load(s);
         if (word >> SCENE_SHIFT)
             return;
-        scene_complete(s, code, scene);
-        s->proposal[proposer].scene = *scene;
+        struct segment_scene whole = *scene;
+        (s->abroad ? scene_complete_abroad : scene_complete)(s, code, &whole);
+        s->proposal[proposer].scene = whole;
         uint32_t cause = word ? word : (uint32_t)code | proposer << CAUSE_SHIFT;
         if (word_swap(s, word, cause | (proposer + 1) << SCENE_SHIFT))
             return;
@@ -103,7 +122,10 @@ void verdict_collect(const struct segment *s, uint32_t proposer)
 static void scene_of_now(const struct segment *s, struct segment_scene *scene)
 {
     struct snapshot now;
-    observe_snapshot(s, 0, &now);
+    if (s->abroad)
+        abroad_snapshot(s, &now);
+    else
+        observe_snapshot(s, 0, &now);
     bool someone_waits = !now.is_complete && now.generation >= s->shape.first_generation;
     *scene = (struct segment_scene){ .generation = now.generation + !someone_waits };
     if (someone_waits)
@@ -138,7 +160,7 @@ bool verdict_read(const struct segment *s, struct verdict *out)
     else
         scene_of_now(s, &out->scene);
 
-    struct rank_set all = rank_set_full(s->shape.ranks);
+    struct rank_set all = rank_set_full(abroad_job_ranks(&s->shape));
     for (size_t i = 0; i < MUSTER_WIRE_SET_WORDS; i++) {
         out->scene.missing.word[i] &= all.word[i];
         out->scene.gone.word[i] &= all.word[i];

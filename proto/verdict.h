@@ -7,6 +7,8 @@
  * Only a rank that has failed, and so never arrives again, supplies the scene. That is why nobody
  * passes a later generation than the verdict's. An abort has no scene until a rank runs into it.
  *
+ * Across hosts, a verdict's sets hold the job's ranks, while proposer and witness stay seats.
+ *
  * A proposer is a rank, or verdict_daemon(). Calls for one proposer must not overlap. */
 #ifndef PROTO_VERDICT_H
 #define PROTO_VERDICT_H
@@ -39,9 +41,9 @@ static inline bool verdict_is_set(const struct segment *s)
 void verdict_abort(const struct segment *s, uint32_t proposer, const char *reason);
 
 /* Reports that scene->witness has failed. Of code and scene, only what the verdict still lacks is
- * taken. Fills in scene->gone and scene->timeout_ms. */
+ * taken. The scene's gone and timeout_ms are worked out here. */
 void verdict_propose(const struct segment *s, uint32_t proposer, muster_code code,
-                     struct segment_scene *scene);
+                     const struct segment_scene *scene);
 
 /* Turns a GPU agent's complaint, if there is one, into the verdict. */
 void verdict_collect(const struct segment *s, uint32_t proposer);
@@ -53,5 +55,9 @@ bool verdict_read(const struct segment *s, struct verdict *out);
  * ranks 1,5 missing". Returns text. */
 char *verdict_text(const struct segment *s, const struct verdict *v, const char *job,
                    const char *name, char text[VERDICT_TEXT_SIZE]);
+
+/* The part of that line after the generation and before the missing ranks, not escaped. */
+char *verdict_cause_text(const struct segment *s, const struct verdict *v,
+                         char text[SEGMENT_CAUSE_TEXT_SIZE]);
 
 #endif

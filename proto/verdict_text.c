@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "proto/abroad.h"
 #include "proto/clock.h"
 #include "proto/observe.h"
 #include "proto/text.h"
@@ -32,15 +33,22 @@ static void say_ranks(struct line *line, const struct rank_set *ranks)
 
 static void say_gone(struct line *line, const struct segment *s, const struct verdict *v)
 {
+    if (s->abroad && rank_set_is_empty(&v->scene.gone)) {
+        say(line, ": musterd ended on host %.*s", LIMIT_HOST_NAME, s->abroad->host);
+        return;
+    }
     say(line, ": ");
     say_ranks(line, &v->scene.gone);
-    if (rank_set_count(&v->scene.gone) == 1) {
+    uint32_t seat = abroad_seat(s, rank_set_next(&v->scene.gone, 0));
+    if (rank_set_count(&v->scene.gone) == 1 && seat < LIMIT_RANKS) {
         struct segment_profile profile;
-        observe_profile(s, rank_set_next(&v->scene.gone, 0), &profile);
+        observe_profile(s, seat, &profile);
         if (profile.pid)
             say(line, " (pid %u)", profile.pid);
     }
     say(line, v->code == MUSTER_E_DIED ? " died" : " closed it");
+    if (s->abroad)
+        say(line, " on host %.*s", LIMIT_HOST_NAME, s->abroad->host);
 }
 
 /* Nobody passed this generation, so the records still hold what each rank said there. */
@@ -98,6 +106,11 @@ static const char *what_happened(muster_code code)
 static void say_cause(struct line *line, const struct segment *s, const struct verdict *v)
 {
     char duration[TEXT_DURATION_SIZE];
+    if (s->abroad && v->proposer == abroad_envoy(&s->shape)) {
+        say(line, "%.*s", SEGMENT_CAUSE_TEXT_SIZE - 1, s->abroad->cause);
+        return;
+    }
+    uint32_t witness = abroad_job_rank(s, v->scene.witness);
     switch (v->code) {
     case MUSTER_E_TIMEOUT:
         say(line, " after %s", text_duration(v->scene.timeout_ms * NS_PER_MS, duration));
@@ -110,7 +123,7 @@ static void say_cause(struct line *line, const struct segment *s, const struct v
         if (v->proposer == verdict_daemon(s))
             say(line, " by an operator");
         else
-            say(line, " by rank %u", v->proposer);
+            say(line, " by rank %u", abroad_job_rank(s, v->proposer));
         if (v->cause.reason[0])
             say(line, ": \"%s\"", v->cause.reason);
         break;
@@ -118,22 +131,33 @@ static void say_cause(struct line *line, const struct segment *s, const struct v
         say_who_said_what(line, s, &v->scene);
         break;
     case MUSTER_E_INVALID:
-        say(line, ": rank %u's stream arrived or waited out of turn", v->scene.witness);
+        say(line, ": rank %u's stream arrived or waited out of turn", witness);
         break;
     case MUSTER_E_GPU:
-        say(line, ": rank %u's GPU failed", v->scene.witness);
+        say(line, ": rank %u's GPU failed", witness);
         break;
     default:
         say(line, ": a rank overwrote its shared memory");
     }
 }
 
+char *verdict_cause_text(const struct segment *s, const struct verdict *v,
+                         char text[SEGMENT_CAUSE_TEXT_SIZE])
+{
+    struct line line = { 0 };
+    say_cause(&line, s, v);
+    snprintf(text, SEGMENT_CAUSE_TEXT_SIZE, "%.*s", SEGMENT_CAUSE_TEXT_SIZE - 1, line.text);
+    return text;
+}
+
 char *verdict_text(const struct segment *s, const struct verdict *v, const char *job,
                    const char *name, char text[VERDICT_TEXT_SIZE])
 {
     struct line line = { 0 };
-    say(&line, "%s/%s %s at generation %" PRIu64, job, name, what_happened(v->code),
-        v->scene.generation);
+    /* Across hosts, more than labels can differ. */
+    bool is_dispute = s->abroad && v->code == MUSTER_E_MISMATCH;
+    say(&line, "%s/%s %s at generation %" PRIu64, job, name,
+        is_dispute ? "broke" : what_happened(v->code), v->scene.generation);
     if (s->shape.channels > 1)
         say(&line, " of channel %u", v->scene.channel);
     say_cause(&line, s, v);

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from harness import Daemon, Ledger, Puppet, results, sanitizers
+from harness.build import MUSTERD
+from harness.cluster import STORE_PROGRAM, Relay, Store
 
 LAUNCHER_PREFIXES = ("SLURM_", "OMPI_COMM_", "PMI_", "PMIX_", "MPI_LOCAL", "TORCHELASTIC_")
 LAUNCHER_NAMES = {"MUSTER_RANK", "MUSTER_RANKS", "MUSTER_JOB", "MASTER_ADDR", "MASTER_PORT"}
@@ -122,3 +124,32 @@ def new_ledger(folder):
     """new_ledger(ranks) gives an empty ledger for one `run` of a barrier's ranks."""
     numbers = itertools.count()
     return lambda ranks: Ledger(folder / f"ledger{next(numbers)}", ranks)
+
+
+@pytest.fixture
+def store(folder, cleanup):
+    """A running Valkey or Redis."""
+    if not STORE_PROGRAM:
+        pytest.skip("needs valkey-server, redis-server or $MUSTER_TEST_STORE")
+    if b"built without hiredis" in MUSTERD.read_bytes():
+        pytest.skip("musterd was built without hiredis")
+    started = Store(folder)
+    cleanup.callback(started.kill)
+    return started
+
+
+@pytest.fixture
+def start_hosts(store, start_daemon, cleanup):
+    """start_hosts(n, **store_keys) gives the daemons of host0, host1..., each with a .relay."""
+
+    def start(count, **keys):
+        hosts = []
+        for index in range(count):
+            relay = Relay(store)
+            cleanup.callback(relay.close)
+            own = {"address": relay.address, "host_name": f"host{index}", "lost_after": "30s"}
+            hosts.append(start_daemon({"store": own | keys}))
+            hosts[-1].relay = relay
+        return hosts
+
+    return start

@@ -28,7 +28,15 @@ TARGETS = {
     "segment": (
         [
             f"proto/{name}.c"
-            for name in ["observe", "rank_set", "segment", "text", "verdict", "verdict_text"]
+            for name in [
+                "abroad",
+                "observe",
+                "rank_set",
+                "segment",
+                "text",
+                "verdict",
+                "verdict_text",
+            ]
         ],
         # An arrival, and each verdict word with a scene.
         [struct.pack("<BBBHIBBHI", 3, 7, 0, 0, 1, 0, 0, 0, 1 << 20 | code) for code in range(2, 8)],

@@ -94,6 +94,8 @@ static void say_absence(json_t *lines, const Muster__Barrier *barrier,
     const Muster__Seat *seat = barrier->seats[absence->rank];
     const Muster__Arrival *last = seat->last_seen;
     struct phrase who = seat->pid ? phrase("pid %u", seat->pid) : phrase("pid unknown");
+    if (seat->host[0])
+        who = phrase("%s on host %s", who.text, seat->host);
     struct phrase seen = { "" };
     if (*seat->gpu_uuid)
         phrase_add(&who, ", %s at %s", seat->gpu_uuid, seat->gpu_pci);

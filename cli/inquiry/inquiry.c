@@ -164,6 +164,23 @@ static void records_choose(struct inquiry *inquiry)
     inquiry->count = count;
 }
 
+/* Leaves out the barriers that have no history, and says so. False if there were only such. */
+static bool records_keep_with_history(struct inquiry *inquiry)
+{
+    size_t chosen = inquiry->count;
+    inquiry->count = 0;
+    for (size_t i = 0; i < chosen; i++) {
+        const Muster__Barrier *barrier = inquiry->records[i].barrier;
+        if (barrier->spans_hosts)
+            print_error(
+                "%s/%s spans hosts, so it has no history; try 'muster why' or 'muster status'",
+                barrier->job, barrier->name);
+        else
+            inquiry->records[inquiry->count++] = inquiry->records[i];
+    }
+    return inquiry->count || !chosen;
+}
+
 int inquiry_run(struct inquiry *inquiry, int argc, char **argv)
 {
     const char *job = command_word(argc, argv);
@@ -175,7 +192,7 @@ int inquiry_run(struct inquiry *inquiry, int argc, char **argv)
     records_list(inquiry);
     records_merge(inquiry);
     records_choose(inquiry);
-    return EXIT_FINE;
+    return !inquiry->history || records_keep_with_history(inquiry) ? EXIT_FINE : EXIT_USAGE;
 }
 
 void inquiry_free(struct inquiry *inquiry)

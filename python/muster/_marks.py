@@ -3,7 +3,7 @@
 import threading
 
 from ._barrier import Barrier
-from ._errors import UnsupportedError
+from ._errors import InvalidError
 
 _lock = threading.Lock()
 _barrier: Barrier | None = None
@@ -13,9 +13,10 @@ def _open() -> Barrier:
     global _barrier
     with _lock:
         try:
-            _barrier = _barrier or Barrier("marks")
-        except UnsupportedError:  # The job spans hosts. Each host then compares its own ranks.
-            _barrier = Barrier("marks", this_host=True)
+            # Marks do not cross hosts, so each host compares its own ranks.
+            _barrier = _barrier or Barrier("marks", this_host=True)
+        except InvalidError:  # The launcher does not say which ranks are here.
+            _barrier = Barrier("marks")
         return _barrier
 
 

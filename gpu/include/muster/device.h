@@ -63,12 +63,12 @@ MUSTER_DEVICE muster_code run_for_result(const muster_device &d, muster_unit uni
 
 MUSTER_DEVICE uint32_t muster_device_rank(muster_device d)
 {
-    return d.rank;
+    return d.job_rank;
 }
 
 MUSTER_DEVICE uint32_t muster_device_ranks(muster_device d)
 {
-    return d.ranks;
+    return d.job_ranks ? d.job_ranks : d.ranks;
 }
 
 /* The handle of one channel. If there is no such channel, calls on it give MUSTER_E_INVALID. */

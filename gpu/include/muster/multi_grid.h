@@ -25,12 +25,12 @@ MUSTER_DEVICE muster_code muster_multi_grid_sync(muster_device d)
 
 MUSTER_DEVICE uint32_t muster_multi_grid_num_grids(muster_device d)
 {
-    return d.ranks;
+    return muster_device_ranks(d);
 }
 
 MUSTER_DEVICE uint32_t muster_multi_grid_grid_rank(muster_device d)
 {
-    return d.rank;
+    return muster_device_rank(d);
 }
 
 /* Grids may differ in size. Threads are counted through them in the order of the ranks. */

@@ -1,6 +1,7 @@
 /* Waits in a kernel that carry a 64-bit word from every rank. Each is one muster_sync(), follows
  * the rules of <muster/device.h>, and means the same as its twin on the host, with which it mixes.
- * `out` is each thread's own, and is written only with MUSTER_OK. */
+ * `out` is each thread's own, and is written only with MUSTER_OK. On a barrier that spans hosts
+ * they all give MUSTER_E_UNSUPPORTED, and do not arrive. */
 #ifndef MUSTER_WORDS_H
 #define MUSTER_WORDS_H
 
@@ -14,6 +15,11 @@ constexpr uint64_t sign_bit = 1ULL << 63;
 MUSTER_DEVICE outcome run_folding(const muster_device &d, muster_unit unit, uint64_t word, fold how,
                                   uint64_t choice)
 {
+    if (d.job_ranks) {
+        outcome refused = {};
+        refused.code = MUSTER_E_UNSUPPORTED;
+        return refused;
+    }
     request asked;
     asked.has_word = true;
     asked.word = word;
@@ -51,6 +57,8 @@ MUSTER_DEVICE muster_code equals_find(const muster_device &d, muster_unit unit, 
 MUSTER_DEVICE muster_code muster_device_exchange(muster_device d, muster_unit unit, uint64_t word,
                                                  uint64_t *words, muster_result *result)
 {
+    if (d.job_ranks)
+        return MUSTER_E_UNSUPPORTED;
     muster_detail::request asked;
     asked.has_word = true;
     asked.word = word;
@@ -61,8 +69,8 @@ MUSTER_DEVICE muster_code muster_device_exchange(muster_device d, muster_unit un
 MUSTER_DEVICE muster_code muster_device_shuffle(muster_device d, muster_unit unit, uint64_t word,
                                                 uint32_t source, uint64_t *out)
 {
-    return source < d.ranks ? muster_detail::shuffle_near(d, unit, word, source, out)
-                            : MUSTER_E_INVALID;
+    return source < muster_device_ranks(d) ? muster_detail::shuffle_near(d, unit, word, source, out)
+                                           : MUSTER_E_INVALID;
 }
 
 MUSTER_DEVICE muster_code muster_device_broadcast(muster_device d, muster_unit unit, uint64_t word,

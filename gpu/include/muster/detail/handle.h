@@ -110,7 +110,9 @@ typedef struct muster_device {
     struct muster_wire_entry *journal;
     uint64_t *inboxes;     /* Rank 0's, if all are reached the same way. Else null. */
     uint64_t inbox_stride; /* Words from one rank's to the next. */
-    uint64_t reserved[3];
+    uint32_t job_rank;     /* Across hosts, rank and ranks count this host's seats. */
+    uint32_t job_ranks;    /* 0 on one host. */
+    uint64_t reserved[2];
 } muster_device;
 
 /* The same handle for another channel, which must exist. */

@@ -1,0 +1,35 @@
+/* For a build without hiredis. */
+#include <errno.h>
+
+#include "daemon/cluster/cluster.h"
+#include "daemon/log.h"
+
+bool cluster_start(uv_loop_t *loop, const struct config_store *config)
+{
+    (void)loop;
+    if (config->address[0])
+        log_line("store.address: %s; build it with -Dcluster=enabled, or remove the key",
+                 cluster_obstacle());
+    return !config->address[0];
+}
+
+const char *cluster_obstacle(void)
+{
+    return "musterd was built without hiredis";
+}
+
+int cluster_admit(struct barrier *barrier, struct process opener)
+{
+    (void)barrier, (void)opener;
+    return -ENOTSUP;
+}
+
+void cluster_seat(struct barrier *barrier, uint32_t seat, uint32_t job_rank)
+{
+    (void)barrier, (void)seat, (void)job_rank;
+}
+
+void cluster_dismiss(struct barrier *barrier)
+{
+    (void)barrier;
+}

@@ -1,0 +1,34 @@
+/* The thread that holds the envoy's seat and watches this host's arrivals. When it ends, or the
+ * daemon does, the ranks see that seat as dead. */
+#ifndef DAEMON_CLUSTER_LOOKOUT_H
+#define DAEMON_CLUSTER_LOOKOUT_H
+
+#include <linux/futex.h>
+#include <semaphore.h>
+#include <uv.h>
+
+#include "daemon/cluster/share.h"
+
+struct lookout {
+    const struct segment *segment;
+    uv_async_t *signal;
+    pthread_t thread;
+    struct robust_list_head robust_head;
+    struct robust_list robust_entry;
+    sem_t is_seated;
+    bool must_stop; /* Atomic. */
+
+    pthread_mutex_t lock;    /* For the rest. */
+    uint64_t generation;     /* The newest at which all of this host's members have arrived, */
+    struct share share;      /* what they brought, */
+    struct rank_set members; /* and who of them goes on. */
+};
+
+/* Sends `signal` whenever this host completes a generation. Returns 0 or -errno. */
+int lookout_start(struct lookout *lookout, const struct segment *segment, uv_async_t *signal);
+void lookout_stop(struct lookout *lookout);
+
+/* False unless this host has completed that generation. */
+bool lookout_share(struct lookout *lookout, uint64_t generation, struct share *out);
+
+#endif

@@ -1,0 +1,145 @@
+#include "daemon/cluster/ruling.h"
+
+#include <stdarg.h>
+#include <string.h>
+
+#include "proto/abroad.h"
+#include "proto/clock.h"
+#include "proto/verdict.h"
+
+static void verdict_enter(const struct segment *s, muster_code code, struct segment_scene *scene,
+                          const char *cause, const char *reason)
+{
+    uint32_t seat = abroad_envoy(&s->shape);
+    if (verdict_is_set(s))
+        return;
+    /* Published by the swap of the verdict word. */
+    snprintf(s->abroad->cause, sizeof s->abroad->cause, "%s", cause);
+    scene->witness = seat;
+    if (code == MUSTER_E_ABORTED)
+        verdict_abort(s, seat, reason);
+    else
+        verdict_propose(s, seat, code, scene);
+}
+
+static void ruling_enter(const struct envoy *envoy, muster_code code, const char *cause,
+                         bool have_all_arrived)
+{
+    struct segment_scene scene = { .generation = envoy->done + 1 };
+    if (!have_all_arrived)
+        scene.missing = abroad_missing(&envoy->segment, scene.generation);
+    verdict_enter(&envoy->segment, code, &scene, cause, "");
+}
+
+void ruling_make(const struct envoy *envoy, muster_code code, const char *cause, ...)
+{
+    char text[SEGMENT_CAUSE_TEXT_SIZE];
+    va_list arguments;
+    va_start(arguments, cause);
+    vsnprintf(text, sizeof text, cause, arguments);
+    va_end(arguments);
+    ruling_enter(envoy, code, text, false);
+}
+
+void ruling_on_labels(const struct envoy *envoy, const struct share *result)
+{
+    char cause[SEGMENT_CAUSE_TEXT_SIZE];
+    bool is_in_order = result->lowest.job_rank < result->highest.job_rank;
+    const struct share_label *first = is_in_order ? &result->lowest : &result->highest;
+    const struct share_label *second = is_in_order ? &result->highest : &result->lowest;
+    snprintf(cause, sizeof cause, ": rank %u said \"%s\", rank %u said \"%s\"", first->job_rank,
+             first->text, second->job_rank, second->text);
+    ruling_enter(envoy, MUSTER_E_MISMATCH, cause, true);
+}
+
+static bool someone_waits(const struct envoy *envoy)
+{
+    RANK_SET_FOR_EACH (seat, &envoy->seated) {
+        struct sighting latest = observe_latest(&envoy->segment, 0, seat);
+        if (latest.number > envoy->done && !latest.drops &&
+            observe_seat(&envoy->segment, seat) == SEAT_OPEN)
+            return true;
+    }
+    return false;
+}
+
+/* A heartbeat is read a period or two after it is sent, and the limit is for the whole. */
+static bool is_silent(const struct envoy *envoy, uint64_t heard_ns)
+{
+    return clock_monotonic_ns() - heard_ns + 4 * envoy_period_ns(envoy) >
+           envoy->store->config->lost_after_ms * NS_PER_MS;
+}
+
+static void gone_judge(const struct envoy *envoy, Muster__Seat__State state)
+{
+    bool is_dead = state == MUSTER__SEAT__STATE__DEAD;
+    for (uint32_t index = 0; index < envoy->roster.count; index++) {
+        const Muster__HostView *view = envoy->roster.host[index].view;
+        for (size_t i = 0; i < view->n_ranks; i++) {
+            const Muster__RankView *rank = view->ranks[i];
+            if (rank->state == state && !rank->drops && rank->generation <= envoy->done)
+                ruling_make(envoy, is_dead ? MUSTER_E_DIED : MUSTER_E_LEFT,
+                            ": rank %u (pid %u) %s on host %s", rank->rank, rank->pid,
+                            is_dead ? "died" : "closed it", view->host);
+        }
+    }
+}
+
+void ruling_on_hosts(const struct envoy *envoy)
+{
+    if (!someone_waits(envoy))
+        return;
+    gone_judge(envoy, MUSTER__SEAT__STATE__DEAD);
+    gone_judge(envoy, MUSTER__SEAT__STATE__LEFT);
+    for (uint32_t index = 0; index < envoy->roster.count; index++) {
+        const struct roster_host *host = &envoy->roster.host[index];
+        struct rank_set ranks = { 0 };
+        char text[RANK_SET_TEXT_SIZE];
+        for (size_t i = 0; i < host->view->n_ranks; i++)
+            if (!host->view->ranks[i]->drops || host->view->ranks[i]->generation > envoy->done)
+                rank_set_add(&ranks, host->view->ranks[i]->rank);
+        if (!rank_set_is_empty(&ranks) && is_silent(envoy, host->heard_ns))
+            ruling_make(envoy, MUSTER_E_DIED, ": host %s was lost, with %s %s", host->view->host,
+                        rank_set_count(&ranks) == 1 ? "rank" : "ranks",
+                        rank_set_text(&ranks, text));
+    }
+}
+
+void ruling_on_store(const struct envoy *envoy)
+{
+    const struct store *store = envoy->store;
+    if (store->trouble[0] && is_silent(envoy, envoy->answered_ns) && someone_waits(envoy))
+        ruling_make(envoy, MUSTER_E_DIED, ": host %s lost the store at %s (%s)",
+                    store->config->host_name, store->config->address, store->trouble);
+}
+
+size_t ruling_export(const struct envoy *envoy, uint8_t packed[RULING_PACKED_SIZE])
+{
+    struct verdict verdict;
+    char cause[SEGMENT_CAUSE_TEXT_SIZE];
+    uint32_t missing[LIMIT_RANKS];
+    if (!verdict_read(&envoy->segment, &verdict))
+        return 0;
+    Muster__Verdict message = MUSTER__VERDICT__INIT;
+    message.code = verdict.code;
+    message.generation = verdict.scene.generation;
+    message.reason = verdict.cause.reason;
+    message.text = verdict_cause_text(&envoy->segment, &verdict, cause);
+    message.missing = missing;
+    RANK_SET_FOR_EACH (rank, &verdict.scene.missing)
+        missing[message.n_missing++] = rank;
+    return muster__verdict__pack(&message, packed);
+}
+
+void ruling_import(const struct envoy *envoy, const void *packed, size_t length)
+{
+    Muster__Verdict *message = muster__verdict__unpack(NULL, length, packed);
+    if (!message)
+        return;
+    struct segment_scene scene = { .generation = message->generation };
+    for (size_t i = 0; i < message->n_missing; i++)
+        rank_set_add(&scene.missing, message->missing[i] % LIMIT_RANKS);
+    muster_code code = message->code <= UINT8_MAX ? (muster_code)message->code : MUSTER_E_BROKEN;
+    verdict_enter(&envoy->segment, code, &scene, message->text, message->reason);
+    muster__verdict__free_unpacked(message, NULL);
+}

@@ -1,0 +1,267 @@
+#include "daemon/cluster/store.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "daemon/cluster/scripts.h"
+#include "daemon/log.h"
+#include "proto/clock.h"
+
+#define RETRY_NS (100 * NS_PER_MS)
+#define PASSWORD_SIZE 1024
+
+static void store_fail(struct store *store, const char *why)
+{
+    if (store->has_failed)
+        return;
+    store->has_failed = true;
+    if (!store->trouble[0])
+        log_line("the store at %s fails: %s; trying again while barriers need it",
+                 store->config->address, why);
+    snprintf(store->trouble, sizeof store->trouble, "%s", why);
+}
+
+/* Read at every connection, so that a new password needs no restart. */
+static bool password_read(const char *path, char password[PASSWORD_SIZE])
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0)
+        return false;
+    ssize_t length = read(fd, password, PASSWORD_SIZE - 1);
+    close(fd);
+    password[length > 0 ? length : 0] = '\0';
+    password[strcspn(password, "\r\n")] = '\0';
+    return length >= 0;
+}
+
+static bool address_parse(struct store *store)
+{
+    const char *address = store->config->address;
+    const char *colon = strrchr(address, ':');
+    if (address[0] == '/')
+        return true;
+    if (strstr(address, "://")) {
+        log_line("store.address: musterd takes no URL and speaks no TLS; give HOST:PORT or a "
+                 "socket's path, and for TLS that of a tunnel on this host");
+        return false;
+    }
+    char *end = NULL;
+    unsigned long port = colon ? strtoul(colon + 1, &end, 10) : 0;
+    if (colon == address || port < 1 || port > UINT16_MAX || *end) {
+        log_line("store.address: \"%s\" is no address; give HOST:PORT or a socket's path", address);
+        return false;
+    }
+    int bracket = address[0] == '[' && colon[-1] == ']';
+    snprintf(store->host, sizeof store->host, "%.*s", (int)(colon - address) - 2 * bracket,
+             address + bracket);
+    store->port = colon + 1;
+    return true;
+}
+
+bool store_init(struct store *store)
+{
+    const struct config_store *config = store->config;
+    char password[PASSWORD_SIZE];
+    if (config->user[0] && !config->password_file[0]) {
+        log_line("store.user needs a password; set store.password_file");
+        return false;
+    }
+    if (config->password_file[0] && !password_read(config->password_file, password)) {
+        log_line("store.password_file: cannot read %s: %s; let musterd's user read it",
+                 config->password_file, strerror(errno));
+        return false;
+    }
+    explicit_bzero(password, sizeof password);
+    store->lookup.data = store;
+    return address_parse(store);
+}
+
+bool store_is_ready(const struct store *store)
+{
+    return store->calls && store->news && !store->has_failed && store->is_subscribed &&
+           store->scripts_loaded == STORE_SCRIPTS;
+}
+
+static const redisReply *reply_check(const redisAsyncContext *context, const redisReply *reply,
+                                     int type)
+{
+    struct store *store = context->data;
+    if (reply && reply->type == type)
+        return reply;
+    if (!reply)
+        store_fail(store, context->err ? context->errstr : "the connection was closed");
+    else
+        store_fail(store, reply->type == REDIS_REPLY_ERROR ? reply->str : "an unexpected answer");
+    return NULL;
+}
+
+const redisReply *store_answer(const redisAsyncContext *context, const void *reply, int type)
+{
+    struct store *store = context->data;
+    store->answers_due--;
+    store->progress_ns = clock_monotonic_ns();
+    const redisReply *answer = reply_check(context, reply, type);
+    if (answer && store->trouble[0] && !store->has_failed) {
+        store->trouble[0] = '\0';
+        log_news("the store at %s works again", store->config->address);
+    }
+    return answer;
+}
+
+static void on_authenticated(redisAsyncContext *context, void *reply, void *unused)
+{
+    (void)unused;
+    reply_check(context, reply, REDIS_REPLY_STATUS);
+}
+
+static void on_loaded(redisAsyncContext *context, void *reply, void *sha)
+{
+    struct store *store = context->data;
+    const redisReply *answer = reply_check(context, reply, REDIS_REPLY_STRING);
+    if (!answer)
+        return;
+    snprintf(sha, sizeof store->sha[0], "%s", answer->str);
+    store->scripts_loaded++;
+    if (store_is_ready(store))
+        store->on_ready();
+}
+
+static void on_message(redisAsyncContext *context, void *reply, void *unused)
+{
+    (void)unused;
+    struct store *store = context->data;
+    const redisReply *message = reply_check(context, reply, REDIS_REPLY_ARRAY);
+    if (!message || message->elements != 3)
+        return;
+    if (message->element[2]->type == REDIS_REPLY_STRING) {
+        store->on_news(message->element[2]->str);
+        return;
+    }
+    store->is_subscribed = true;
+    if (store_is_ready(store))
+        store->on_ready();
+}
+
+static bool line_open(struct store *store, const char *ip, redisAsyncContext **line)
+{
+    const struct config_store *config = store->config;
+    redisAsyncContext *context = ip ? redisAsyncConnect(ip, (int)strtol(store->port, NULL, 10))
+                                    : redisAsyncConnectUnix(config->address);
+    if (context && context->err) {
+        store_fail(store, context->errstr);
+        redisAsyncFree(context);
+        return false;
+    }
+    if (!context || !line_attach(store->loop, context, line)) {
+        store_fail(store, strerror(ENOMEM));
+        return false;
+    }
+    context->data = store;
+    if (!config->password_file[0])
+        return true;
+    char password[PASSWORD_SIZE];
+    if (!password_read(config->password_file, password)) {
+        store_fail(store, "store.password_file cannot be read");
+        return false;
+    }
+    redisAsyncCommand(context, on_authenticated, NULL, "AUTH %s %s",
+                      config->user[0] ? config->user : "default", password);
+    explicit_bzero(password, sizeof password);
+    return true;
+}
+
+static void lines_open(struct store *store, const char *ip)
+{
+    char channel[32];
+    snprintf(channel, sizeof channel, "muster:1:%016" PRIx64, store->daemon_id);
+    store->progress_ns = clock_monotonic_ns();
+    if (!line_open(store, ip, &store->calls) || !line_open(store, ip, &store->news))
+        return;
+    redisAsyncCommand(store->calls, on_loaded, store->sha[STORE_JOIN], "SCRIPT LOAD %s", join_lua);
+    redisAsyncCommand(store->calls, on_loaded, store->sha[STORE_STEP], "SCRIPT LOAD %s", step_lua);
+    redisAsyncCommand(store->news, on_message, NULL, "SUBSCRIBE %s", channel);
+}
+
+/* A name's addresses are tried in turn. */
+static void on_looked_up(uv_getaddrinfo_t *lookup, int status, struct addrinfo *found)
+{
+    struct store *store = lookup->data;
+    char ip[NI_MAXHOST];
+    store->is_looking_up = false;
+    const struct addrinfo *chosen = found;
+    for (unsigned skips = store->attempts++ % 64; chosen && skips; skips--)
+        chosen = chosen->ai_next ? chosen->ai_next : found;
+    if (chosen &&
+        !getnameinfo(chosen->ai_addr, chosen->ai_addrlen, ip, sizeof ip, NULL, 0, NI_NUMERICHOST))
+        lines_open(store, ip);
+    else
+        store_fail(store, uv_strerror(status ? status : UV_EAI_FAIL));
+    uv_freeaddrinfo(found);
+}
+
+void store_tend(struct store *store)
+{
+    uint64_t now_ns = clock_monotonic_ns();
+    bool is_open = store->calls || store->news;
+    bool expects_answer = store->answers_due || !store_is_ready(store);
+    if (is_open && expects_answer &&
+        now_ns - store->progress_ns > store->config->lost_after_ms * NS_PER_MS / 3)
+        store_fail(store, "it does not answer");
+    if (store->has_failed) {
+        if (store->calls)
+            redisAsyncFree(store->calls);
+        if (store->news)
+            redisAsyncFree(store->news);
+        store->has_failed = store->is_subscribed = false;
+        store->scripts_loaded = 0;
+    }
+    if (store->calls || store->news || store->is_looking_up || now_ns < store->retry_ns)
+        return;
+    store->retry_ns = now_ns + RETRY_NS;
+    const struct addrinfo hints = { .ai_socktype = SOCK_STREAM };
+    if (store->port)
+        store->is_looking_up =
+            !uv_getaddrinfo(store->loop, &store->lookup, on_looked_up, store->host, NULL, &hints);
+    else
+        lines_open(store, NULL);
+}
+
+struct store_call store_call_start(const struct store *store, enum store_script script)
+{
+    struct store_call call = { 0 };
+    store_call_text(&call, "EVALSHA");
+    store_call_text(&call, store->sha[script]);
+    store_call_text(&call, script == STORE_JOIN ? "2" : "3");
+    return call;
+}
+
+void store_call_bytes(struct store_call *call, const void *bytes, size_t length)
+{
+    call->word[call->count] = bytes;
+    call->length[call->count++] = length;
+}
+
+void store_call_text(struct store_call *call, const char *text)
+{
+    store_call_bytes(call, text, strlen(text));
+}
+
+void store_call_number(struct store_call *call, uint64_t number)
+{
+    snprintf(call->number[call->count], sizeof call->number[0], "%" PRIu64, number);
+    store_call_text(call, call->number[call->count]);
+}
+
+bool store_send(struct store *store, struct store_call *call, redisCallbackFn *on_answer,
+                void *data)
+{
+    if (!store_is_ready(store) || redisAsyncCommandArgv(store->calls, on_answer, data, call->count,
+                                                        call->word, call->length) != REDIS_OK)
+        return false;
+    if (!store->answers_due++)
+        store->progress_ns = clock_monotonic_ns();
+    return true;
+}

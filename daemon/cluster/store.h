@@ -1,0 +1,66 @@
+/* The link to Valkey or Redis: one connection for calls, and one on which news comes. */
+#ifndef DAEMON_CLUSTER_STORE_H
+#define DAEMON_CLUSTER_STORE_H
+
+#include "config/config.h"
+#include "daemon/cluster/line.h"
+
+#define STORE_WORDS_MAX 16
+
+enum store_script {
+    STORE_JOIN,
+    STORE_STEP,
+    STORE_SCRIPTS
+};
+
+struct store {
+    uv_loop_t *loop;
+    const struct config_store *config;
+    uint64_t daemon_id; /* Random. News for this daemon comes on a channel named after it. */
+    void (*on_news)(const char *news);
+    void (*on_ready)(void);
+
+    char host[CONFIG_TEXT_SIZE];
+    const char *port; /* NULL for a Unix socket. */
+    uv_getaddrinfo_t lookup;
+    bool is_looking_up;
+    unsigned attempts;
+    redisAsyncContext *calls, *news;
+    char sha[STORE_SCRIPTS][41];
+    unsigned scripts_loaded;
+    bool is_subscribed, has_failed;
+    unsigned answers_due;
+    uint64_t progress_ns; /* The last answer, or the first question since. */
+    uint64_t retry_ns;
+    char trouble[256]; /* Why it last failed. Empty while all is well. */
+};
+
+/* A script's keys and arguments. It owns none of them. */
+struct store_call {
+    int count;
+    const char *word[STORE_WORDS_MAX];
+    size_t length[STORE_WORDS_MAX];
+    char number[STORE_WORDS_MAX][24];
+};
+
+/* Fill in the first five fields before. False, with the cause logged: the settings cannot work. */
+bool store_init(struct store *store);
+
+/* Connects, or gives up on a silent connection. Call it often while the store is needed. */
+void store_tend(struct store *store);
+
+bool store_is_ready(const struct store *store);
+
+struct store_call store_call_start(const struct store *store, enum store_script script);
+void store_call_bytes(struct store_call *call, const void *bytes, size_t length);
+void store_call_text(struct store_call *call, const char *text);
+void store_call_number(struct store_call *call, uint64_t number);
+
+/* If this gives true, on_answer is called once, later, and must begin with store_answer(). */
+bool store_send(struct store *store, struct store_call *call, redisCallbackFn *on_answer,
+                void *data);
+
+/* The reply if it is of this type. Otherwise NULL, and the link will be made anew. */
+const redisReply *store_answer(const redisAsyncContext *context, const void *reply, int type);
+
+#endif

@@ -1,0 +1,53 @@
+/* A barrier that spans hosts. Its segment has a seat for each of this host's ranks, and a last one
+ * for the daemon's envoy. Waiting knows only seats; whatever is shown to users is put in terms of
+ * the job's ranks here. As in observe.h, nothing in the segment is trusted. */
+#ifndef PROTO_ABROAD_H
+#define PROTO_ABROAD_H
+
+#include "proto/observe.h"
+
+static inline uint32_t abroad_envoy(const struct segment_shape *shape)
+{
+    return shape->ranks - 1;
+}
+
+/* These two are for any barrier: the seats that ranks can take, and the ranks on all hosts. */
+static inline uint32_t abroad_host_ranks(const struct segment_shape *shape)
+{
+    return shape->ranks - (shape->job_ranks != 0);
+}
+
+static inline uint32_t abroad_job_ranks(const struct segment_shape *shape)
+{
+    return shape->job_ranks ? shape->job_ranks : shape->ranks;
+}
+
+/* What a word is xor-ed with, so that the largest is the first in that order. */
+static inline uint64_t abroad_flip(enum segment_order order)
+{
+    const uint64_t flips[SEGMENT_ORDERS] = { 0, UINT64_MAX, 1ULL << 63, UINT64_MAX >> 1 };
+    return flips[order];
+}
+
+/* The job's number for the rank in a seat, or LIMIT_RANKS if it has none. On one host, the seat. */
+uint32_t abroad_job_rank(const struct segment *s, uint32_t seat);
+
+/* The other way round: LIMIT_RANKS for a rank that has no seat here. */
+uint32_t abroad_seat(const struct segment *s, uint32_t job_rank);
+
+struct rank_set abroad_job_set(const struct segment *s, const struct rank_set *seats);
+
+/* The job's ranks that are not known to have arrived at a generation, or to have dropped. */
+struct rank_set abroad_missing(const struct segment *s, uint64_t generation);
+
+/* As observe_snapshot(), but of the job's ranks. */
+void abroad_snapshot(const struct segment *s, struct snapshot *out);
+
+void abroad_rank_read(const struct segment *s, uint32_t job_rank, struct segment_far_rank *out);
+
+/* For the daemon. */
+void abroad_rank_write(const struct segment *s, uint32_t job_rank,
+                       const struct segment_far_rank *far);
+void abroad_seat_write(const struct segment *s, uint32_t seat, uint32_t job_rank);
+
+#endif

@@ -1,0 +1,321 @@
+"""One barrier on several hosts, with real daemons and a real store."""
+
+import json
+import os
+import random
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from harness import results, wait_until
+from harness.build import MUSTERD
+from harness.cluster import launcher_variables
+from harness.puppet import one_verdict, wait_all
+
+SOON = "2s"  # For tests in which a host is lost.
+
+
+@pytest.fixture
+def rank_on(spawn):
+    """Ranks go round the hosts, so that no rank's number follows from its seat."""
+
+    def start(hosts, rank, ranks, **options):
+        host = rank % len(hosts)
+        place = launcher_variables(
+            rank, ranks, rank // len(hosts), len(range(host, ranks, len(hosts)))
+        )
+        puppet = spawn(env=place | {"MUSTER_SOCKET": hosts[host].socket})
+        puppet.ok("open", job="j", **options)
+        return puppet
+
+    return start
+
+
+@pytest.fixture
+def job_on(rank_on):
+    return lambda hosts, ranks, **options: [
+        rank_on(hosts, r, ranks, **options) for r in range(ranks)
+    ]
+
+
+def test_nobody_passes_before_the_last_rank_and_all_get_the_largest_stamp(start_hosts, job_on):
+    hosts = start_hosts(3)
+    ranks = job_on(hosts, 5)
+    assert [(i.rank, i.ranks) for i in (r.ok("info") for r in ranks)] == [(r, 5) for r in range(5)]
+    ranks[1].ok("merge", stamp=time.time_ns() + 50 * 10**9)
+    last_release = 0
+    for generation, late in enumerate((4, 2), 1):
+        waits = [r.send("wait", label="step") for r in ranks if r is not ranks[late]]
+        for host in hosts:
+            host.wait_for_barrier(generation=generation, total_count=5, missing=[late])
+        assert not any(wait.poll() for wait in waits)
+        replies = [r.expect("OK") for r in results([*waits, ranks[late].send("wait")])]
+        arrivals = [int(r.arrival) for r in replies]
+        assert {int(r.release) for r in replies} == {max(arrivals)}
+        assert min(arrivals) > last_release
+        last_release = max(arrivals)
+    assert last_release > time.time_ns()
+
+
+def test_status_and_why_show_the_whole_job(start_hosts, job_on):
+    hosts = start_hosts(2)
+    ranks = job_on(hosts, 4)
+    wait_all(ranks)
+    for rank in ranks[:3]:
+        rank.send("wait")
+    status = hosts[0].wait_for_barrier(generation=2, arrived_count=3, missing=[3])
+    seats = [(seat["host"], seat["pid"]) for seat in status["seats"]]
+    assert seats == [(f"host{r % 2}", rank.pid) for r, rank in enumerate(ranks)]
+    wait_until(lambda: f"pid {ranks[3].pid} on host host1" in hosts[0].cli("why").stdout)
+    for command in ("history", "trace"):
+        refused = hosts[0].cli(command)
+        assert refused.returncode != 0
+        assert "spans hosts" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("end", "code", "verb"), [("kill", "DIED", "died"), ("close", "LEFT", "closed it")]
+)
+def test_a_rank_that_goes_is_named_on_every_host(start_hosts, job_on, end, code, verb):
+    hosts = start_hosts(2)
+    *others, last = job_on(hosts, 4)
+    wait_all([*others, last])
+    waits = [rank.send("wait") for rank in others]
+    for host in hosts:
+        host.wait_for_barrier(generation=2, missing=[3])
+    last.kill() if end == "kill" else last.ok("close")
+    verdict = one_verdict(others, waits, code, f"rank 3 (pid {last.pid}) {verb} on host host1")
+    assert (verdict.generation, verdict.missing) == (2, [3])
+
+
+def test_a_rank_that_arrived_and_went_fails_only_the_next_generation(start_hosts, job_on):
+    hosts = start_hosts(2)
+    stayer, goer = job_on(hosts, 2)
+    goer.ok("arrive")
+    goer.kill()
+    wait_until(lambda: not hosts[1].barriers())
+    stayer.ok("wait")
+    stayer.call("wait").expect("DIED", "generation 2", "rank 1")
+
+
+def test_a_timeout_names_the_ranks_of_a_host_that_never_came(start_hosts, rank_on):
+    hosts = start_hosts(2)
+    ranks = [rank_on(hosts, rank, 4, timeout_ms=300) for rank in (0, 2)]
+    one_verdict(ranks, [r.send("wait") for r in ranks], "TIMEOUT", "ranks 1,3 missing")
+
+
+def test_an_abort_reaches_other_hosts_and_a_reset_starts_afresh(start_hosts, job_on):
+    ranks = job_on(start_hosts(2), 4)
+    wait_all(ranks)
+    waiting = ranks[0].send("wait")
+    ranks[3].ok("abort", reason="bad loss")
+    waiting.expect("ABORTED", 'by rank 3: "bad loss"')
+    for rank in ranks:
+        rank.ok("reset")
+    assert wait_all(ranks)[0].generation == 1
+
+
+def test_labels_must_agree_across_hosts(start_hosts, job_on):
+    ranks = job_on(start_hosts(3), 3)
+    waits = [
+        r.send("wait", label=label) for r, label in zip(ranks, ("a b", None, "é]]"), strict=True)
+    ]
+    one_verdict(ranks, waits, "MISMATCH", 'rank 0 said "a b", rank 2 said "é]]"')
+
+
+def test_hosts_must_agree_on_the_size(start_hosts, rank_on):
+    hosts = start_hosts(2)
+    ranks = [rank_on(hosts, 0, 2), rank_on(hosts, 1, 3)]
+    for wait in [rank.send("wait") for rank in ranks]:
+        wait.expect("MISMATCH", "disagree on the number of ranks")
+
+
+def test_the_others_go_on_without_a_host_whose_ranks_dropped(start_hosts, job_on, store):
+    ranks = job_on(start_hosts(3), 3)
+    ranks[1].ok("drop")
+    ranks.pop(1).kill()
+    wait_all(ranks)
+    store.call("FLUSHALL")
+    assert wait_all(ranks)[0].generation == 2
+
+
+@pytest.mark.parametrize("values", [(5, -7, 2**62, 2**62 + 1), (0, 0, 0, 1), (-3, -3, -3, -3)])
+def test_reductions_cross_hosts(start_hosts, job_on, values):
+    ranks = job_on(start_hosts(3), 4)
+    expected = {
+        "sum": (sum(values) + 2**63) % 2**64 - 2**63,
+        "min": min(values),
+        "max": max(values),
+    }
+    expected |= {"any": any(values), "all": all(values), "match_all": len(set(values)) == 1}
+    for command, answer in expected.items():
+        key = {"any": "vote", "all": "vote", "match_all": "word"}.get(command, "value")
+        given = [{"vote": v != 0, "word": v % 2**64, "value": v}[key] for v in values]
+        replies = results(r.send(command, **{key: v}) for r, v in zip(ranks, given, strict=True))
+        assert [int(reply.expect("OK").out) for reply in replies] == 4 * [answer], command
+
+
+def test_what_does_not_cross_hosts_is_refused_and_breaks_nothing(start_hosts, job_on):
+    ranks = job_on(start_hosts(2), 2)
+    wait_all(ranks)
+    for command in (
+        "exchange",
+        "broadcast",
+        "shuffle_up",
+        "ballot",
+        "split",
+        "arrivals",
+        "mark_wait",
+    ):
+        ranks[0].call(command).expect("UNSUPPORTED", "do not cross hosts")
+    ranks[0].call("reset", ranks=3).expect("UNSUPPORTED")
+    ranks[0].call("open", h=1, channels=2).expect("UNSUPPORTED", "channels")
+    assert wait_all(ranks)[0].generation == 2
+
+
+def test_a_restarted_job_does_not_pass_on_the_arrivals_of_the_dead_one(start_hosts, rank_on):
+    hosts = start_hosts(2)
+    dead = rank_on(hosts, 0, 2)
+    dead.ok("arrive")
+    wait_until(lambda: hosts[0].barriers()[0]["seats"][0].get("host"))
+    dead.kill()
+    second = rank_on(hosts, 1, 2)
+    waiting = second.send("wait")
+    wait_until(lambda: waiting.poll() or hosts[1].barriers()[0]["seats"][1].get("host"))
+    assert not waiting.poll(0.3)
+    assert rank_on(hosts, 0, 2).ok("wait").release == waiting.expect("OK").release
+
+
+def test_incarnations_pair_up_in_their_order(start_hosts, job_on):
+    hosts = start_hosts(2)
+    ranks = job_on(hosts, 2)
+    for _ in range(5):
+        assert wait_all(ranks)[0].generation == 1
+        ranks[0].ok("reset")
+        ranks[1].call("wait").expect("LEFT", "generation 2")
+        ranks[1].ok("reset")
+
+
+def test_a_cut_link_is_named_on_both_sides(start_hosts, job_on):
+    hosts = start_hosts(2, lost_after=SOON)
+    ranks = job_on(hosts, 4)
+    wait_all(ranks)
+    hosts[1].relay.cut()
+    waits = [rank.send("wait") for rank in ranks]
+    one_verdict(ranks[::2], waits[::2], "DIED", "host host1 was lost, with ranks 1,3")
+    one_verdict(ranks[1::2], waits[1::2], "DIED", "host host1 lost the store")
+
+
+def test_a_restarted_daemon_breaks_the_barrier_and_serves_the_next(start_hosts, job_on):
+    hosts = start_hosts(2, lost_after=SOON)
+    ranks = job_on(hosts, 2)
+    wait_all(ranks)
+    hosts[1].restart()
+    ranks[1].call("wait").expect("DIED", "musterd ended on host host1")
+    ranks[0].call("wait").expect("DIED", "host host1 was lost, with rank 1")
+    hosts[1].wait_for_barrier(state="broken")
+    for rank in ranks:
+        rank.ok("reset")
+    wait_all(ranks)
+
+
+def test_the_next_share_releases_a_host_whose_result_the_store_lost(start_hosts, job_on, store):
+    hosts = start_hosts(2)
+    ahead, behind = job_on(hosts, 2)
+    wait_all([ahead, behind])
+    hosts[1].relay.from_store.clear()
+    waiting = behind.send("wait")
+    release = ahead.ok("wait").release
+    store.call("FLUSHALL")
+    hosts[1].relay.reset()
+    next_wait = ahead.send("wait")
+    hosts[1].relay.heal()
+    assert waiting.expect("OK").release == release
+    assert not next_wait.poll()
+    assert behind.ok("wait").release == next_wait.expect("OK").release
+
+
+def test_a_share_that_comes_again_counts_once(start_hosts, job_on):
+    hosts = start_hosts(3, lost_after="5s")
+    ranks = job_on(hosts, 3)
+    wait_all(ranks)
+    waits = [rank.send("wait") for rank in ranks[:2]]
+    hosts[2].wait_for_barrier(generation=2, missing=[2])
+    hosts[0].relay.reset()
+    wait_until(lambda: "works again" in hosts[0].log())
+    assert not waits[0].poll(0.3)
+    assert {wait.expect("OK").generation for wait in [*waits, ranks[2].send("wait")]} == {2}
+
+
+def test_no_fault_of_the_store_or_its_links_breaks_a_promise(
+    start_hosts, job_on, store, new_ledger
+):
+    hosts = start_hosts(3)
+    ranks = job_on(hosts, 5)
+    wait_all(ranks)
+    ledger = new_ledger(5)
+    runs = [rank.send("run", ledger=ledger, mix_forms=1, jitter_ns=200_000) for rank in ranks]
+    faults = [lambda: store.call("FLUSHALL"), lambda: store.call("SCRIPT", "FLUSH")]
+    faults += [lambda: store.call("SAVE"), store.restart]  # Together, a failover that loses writes.
+    faults += [host.relay.reset for host in hosts]
+    for fault in random.Random(1).sample(2 * faults, 2 * len(faults)):
+        fault()
+        goal = ledger.passed() + 20
+        wait_until(lambda goal=goal: ledger.passed() >= goal or any(run.poll() for run in runs))
+    ranks.pop().kill()
+    for run in runs[:-1]:
+        run.expect("DIED", "rank 4")
+    assert ledger.breaches() == []
+
+
+@pytest.mark.no_asan("libfaketime would have to load before it")
+@pytest.mark.no_tsan("libfaketime would have to load before it")
+def test_a_clock_that_is_off_is_reported_with_its_host(start_hosts, start_daemon, job_on, store):
+    library = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
+    if not library:
+        pytest.skip("needs libfaketime")
+    slow = {"LD_PRELOAD": str(library), "FAKETIME": "-30", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    keys = {"address": str(store.socket), "host_name": "slow"}
+    hosts = [*start_hosts(1, lost_after="5s"), start_daemon({"store": keys}, env=os.environ | slow)]
+    wait_all(job_on(hosts, 2))
+    wait_until(lambda: "the clock of host slow is" in hosts[0].log())
+    assert "behind" in hosts[0].log()
+    skews = [seat["clock_skew_ns"] / 1e9 for seat in hosts[0].barriers()[0]["seats"]]
+    assert skews == [0, pytest.approx(-30, abs=5)]
+
+
+def test_every_key_expires_and_shares_the_barriers_slot(start_hosts, job_on, store):
+    wait_all(job_on(start_hosts(2), 2))
+    keys = [line for line in store.call("KEYS", "*").split() if line.startswith("muster")]
+    assert len({key.split("}")[0] for key in keys}) == 1
+    assert all(int(store.call("PTTL", key)[1:]) > 0 for key in keys)
+
+
+def test_the_store_is_entered_with_user_and_password(start_hosts, job_on, store, folder):
+    store.call("ACL", "SETUSER", "muster", "on", ">open sesame", "~muster:*", "&muster:*", "+@all")
+    store.call("ACL", "SETUSER", "default", "off")
+    password = folder / "password"
+    password.write_text("wrong\n")
+    hosts = start_hosts(2, user="muster", password_file=str(password), lost_after=SOON)
+    job_on(hosts, 2, name="refused")[0].call("wait").expect("DIED", "lost the store", "WRONGPASS")
+    password.write_text("open sesame\n")
+    wait_all(job_on(hosts, 2))
+
+
+@pytest.mark.parametrize(
+    ("keys", "phrase"),
+    [
+        ({"address": "rediss://127.0.0.1:1"}, "no TLS"),
+        ({"address": "127.0.0.1"}, "HOST:PORT"),
+        ({"address": "127.0.0.1:1", "user": "muster"}, "password_file"),
+    ],
+)
+def test_store_settings_that_cannot_work_stop_the_daemon(store, folder, keys, phrase):
+    config = folder / "config.yaml"
+    config.write_text(json.dumps({"store": keys}))
+    command = [MUSTERD, "--config", config, "--socket", folder / "s", "--state-dir", folder / "d"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode == 1
+    assert phrase in done.stderr
