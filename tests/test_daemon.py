@@ -195,6 +195,8 @@ def test_ten_thousand_cycles_leave_nothing_behind(daemon, spawn):
 
     held = settled_descriptors(daemon)
     cycles(1)
+    # The first incident starts the threads that write them, whose stacks count as data.
+    wait_until(lambda: any(p.is_file() for p in daemon.state_dir.rglob("*")), "the first incident")
     memory_kib = status_number(daemon, "VmData")
     cycles(100)
     wait_for_descriptors(daemon, held)

@@ -96,7 +96,7 @@ def test_each_host_header_compiles_alone(install, language):
 
 
 def is_for_devices(header):
-    return re.search(r"\b(__device__|MUSTER_DEVICE)\b", header.read_text())
+    return re.search(r"\b(__device__|MUSTER_DEVICE|__HIPCC__)\b", header.read_text())
 
 
 @pytest.mark.parametrize(

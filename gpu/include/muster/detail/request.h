@@ -66,7 +66,7 @@ struct tally {
     uint64_t release;
     uint64_t value;
     muster_code code;
-    bool is_in_inbox = false; /* Every stamp was found there, within 2^32 ns of the last release. */
+    bool is_in_inbox; /* Every stamp was found there, within 2^32 ns of the last release. */
 };
 
 /* Timing a sync costs half as much as the sync, so agents time one in 64. The choice is scrambled,

@@ -302,7 +302,7 @@ MUSTER_DEVICE_COLD tally turn_end_early(Team team, muster_detail_channel *state,
                                         uint64_t flag)
 {
     if (!own.is_held())
-        return { 0, 0, own.refusal() };
+        return { 0, 0, own.refusal(), false };
     if (team.lane() == 0) {
         store_near(&state->arrival, own.stamp & MUSTER_WIRE_STAMP_MASK);
         store_near(&state->arrived_ns, own.arrived_ns);
@@ -311,7 +311,7 @@ MUSTER_DEVICE_COLD tally turn_end_early(Team team, muster_detail_channel *state,
         tokens_give_if(true, state, own.token | flag, own.release);
     }
     team.sync();
-    return { 0, 0, MUSTER_OK };
+    return { 0, 0, MUSTER_OK, false };
 }
 
 /* Only the host reads these counters. */
@@ -340,7 +340,7 @@ MUSTER_DEVICE_COLD tally turn_finish_in_full(Team team, muster_detail_rank *shar
                                              uint32_t channel, turn own, wanted asked)
 {
     if (!own.is_held())
-        return { 0, 0, own.refusal() };
+        return { 0, 0, own.refusal(), false };
     /* Pairs with the fence in drops_note(), by way of the tokens. */
     acquire_near();
     progress lane = {};
@@ -363,7 +363,7 @@ MUSTER_DEVICE_COLD tally turn_finish_in_full(Team team, muster_detail_rank *shar
     if (code != MUSTER_OK) {
         turn_end_early(team, lane.at.state(), lane.own,
                        code == MUSTER_PENDING ? MUSTER_DETAIL_ARRIVED : MUSTER_DETAIL_FAILED);
-        return { 0, 0, code };
+        return { 0, 0, code, false };
     }
     if (!team.all(!lane.has_drops)) {
         if (team.lane() == 0)
@@ -376,7 +376,7 @@ MUSTER_DEVICE_COLD tally turn_finish_in_full(Team team, muster_detail_rank *shar
     team.sync();
     const uint64_t release = team.max(lane.release);
     tokens_give_if(team.lane() == 0, lane.at.state(), lane.own.token, release);
-    return { release, fold_lanes(team, lane.asked.how, lane.value), MUSTER_OK };
+    return { release, fold_lanes(team, lane.asked.how, lane.value), MUSTER_OK, false };
 }
 
 /* Whoever had the channel is itself bound by the timeout. */
