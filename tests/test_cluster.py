@@ -93,11 +93,12 @@ def test_a_rank_that_goes_is_named_on_every_host(start_hosts, job_on, end, code,
 def test_a_rank_that_arrived_and_went_fails_only_the_next_generation(start_hosts, job_on):
     hosts = start_hosts(2)
     stayer, goer = job_on(hosts, 2)
+    wait_all([stayer, goer])
     goer.ok("arrive")
     goer.kill()
     wait_until(lambda: not hosts[1].barriers())
     stayer.ok("wait")
-    stayer.call("wait").expect("DIED", "generation 2", "rank 1")
+    stayer.call("wait").expect("DIED", "generation 3", "rank 1")
 
 
 def test_a_timeout_names_the_ranks_of_a_host_that_never_came(start_hosts, rank_on):
@@ -134,11 +135,12 @@ def test_hosts_must_agree_on_the_size(start_hosts, rank_on):
 
 def test_the_others_go_on_without_a_host_whose_ranks_dropped(start_hosts, job_on, store):
     ranks = job_on(start_hosts(3), 3)
+    wait_all(ranks)
     ranks[1].ok("drop")
     ranks.pop(1).kill()
     wait_all(ranks)
     store.call("FLUSHALL")
-    assert wait_all(ranks)[0].generation == 2
+    assert wait_all(ranks)[0].generation == 3
 
 
 @pytest.mark.parametrize("values", [(5, -7, 2**62, 2**62 + 1), (0, 0, 0, 1), (-3, -3, -3, -3)])
@@ -186,6 +188,30 @@ def test_a_restarted_job_does_not_pass_on_the_arrivals_of_the_dead_one(start_hos
     wait_until(lambda: waiting.poll() or hosts[1].barriers()[0]["seats"][1].get("host"))
     assert not waiting.poll(0.3)
     assert rank_on(hosts, 0, 2).ok("wait").release == waiting.expect("OK").release
+
+
+@pytest.mark.parametrize("is_on_its_way", [False, True])
+def test_a_dead_jobs_host_that_joins_late_releases_nobody(
+    start_hosts, job_on, rank_on, is_on_its_way
+):
+    hosts = start_hosts(2)
+    if is_on_its_way:  # Over a link that is up, the request is sent while the rank still lives.
+        wait_all(job_on(hosts, 2, name="earlier"))
+    hosts[0].relay.cut()
+    dead = rank_on(hosts, 0, 2)
+    dead.ok("arrive")
+    hosts[0].wait_for_barrier(name="default", arrived_count=1)
+    dead.kill()
+    waiting = rank_on(hosts, 1, 2).send("wait")
+    wait_until(lambda: hosts[1].barriers(name="default")[0]["seats"][1].get("host"))
+    hosts[0].relay.heal()
+    if not waiting.poll(0.5):
+        fresh = rank_on(hosts, 0, 2).send("wait")
+        if waiting.result().code == "MUSTER_OK":
+            assert fresh.expect("OK").release == waiting.result().release
+            return
+    assert is_on_its_way
+    waiting.expect("DIED", "host0 had ended")
 
 
 def test_incarnations_pair_up_in_their_order(start_hosts, job_on):

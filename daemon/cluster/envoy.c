@@ -151,6 +151,12 @@ static uint64_t deserted_for_ms(struct envoy *envoy)
     return envoy->alive_ns >= now_ns ? 0 : (now_ns - envoy->alive_ns) / NS_PER_MS + 1;
 }
 
+static uint64_t opener_age_ms(const struct envoy *envoy)
+{
+    uint64_t now_ns = clock_read_ns(CLOCK_BOOTTIME);
+    return now_ns > envoy->opener_started_ns ? (now_ns - envoy->opener_started_ns) / NS_PER_MS : 0;
+}
+
 static void rank_view_fill(const struct envoy *envoy, uint32_t seat, Muster__RankView *out)
 {
     /* The seat first and its arrival second, as in every wait. */
@@ -186,6 +192,7 @@ static size_t view_pack(struct envoy *envoy, uint8_t packed[VIEW_SIZE])
     view.first_generation = shape->first_generation;
     view.clock_offset_ns = envoy->clock_offset_ns;
     view.clock_error_ns = envoy->clock_error_ns;
+    view.opener_age_ms = opener_age_ms(envoy);
     view.ranks = ranks;
     RANK_SET_FOR_EACH (seat, &envoy->seated) {
         rank_view_fill(envoy, seat, &rank[seat]);
@@ -214,6 +221,22 @@ static void clocks_judge(struct envoy *envoy, uint64_t store_ns)
     }
 }
 
+/* Whether some host's ranks may have started after all of this one's had gone. The store checks
+ * that too, but a request that was held up can mislead it. Here a delay only errs on the safe side.
+ */
+static bool has_younger_job(struct envoy *envoy)
+{
+    uint64_t deserted_ms = deserted_for_ms(envoy);
+    for (uint32_t index = 0; index < envoy->roster.count && deserted_ms; index++) {
+        const struct roster_host *host = &envoy->roster.host[index];
+        uint64_t since_heard_ms = (clock_monotonic_ns() - host->heard_ns) / NS_PER_MS;
+        if (host->view->token != envoy->token &&
+            host->view->opener_age_ms + since_heard_ms < deserted_ms)
+            return true;
+    }
+    return false;
+}
+
 static void roster_review(struct envoy *envoy)
 {
     const char *dispute = roster_close(&envoy->roster, &envoy->segment.shape);
@@ -221,6 +244,11 @@ static void roster_review(struct envoy *envoy)
         ruling_make(envoy, MUSTER_E_MISMATCH, ": the hosts disagree on %s", dispute);
     if (!envoy->roster.id)
         return;
+    if (has_younger_job(envoy)) {
+        ruling_make(envoy, MUSTER_E_DIED, ": the ranks of host %s had ended before others started",
+                    envoy->store->config->host_name);
+        return;
+    }
     envoy->hosts = envoy->roster.count;
     snprintf(envoy->run, sizeof envoy->run, "%s:run:%016" PRIx64, envoy->tag, envoy->roster.id);
     envoy_submit(envoy);
@@ -319,8 +347,6 @@ void envoy_join(struct envoy *envoy)
              shape->first_generation);
     RANK_SET_FOR_EACH (seat, &envoy->seated)
         sprintf(ranks + strlen(ranks), "%u,", envoy->job_rank[seat]);
-    uint64_t boot_ns = clock_read_ns(CLOCK_BOOTTIME);
-    uint64_t age_ns = boot_ns > envoy->opener_started_ns ? boot_ns - envoy->opener_started_ns : 0;
 
     struct store_call call = store_call_start(envoy->store, STORE_JOIN);
     store_call_text(&call, envoy->lobby);
@@ -332,7 +358,7 @@ void envoy_join(struct envoy *envoy)
     store_call_number(&call, abroad_envoy(shape));
     store_call_number(&call, shape->job_ranks);
     store_call_number(&call, envoy->store->config->lost_after_ms);
-    store_call_number(&call, age_ns / NS_PER_MS);
+    store_call_number(&call, opener_age_ms(envoy));
     store_call_number(&call, deserted_for_ms(envoy));
     envoy->calls_out += store_send(envoy->store, &call, on_joined, envoy);
 }

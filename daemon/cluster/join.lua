@@ -30,13 +30,15 @@ for i = 1, #entries, 2 do
         redis.call('HDEL', lobby, host)
     else
         if not parties[entry.party] then
-            parties[entry.party] = { hosts = {}, seats = 0, alive = 0, shape = entry.shape }
+            parties[entry.party] = { hosts = {}, seats = 0, alive = 0, born = 0,
+                                     shape = entry.shape }
             table.insert(names, entry.party)
         end
         local party = parties[entry.party]
         table.insert(party.hosts, host)
         party.seats = party.seats + entry.seats
         party.alive = math.max(party.alive, entry.alive)
+        party.born = math.max(party.born, entry.born)
         party.lives = party.lives or (entry.alive == entry.heard and now - entry.heard < lost_after)
         party.is_used = party.is_used or daemon_of(host) == daemon_of(me) or
             shares_a_rank(entry.ranks)
@@ -45,11 +47,12 @@ end
 table.sort(names)
 
 -- A party is only for processes that ran while one of its ranks did. Otherwise a restarted job
--- would pass on the arrivals of the dead one.
+-- would pass on the arrivals of the dead one. The same holds the other way round.
 local chosen
 for _, name in ipairs(names) do
     local party = parties[name]
-    if not party.is_used and (party.lives or party.shape == shape) then
+    local is_younger_job = party.born > now - deserted_for
+    if not party.is_used and not is_younger_job and (party.lives or party.shape == shape) then
         if party.alive >= now - process_age then
             chosen = name
             break
@@ -65,7 +68,7 @@ if party.seats + seats >= size then
 else
     redis.call('HSET', lobby, me, cmsgpack.pack({
         party = chosen, shape = shape, seats = seats, ranks = ranks,
-        heard = now, alive = now - deserted_for }))
+        heard = now, alive = now - deserted_for, born = now - process_age }))
     redis.call('PEXPIRE', lobby, keep)
 end
 redis.call('SET', place, chosen, 'PX', keep)
