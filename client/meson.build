@@ -3,6 +3,20 @@ client_include = include_directories('include')
 client_map = configure_file(input: 'libmuster.map.in', output: 'libmuster.map',
   configuration: {'VERSION': meson.project_version()})
 
+# NVTX is only headers, which come with the CUDA toolkit. It loads nothing unless a profiler asks.
+nvtx = dependency('', required: false)
+nvtx_folders = ['/usr/local/cuda/include', '/usr/include']
+if find_program('nvcc', required: false).found()
+  nvtx_folders = [import('fs').parent(find_program('nvcc').full_path()) / '../include'] + nvtx_folders
+endif
+foreach folder : nvtx_folders
+  if import('fs').is_file(folder / 'nvtx3/nvToolsExt.h')
+    nvtx = declare_dependency(compile_args: ['-DHAVE_NVTX', '-idirafter', folder],
+                              dependencies: cc.find_library('dl', required: false))
+    break
+  endif
+endforeach
+
 libmuster = shared_library('muster',
   files(
     'barrier.c',
@@ -17,6 +31,7 @@ libmuster = shared_library('muster',
     'metrics.c',
     'open.c',
     'search.c',
+    'range.c',
     'settings.c',
     'site.c',
     'snapshot.c',
@@ -27,7 +42,7 @@ libmuster = shared_library('muster',
     'words.c',
   ),
   include_directories: client_include,
-  dependencies: proto,
+  dependencies: [proto, nvtx],
   gnu_symbol_visibility: 'hidden',
   # The library's thread and fork handlers must outlive a dlclose().
   link_args: ['-Wl,--version-script=' + meson.current_build_dir() / 'libmuster.map',

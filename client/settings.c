@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "client/launcher.h"
+#include "client/range.h"
 
 /* Every release's options are at least this long. */
 #define FIRST_OPTIONS_SIZE (offsetof(muster_options, reserved) + sizeof(uint32_t))
@@ -165,6 +166,8 @@ muster_code settings_resolve(const muster_options *options, struct settings *out
         out->shape.job_ranks = out->shape.ranks;
         out->shape.ranks = (uint32_t)launch.host_ranks + 1;
     }
+    if (code == MUSTER_OK)
+        code = range_is_wanted(&out->has_ranges);
     if (code == MUSTER_OK)
         code = text_copy("name", o.name ? o.name : "default", out->name, sizeof out->name);
     if (code == MUSTER_OK)

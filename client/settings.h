@@ -15,6 +15,7 @@ struct settings {
     struct segment_shape shape;
     muster_mode mode;
     bool is_fatal;
+    bool has_ranges;
     uint64_t timeout_ms; /* 0 until the daemon has given its default. */
     uint64_t after_incarnation;
     int32_t group;

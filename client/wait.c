@@ -4,6 +4,7 @@
 #include <inttypes.h>
 
 #include "client/failure.h"
+#include "client/range.h"
 #include "proto/clock.h"
 #include "proto/verdict.h"
 
@@ -32,11 +33,13 @@ static muster_code result_none(muster_code code, muster_result *result)
 muster_code wait_whole(muster_barrier *b, const struct arrival *arrival, muster_result *result)
 {
     b->is_timed = result != NULL;
+    range_begin(b->member, arrival->tag.site);
     muster_code code = barrier_arrive(b, arrival, false);
     if (code == MUSTER_OK)
         code = barrier_await(b, BARRIER_NO_LIMIT);
     else if (b->phase != PHASE_ARRIVED)
         b->arrival = b->arrived_ns = 0;
+    range_end(b->member);
     result_fill(b, code, result);
     return code;
 }
@@ -103,6 +106,7 @@ muster_code muster_try_await(muster_barrier *barrier, muster_token token, uint64
     muster_code code = handle_enter(barrier);
     if (code != MUSTER_OK)
         return result_none(code, result);
+    range_begin(barrier->member, 0);
     if (barrier->phase == PHASE_FAILED)
         code = failure_give_up(barrier, MUSTER_E_BROKEN, barrier->generation, &barrier->members);
     else if (barrier->phase != PHASE_ARRIVED || token != barrier->generation)
@@ -112,6 +116,7 @@ muster_code muster_try_await(muster_barrier *barrier, muster_token token, uint64
                          token);
     else
         code = barrier_await(barrier, limit_ms);
+    range_end(barrier->member);
     result_fill(barrier, code, result);
     return handle_leave(barrier, code);
 }

@@ -2,6 +2,7 @@
 #include <muster/gpu.h>
 
 #include "client/barrier.h"
+#include "client/range.h"
 #include "gpu/connect.h"
 #include "gpu/hosted.h"
 #include "gpu/parked.h"
@@ -78,11 +79,13 @@ static muster_code order_enqueue(muster_barrier *b, const struct order *order, s
     if (code != MUSTER_OK)
         return code;
     bool is_captured = false;
+    range_begin(b->member, tag.site);
     code = vendor_stream_is_captured(order->stream, &is_captured);
     if (code == MUSTER_OK)
         code = g->is_parked && !is_captured && order->kind != STEP_COUNT_THREADS
                    ? parked_order_enqueue(b, order, &launch)
                    : step_enqueue(b, order->stream, is_captured, &launch);
+    range_end(b->member);
     vendor_leave(&visit);
     return code;
 }

@@ -69,7 +69,7 @@ muster_code vendor_card_open(int device, struct vendor_card *out)
     out->warp_size = (uint32_t)attribute_of(device, hipDeviceAttributeWarpSize);
 #ifdef HAVE_HIP_WALL_CLOCK_RATE
     int kilohertz = attribute_of(device, hipDeviceAttributeWallClockRate); /* Some cards say 0. */
-    out->timer_scale = kilohertz > 0 ? (1000000ULL << 32) / (uint64_t)kilohertz : 0;
+    out->timer_scale = kilohertz > 0 ? (UINT64_C(1000000) << 32) / (unsigned)kilohertz : 0;
 #endif
 #ifdef HAVE_HIP_UNCACHED_INBOX
     /* Other device memory is coarse-grained: a running kernel need not see a peer's write there. */

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from harness import results, wait_all
+from harness import program, results, wait_all
 from harness.gpu import MODES, OK, PLACES, UNITS, Wait, finish_all, meet
 
 pytestmark = pytest.mark.gpu
@@ -182,6 +182,15 @@ def test_a_host_wait_behind_a_kernels_wait_blocks_no_sibling(daemon, siblings):
     assert waiting.poll(timeout=0.1) is None
     assert [peer.ok("wait").generation for _ in range(2)] == [1, 2]
     assert waiting.expect("OK").generation == 2
+
+
+def test_a_stream_wait_is_an_nvtx_range(siblings):
+    logger = program("nvtx_logger.so")
+    if not logger.exists():
+        pytest.skip("built without NVTX")
+    (own,) = siblings(1, name="step", env={"MUSTER_NVTX": 1, "NVTX_INJECTION64_PATH": logger})
+    own.ok("enqueue", label="halo")
+    assert own.puppet.stderr().splitlines() == ["push muster step: halo", "pop"]
 
 
 def test_the_default_stream_works(siblings):

@@ -24,3 +24,7 @@ executable('counting_puppet', 'counting_puppet.c',
 shared_module('faulty_wait', 'faulty_wait.c', name_prefix: '',
   dependencies: [muster_dep.partial_dependency(includes: true),
                  cc.find_library('dl', required: false)])
+
+if nvtx.found()
+  shared_module('nvtx_logger', 'nvtx_logger.c', name_prefix: '', dependencies: nvtx)
+endif
