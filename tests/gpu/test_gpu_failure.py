@@ -131,6 +131,21 @@ def test_a_break_frees_a_stream_with_many_queued_waits(daemon, siblings, mode):
     assert_usable([own, peer], mode)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_close_returns_after_a_break_with_waits_on_two_streams(daemon, siblings, mode):
+    own, peer = ranks = siblings(2, mode=mode)
+    own.ok("enqueue", form="mark", stream=1)
+    for _ in range(10):
+        for stream in (1, 0, 1):
+            own.ok("enqueue", stream=stream)
+        daemon.wait_for_barrier(generation=1, missing=[1])
+        peer.ok("abort")
+        for rank in ranks:
+            rank.ok("close")
+        for rank in ranks:
+            rank.ok("gpu_open", rank=rank.handle, ranks=2, mode=mode, timeout_ms=20_000)
+
+
 def test_host_waits_after_an_abort_get_one_verdict(siblings):
     ranks = siblings(2)
     meet(ranks, "stream", count=3)

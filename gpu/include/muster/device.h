@@ -128,6 +128,8 @@ MUSTER_DEVICE muster_code muster_sync_grid(muster_device d)
 MUSTER_DEVICE muster_code muster_sync_arrivals(muster_device d, muster_unit unit,
                                                muster_result *result, muster_stamp *arrivals)
 {
+    if (d.job_ranks) /* Single ranks' stamps do not cross hosts. */
+        return MUSTER_E_UNSUPPORTED;
     muster_detail::request asked;
     asked.arrivals = arrivals;
     return muster_detail::run_for_result(d, unit, asked, result);

@@ -36,7 +36,7 @@ MUSTER_DEVICE turn turn_take(const Team &team, const muster_device &d, const req
     const bool leads = team.lane() == 0;
     tokens got = { swap_near_if(leads, &d.state->generation_token, MUSTER_DETAIL_TAKEN),
                    swap_near_if(leads, &d.state->release_token, MUSTER_DETAIL_TAKEN) };
-    const uint64_t steps = asked.served && leads ? add_near(&d.state->steps, 1) + 1 : 0;
+    uint64_t steps = asked.served && leads ? add_near(&d.state->steps, 1) + 1 : 0;
     const uint64_t offset_ns = load_near(d.timer_offset);
     const uint64_t floor = load_near(&d.shared->floor);
     const uint64_t has_failed = load_near(&d.shared->has_failed);
@@ -49,6 +49,13 @@ MUSTER_DEVICE turn turn_take(const Team &team, const muster_device &d, const req
                                ((uint32_t)got.generation % verdict_every == 0)))) {
         got = tokens_examine(d.shared, d.channel, got, asked.arrives, asked.token);
         now_ns = timer_ns(d.timer_scale);
+        /* On a broken barrier, a step that was counted later may have had its turn first. */
+        if (steps && got.generation == MUSTER_DETAIL_TAKEN) {
+            served_tell_newest(d.state, asked.served);
+            steps = 0;
+        } else if (steps) {
+            steps = load_near(&d.state->steps);
+        }
     }
     store_if(steps != 0, asked.served, steps);
 

@@ -198,7 +198,10 @@ MUSTER_DEVICE outcome run_as_grid(const muster_device &d, const request &asked)
         gather before = { add_near(&d.state->gathered, step) };
         gather after = { before.word + step };
         acquire_near();
-        if (!(after.word & gather::spoiled) && after.mixes_grids(before)) {
+        if (MUSTER_RARELY(before.word & gather::spoiled)) {
+            add_near(&d.state->gathered, 0 - step); /* Or later gathers would carry the bit away. */
+            after = before;
+        } else if (after.mixes_grids(before)) {
             gather_spoil(d.shared, d.channel);
             after.word |= gather::spoiled;
         }

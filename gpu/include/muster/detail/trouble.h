@@ -414,6 +414,16 @@ MUSTER_DEVICE tokens tokens_wait(const place &at, tokens got)
     return got;
 }
 
+/* Steps that do not hold the channel may store the count out of order. The later store then sees
+ * that the count has moved, since the fences in both order each store before the next look. */
+MUSTER_DEVICE_COLD void served_tell_newest(const muster_detail_channel *state, uint64_t *served)
+{
+    for (uint64_t told = 0, steps; (steps = load_near(&state->steps)) != told; told = steps) {
+        store(served, steps);
+        __threadfence_system();
+    }
+}
+
 /* Decides whether an agent may go on with the tokens that it got. If not, it gives them back, and
  * the result is TAKEN and the code. */
 MUSTER_DEVICE_COLD tokens tokens_examine(muster_detail_rank *shared, uint32_t channel, tokens got,
