@@ -14,6 +14,14 @@ pytestmark = pytest.mark.gpu
 only_cuda = pytest.mark.skipif(VENDOR == "hip", reason="about NVIDIA's driver")
 
 
+def holds_gpu_descriptors(daemon):
+    try:
+        targets = [os.readlink(fd) for fd in Path(f"/proc/{daemon.pid}/fd").iterdir()]
+    except FileNotFoundError:
+        return True  # It is closing some just now.
+    return any("nvidia" in target or "dmabuf" in target for target in targets)
+
+
 def test_bad_input_is_named_and_costs_no_seat(gpu_process):
     puppet = gpu_process()
     options = {"rank": 0, "ranks": 1}
@@ -91,8 +99,7 @@ def test_only_the_ranks_device_gets_a_context(daemon, gpu_process):
         os.environ.get("LD_LIBRARY_PATH", "\0"), ""
     )
     assert "libcuda" not in Path(f"/proc/{daemon.pid}/maps").read_text()
-    fds = Path(f"/proc/{daemon.pid}/fd")
-    wait_until(lambda: not any("nvidia" in str(fd.resolve()) for fd in fds.iterdir()))
+    wait_until(lambda: not holds_gpu_descriptors(daemon))
 
 
 @pytest.mark.parametrize("mode", ["auto", "peer"])
@@ -161,16 +168,20 @@ def test_no_atomics_between_host_and_device_are_needed(siblings, spawn):
 
 @pytest.mark.alone
 @pytest.mark.slow
-def test_device_memory_and_descriptors_come_back(siblings):
+def test_device_memory_and_descriptors_come_back(daemon, siblings):
     puppet = siblings(2)[0].puppet
 
     def held_after(cycles):
         puppet.send("cycles", count=cycles, timeout_ms=20_000).result(timeout=600).expect("OK")
+        # The daemon keeps each inbox alive until its next look.
+        wait_until(lambda: not holds_gpu_descriptors(daemon), "musterd to let go of the inboxes")
         return puppet.ok("card").free_bytes, len(os.listdir(f"/proc/{puppet.pid}/fd"))
 
     puppet.ok("close", h=0)
     puppet.ok("close", h=1)
-    assert held_after(5) == held_after(1000)
+    free_bytes, descriptors = held_after(5)
+    assert held_after(1000)[1] == descriptors
+    wait_until(lambda: puppet.ok("card").free_bytes >= free_bytes, "device memory to come back")
 
 
 @only_cuda

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes a file's bytes as the C array kernels_image: embed.py IMAGE OUTPUT."""
+"""Writes a file's bytes as the C array kernels_image: embed_image.py IMAGE OUTPUT."""
 
 import sys
 from pathlib import Path
