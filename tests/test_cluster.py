@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -38,6 +39,15 @@ def job_on(rank_on):
     return lambda hosts, ranks, **options: [
         rank_on(hosts, r, ranks, **options) for r in range(ranks)
     ]
+
+
+def wait_until_heard(host, rank):
+    """Until the host has read a heartbeat with that rank, in a barrier that is whole."""
+    wait_until(
+        lambda: any(
+            b["state"] != "broken" and b["seats"][rank].get("host") for b in host.barriers()
+        )
+    )
 
 
 def test_nobody_passes_before_the_last_rank_and_all_get_the_largest_stamp(start_hosts, job_on):
@@ -212,6 +222,87 @@ def test_a_dead_jobs_host_that_joins_late_releases_nobody(
             return
     assert is_on_its_way
     waiting.expect("DIED", "host0 had ended")
+
+
+def test_a_surplus_host_is_not_released_by_the_result_of_others(
+    start_hosts, job_on, rank_on, store
+):
+    def keys(kind):
+        return set(re.findall(r"muster:\S+", store.call("KEYS", f"*:{kind}:*")))
+
+    hosts = start_hosts(3)
+    ranks = job_on(hosts[:2], 2)
+    wait_until_heard(hosts[0], 1)
+    wait_until_heard(hosts[1], 0)
+    (party,), places = keys("party"), keys("place")
+    waiting = rank_on(hosts[1:], 1, 2).send("wait")
+    wait_until_heard(hosts[2], 1)
+    hosts[2].wait_for_barrier(arrived_count=1)
+    # As if it had joined that party, and the answer to its heartbeat were still on its way.
+    (place,) = keys("place") - places
+    store.call("HSET", party, place.split(":")[-1], "")
+    assert not waiting.poll(0.1)
+    wait_all(ranks)
+    assert not waiting.poll(0.3)
+
+
+def test_a_host_that_broke_before_it_could_join_still_tells_the_others(start_hosts, job_on):
+    hosts = start_hosts(2, lost_after=SOON)
+    hosts[0].relay.cut()
+    cut_off, other = job_on(hosts, 2)
+    wait_until_heard(hosts[1], 1)
+    cut_off.call("wait").expect("DIED", "lost the store")
+    cut_off.ok("reset")
+    waiting = other.send("wait")
+    assert not waiting.poll(2.5)  # Longer than lost_after.
+    hosts[0].relay.heal()
+    wait_until_heard(hosts[0], 0)
+    afresh = cut_off.send("wait")
+    if waiting.result().code == "MUSTER_OK":  # Both had arrived, so that is no early pass.
+        assert not afresh.poll(0.3)
+        waiting = other.send("wait")
+    waiting.expect("DIED", "host host0 lost the store")
+    other.ok("reset")
+    assert other.ok("wait").release == afresh.expect("OK").release
+
+
+def test_a_restarted_daemon_does_not_join_its_own_past(start_hosts, rank_on):
+    hosts = start_hosts(2, lost_after=SOON)
+    early = {}
+    for rank in (0, 2):
+        early[rank] = rank_on(hosts, rank, 4)
+        wait_until_heard(hosts[0], rank)
+    hosts[0].restart()
+    for puppet in early.values():
+        puppet.call("wait").expect("DIED", "musterd ended")
+    hosts[0].wait_for_barrier(state="broken")
+    early[2].ok("reset")
+    wait_until_heard(hosts[0], 2)
+    early[0].ok("reset")
+    late = [rank_on(hosts, rank, 4) for rank in (1, 3)]
+    assert wait_all([*early.values(), *late])[0].generation == 1
+
+
+def test_a_host_whose_ranks_dropped_and_closed_is_not_lost(start_hosts, rank_on):
+    hosts = start_hosts(3, lost_after=SOON)
+    dropper = rank_on(hosts, 0, 3, timeout_ms=100)
+    prompt, slow = (rank_on(hosts, rank, 3) for rank in (1, 2))
+    for rank in (1, 2):
+        wait_until_heard(hosts[0], rank)
+    dropper.ok("drop")
+    dropper.ok("close")
+    waiting = prompt.send("wait")
+    assert not waiting.poll(2.5)  # Longer than its timeout and lost_after together.
+    assert slow.ok("wait").release == waiting.expect("OK").release
+
+
+def test_a_lost_host_is_named_over_a_slow_link(start_hosts, job_on):
+    hosts = start_hosts(2, lost_after="4s")
+    ranks = job_on(hosts, 2, timeout_ms=20_000)
+    wait_all(ranks)
+    hosts[0].relay.from_store.wait = lambda: time.sleep(0.82)  # Just over five heartbeats.
+    hosts[1].relay.cut()
+    ranks[0].call("wait").expect("DIED", "host host1 was lost")
 
 
 def test_incarnations_pair_up_in_their_order(start_hosts, job_on):

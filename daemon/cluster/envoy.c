@@ -13,6 +13,7 @@
 
 #define KEEP_MS 600000 /* How long keys outlast the last heartbeat. */
 #define VIEW_SIZE (CONFIG_TEXT_SIZE + 128 + 48 * LIMIT_RANKS)
+#define RANKS_TEXT_SIZE (4 * LIMIT_RANKS + 2)
 
 enum answer_part {
     ANSWER_DONE,
@@ -113,10 +114,19 @@ static void on_submitted(redisAsyncContext *context, void *reply, void *envoy)
     step_answer(context, reply, envoy, ANSWER_RESULT + 1);
 }
 
+/* Kernels look at the verdict only now and then, so they may arrive beyond its generation. */
+static bool is_past_verdict(const struct envoy *envoy)
+{
+    struct verdict verdict;
+    return verdict_read(&envoy->segment, &verdict) && verdict.is_settled &&
+           verdict.scene.generation <= envoy->done;
+}
+
 void envoy_submit(struct envoy *envoy)
 {
     struct share share;
-    if (!envoy->share[0] && lookout_share(&envoy->lookout, envoy->done + 1, &share)) {
+    if (!envoy->share[0] && !is_past_verdict(envoy) &&
+        lookout_share(&envoy->lookout, envoy->done + 1, &share)) {
         share_write(&share, envoy->share);
         envoy->stays = share.hosts_staying;
     }
@@ -155,6 +165,15 @@ static uint64_t opener_age_ms(const struct envoy *envoy)
 {
     uint64_t now_ns = clock_read_ns(CLOCK_BOOTTIME);
     return now_ns > envoy->opener_started_ns ? (now_ns - envoy->opener_started_ns) / NS_PER_MS : 0;
+}
+
+/* The ranks that have opened so far, as the lobby has them: ",0,2,". */
+static char *ranks_text(const struct envoy *envoy, char text[RANKS_TEXT_SIZE])
+{
+    char *at = text + sprintf(text, ",");
+    RANK_SET_FOR_EACH (seat, &envoy->seated)
+        at += sprintf(at, "%u,", envoy->job_rank[seat]);
+    return text;
 }
 
 static void rank_view_fill(const struct envoy *envoy, uint32_t seat, Muster__RankView *out)
@@ -261,11 +280,13 @@ static void on_beaten(redisAsyncContext *context, void *reply, void *data)
     const redisReply *answer = step_answer(context, reply, envoy, ANSWER_PARTS);
     if (!answer)
         return;
-    /* While this host heard nothing, the others' silence says nothing about them. */
+    /* While this host heard nothing, the others' silence says nothing about them. A part of
+     * each gap still counts, or over a slow link no host would ever be lost. */
     uint64_t now_ns = clock_monotonic_ns();
-    if (now_ns - envoy->answered_ns > 5 * envoy_period_ns(envoy))
+    uint64_t due_ns = envoy->answered_ns + 5 * envoy_period_ns(envoy);
+    if (now_ns > due_ns)
         for (uint32_t index = 0; index < envoy->roster.count; index++)
-            envoy->roster.host[index].heard_ns = now_ns;
+            envoy->roster.host[index].heard_ns += now_ns - due_ns;
     envoy->answered_ns = now_ns;
     envoy->news_stored = envoy->news_sent;
 
@@ -301,6 +322,7 @@ void envoy_beat(struct envoy *envoy)
         return;
     uint8_t view[VIEW_SIZE];
     uint8_t verdict[RULING_PACKED_SIZE];
+    char ranks[RANKS_TEXT_SIZE];
     struct store_call call = store_call_start(envoy->store, STORE_STEP);
     size_t view_length = view_pack(envoy, view);
     size_t verdict_length = ruling_export(envoy, verdict);
@@ -312,6 +334,7 @@ void envoy_beat(struct envoy *envoy)
     store_call_bytes(&call, verdict, verdict_length);
     store_call_number(&call, is_urgent);
     store_call_number(&call, deserted_for_ms(envoy));
+    store_call_text(&call, envoy->hosts ? "" : ranks_text(envoy, ranks));
     envoy->news_sent = news;
     envoy->is_poked = false;
     envoy->beat_ns = clock_monotonic_ns();
@@ -339,14 +362,12 @@ void envoy_join(struct envoy *envoy)
     const struct segment_shape *shape = &envoy->segment.shape;
     char place[ENVOY_KEY_SIZE];
     char shape_text[48];
-    char ranks[4 * LIMIT_RANKS + 2] = ",";
+    char ranks[RANKS_TEXT_SIZE];
     if (envoy->calls_out)
         return;
     snprintf(place, sizeof place, "%s:place:%s", envoy->tag, envoy->me);
     snprintf(shape_text, sizeof shape_text, "%u/%" PRIu64, shape->job_ranks,
              shape->first_generation);
-    RANK_SET_FOR_EACH (seat, &envoy->seated)
-        sprintf(ranks + strlen(ranks), "%u,", envoy->job_rank[seat]);
 
     struct store_call call = store_call_start(envoy->store, STORE_JOIN);
     store_call_text(&call, envoy->lobby);
@@ -354,7 +375,7 @@ void envoy_join(struct envoy *envoy)
     store_call_text(&call, envoy->me);
     store_call_number(&call, KEEP_MS);
     store_call_text(&call, shape_text);
-    store_call_text(&call, ranks);
+    store_call_text(&call, ranks_text(envoy, ranks));
     store_call_number(&call, abroad_envoy(shape));
     store_call_number(&call, shape->job_ranks);
     store_call_number(&call, envoy->store->config->lost_after_ms);
@@ -366,13 +387,33 @@ void envoy_join(struct envoy *envoy)
 void envoy_hear(struct envoy *envoy, const char *news)
 {
     char *result;
-    uint64_t generation = strtoull(news, &result, 10);
+    uint64_t roster_id = strtoull(news, &result, 16);
+    uint64_t generation = strtoull(result, &result, 10);
     if (*result == ' ') {
-        result_take(envoy, generation, result + 1);
+        if (envoy->roster.id && roster_id == envoy->roster.id)
+            result_take(envoy, generation, result + 1);
     } else if (envoy->views[0]) {
         envoy->is_poked = true;
         envoy_beat(envoy);
     }
+}
+
+/* Heartbeats alone do not count, or two dismissed envoys would keep each other forever. */
+static bool has_live_rank_abroad(const struct envoy *envoy)
+{
+    uint64_t lost_after_ns = envoy->store->config->lost_after_ms * NS_PER_MS;
+    for (uint32_t index = 0; index < envoy->roster.count; index++) {
+        const struct roster_host *host = &envoy->roster.host[index];
+        if (host->view->token == envoy->token ||
+            clock_monotonic_ns() - host->heard_ns > lost_after_ns)
+            continue;
+        for (size_t i = 0; i < host->view->n_ranks; i++) {
+            Muster__Seat__State state = host->view->ranks[i]->state;
+            if (state != MUSTER__SEAT__STATE__DEAD && state != MUSTER__SEAT__STATE__LEFT)
+                return true;
+        }
+    }
+    return false;
 }
 
 bool envoy_is_finished(struct envoy *envoy)
@@ -381,7 +422,10 @@ bool envoy_is_finished(struct envoy *envoy)
         return false;
     uint64_t since_ms = (clock_monotonic_ns() - envoy->dismissed_ns) / NS_PER_MS;
     if (envoy->share[0] && !verdict_is_set(&envoy->segment))
-        return since_ms > envoy->timeout_ms;
-    return envoy->news_stored == news_digest(envoy) ||
-           since_ms > envoy->store->config->lost_after_ms;
+        return since_ms > envoy->timeout_ms && !has_live_rank_abroad(envoy);
+    if (envoy->news_stored == news_digest(envoy))
+        return true;
+    /* Hosts that wait for this incarnation, and never hear of it, would take the next for it. */
+    return since_ms > envoy->store->config->lost_after_ms &&
+           (envoy->was_heard || since_ms > envoy->timeout_ms);
 }

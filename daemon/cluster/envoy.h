@@ -60,7 +60,8 @@ void envoy_submit(struct envoy *envoy);
 /* Sends a heartbeat, if one is due. */
 void envoy_beat(struct envoy *envoy);
 
-/* What the store published for this envoy: a result, or nothing for "ask me". */
+/* What the store published for this envoy: a roster's id, a generation and its result, or nothing
+ * for "ask me". */
 void envoy_hear(struct envoy *envoy, const char *news);
 
 /* Whether it has been dismissed, and has nothing more to do. */

@@ -6,6 +6,7 @@ local lobby, views, run = KEYS[1], KEYS[2], KEYS[3]
 local me, keep, my_done, my_result = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local hosts, share = tonumber(ARGV[5]), ARGV[6] -- No hosts: the roster is not complete yet.
 local view, verdict, is_urgent, deserted_for = ARGV[7], ARGV[8], ARGV[9], ARGV[10]
+local ranks = ARGV[11]
 local SUMS = 3 -- A share's first fields are added up. Of the others, the largest is kept.
 
 local function tell_others(news)
@@ -46,7 +47,8 @@ if hosts > 0 then
         else
             done, result = string.format('%.0f', done + 1), merged
             redis.call('HSET', run, me, my_done, 'count', 0, 'done', done, 'result', result)
-            tell_others(' ' .. done .. ' ' .. result)
+            -- A party may have hosts that are not of this roster, whose id ends the run's key.
+            tell_others(' ' .. string.match(run, '%x+$') .. ' ' .. done .. ' ' .. result)
         end
     end
 end
@@ -58,6 +60,7 @@ if waiting then
     local entry = cmsgpack.unpack(waiting)
     entry.heard = time[1] * 1000 + math.floor(time[2] / 1000)
     entry.alive = entry.heard - deserted_for
+    entry.ranks = ranks
     redis.call('HSET', lobby, me, cmsgpack.pack(entry))
     redis.call('PEXPIRE', lobby, keep)
 end

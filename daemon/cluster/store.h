@@ -5,7 +5,7 @@
 #include "config/config.h"
 #include "daemon/cluster/line.h"
 
-#define STORE_WORDS_MAX 16
+#define STORE_WORDS_MAX 17
 
 enum store_script {
     STORE_JOIN,
