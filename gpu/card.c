@@ -9,6 +9,35 @@ _Static_assert(sizeof(struct card_scratch) <= SCRATCH_SIZE, "the scratch must fi
 
 static struct card *cards;
 
+/* Kernels stay loaded for as long as their context lives: NVIDIA's driver does not always give a
+ * module's device memory back. */
+static struct module {
+    uint64_t context_id;
+    void *functions[KERNEL_COUNT];
+    struct module *next;
+} * modules;
+
+static muster_code kernels_find(struct card *card)
+{
+    struct module *module = modules;
+    while (module && module->context_id != card->vendor.context_id)
+        module = module->next;
+    if (!module) {
+        module = malloc(sizeof *module);
+        if (!module)
+            return error_set_exhausted("load Muster's kernels", ENOMEM);
+        *module = (struct module){ .context_id = card->vendor.context_id, .next = modules };
+        muster_code code = vendor_module_load(module->functions);
+        if (code != MUSTER_OK) {
+            free(module);
+            return code;
+        }
+        modules = module;
+    }
+    card->functions = module->functions;
+    return MUSTER_OK;
+}
+
 static void card_finish(struct card *card)
 {
     timer_finish(card);
@@ -16,8 +45,6 @@ static void card_finish(struct card *card)
         vendor_unpin(card->scratch);
     if (card->stream)
         vendor_stream_destroy(card->stream);
-    if (card->module)
-        vendor_module_unload(card->module);
 }
 
 static muster_code card_init(struct card *card)
@@ -29,7 +56,7 @@ static muster_code card_init(struct card *card)
     if (code != MUSTER_OK)
         return code;
 
-    code = vendor_module_load(&card->module, card->functions);
+    code = kernels_find(card);
     if (code == MUSTER_OK)
         code = vendor_stream_create(&card->stream);
     if (code == MUSTER_OK)

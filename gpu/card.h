@@ -15,8 +15,7 @@ struct card_scratch {
 struct card {
     struct vendor_card vendor;
     int ordinal;
-    void *module;
-    void *functions[KERNEL_COUNT];
+    void *const *functions; /* By enum kernel. */
     void *stream; /* For set-up and for host waits. Nothing on it waits for another rank. */
     pthread_mutex_t lock;
     struct card_scratch *scratch;

@@ -13,6 +13,7 @@
 struct vendor_card {
     int device;
     void *context;
+    uint64_t context_id; /* Differs between devices, and with CUDA after a reset. */
     uint32_t vendor;
     uint32_t traits; /* segment_gpu_trait: HAS_INBOX means that it could have one. */
     uint8_t uuid[16];
@@ -52,8 +53,7 @@ muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct ve
 void vendor_leave(const struct vendor_visit *visit);
 
 /* Loads every kernel now: a lazy load would wait for a peer's spinning agent. */
-muster_code vendor_module_load(void **module, void *functions[KERNEL_COUNT]);
-void vendor_module_unload(void *module);
+muster_code vendor_module_load(void *functions[KERNEL_COUNT]);
 
 muster_code vendor_stream_create(void **stream);
 void vendor_stream_destroy(void *stream);

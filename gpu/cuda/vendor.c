@@ -20,7 +20,7 @@
     X(cuDeviceGetAttribute) X(cuDeviceGetUuid_v2) X(cuDeviceGetPCIBusId) X(cuDeviceCanAccessPeer)  \
     X(cuDeviceGetP2PAttribute) X(cuDevicePrimaryCtxRetain) X(cuCtxGetCurrent) X(cuCtxPushCurrent)  \
     X(cuCtxPopCurrent) X(cuCtxSynchronize) X(cuThreadExchangeStreamCaptureMode)                    \
-    X(cuModuleLoadData) X(cuModuleGetFunction) X(cuModuleUnload)                                   \
+    X(cuModuleLoadData) X(cuModuleGetFunction) X(cuCtxGetId)                                   \
     X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamQuery)                   \
     X(cuStreamIsCapturing) X(cuStreamBatchMemOp) X(cuLaunchKernelEx) X(cuMemAlloc) X(cuMemFree)    \
     X(cuMemsetD8Async) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemHostRegister)              \
@@ -119,16 +119,19 @@ muster_code vendor_card_open(int device, struct vendor_card *out)
     CUdevice handle;
     CUuuid uuid;
     CUcontext context;
+    unsigned long long context_id;
     *out = (struct vendor_card){ .vendor = NVIDIA_PCI_ID, .timer_scale = 1ULL << 32 };
     CUresult result = driver.cuDeviceGet(&handle, device);
     result = result ? result : driver.cuDeviceGetUuid_v2(&uuid, handle);
     result = result ? result : driver.cuDeviceGetPCIBusId(out->pci, sizeof out->pci, handle);
     result = result ? result : driver.cuDevicePrimaryCtxRetain(&context, handle);
+    result = result ? result : driver.cuCtxGetId(context, &context_id);
     if (result)
         return checked(result, "open the device");
 
     out->device = handle;
     out->context = context;
+    out->context_id = context_id;
     memcpy(out->uuid, uuid.bytes, sizeof out->uuid);
     out->warp_size = (uint32_t)attribute_of(handle, CU_DEVICE_ATTRIBUTE_WARP_SIZE);
     out->has_dependent_launch =
@@ -205,18 +208,14 @@ void vendor_leave(const struct vendor_visit *visit)
         driver.cuCtxPopCurrent(&popped);
 }
 
-muster_code vendor_module_load(void **module, void *functions[KERNEL_COUNT])
+muster_code vendor_module_load(void *functions[KERNEL_COUNT])
 {
+    CUmodule module;
     static const char *const names[] = { KERNEL_LIST(KERNEL_NAME) };
-    CUresult result = driver.cuModuleLoadData((CUmodule *)module, kernels_image);
+    CUresult result = driver.cuModuleLoadData(&module, kernels_image);
     for (int i = 0; i < KERNEL_COUNT && result == CUDA_SUCCESS; i++)
-        result = driver.cuModuleGetFunction((CUfunction *)&functions[i], *module, names[i]);
+        result = driver.cuModuleGetFunction((CUfunction *)&functions[i], module, names[i]);
     return checked(result, "load Muster's kernels");
-}
-
-void vendor_module_unload(void *module)
-{
-    driver.cuModuleUnload(module);
 }
 
 muster_code vendor_stream_create(void **stream)

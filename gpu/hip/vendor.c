@@ -65,7 +65,9 @@ static hipError_t card_identify(int device, uint8_t uuid[16], char pci[16])
  * signal memory, which a segment is not, so none parks. */
 muster_code vendor_card_open(int device, struct vendor_card *out)
 {
-    *out = (struct vendor_card){ .device = device, .vendor = AMD_PCI_ID };
+    *out = (struct vendor_card){ .device = device,
+                                 .context_id = (uint64_t)device,
+                                 .vendor = AMD_PCI_ID };
     out->warp_size = (uint32_t)attribute_of(device, hipDeviceAttributeWarpSize);
 #ifdef HAVE_HIP_WALL_CLOCK_RATE
     int kilohertz = attribute_of(device, hipDeviceAttributeWallClockRate); /* Some cards say 0. */
@@ -144,18 +146,14 @@ void vendor_leave(const struct vendor_visit *visit)
         (void)hipSetDevice(visit->previous);
 }
 
-muster_code vendor_module_load(void **module, void *functions[KERNEL_COUNT])
+muster_code vendor_module_load(void *functions[KERNEL_COUNT])
 {
+    hipModule_t module;
     static const char *const names[] = { KERNEL_LIST(KERNEL_NAME) };
-    hipError_t result = hipModuleLoadData((hipModule_t *)module, kernels_image);
+    hipError_t result = hipModuleLoadData(&module, kernels_image);
     for (int i = 0; i < KERNEL_COUNT && result == hipSuccess; i++)
-        result = hipModuleGetFunction((hipFunction_t *)&functions[i], *module, names[i]);
+        result = hipModuleGetFunction((hipFunction_t *)&functions[i], module, names[i]);
     return checked(result, "load Muster's kernels");
-}
-
-void vendor_module_unload(void *module)
-{
-    (void)hipModuleUnload(module);
 }
 
 muster_code vendor_stream_create(void **stream)
