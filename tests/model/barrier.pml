@@ -22,7 +22,7 @@
 #ifndef LATE_OPENS /* 0: every seat is open from the start, and so the daemon only aborts. */
 #define LATE_OPENS 0
 #endif
-#define LOOK_EVERY 2 /* Stands for the 64 generations between an agent's looks at the verdict. */
+#define LOOK_EVERY 2 /* Stands for the 256 generations between an agent's looks at the verdict. */
 
 #define ALL ((1 << RANKS) - 1)
 #define HAS(set, rank) ((set) >> (rank) & 1)
