@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 # The C library and the GPU vendors' are the machine's own.
-CARRIED = ("libjansson.", "libprotobuf-c.", "libuv.", "libyaml-")
+CARRIED = ("libhiredis.", "libjansson.", "libprotobuf-c.", "libuv.", "libyaml-")
 
 
 def output(*command: str | Path) -> str:

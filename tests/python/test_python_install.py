@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
     reason="pip fetches the build tools and builds everything again; set MUSTER_TEST_PIP=1",
 )
 
-CARRIED = {"libmuster", "libuv", "libyaml-0", "libprotobuf-c", "libjansson"}
+CARRIED = {"libmuster", "libuv", "libyaml-0", "libprotobuf-c", "libhiredis", "libjansson"}
 SYSTEM = {"libc", "libm", "libdl", "libpthread", "librt"}
 
 
