@@ -98,6 +98,12 @@ static void fill_closed_streams(void)
         close(fd);
 }
 
+static bool has_terminal(void)
+{
+    int fd = open("/dev/tty", O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    return fd >= 0 && close(fd) == 0;
+}
+
 int guard_run(int (*work)(void *context), void *context)
 {
     sigset_t awaited = signals_to_pass_on();
@@ -105,7 +111,7 @@ int guard_run(int (*work)(void *context), void *context)
     sigaddset(&awaited, SIGPIPE);
     signal(SIGCHLD, SIG_DFL); /* Ignoring it, as a parent may have, would lose exit statuses. */
     sigprocmask(SIG_BLOCK, &awaited, NULL);
-    front_group = getpgrp();
+    front_group = has_terminal() ? getpgrp() : 0;
     fflush(stdout);
     fill_closed_streams();
 

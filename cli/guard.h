@@ -25,7 +25,9 @@ struct guard_signal guard_wait(uint64_t deadline_ns);
 /* The signal that asked the command to end, or 0. */
 int guard_stop_signal(void);
 
-/* The front's process group, which is the one that may use the terminal. */
+/* The front's process group, which is the one that may use the terminal; or 0 without one. A
+ * group with no terminal is usually orphaned, and if a rank ended in it, Linux would hang up on its
+ * stopped members. */
 pid_t guard_front_group(void);
 
 #endif

@@ -250,3 +250,25 @@ def test_without_a_named_socket_the_users_own_is_used(home, monkeypatch):
     run = [*hide[1:], "sh", MUSTER, "run", "-n", 1, "sh", "-c", script]
     done = muster(*run, program="unshare", status=0)
     assert done.stdout == f"{home}/muster/muster.sock\nNo barrier is open.\n"
+
+
+def test_without_a_terminal_the_callers_stopped_processes_are_left_alone(home):
+    """Linux hangs up on the stopped members of a process group that an exit leaves orphaned."""
+    script = """
+        sleep 600 >/dev/null & bystander=$!
+        trap 'kill -KILL $bystander' EXIT
+        state() { cut -d ' ' -f 3 /proc/$bystander/stat; }
+        kill -STOP $bystander
+        until [ "$(state)" = T ]; do :; done
+        "$0" run -n 1 -- sleep 0.1
+        state
+    """
+    done = subprocess.run(
+        ["sh", "-c", script, MUSTER],
+        start_new_session=True,
+        stdout=subprocess.PIPE,
+        text=True,
+        timeout=DEADLINE_S,
+        check=False,
+    )
+    assert done.stdout == "T\n"
