@@ -1,4 +1,4 @@
-/* What the libFuzzer targets share. tests/test_fuzz.py builds and runs them. */
+/* What the libFuzzer targets share. tests/fuzz/test_fuzz.py builds and runs them. */
 #ifndef TESTS_FUZZ_H
 #define TESTS_FUZZ_H
 

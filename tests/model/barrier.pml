@@ -2,7 +2,7 @@
  * that it follows, and each access to the segment is one step. Memory is sequentially consistent, so
  * this checks the protocol and not its fences.
  *
- * The scenario is set by -D, and so is each planted bug (BUG_...). tests/test_model.py runs them. */
+ * The scenario is set by -D, and so is each planted bug (BUG_...). tests/model/test_model.py runs them. */
 
 #ifndef RANKS /* 2 or 3. */
 #define RANKS 2

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Stands in for nvidia-cuda-mps-control and for the GPU workers, by the name it is called by. It
-# notes each call in $MOCK/calls. Files in $MOCK steer it: see tests/test_cli_workers.py.
+# notes each call in $MOCK/calls. Files in $MOCK steer it: see tests/cli/test_cli_workers.py.
 name=${0##*/}
 pipe=${CUDA_MPS_PIPE_DIRECTORY:-}
 if [ -n "${MUSTER_BENCH_MPI:-}" ]; then

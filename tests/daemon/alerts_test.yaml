@@ -1,5 +1,5 @@
 # For `promtool test rules`. Host "good" must raise nothing, and host "bad" every alert.
-rule_files: [../config/alerts.yaml]
+rule_files: [../../config/alerts.yaml]
 tests:
   - interval: 1m
     input_series:

@@ -1,6 +1,6 @@
 """A short, seeded libFuzzer run of each reader of untrusted bytes.
 
-For a long one: MUSTER_FUZZ="-runs=-1 -seed=0 -max_total_time=600" pytest tests/test_fuzz.py
+For a long one: MUSTER_FUZZ="-runs=-1 -seed=0 -max_total_time=600" pytest tests/fuzz/test_fuzz.py
 """
 
 import os

@@ -113,7 +113,7 @@ def test_promtool_accepts_them(daemon, open_ranks):
 
 @needs_promtool
 def test_each_alert_fires_and_only_then():
-    promtool("test", "rules", "alerts_test.yaml", cwd=ROOT / "tests")
+    promtool("test", "rules", "alerts_test.yaml", cwd=ROOT / "tests/daemon")
 
 
 def test_the_rules_use_real_series_and_the_manual_has_each(daemon):
