@@ -40,6 +40,7 @@ if not fs.exists(cuda_root / 'include/cuda.h') and fs.exists(conda_target)
 endif
 
 subdir('proto')
+subdir('common')
 subdir('config')
 subdir('daemon')
 subdir('client')

@@ -16,7 +16,7 @@ if open_mpi.found()
                                               dependencies: open_mpi)]}
   mpi_module = shared_module('muster-bench-mpi', 'mpi_peers.c',
     name_prefix: '',
-    dependencies: [proto.partial_dependency(includes: true), open_mpi],
+    dependencies: [common.partial_dependency(includes: true), open_mpi],
     install: true,
     install_dir: libexec_dir)
 endif

@@ -8,7 +8,7 @@
 
 #include "cli/command.h"
 #include "cli/print.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 #include "proto/limit.h"
 
 #define PATIENCE_NS (10 * NS_PER_S) /* For each reply. */

@@ -4,7 +4,7 @@
 
 #include <limits.h>
 
-#include "proto/call.h"
+#include "common/ipc/socket.h"
 
 struct answer {
     size_t count;

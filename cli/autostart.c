@@ -10,7 +10,7 @@
 #include "cli/print.h"
 #include "cli/process.h"
 #include "cli/scratch.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define PATIENCE_NS (10 * NS_PER_S)
 #define TRIES 3 /* A daemon may end, for being idle, just as it is found. */

@@ -3,7 +3,7 @@
 #ifndef CLI_AUTOSTART_H
 #define CLI_AUTOSTART_H
 
-#include "proto/call.h"
+#include "common/ipc/socket.h"
 
 /* Returns an exit status. After EXIT_FINE, the connection *fd keeps the daemon from idling. */
 int autostart_connect(int *fd, char socket[CALL_PATH_SIZE]);

@@ -15,7 +15,7 @@
 #include "cli/command.h"
 #include "cli/print.h"
 #include "cli/process.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 static int from_front = -1; /* A pipe of guard_signal. Its end means that the front is gone. */
 static int child_events = -1;

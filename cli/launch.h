@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define LAUNCH_GRACE_S 10
 #define LAUNCH_JOB_SIZE 64

@@ -5,7 +5,7 @@
 
 #include "cli/command.h"
 #include "cli/print.h"
-#include "proto/descriptor.h"
+#include "common/util/process.h"
 
 static const struct command *const commands[] = {
     &run_command,     &wait_command,  &status_command, &why_command,   &top_command,

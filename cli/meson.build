@@ -22,8 +22,8 @@ worker_rpath = '$ORIGIN' / way['libexec_to_lib']
 # What the benchmark workers use too.
 cli_base = declare_dependency(
   link_with: static_library('cli_base', 'print.c', 'process.c', 'scratch.c',
-    dependencies: [proto, jansson]),
-  dependencies: [proto, jansson])
+    dependencies: [common, jansson]),
+  dependencies: [common, jansson])
 
 muster_cli = executable('muster',
   'abort.c',

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "cli/command.h"
-#include "proto/text.h"
+#include "common/util/text.h"
 
 #define ESCAPED_SIZE TEXT_ESCAPED_SIZE(PRINT_LINE_SIZE)
 

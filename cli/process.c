@@ -15,7 +15,7 @@
 
 #include "cli/command.h"
 #include "cli/scratch.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define ASK_PATIENCE_NS (120 * NS_PER_S) /* A cold GPU driver can take many seconds. */
 

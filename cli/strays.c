@@ -5,7 +5,7 @@
 #include <sys/wait.h>
 
 #include "cli/process.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define AT_A_TIME 1024
 

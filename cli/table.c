@@ -7,7 +7,7 @@
 #include <sys/param.h>
 #include <wchar.h>
 
-#include "proto/text.h"
+#include "common/util/text.h"
 
 #define GAP 2
 

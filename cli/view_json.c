@@ -2,7 +2,7 @@
 
 #include "cli/print.h"
 #include "cli/view.h"
-#include "proto/names.h"
+#include "common/util/text.h"
 
 static void set(json_t *object, const char *key, json_t *value)
 {

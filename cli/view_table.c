@@ -3,10 +3,9 @@
 
 #include "cli/table.h"
 #include "cli/view.h"
-#include "proto/clock.h"
-#include "proto/job_set.h"
-#include "proto/names.h"
-#include "proto/text.h"
+#include "common/shm/ranks.h"
+#include "common/util/clock.h"
+#include "common/util/text.h"
 
 #define GENERATION_TITLES "GENERATION", "ARRIVED", "MISSING", "WAITED"
 

@@ -10,9 +10,9 @@
 #include "cli/print.h"
 #include "cli/view.h"
 #include "client/binding.h"
+#include "common/util/process.h"
 #include "config/quantity.h"
 #include "proto/limit.h"
-#include "proto/process.h"
 
 #define LINE_SIZE 4096
 #define DEPTH_MAX 8

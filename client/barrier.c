@@ -1,15 +1,11 @@
-#include "client/barrier.h"
+#include "client/backend.h"
 
 #include <inttypes.h>
 #include <sys/param.h>
 
-#include "client/failure.h"
-#include "client/manner.h"
-#include "client/metrics.h"
-#include "client/thread.h"
-#include "proto/futex.h"
-#include "proto/uptime.h"
-#include "proto/verdict.h"
+#include "client/client.h"
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 
 /* What a waiter has read of one generation so far. */
 struct tally {

@@ -10,11 +10,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "client/backend.h"
 #include "client/binding.h"
-#include "client/link.h"
-#include "client/torch_store.h"
-#include "proto/hash.h"
-#include "proto/process.h"
+#include "common/util/hash.h"
+#include "common/util/process.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define PROXY_PROGRAM "pmi_proxy" /* How the name of the parent of MPICH's ranks ends. */

@@ -7,9 +7,10 @@
 #define CLIENT_LAUNCHER_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 #include "client/error.h"
-#include "proto/family.h"
+#include "common/ipc/socket.h"
 #include "proto/limit.h"
 
 struct launcher;
@@ -67,5 +68,11 @@ struct family launcher_kin(void);
 
 /* Reads a count from a variable, and leaves *out alone if that is unset or empty. */
 muster_code launcher_number(const char *variable, int32_t *out);
+
+/* One request to the TCP store that torchrun's agents share with their workers. */
+
+/* Gives a random number that all who ask this store get, and no other store gives; or 0, with the
+ * cause in *trouble. */
+uint64_t torch_store_agree(const char *host, const char *port, const char **trouble);
 
 #endif

@@ -1,6 +1,6 @@
-#include "client/metrics.h"
+#include "client/client.h"
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 static struct muster_wire_costs *point_costs(const struct member *m)
 {

@@ -5,11 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/member.h"
-#include "proto/abroad.h"
-#include "proto/names.h"
-#include "proto/observe.h"
-#include "proto/text.h"
+#include "client/backend.h"
+#include "common/shm/shm.h"
+#include "common/util/text.h"
 
 #define LINE_SIZE (2 * LIMIT_NAME + JOB_SET_TEXT_SIZE + 192)
 #define IS_MISSING (1ULL << 63) /* In place of a stamp. */

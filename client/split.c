@@ -4,12 +4,10 @@
 #include <string.h>
 
 #define MUSTER_NO_CALL_SITES
-#include "client/barrier.h"
-#include "client/manner.h"
-#include "client/wait.h"
-#include "proto/observe.h"
-#include "proto/uptime.h"
-#include "proto/verdict.h"
+#include "client/backend.h"
+#include "client/client.h"
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 
 /* The group is in the high half, and 0 there is none: so a rank that has dropped is in none. Within
  * a group, words are in the order of their keys. */

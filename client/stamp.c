@@ -1,9 +1,9 @@
-#include "client/stamp.h"
+#include "client/client.h"
 
 #include <stdio.h>
 
-#include "proto/clock.h"
-#include "proto/text.h"
+#include "common/util/clock.h"
+#include "common/util/text.h"
 
 /* A stamp from the future would flatten every later one until the clocks caught up. */
 #define FURTHEST_AHEAD_NS (60 * NS_PER_S)

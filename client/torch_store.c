@@ -1,4 +1,4 @@
-#include "client/torch_store.h"
+#include "client/launcher.h"
 
 #include <errno.h>
 #include <netdb.h>
@@ -8,9 +8,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "proto/clock.h"
-#include "proto/descriptor.h"
-#include "proto/uptime.h"
+#include "common/util/clock.h"
+#include "common/util/process.h"
 
 #define PATIENCE_MS 30000 /* All ranks of a large job ask at once. */
 #define KEY "/muster/job"

@@ -1,12 +1,11 @@
 /* The calls that arrive and wait on the host. */
-#include "client/wait.h"
-
+#include <errno.h>
 #include <inttypes.h>
 
-#include "client/failure.h"
-#include "client/range.h"
-#include "proto/clock.h"
-#include "proto/verdict.h"
+#include "client/backend.h"
+#include "client/client.h"
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 
 static void result_fill(const muster_barrier *b, muster_code code, muster_result *result)
 {
@@ -143,4 +142,31 @@ muster_code muster_arrivals(const muster_barrier *barrier, muster_stamp *stamps,
                            ? barrier->seen[rank].stamp & MUSTER_WIRE_STAMP_MASK
                            : 0;
     return MUSTER_OK;
+}
+
+/* Ending a blocked wait without breaking the barrier. barrier_takes_cancel() is the other side. */
+
+void muster_cancel(muster_barrier *barrier)
+{
+    if (!barrier || barrier->member->is_forked)
+        return;
+    int saved_errno = errno;
+    const struct segment *s = &barrier->member->segment;
+    /* The fence in the wake orders this store for a waiter that has announced its sleep. */
+    __atomic_store_n(&barrier->is_cancelled, 1, __ATOMIC_RELAXED);
+    futex_wake_sleepers(&s->sleepers[barrier->channel].futex[0]);
+    futex_wake_sleepers(&s->sleepers[barrier->channel].futex[1]);
+    futex_wake_sleepers(&s->header->mark_bell);
+    errno = saved_errno;
+}
+
+muster_code muster_cancel_when(muster_barrier *barrier, int (*should_cancel)(void *context),
+                               void *context)
+{
+    muster_code code = handle_check(barrier);
+    if (code == MUSTER_OK) {
+        barrier->member->should_cancel = should_cancel;
+        barrier->member->cancel_context = context;
+    }
+    return code;
 }

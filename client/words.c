@@ -2,7 +2,7 @@
 #include <string.h>
 
 #define MUSTER_NO_CALL_SITES
-#include "client/wait.h"
+#include "client/client.h"
 
 #define SIGN_BIT (1ULL << 63)
 

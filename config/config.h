@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <sys/types.h>
 
-#include "proto/call.h"
+#include "common/ipc/socket.h"
 #include "proto/limit.h"
 
 #define CONFIG_VERSION 1

@@ -4,8 +4,8 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "common/util/text.h"
 #include "proto/limit.h"
-#include "proto/text.h"
 
 #define QUANTITY(name, field, unit, from, to, words)                                               \
     {                                                                                              \

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/util/text.h"
 #include "config/config.h"
 #include "config/quantity.h"
-#include "proto/text.h"
 
 #define FILE_BYTES_MAX (256U << 10)
 

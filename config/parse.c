@@ -5,8 +5,8 @@
 #include <string.h>
 #include <yaml.h>
 
+#include "common/util/text.h"
 #include "config/keys.h"
-#include "proto/text.h"
 
 struct parse {
     yaml_parser_t yaml;

@@ -8,7 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "proto/frame.h"
+#include "common/ipc/socket.h"
 
 /* For the daemon's own files, and for all that one read can bring in. */
 #define OWN_DESCRIPTORS 32

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 #include "daemon/cluster/cluster.h"
-#include "proto/abroad.h"
-#include "proto/clock.h"
 
 /* A rank's library reconnects within 100 ms. One that stays silent for this long while its process
  * runs has closed its seat while there was no daemon to tell. */

@@ -2,11 +2,11 @@
 #ifndef DAEMON_BARRIER_H
 #define DAEMON_BARRIER_H
 
+#include "common/ipc/socket.h"
+#include "common/shm/shm.h"
+#include "common/util/process.h"
 #include "daemon/account.h"
 #include "daemon/history.h"
-#include "proto/family.h"
-#include "proto/observe.h"
-#include "proto/process.h"
 
 /* What ties a connection to its seat. The session owns it, and barrier is NULL without a seat. */
 struct ticket {

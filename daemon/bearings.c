@@ -2,7 +2,7 @@
 
 #include <sys/param.h>
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 /* Two clocks are taken to drift apart by at most 100 parts in a million. */
 #define NS_PER_NS_OF_DRIFT 10000

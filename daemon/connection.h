@@ -3,8 +3,8 @@
 #ifndef DAEMON_CONNECTION_H
 #define DAEMON_CONNECTION_H
 
+#include "common/ipc/socket.h"
 #include "daemon/account.h"
-#include "proto/frame.h"
 
 struct connection;
 

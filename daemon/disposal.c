@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define NUDGE_SIGNAL SIGURG
 #define NUDGE_EVERY_NS NS_PER_MS

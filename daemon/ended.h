@@ -6,7 +6,7 @@
 #include <sys/queue.h>
 #include <sys/types.h>
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 #include "proto/muster.pb-c.h"
 
 #define ENDED_KEEP_NS (3600 * NS_PER_S)

@@ -11,8 +11,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "common/util/clock.h"
 #include "daemon/log.h"
-#include "proto/clock.h"
 
 /* A daemon that was just told to stop, or killed, may hold the lock a moment longer. */
 #define LOCK_PATIENCE_NS (2 * NS_PER_S)

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <sys/stat.h>
 
-#include "proto/call.h"
+#include "common/ipc/socket.h"
 
 #define ENDPOINT_NOTES_SUFFIX ".notes"
 

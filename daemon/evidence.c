@@ -3,13 +3,13 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "common/ipc/incident.h"
+#include "common/util/clock.h"
+#include "common/util/hash.h"
+#include "common/util/text.h"
 #include "daemon/log.h"
 #include "daemon/progress.h"
 #include "daemon/report.h"
-#include "proto/clock.h"
-#include "proto/hash.h"
-#include "proto/incident.h"
-#include "proto/names.h"
 
 #define RELATED_MOST 8
 #define STUCK_LEAST_MS 10000

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "proto/hash.h"
+#include "common/util/hash.h"
 
 /* Each is shared among the ranks, so that a large barrier costs no more than a small one. */
 #define ARRIVALS_KEPT 32768

@@ -3,9 +3,9 @@
 #ifndef DAEMON_HISTORY_H
 #define DAEMON_HISTORY_H
 
+#include "common/shm/shm.h"
 #include "daemon/bearings.h"
 #include "daemon/ring.h"
-#include "proto/observe.h"
 
 #define HISTORY_SITES 256
 #define HISTORY_MARK_LABELS 32

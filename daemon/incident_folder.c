@@ -14,8 +14,8 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-#include "proto/clock.h"
-#include "proto/incident.h"
+#include "common/ipc/incident.h"
+#include "common/util/clock.h"
 
 #define NAME_SIZE 64
 #define DRAFT_SUFFIX ".draft"

@@ -5,8 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/ipc/incident.h"
 #include "daemon/log.h"
-#include "proto/incident.h"
 
 #define WAITING_BYTES_PER_USER (16U << 20)
 #define WAITING_BYTES_LEAST (4U << 10) /* What the smallest one counts as. */

@@ -11,8 +11,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "common/util/text.h"
 #include "proto/limit.h"
-#include "proto/text.h"
 
 /* The message comes last, and gets the room that the other fields leave. */
 #define ENTRY_SIZE (PIPE_BUF + 3 * TEXT_ESCAPED_SIZE(LIMIT_NAME))

@@ -9,9 +9,9 @@
 #include <syslog.h>
 #include <unistd.h>
 
+#include "common/util/text.h"
 #include "daemon/journal.h"
 #include "daemon/tally.h"
-#include "proto/text.h"
 
 #define PREFIX "musterd: "
 

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
+#include "common/util/clock.h"
+#include "common/util/process.h"
 #include "config/quantity.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/endpoint.h"
@@ -17,8 +19,6 @@
 #include "daemon/reload.h"
 #include "daemon/session.h"
 #include "daemon/tally.h"
-#include "proto/clock.h"
-#include "proto/descriptor.h"
 
 #define EXIT_USAGE 2
 #define GO_ON (-1)

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <uv.h>
 
-#include "proto/call.h"
+#include "common/ipc/socket.h"
 
 /* Takes the listening socket that was passed, with its path, or sets *socket to -1. False: what
  * was passed is of no use, and that is logged. */

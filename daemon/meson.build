@@ -50,5 +50,5 @@ musterd = executable('musterd',
   'spread.c',
   'tally.c',
   'watch.c',
-  dependencies: [config, proto, dependency('libuv'), dependency('threads'), hiredis, service_deps],
+  dependencies: [config, common, dependency('libuv'), dependency('threads'), hiredis, service_deps],
   install: true)

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+#include "common/util/clock.h"
 #include "daemon/tally.h"
-#include "proto/clock.h"
 
 struct barrier_totals {
     uint64_t idle, waiting, late, broken, recovering, deserted;

@@ -3,7 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "proto/text.h"
+#include "common/util/text.h"
 
 bool refuse(struct outcome *outcome, muster_code code, const char *format, ...)
 {

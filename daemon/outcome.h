@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "proto/call.h"
+#include "common/ipc/socket.h"
 
 struct outcome {
     muster_code code;

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 #include "daemon/cluster/cluster.h"
-#include "proto/abroad.h"
-#include "proto/clock.h"
 
 struct block {
     Muster__Part part; /* First, so that freeing it frees all. */

@@ -8,11 +8,11 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
+#include "common/util/text.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/progress.h"
-#include "proto/abroad.h"
-#include "proto/clock.h"
-#include "proto/text.h"
 
 /* Linux tells a process's status only once its parent has collected it. */
 #define STATUS_PATIENCE_NS (3 * NS_PER_S)

@@ -3,8 +3,8 @@
 #ifndef DAEMON_POSTMORTEM_H
 #define DAEMON_POSTMORTEM_H
 
+#include "common/shm/shm.h"
 #include "daemon/barrier.h"
-#include "proto/verdict.h"
 
 struct postmortem {
     muster_code code;

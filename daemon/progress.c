@@ -5,14 +5,13 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
+#include "common/util/text.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/log.h"
 #include "daemon/spread.h"
 #include "daemon/tally.h"
-#include "proto/abroad.h"
-#include "proto/clock.h"
-#include "proto/text.h"
-#include "proto/verdict.h"
 
 /* A rank reads its clock a little before its arrival shows. */
 #define SKEW_SLACK_NS (20 * NS_PER_MS)

@@ -4,14 +4,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
+#include "common/util/text.h"
 #include "daemon/log.h"
 #include "daemon/note_queue.h"
 #include "daemon/postmortem.h"
 #include "daemon/tally.h"
-#include "proto/abroad.h"
-#include "proto/clock.h"
-#include "proto/names.h"
-#include "proto/verdict.h"
 
 /* The incarnations of one name, oldest first. */
 struct lineage {

@@ -4,10 +4,10 @@
 #include <signal.h>
 #include <string.h>
 
+#include "common/util/clock.h"
 #include "daemon/log.h"
 #include "daemon/manager.h"
 #include "daemon/tally.h"
-#include "proto/clock.h"
 
 /* The old one goes first, since the new one may need its port. */
 static bool exporter_replace(struct reload *reload, const struct config_metrics *wanted)

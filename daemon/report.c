@@ -3,13 +3,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/history_report.h"
 #include "daemon/part.h"
 #include "daemon/progress.h"
-#include "proto/abroad.h"
-#include "proto/clock.h"
-#include "proto/verdict.h"
 
 #define UUID_TEXT_SIZE 48
 #define OTHER_LISTS 4 /* Of ranks: the verdict's, and the stall's three. */

@@ -8,11 +8,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/tally.h"
-#include "proto/abroad.h"
-#include "proto/clock.h"
-#include "proto/verdict.h"
 
 #define INCARNATION_MAX (1ULL << 63) /* Leaves room to count on. */
 

@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/shm/shm.h"
 #include "daemon/cluster/canvass.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/connection.h"
@@ -15,8 +16,6 @@
 #include "daemon/postmortem.h"
 #include "daemon/seating.h"
 #include "daemon/shell_ranks.h"
-#include "proto/abroad.h"
-#include "proto/verdict.h"
 
 struct session {
     struct connection connection; /* First, so that handlers can cast. */

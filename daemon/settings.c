@@ -5,8 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/ipc/incident.h"
 #include "daemon/log.h"
-#include "proto/incident.h"
 
 static bool path_set(char *field, size_t size, const char *path, const char *what)
 {

@@ -6,7 +6,7 @@
 #include <sys/param.h>
 #include <sys/queue.h>
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 #include "proto/limit.h"
 
 #define COUNT_PER_USER 1024

@@ -3,8 +3,8 @@
 #ifndef DAEMON_SHELL_RANKS_H
 #define DAEMON_SHELL_RANKS_H
 
+#include "common/util/process.h"
 #include "proto/muster.pb-c.h"
-#include "proto/process.h"
 
 /* Call it for every open. If the opener's script was aborted since its last wait, this gives the
  * reason, once, which lasts until the next call. Else NULL. */

@@ -2,9 +2,9 @@
 
 #include <sys/param.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 #include "daemon/tally.h"
-#include "proto/abroad.h"
-#include "proto/clock.h"
 #include "proto/limit.h"
 
 /* No sound barrier comes near these. They keep a scribbled one from swamping the host's totals. */

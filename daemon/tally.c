@@ -1,6 +1,6 @@
 #include "daemon/tally.h"
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 struct tally tally;
 

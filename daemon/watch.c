@@ -3,8 +3,8 @@
 #include <malloc.h>
 #include <sys/param.h>
 
+#include "common/util/clock.h"
 #include "daemon/progress.h"
-#include "proto/clock.h"
 
 #define TICK_MS 100
 

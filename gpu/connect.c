@@ -5,15 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/barrier.h"
-#include "client/failure.h"
-#include "client/keeper.h"
-#include "client/manner.h"
+#include "client/backend.h"
+#include "common/shm/shm.h"
+#include "common/util/text.h"
 #include "gpu/probe.h"
 #include "gpu/roster.h"
-#include "proto/names.h"
-#include "proto/observe.h"
-#include "proto/verdict.h"
 
 #define NOTE_SIZE sizeof((struct segment_profile){ 0 }.note)
 

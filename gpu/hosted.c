@@ -1,14 +1,9 @@
 #include "gpu/hosted.h"
 
-#include "client/barrier.h"
-#include "client/failure.h"
-#include "client/keeper.h"
-#include "client/manner.h"
-#include "client/thread.h"
+#include "client/backend.h"
+#include "common/shm/shm.h"
 #include "gpu/connect.h"
 #include "gpu/step.h"
-#include "proto/observe.h"
-#include "proto/verdict.h"
 
 /* Agents keep their own deadline, and get this much longer to reach their own verdict. */
 #define GRACE_NS NS_PER_S

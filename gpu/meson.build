@@ -49,9 +49,9 @@ foreach name, toolchain : toolchains
 
   layer = declare_dependency(
     link_with: static_library('vendor-' + name, toolchain['source'],
-      dependencies: [proto, muster_dep, toolchain['host']],
+      dependencies: [common, muster_dep, toolchain['host']],
       gnu_symbol_visibility: 'hidden'),
-    dependencies: proto)
+    dependencies: common)
   library = shared_library('muster-' + name, gpu_sources, embedded,
     include_directories: gpu_include,
     dependencies: [layer, muster_dep],

@@ -6,17 +6,15 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "client/failure.h"
-#include "client/keeper.h"
+#include "client/backend.h"
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
+#include "common/util/process.h"
+#include "common/util/text.h"
 #include "gpu/hosted.h"
 #include "gpu/parked.h"
 #include "gpu/probe.h"
 #include "gpu/roster.h"
-#include "proto/clock.h"
-#include "proto/descriptor.h"
-#include "proto/names.h"
-#include "proto/observe.h"
-#include "proto/uptime.h"
 
 muster_code muster_gpu_count(int *count)
 {

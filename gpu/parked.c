@@ -1,10 +1,9 @@
 #include "gpu/parked.h"
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 #include "gpu/connect.h"
 #include "gpu/step.h"
-#include "proto/clock.h"
-#include "proto/observe.h"
-#include "proto/verdict.h"
 
 /* Above every generation, and still positive, since streams compare as signed. */
 #define BELL_RAISED (1ULL << 62)

@@ -3,12 +3,9 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "client/barrier.h"
-#include "client/keeper.h"
-#include "client/manner.h"
+#include "client/backend.h"
+#include "common/shm/shm.h"
 #include "gpu/roster.h"
-#include "proto/observe.h"
-#include "proto/verdict.h"
 
 #define FETCH_NS NS_PER_S /* Long enough for a daemon to restart. */
 #define FETCH_NAP_NS (2 * NS_PER_MS)

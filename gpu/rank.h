@@ -5,7 +5,7 @@
 
 #include <muster/gpu.h>
 
-#include "client/member.h"
+#include "client/backend.h"
 #include "gpu/card.h"
 
 /* One channel's stream steps. */

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "proto/clock.h"
-#include "proto/observe.h"
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 
 /* With this many closed ranks, it is enough that no agent is seen to wait just now. */
 #define MOST_DEFERRED 64

@@ -1,14 +1,13 @@
 /* The calls that put waits on streams, or hand a rank to kernels. */
 #include <muster/gpu.h>
 
-#include "client/barrier.h"
-#include "client/range.h"
+#include "client/backend.h"
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 #include "gpu/connect.h"
 #include "gpu/hosted.h"
 #include "gpu/parked.h"
 #include "gpu/step.h"
-#include "proto/clock.h"
-#include "proto/verdict.h"
 
 /* What one call asks for. */
 struct order {

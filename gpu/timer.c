@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-#include "client/thread.h"
+#include "client/backend.h"
+#include "common/util/clock.h"
 #include "gpu/card.h"
-#include "proto/clock.h"
 
 #define SHORTEST_INTERVAL_NS (100 * NS_PER_MS)
 #define LONGEST_INTERVAL_NS (2 * NS_PER_S)

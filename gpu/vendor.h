@@ -4,7 +4,7 @@
 #define GPU_VENDOR_H
 
 #include "client/error.h"
-#include "proto/segment.h"
+#include "common/shm/shm.h"
 
 /* Device inboxes are whole multiples of this, which every card's page size divides. */
 #define VENDOR_INBOX_UNIT (2U << 20)

@@ -15,32 +15,14 @@ schema = custom_target('schema',
             '@INPUT@'])
 
 proto_include = include_directories('include')
-proto_sources = files(
-  'abroad.c',
-  'call.c',
-  'descriptor.c',
-  'frame.c',
-  'incident.c',
-  'job_set.c',
-  'names.c',
-  'observe.c',
-  'process.c',
-  'rank_set.c',
-  'scan.c',
-  'segment.c',
-  'text.c',
-  'uptime.c',
-  'verdict.c',
-  'verdict_text.c',
-)
 
 proto = declare_dependency(
-  link_with: static_library('proto', proto_sources, schema,
-    include_directories: [root_include, proto_include],
-    dependencies: [protobuf_c, threads],
+  link_with: static_library('proto', schema,
+    include_directories: root_include,
+    dependencies: protobuf_c,
     gnu_symbol_visibility: 'hidden'),
   sources: schema[1],
   include_directories: [root_include, proto_include],
-  dependencies: [protobuf_c, threads])
+  dependencies: protobuf_c)
 
 install_subdir('include/muster', install_dir: get_option('includedir'))

@@ -6,9 +6,8 @@
 #define PROTO_SEGMENT_H
 
 #include <muster/code.h>
-#include <pthread.h>
 
-#include "proto/job_set.h"
+#include "common/shm/ranks.h"
 
 #define SEGMENT_VERSION 1
 #define SEGMENT_SITES 64
@@ -169,73 +168,5 @@ struct segment_abroad {
     char cause[SEGMENT_CAUSE_TEXT_SIZE];  /* Of a verdict that the envoy proposed. */
     uint32_t job_rank_after[LIMIT_RANKS]; /* By seat: the rank plus one, or 0. */
 };
-
-struct segment {
-    int fd;
-    uint64_t identity; /* Of fd: see descriptor.h. */
-    void *base;
-    size_t size;
-    struct segment_shape shape;
-    uint32_t journal_length; /* A power of two. */
-
-    struct segment_header *header;
-    struct muster_wire_pulse *pulse;    /* [rank] */
-    struct segment_sleepers *sleepers;  /* [channel] */
-    struct muster_wire_record *records; /* [channel][rank] */
-    struct segment_proposal *proposal;  /* [rank], and one more for the daemon */
-    uint64_t *inboxes;                  /* [rank][channel] */
-    struct muster_wire_entry *journals; /* [channel][rank][journal_length] */
-    struct segment_seat *seat;          /* [rank] */
-
-    /* NULL on one host. */
-    struct segment_abroad *abroad;
-    struct segment_far_rank *far;   /* [the job's rank] */
-    struct job_set *job_missing;    /* [proposer]: its scene's missing ranks, on all hosts. */
-    struct segment_ticket *tickets; /* [rank][SEGMENT_TICKETS] */
-};
-
-bool segment_shapes_agree(const struct segment_shape *a, const struct segment_shape *b);
-
-/* The bytes that a segment of this shape takes, or 0 if the shape is beyond a limit. */
-size_t segment_size(const struct segment_shape *shape);
-
-/* Makes a mapped segment, sealed so that no rank can shrink it under a reader. Returns 0, and the
- * caller frees *s with segment_destroy(); or -errno, with nothing held. */
-int segment_create(struct segment *s, const struct segment_shape *shape, uint64_t incarnation);
-
-/* Maps a segment that came from another process. Returns 0, and *s owns fd; or -errno, and the
- * caller still owns it. -EPROTO: it is no sealed memfd of this shape and version. */
-int segment_adopt(struct segment *s, int fd, const struct segment_shape *shape);
-
-/* Points *s into segment_size(shape) bytes at base, which are aligned to 64. Sets no fd. */
-void segment_view(struct segment *s, void *base, const struct segment_shape *shape);
-
-void segment_destroy(struct segment *s);
-
-/* Ends a seat that its rank will never open, as MUSTER_WIRE_LEFT or _LOST. False if it has. */
-bool segment_mark_gone(const struct segment *s, uint32_t rank, enum muster_wire_presence how);
-
-static inline struct muster_wire_record *segment_record(const struct segment *s, uint32_t channel,
-                                                        uint32_t rank)
-{
-    return &s->records[(size_t)channel * s->shape.ranks + rank];
-}
-
-static inline struct muster_wire_entry *segment_journal(const struct segment *s, uint32_t channel,
-                                                        uint32_t rank)
-{
-    return &s->journals[((size_t)channel * s->shape.ranks + rank) * s->journal_length];
-}
-
-/* The rank's inbox for channel 0. Those of its other channels follow. */
-static inline uint64_t *segment_inbox(const struct segment *s, uint32_t rank)
-{
-    return &s->inboxes[(size_t)rank * s->shape.channels * muster_wire_inbox_words(s->shape.ranks)];
-}
-
-static inline pthread_mutex_t *segment_mutex(const struct segment *s, uint32_t rank)
-{
-    return (pthread_mutex_t *)(void *)s->pulse[rank].mutex;
-}
 
 #endif

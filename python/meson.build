@@ -28,7 +28,7 @@ extension = shared_module('_native',
   include_directories: gpu_include,
   gnu_symbol_visibility: 'hidden',
   dependencies: [python_headers.partial_dependency(compile_args: true, includes: true), muster_dep,
-                 proto, cc.find_library('dl', required: false)])
+                 common, cc.find_library('dl', required: false)])
 
 custom_target('package',
   input: [extension, libmuster, musterd, muster_cli] + cli_workers + gpu_libraries,

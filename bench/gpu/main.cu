@@ -1,7 +1,7 @@
 /* The GPU worker of `muster bench`: one process for each rank. */
 #include <dlfcn.h>
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 #include "worker.h"
 
 muster_options worker_options(const char *name, muster_mode mode)

@@ -3,7 +3,7 @@
  */
 #include <string>
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 #include "worker.h"
 
 /* The slowest rank's times. The first wait maps the peers' inboxes. */

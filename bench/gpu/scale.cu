@@ -3,7 +3,7 @@
 #include <muster/device.h>
 #include <string>
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 #include "worker.h"
 
 using namespace muster_detail;

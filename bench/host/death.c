@@ -7,7 +7,7 @@
 
 #include "bench/host/death.h"
 #include "bench/host/host.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 #include "proto/limit.h"
 
 #define LARGE_BYTES (2ULL << 30)

@@ -8,7 +8,7 @@
 #include "bench/mpi_peers.h"
 #include "bench/rounds.h"
 #include "cli/scratch.h"
-#include "proto/call.h"
+#include "common/ipc/socket.h"
 
 /* mpi is NULL without MPI. */
 bool suite_host(const struct bench *bench, const struct mpi_peers *mpi);

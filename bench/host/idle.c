@@ -2,7 +2,7 @@
 #include <glob.h>
 
 #include "bench/host/host.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define WATCH_MS 2000
 #define SETTLE_MS 500

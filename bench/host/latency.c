@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "bench/host/host.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define SPINNING_BATCH 10000
 #define SLEEPING_BATCH 500

@@ -1,6 +1,6 @@
 /* The suite "open": making a barrier, and closing it again. */
 #include "bench/host/host.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define BATCH 20
 

@@ -7,7 +7,7 @@
 #include "bench/host/host.h"
 #include "cli/print.h"
 #include "cli/process.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define TIMEOUT_MS 60000
 

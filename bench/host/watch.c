@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "bench/host/host.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define BATCH_NS (300 * NS_PER_MS) /* Three of the daemon's looks. */
 #define PACED_RANKS 8

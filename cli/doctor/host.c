@@ -10,7 +10,7 @@
 
 #include "cli/ask.h"
 #include "cli/scratch.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define CONNECT_PATIENCE_NS (2 * NS_PER_S)
 #define STORE_PATIENCE_NS (10 * NS_PER_S)

@@ -6,7 +6,7 @@
 
 #include "cli/doctor/payload.h"
 #include "cli/doctor/team.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define ROUNDS 20
 #define TIMED_WAITS 200

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #ifdef ON_GPU
 #include <muster/gpu.h>

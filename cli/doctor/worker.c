@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "cli/doctor/team.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define MODE_ROUNDS 100
 

@@ -6,7 +6,7 @@
 
 #include "cli/print.h"
 #include "cli/view.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 /* The daemon looks at one barrier after another, so stalls that end together differ a little. */
 #define STALL_SLACK_NS (500 * NS_PER_MS)

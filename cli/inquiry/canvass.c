@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "cli/print.h"
-#include "proto/call.h"
-#include "proto/clock.h"
+#include "common/ipc/socket.h"
+#include "common/util/clock.h"
 #include "proto/limit.h"
 
 #define PATIENCE_NS (3 * NS_PER_S) /* Since the last piece. */

@@ -7,7 +7,7 @@
 
 #include "cli/inquiry/phrase.h"
 #include "cli/print.h"
-#include "proto/text.h"
+#include "common/util/text.h"
 
 #define RANKS_LISTED 4
 #define SITES_LISTED 4

@@ -10,7 +10,7 @@
 
 #include "cli/inquiry/record.h"
 #include "cli/print.h"
-#include "proto/incident.h"
+#include "common/ipc/incident.h"
 
 /* Reads to the end, so that a pipe serves too. Returns 0 or an errno. The caller frees *bytes. */
 static int file_read(const char *path, uint8_t **bytes, size_t *size)

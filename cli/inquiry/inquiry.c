@@ -6,9 +6,9 @@
 
 #include "cli/inquiry/blockage.h"
 #include "cli/print.h"
-#include "proto/clock.h"
-#include "proto/family.h"
-#include "proto/incident.h"
+#include "common/ipc/incident.h"
+#include "common/ipc/socket.h"
+#include "common/util/clock.h"
 
 #define SEQUEL_WITHIN_NS (3600 * NS_PER_S)
 

@@ -6,7 +6,7 @@
 
 #include "cli/inquiry/record.h"
 #include "cli/print.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 #include "proto/limit.h"
 
 /* A straggler is behind the median rank by more than some bar, in at least one meeting of 50, three

@@ -6,7 +6,7 @@
 
 #include "cli/inquiry/record.h"
 #include "cli/print.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 #include "proto/limit.h"
 
 /* No true time or error is larger, and sums of a few such cannot overflow. */

@@ -4,7 +4,7 @@
 
 #include "cli/inquiry/merge.h"
 #include "cli/print.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 /* A time by the describing host's clock, or 0. */
 struct moment {

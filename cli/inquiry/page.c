@@ -3,7 +3,7 @@
 
 #include "cli/inquiry/explanation.h"
 #include "cli/view.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 static const char head[] =
     "<!DOCTYPE html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n"

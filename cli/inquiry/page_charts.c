@@ -4,7 +4,7 @@
 #include <sys/param.h>
 
 #include "cli/inquiry/page.h"
-#include "proto/text.h"
+#include "common/util/text.h"
 
 #define WIDTH 1000.0
 #define LEFT 64.0 /* For the ranks' names. */

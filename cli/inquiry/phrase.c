@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "proto/clock.h"
-#include "proto/text.h"
+#include "common/util/clock.h"
+#include "common/util/text.h"
 
 struct phrase phrase(const char *format, ...)
 {

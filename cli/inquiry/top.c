@@ -8,8 +8,8 @@
 #include "cli/inquiry/screen.h"
 #include "cli/table.h"
 #include "cli/view.h"
+#include "common/util/clock.h"
 #include "config/quantity.h"
-#include "proto/clock.h"
 
 #define GENERATIONS_JUDGED 1000
 #define BAR_WIDTH 10

@@ -7,7 +7,7 @@
 #include "cli/inquiry/export.h"
 #include "cli/print.h"
 #include "cli/view.h"
-#include "proto/clock.h"
+#include "common/util/clock.h"
 #include "proto/limit.h"
 
 /* Perfetto puts a track's number after its name, so that of rank 3 is 1003. */

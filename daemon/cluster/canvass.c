@@ -4,9 +4,9 @@
 #include <sys/param.h>
 #include <sys/queue.h>
 
+#include "common/util/clock.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/cluster/question.h"
-#include "proto/clock.h"
 #include "proto/limit.h"
 
 #define CANVASSES_PER_USER 16

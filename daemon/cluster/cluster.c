@@ -8,6 +8,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
+#include "common/util/hash.h"
 #include "daemon/cluster/canvass.h"
 #include "daemon/cluster/finder.h"
 #include "daemon/cluster/heartbeat.h"
@@ -19,9 +22,6 @@
 #include "daemon/cluster/seeker.h"
 #include "daemon/log.h"
 #include "daemon/notes.h"
-#include "proto/abroad.h"
-#include "proto/clock.h"
-#include "proto/hash.h"
 
 #define TICK_MS 20
 

@@ -5,9 +5,9 @@
 
 #include <uv.h>
 
+#include "common/ipc/socket.h"
 #include "config/config.h"
 #include "daemon/barrier.h"
-#include "proto/call.h"
 
 #define CLUSTER_BARRIERS_PER_USER 256 /* Each has a thread. */
 

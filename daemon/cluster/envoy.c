@@ -2,10 +2,8 @@
 
 #include <stdlib.h>
 
+#include "common/shm/shm.h"
 #include "daemon/cluster/ruling.h"
-#include "proto/abroad.h"
-#include "proto/futex.h"
-#include "proto/verdict.h"
 
 /* Arrives as a host rank does, but with the job's release for its stamp. */
 static void seat_arrive(const struct segment *s, uint64_t generation, const struct share *result)

@@ -8,12 +8,11 @@
 
 #include <sys/param.h>
 
+#include "common/util/clock.h"
 #include "daemon/barrier.h"
 #include "daemon/cluster/lookout.h"
 #include "daemon/cluster/roster.h"
 #include "daemon/cluster/store.h"
-#include "proto/clock.h"
-#include "proto/uptime.h"
 
 #define ENVOY_KEY_SIZE 192
 #define ENVOY_KEEP_MS 600000 /* How long keys outlast the last heartbeat. */

@@ -2,11 +2,10 @@
 
 #include <stdlib.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 #include "daemon/cluster/letter.h"
 #include "daemon/cluster/party.h"
-#include "proto/clock.h"
-#include "proto/scan.h"
-#include "proto/verdict.h"
 
 /* A seeker repeats its query in every period. */
 #define LAPSE_PERIODS 3

@@ -4,15 +4,14 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
+#include "common/util/text.h"
 #include "daemon/cluster/party.h"
 #include "daemon/cluster/remnant.h"
 #include "daemon/cluster/ruling.h"
 #include "daemon/cluster/view.h"
 #include "daemon/log.h"
-#include "proto/abroad.h"
-#include "proto/clock.h"
-#include "proto/text.h"
-#include "proto/verdict.h"
 
 #define LAGGARDS_AT_ONCE 4
 #define SURVEY_FRESH_NS (250 * NS_PER_MS)

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/hash.h"
+#include "common/util/hash.h"
 
 /* Beyond this many calls under way, letters are dropped, so that they cannot clog the link. */
 #define BACKLOG_MOST 2048

@@ -3,9 +3,7 @@
 #include <sys/param.h>
 #include <sys/prctl.h>
 
-#include "proto/abroad.h"
-#include "proto/futex.h"
-#include "proto/verdict.h"
+#include "common/shm/shm.h"
 
 /* Host ranks ring. GPUs cannot, so they are polled, at a small part of the time waited so far. */
 #define NAP_HOST_NS (20 * NS_PER_MS)

@@ -2,11 +2,10 @@
 
 #include <inttypes.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 #include "daemon/cluster/ruling.h"
 #include "daemon/cluster/view.h"
-#include "proto/abroad.h"
-#include "proto/clock.h"
-#include "proto/verdict.h"
 
 enum joined_part {
     JOINED_PARTY,

@@ -7,9 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 #include "daemon/note_queue.h"
-#include "proto/abroad.h"
-#include "proto/clock.h"
 
 #define VERSION 2
 #define SUFFIX ".envoy"

@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+#include "common/util/clock.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/cluster/question.h"
 #include "daemon/part.h"
 #include "daemon/report.h"
-#include "proto/clock.h"
 
 #define QUEUE_LENGTH 256
 #define QUEUED_PER_USER 64

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/abroad.h"
-#include "proto/clock.h"
-#include "proto/hash.h"
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
+#include "common/util/hash.h"
 
 bool roster_init(struct roster *roster, uint32_t job_ranks)
 {

@@ -3,8 +3,8 @@
 #ifndef DAEMON_CLUSTER_ROSTER_H
 #define DAEMON_CLUSTER_ROSTER_H
 
-#include "proto/call.h"
-#include "proto/segment.h"
+#include "common/ipc/socket.h"
+#include "common/shm/shm.h"
 
 #define ROSTER_NAME_SIZE (2 * 16 + 2)
 

@@ -3,11 +3,9 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "proto/abroad.h"
-#include "proto/clock.h"
-#include "proto/names.h"
-#include "proto/uptime.h"
-#include "proto/verdict.h"
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
+#include "common/util/text.h"
 
 static void verdict_enter(const struct segment *s, muster_code code, uint64_t generation,
                           const struct job_set *missing, const char *cause, const char *reason)

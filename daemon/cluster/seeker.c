@@ -4,10 +4,8 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+#include "common/shm/shm.h"
 #include "daemon/cluster/letter.h"
-#include "proto/abroad.h"
-#include "proto/futex.h"
-#include "proto/scan.h"
 
 #define FIRST_RETRY_NS (10 * NS_PER_MS)
 

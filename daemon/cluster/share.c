@@ -6,8 +6,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "proto/abroad.h"
-#include "proto/observe.h"
+#include "common/shm/shm.h"
 
 /* Lua's numbers have 53 bits. So the store adds sums in halves, and compares the rest as text:
  * digits of fixed width, which sort alike in every locale. */

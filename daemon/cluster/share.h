@@ -3,7 +3,7 @@
 #ifndef DAEMON_CLUSTER_SHARE_H
 #define DAEMON_CLUSTER_SHARE_H
 
-#include "proto/segment.h"
+#include "common/shm/shm.h"
 
 #define SHARE_TEXT_SIZE 2048
 

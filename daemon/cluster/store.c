@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/util/clock.h"
 #include "daemon/cluster/scripts.h"
 #include "daemon/log.h"
-#include "proto/clock.h"
 
 #define RETRY_NS (100 * NS_PER_MS)
 #define PROBE_FRESH_NS NS_PER_S

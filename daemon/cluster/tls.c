@@ -15,8 +15,8 @@
 #include <unistd.h>
 #include <uv.h>
 
+#include "common/util/clock.h"
 #include "daemon/log.h"
-#include "proto/clock.h"
 
 #define LIBRARY "libssl.so.3"
 #define WHY_SIZE 512

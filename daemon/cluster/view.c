@@ -2,10 +2,9 @@
 
 #include <stdlib.h>
 
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
 #include "daemon/report.h"
-#include "proto/abroad.h"
-#include "proto/clock.h"
-#include "proto/verdict.h"
 
 /* The messages about one rank, with the text that they point to. */
 struct rank_view {

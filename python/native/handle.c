@@ -4,7 +4,7 @@
 
 #include <unistd.h>
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 #define SIGNAL_PERIOD_NS (20 * NS_PER_MS)
 #define MOST_METHODS 64

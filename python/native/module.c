@@ -1,6 +1,6 @@
 #include "python/native/native.h"
 
-#include "proto/call.h"
+#include "common/ipc/socket.h"
 
 struct helpers helpers;
 

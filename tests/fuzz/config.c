@@ -1,10 +1,10 @@
 /* Any text gives settings within their ranges, or one clean line and no change. */
 #include <string.h>
 
+#include "common/util/text.h"
 #include "config/config.h"
 #include "fuzz.h"
 #include "proto/limit.h"
-#include "proto/text.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {

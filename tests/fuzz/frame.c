@@ -6,8 +6,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/ipc/socket.h"
 #include "fuzz.h"
-#include "proto/frame.h"
 #include "proto/limit.h"
 #include "proto/muster.pb-c.h"
 

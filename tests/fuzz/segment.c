@@ -1,9 +1,8 @@
 /* Scribbles on a segment as the input says, and then reads it in every way that the daemon does. */
 #include <string.h>
 
+#include "common/shm/shm.h"
 #include "fuzz.h"
-#include "proto/abroad.h"
-#include "proto/verdict.h"
 
 struct stroke {
     uint8_t kind;

@@ -15,32 +15,18 @@ from harness.wire import frame, opening
 
 TARGETS = {
     "frame": (
-        ["proto/frame.c", BUILD / "proto/muster.pb-c.c"],
+        ["common/ipc/frame.c", BUILD / "proto/muster.pb-c.c"],
         [b"\x03\x01" + frame(open=opening()) + frame(abort={"job": "j", "reason": "r"})],
     ),
     "config": (
-        ["config/keys.c", "config/parse.c", "config/quantity.c", "proto/text.c"],
+        ["config/keys.c", "config/parse.c", "config/quantity.c", "common/util/text.c"],
         [
             (ROOT / "config/musterd.yaml").read_bytes(),
             b"{socket: /s, admin_group: &a g, limits: {memory_per_user: 1.5GiB}, state_dir: *a}",
         ],
     ),
     "segment": (
-        [
-            f"proto/{name}.c"
-            for name in [
-                "abroad",
-                "descriptor",
-                "job_set",
-                "names",
-                "observe",
-                "rank_set",
-                "segment",
-                "text",
-                "verdict",
-                "verdict_text",
-            ]
-        ],
+        [*ROOT.glob("common/shm/*.c"), *ROOT.glob("common/util/*.c")],
         # An arrival, and each verdict word with a scene.
         [struct.pack("<BBBHIBBHI", 3, 7, 0, 0, 1, 0, 0, 0, 1 << 20 | code) for code in range(2, 8)],
     ),

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 #include "rank.h"
 
 constexpr long long gate_cycles = 60000000000; /* Half a minute or more. */

@@ -4,7 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "proto/clock.h"
+#include "common/util/clock.h"
 
 /* Each word stands alone, so relaxed access is enough. */
 static uint64_t frozen;

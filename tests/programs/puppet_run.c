@@ -1,9 +1,9 @@
 /* The `run` command: many generations back to back, checked against a ledger. */
 #include <string.h>
 
+#include "common/util/clock.h"
 #include "fake_clock.h"
 #include "ledger.h"
-#include "proto/clock.h"
 
 struct run {
     muster_barrier *barrier;

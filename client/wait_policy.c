@@ -1,0 +1,110 @@
+#include "client/backend.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "common/shm/shm.h"
+
+#define CGROUP_ROOT "/sys/fs/cgroup"
+
+/* The tightest CPU quota of this process's cgroup and those above it. It is read once. */
+static struct {
+    uint32_t cores; /* Rounded down, but not to 0, which is none. */
+    uint64_t cgroup;
+} quota;
+
+/* Gives false if there is no such file. `numbers` gets those on its first line, and 0 for "max". */
+static bool numbers_read(const char *folder, const char *name, long long numbers[2])
+{
+    char path[PATH_MAX + 32], line[64] = "";
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return false;
+    char *rest = fgets(line, sizeof line, file) ? line : "";
+    fclose(file);
+    numbers[0] = strtoll(rest, &rest, 10);
+    numbers[1] = strtoll(rest, NULL, 10);
+    return true;
+}
+
+static void quota_read_folder(const char *folder)
+{
+    long long max[2] = { 0 }, period[2] = { 0 };
+    struct stat about;
+    if (!numbers_read(folder, "cpu.max", max) && numbers_read(folder, "cpu.cfs_quota_us", max) &&
+        numbers_read(folder, "cpu.cfs_period_us", period))
+        max[1] = period[0];
+    if (max[0] <= 0 || max[1] <= 0 || stat(folder, &about) < 0)
+        return;
+    uint32_t cores = max[0] < max[1] ? 1 : (uint32_t)(max[0] / max[1]);
+    if (!quota.cores || cores <= quota.cores) {
+        quota.cores = cores;
+        quota.cgroup = about.st_ino;
+    }
+}
+
+/* Each line of /proc/self/cgroup is "ID:CONTROLLERS:PATH", and version 2 names no controllers. */
+static void quota_read(void)
+{
+    char line[PATH_MAX], folder[PATH_MAX];
+    FILE *cgroups = fopen("/proc/self/cgroup", "re");
+    while (cgroups && fgets(line, sizeof line, cgroups)) {
+        char *rest = line;
+        strsep(&rest, ":");
+        const char *controllers = strsep(&rest, ":");
+        if (!rest || (controllers[0] && !strstr(controllers, "cpu")))
+            continue;
+        snprintf(folder, sizeof folder, CGROUP_ROOT "/%s%s", controllers, strsep(&rest, "\n"));
+        for (; strlen(folder) > strlen(CGROUP_ROOT); *strrchr(folder, '/') = '\0')
+            quota_read_folder(folder);
+    }
+    if (cgroups)
+        fclose(cgroups);
+}
+
+void manner_note_quota(const struct member *m)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, quota_read);
+    m->segment.seat[m->settings.rank].quota_cores = quota.cores;
+    m->segment.seat[m->settings.rank].quota_cgroup = quota.cgroup;
+}
+
+/* Spinners would use up a quota that has fewer cores than ranks, and then all are throttled. */
+static bool quota_has_room(const struct segment *s)
+{
+    uint32_t sharers = 0;
+    for (uint32_t rank = 0; rank < s->shape.ranks; rank++)
+        sharers += s->seat[rank].quota_cores && s->seat[rank].quota_cgroup == quota.cgroup;
+    return !quota.cores || sharers <= quota.cores;
+}
+
+enum manner manner_learn(struct member *m)
+{
+    const struct segment *s = &m->segment;
+    if (!observe_all_opened(s))
+        return MANNER_UNKNOWN;
+
+    /* A launcher may bind each rank to one core, so what counts is all their cores together. */
+    uint64_t cpus[SEGMENT_CPU_WORDS] = { 0 };
+    uint32_t manner = MANNER_KNOWN | MANNER_ONLY_HOSTS;
+    for (uint32_t rank = 0; rank < s->shape.ranks; rank++) {
+        const struct segment_profile *profile = &s->seat[rank].profile;
+        for (size_t i = 0; i < SEGMENT_CPU_WORDS; i++)
+            cpus[i] |= profile->cpus[i];
+        if (profile->gpu_vendor)
+            manner &= ~(uint32_t)MANNER_ONLY_HOSTS;
+    }
+    uint32_t cores = bits_count(cpus, SEGMENT_CPU_WORDS);
+    /* No spin outlasts a trip to the store. */
+    if (cores >= s->shape.ranks && quota_has_room(s) && !s->abroad)
+        manner |= MANNER_HAS_ROOM;
+
+    /* Relaxed: see manner_get(). */
+    __atomic_store_n(&m->manner, manner, __ATOMIC_RELAXED);
+    return (enum manner)manner;
+}

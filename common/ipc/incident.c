@@ -1,0 +1,117 @@
+#include <endian.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "common/ipc/incident.h"
+#include "common/util/hash.h"
+
+#define MAGIC "MUSTERIN"
+
+/* Little-endian. Every version starts with the magic and the version. */
+struct head {
+    char magic[8];
+    uint32_t version;
+    uint32_t length;
+    uint64_t checksum;
+};
+
+bool incident_user_state(char path[PATH_MAX])
+{
+    const char *state = getenv("XDG_STATE_HOME");
+    const char *home = getenv("HOME");
+    if (state && state[0] == '/')
+        return snprintf(path, PATH_MAX, "%s/muster", state) < PATH_MAX;
+    return home && home[0] == '/' &&
+           snprintf(path, PATH_MAX, "%s/.local/state/muster", home) < PATH_MAX;
+}
+
+bool incident_is_file_name(const char *name)
+{
+    const char *dot = strrchr(name, '.');
+    return dot && strcmp(dot, INCIDENT_SUFFIX) == 0;
+}
+
+void incident_take_ending(Muster__Barrier *barrier)
+{
+    if (!barrier->ending || barrier->verdict)
+        return;
+    barrier->verdict = barrier->ending;
+    barrier->ending = NULL;
+    barrier->state = MUSTER__BARRIER__STATE__BROKEN;
+    barrier->broken_ns = barrier->ended_ns ? barrier->ended_ns : barrier->described_ns;
+}
+
+/* Steps over the key and the length of a field 1 that has a length. NULL if there is none. */
+static const uint8_t *first_field_enter(const uint8_t *at, const uint8_t *end, size_t *length)
+{
+    if (!at || at >= end || *at++ != (1 << 3 | 2))
+        return NULL;
+    *length = 0;
+    for (int shift = 0; at < end && shift < 35; shift += 7) {
+        *length |= (size_t)(*at & 0x7f) << shift;
+        if (*at++ < 0x80)
+            return at;
+    }
+    return NULL;
+}
+
+/* Fields are written in the order of their numbers, so the body starts with Barrier.job. */
+bool incident_is_of_other_job(const uint8_t *start, size_t size, const char *job)
+{
+    size_t length = 0;
+    const uint8_t *end = start + size;
+    if (size < sizeof(struct head) || memcmp(start, MAGIC, strlen(MAGIC)) != 0)
+        return false;
+    const uint8_t *name = first_field_enter(
+        first_field_enter(start + sizeof(struct head), end, &length), end, &length);
+    return name && length <= (size_t)(end - name) &&
+           (length != strlen(job) || memcmp(name, job, length) != 0);
+}
+
+uint8_t *incident_pack(const Muster__Incident *incident, size_t *size)
+{
+    size_t length = muster__incident__get_packed_size(incident);
+    struct head head = { .version = htole32(INCIDENT_VERSION),
+                         .length = htole32((uint32_t)length) };
+    uint8_t *bytes = malloc(sizeof head + length);
+    if (!bytes)
+        return NULL;
+    muster__incident__pack(incident, bytes + sizeof head);
+    memcpy(head.magic, MAGIC, sizeof head.magic);
+    head.checksum = htole64(hash_bytes(bytes + sizeof head, length));
+    memcpy(bytes, &head, sizeof head);
+    *size = sizeof head + length;
+    return bytes;
+}
+
+static const char *flaw_find(const uint8_t *bytes, size_t size)
+{
+    struct head head = { 0 };
+    if (size == 0)
+        return "is empty";
+    memcpy(&head, bytes, MIN(size, sizeof head));
+    if (memcmp(head.magic, MAGIC, MIN(size, sizeof head.magic)) != 0)
+        return "is no incident file";
+    if (le32toh(head.version) > INCIDENT_VERSION)
+        return "was written by a newer Muster; upgrade to read it";
+    if (size < sizeof head + le32toh(head.length))
+        return "is cut short; if it is a copy, copy it again";
+    if (size > sizeof head + le32toh(head.length) || !head.version ||
+        le64toh(head.checksum) != hash_bytes(bytes + sizeof head, size - sizeof head))
+        return "is damaged; if it is a copy, copy it again as binary";
+    return NULL;
+}
+
+Muster__Incident *incident_unpack(const uint8_t *bytes, size_t size, const char **flaw)
+{
+    *flaw = flaw_find(bytes, size);
+    if (*flaw)
+        return NULL;
+    Muster__Incident *incident =
+        muster__incident__unpack(NULL, size - sizeof(struct head), bytes + sizeof(struct head));
+    if (!incident)
+        *flaw = "cannot be decoded";
+    return incident;
+}

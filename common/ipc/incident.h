@@ -1,0 +1,36 @@
+/* Incident files: where they lie, and their bytes. docs/incidents.md describes both. */
+#ifndef COMMON_IPC_INCIDENT_H
+#define COMMON_IPC_INCIDENT_H
+
+#include <limits.h>
+#include <stdbool.h>
+
+#include "proto/muster.pb-c.h"
+
+#define INCIDENT_VERSION 1
+#define INCIDENT_SYSTEM_STATE "/var/lib/muster"
+#define INCIDENT_FOLDER "incidents"
+#define INCIDENT_SUFFIX ".incident"
+#define INCIDENT_ENDING_SUFFIX ".ending" INCIDENT_SUFFIX /* Of a barrier that has no verdict. */
+#define INCIDENT_BYTES_MAX (64U << 20)
+
+/* The state folder of the user's own daemon. False: the user has no home. */
+bool incident_user_state(char path[PATH_MAX]);
+
+bool incident_is_file_name(const char *name);
+
+/* Makes a barrier's ending, if it has one, its verdict. */
+void incident_take_ending(Muster__Barrier *barrier);
+
+/* Whether a file that starts with these bytes is surely of another job. */
+#define INCIDENT_START_BYTES 512
+bool incident_is_of_other_job(const uint8_t *start, size_t size, const char *job);
+
+/* The whole file, which the caller frees. NULL: out of memory. */
+uint8_t *incident_pack(const Muster__Incident *incident, size_t *size);
+
+/* The caller frees the result with muster__incident__free_unpacked(). If it is NULL, *flaw is
+ * static text that goes on from the file's name. */
+Muster__Incident *incident_unpack(const uint8_t *bytes, size_t size, const char **flaw);
+
+#endif

@@ -1,0 +1,125 @@
+/* The asking side of the daemon's socket, for the library and the CLI. Calls block until their
+ * deadline (monotonic time), retry after signals, and never raise SIGPIPE. */
+#ifndef COMMON_IPC_SOCKET_H
+#define COMMON_IPC_SOCKET_H
+
+#include <muster/code.h>
+#include <protobuf-c/protobuf-c.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#include "proto/muster.pb-c.h"
+
+#define CALL_VERSION 1
+#define CALL_PATH_SIZE 108
+#define CALL_ERROR_SIZE 1024
+#define CALL_SYSTEM_SOCKET "/run/muster/muster.sock"
+
+/* The user's own socket: in $XDG_RUNTIME_DIR/muster if that variable names a folder of the user's,
+ * or else in /tmp/muster-UID. */
+void call_user_socket(char path[CALL_PATH_SIZE]);
+
+/* Returns 0 if the socket's folder is this user's alone, -EPERM if it is not, or else -errno. */
+int call_check_folder(const char *socket_path);
+
+/* Connects to `wanted`; if that is NULL, to $MUSTER_SOCKET; if that is unset, to the system's
+ * socket or else the user's own, whose folder must be the user's and 0700. On MUSTER_OK the caller
+ * closes *fd, and path says where it leads. Otherwise (NO_DAEMON, DENIED, LIMIT, INVALID) error
+ * holds one line with the cause and the fix. */
+muster_code call_connect(const char *wanted, uint64_t deadline_ns, int *fd,
+                         char path[CALL_PATH_SIZE], char error[CALL_ERROR_SIZE]);
+
+/* Sets the request's version and sends it, with a copy of pass_fd unless that is -1. Returns 0 or
+ * -errno. */
+int call_send(int fd, Muster__Request *request, int pass_fd, uint64_t deadline_ns);
+
+/* Returns 0, and the caller frees *reply with muster__reply__free_unpacked() and closes *passed_fd
+ * unless that is -1; or -errno: -ECONNRESET if the daemon hung up, -EMFILE if a descriptor was
+ * lost. With passed_fd NULL, any descriptor is closed. */
+int call_receive(int fd, Muster__Reply **reply, int *passed_fd, uint64_t deadline_ns);
+
+/* Frames on a Unix stream socket: a 32-bit little-endian length, one message, and at most one
+ * descriptor. Nothing here blocks or raises SIGPIPE. */
+
+#define FRAME_HEAD_BYTES 4
+#define FRAME_KERNEL_FDS 253 /* The most descriptors that Linux passes in one message. */
+
+/* Takes over a descriptor that nobody wants. */
+typedef void frame_discard_fn(void *context, int fd);
+
+struct frame_reader {
+    /* The frame, once frame_read() has given 1. To keep fd, set it to -1 here. */
+    uint8_t *body;
+    uint32_t length;
+    int fd;
+    bool lost_fd; /* A descriptor was sent, but this process had no room for it. */
+
+    uint8_t head[FRAME_HEAD_BYTES];
+    size_t received;
+    uint32_t limit;
+    frame_discard_fn *discard;
+    void *context;
+};
+
+/* limit is the longest body. With discard NULL, unwanted descriptors are closed on the spot. */
+void frame_reader_init(struct frame_reader *reader, uint32_t limit, frame_discard_fn *discard,
+                       void *context);
+
+/* Frees the frame, whole or not, with its descriptor. The reader can then take the next. */
+void frame_reader_clear(struct frame_reader *reader);
+
+/* Reads what is there, but never past the frame's end. Returns 1 when the frame is whole, 0 when
+ * more must come, or -errno: -ECONNRESET at the end of the stream, -EMSGSIZE past the limit, and
+ * -EPROTO for a second descriptor. */
+int frame_read(struct frame_reader *reader, int socket);
+
+/* The bytes that frame_pack() writes. */
+size_t frame_size(const ProtobufCMessage *message);
+void frame_pack(const ProtobufCMessage *message, uint8_t *out);
+
+/* Returns how many bytes were sent, 0 if the socket is full, or -errno. A copy of pass_fd, unless
+ * that is -1, goes with the first byte. */
+ssize_t frame_send(int socket, const uint8_t *bytes, size_t size, int pass_fd);
+
+/* What keeps ranks apart that give the same job and name, but do not belong together.
+ *
+ * A rank's family is up to two numbers: its launch, or else its process and its parent. Ranks meet
+ * only if all of them share one. A rank that gives none meets any. */
+
+#define FAMILY_SIZE 2
+
+struct family {
+    uint64_t id[FAMILY_SIZE]; /* The used ones come first, and the rest are 0. */
+};
+
+static inline struct family family_of(const uint64_t *ids, size_t count)
+{
+    return (struct family){ { count > 0 ? ids[0] : 0, count > 1 ? ids[1] : 0 } };
+}
+
+static inline size_t family_count(const struct family *family)
+{
+    return family->id[0] ? 1 + (family->id[1] != 0) : 0;
+}
+
+/* Leaves in *family only what `other` shares. False, with nothing changed, if that is nothing. */
+static inline bool family_narrow(struct family *family, const struct family *other)
+{
+    struct family shared = { 0 };
+    size_t count = 0;
+    for (size_t i = 0; i < family_count(other); i++)
+        if (!family->id[0] || other->id[i] == family->id[0] || other->id[i] == family->id[1])
+            shared.id[count++] = other->id[i];
+    if (count)
+        *family = shared;
+    return count || !other->id[0];
+}
+
+static inline bool family_admits(struct family family, struct family other)
+{
+    return family_narrow(&family, &other);
+}
+
+#endif

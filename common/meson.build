@@ -1,0 +1,18 @@
+common = declare_dependency(
+  link_with: static_library('common',
+    'ipc/frame.c',
+    'ipc/incident.c',
+    'ipc/socket.c',
+    'shm/marks.c',
+    'shm/observe.c',
+    'shm/ranks.c',
+    'shm/segment.c',
+    'shm/snapshot.c',
+    'shm/verdict.c',
+    'shm/verdict_text.c',
+    'util/clock.c',
+    'util/process.c',
+    'util/text.c',
+    dependencies: [proto, threads],
+    gnu_symbol_visibility: 'hidden'),
+  dependencies: [proto, threads])

@@ -1,0 +1,57 @@
+/* What Linux says about other processes. Pids are those of the caller's namespace. */
+#ifndef COMMON_UTIL_PROCESS_H
+#define COMMON_UTIL_PROCESS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+/* Pids are reused, but not together with their start. It also serves as a point in the order in
+ * which processes start. */
+struct process {
+    uint64_t start_ticks; /* Since boot. 0: unknown. */
+    pid_t pid;            /* 0: outside that namespace. */
+};
+
+enum process_state {
+    PROCESS_RUNNING, /* Or hidden from the caller. */
+    PROCESS_STOPPED,
+    PROCESS_GONE
+};
+
+struct process process_identify(pid_t pid);
+
+/* False for processes that cannot be told apart. */
+bool process_is_same(struct process a, struct process b);
+
+enum process_state process_state(struct process process);
+
+bool process_ignores(pid_t pid, int signal_number);
+
+/* 0 if it is gone or hidden, or its parent is outside the namespace. */
+pid_t process_parent(pid_t pid);
+
+/* The nearest ancestor whose program's name holds `name`, or whose pid is `or_pid`; or 0. */
+pid_t process_ancestor(pid_t pid, const char *name, pid_t or_pid);
+
+/* The present, as a point that process_started_by() can compare with. */
+struct process process_newest(void);
+
+/* False if that is unknown. */
+bool process_started_by(struct process process, struct process point);
+
+/* Keeps Muster's descriptors apart from the program's. */
+
+/* Call it before making or receiving a descriptor. A new one takes the lowest free number, and if
+ * that is a closed standard stream's, the program's output would land in it. So each closed stream
+ * gets a placeholder, on which reads and writes still fail and which no exec inherits. */
+void descriptor_reserve_streams(void);
+
+/* Tells the file behind a descriptor from others, or gives 0 if it is closed. A program may close
+ * all descriptors, as closefrom() does, and then use their numbers again. */
+uint64_t descriptor_identity(int fd);
+
+/* Closes fd only if it still is that file. */
+void descriptor_close(int fd, uint64_t identity);
+
+#endif

@@ -1,0 +1,33 @@
+/* Keeps users' text from acting on a terminal, a log or a parser. */
+#ifndef COMMON_UTIL_TEXT_H
+#define COMMON_UTIL_TEXT_H
+
+#include <muster/detail/wire.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Room for `length` bytes of text once escaped. */
+#define TEXT_ESCAPED_SIZE(length) (4 * (length) + 1)
+
+/* Copies text as valid UTF-8 on one line. Control characters (C0, DEL, C1, line separators,
+ * direction overrides) and bytes that are no UTF-8 become \xNN. What does not fit is cut at a
+ * character. Escaping twice changes nothing more. Returns out. */
+char *text_escape(const char *text, char *out, size_t size);
+
+/* Writes a duration for people, as in "850 ns", "1.5 ms", "60 s" or "10 min". Returns out. */
+#define TEXT_DURATION_SIZE 32
+char *text_duration(uint64_t ns, char out[TEXT_DURATION_SIZE]);
+
+/* The words for codes and modes, as they appear in JSON, logs and messages. */
+
+/* "MUSTER_E_TIMEOUT" and so on. Static text, also for a value that is no code. */
+const char *code_name(muster_code code);
+
+/* "auto", "host", "peer", "pinned", "parked", "mixed", or "unknown". */
+const char *mode_name(muster_mode mode);
+
+/* As in "muster_min", for what muster_wire_call_after() gives. Returns text. */
+#define CALL_NAME_SIZE 40
+char *call_name(uint32_t call_after, char text[CALL_NAME_SIZE]);
+
+#endif
