@@ -33,22 +33,22 @@ static void keep_barrier(struct answer *answer, Muster__Reply *reply)
 
 static muster_code ask(const char *socket, Muster__Request *request, struct answer *answer)
 {
-    char path[CALL_PATH_SIZE];
+    char path[SOCKET_PATH_SIZE];
     int fd;
     *answer = (struct answer){ 0 };
-    muster_code code = call_connect(socket, deadline(), &fd, path, answer->error);
+    muster_code code = socket_connect(socket, deadline(), &fd, path, answer->error);
     if (code != MUSTER_OK)
         return code;
 
     /* A daemon that refuses us says why and hangs up, so read even if the request was not sent. */
-    if (call_send(fd, request, -1, deadline()) == -EMSGSIZE) {
+    if (socket_send(fd, request, -1, deadline()) == -EMSGSIZE) {
         snprintf(answer->error, sizeof answer->error, "no job's name is longer than %d bytes",
                  LIMIT_NAME);
         code = MUSTER_E_LIMIT;
     }
     for (bool more = true; more && code == MUSTER_OK;) {
         Muster__Reply *reply;
-        int err = call_receive(fd, &reply, NULL, deadline());
+        int err = socket_receive(fd, &reply, NULL, deadline());
         if (err < 0) {
             snprintf(answer->error, sizeof answer->error,
                      "musterd at %s did not answer: %s; see its log, and try again", path,
@@ -106,7 +106,7 @@ muster_code ask_barriers(const char *socket, Muster__Status *status, struct answ
     for (uint64_t pause_ns = NS_PER_MS; is_being_fetched(answer) && clock_monotonic_ns() < until_ns;
          pause_ns = MIN(2 * pause_ns, FETCH_PAUSE_MOST_NS)) {
         answer_free(answer);
-        clock_nap(pause_ns);
+        clock_sleep(pause_ns);
         code = ask(socket, &request, answer);
     }
     if (answer->count)

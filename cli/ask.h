@@ -11,7 +11,7 @@ struct answer {
     Muster__Barrier **barriers; /* By job, name and age. */
     char state_dir[PATH_MAX];
     char *metrics;
-    char error[CALL_ERROR_SIZE];
+    char error[SOCKET_ERROR_SIZE];
 };
 
 /* socket may be NULL, and job and name "" for all. After MUSTER_OK from a query the caller

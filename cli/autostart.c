@@ -16,50 +16,51 @@
 #define TRIES 3 /* A daemon may end, for being idle, just as it is found. */
 
 /* Only an answer shows that the daemon has counted the connection. */
-static muster_code daemon_hold(const char *wanted, int *fd, char socket[CALL_PATH_SIZE],
-                               char error[CALL_ERROR_SIZE])
+static muster_code daemon_hold(const char *wanted, int *fd, char socket[SOCKET_PATH_SIZE],
+                               char error[SOCKET_ERROR_SIZE])
 {
     uint64_t deadline_ns = clock_monotonic_ns() + PATIENCE_NS;
-    muster_code code = call_connect(wanted, deadline_ns, fd, socket, error);
+    muster_code code = socket_connect(wanted, deadline_ns, fd, socket, error);
     if (code != MUSTER_OK)
         return code;
     Muster__Request nothing = MUSTER__REQUEST__INIT;
     Muster__Reply *reply;
-    call_send(*fd, &nothing, -1, deadline_ns);
-    int err = call_receive(*fd, &reply, NULL, deadline_ns);
+    socket_send(*fd, &nothing, -1, deadline_ns);
+    int err = socket_receive(*fd, &reply, NULL, deadline_ns);
     if (!err) {
         muster__reply__free_unpacked(reply, NULL);
         return MUSTER_OK;
     }
-    snprintf(error, CALL_ERROR_SIZE, "musterd at %s did not answer: %s; see its log, and try again",
-             socket, strerror(-err));
+    snprintf(error, SOCKET_ERROR_SIZE,
+             "musterd at %s did not answer: %s; see its log, and try again", socket,
+             strerror(-err));
     close(*fd);
     return MUSTER_E_NO_DAEMON;
 }
 
 /* False, with what the daemon said in `said`, if none listens there afterwards. */
-static bool daemon_start(const char *musterd, const char *socket, char said[CALL_ERROR_SIZE])
+static bool daemon_start(const char *musterd, const char *socket, char said[SOCKET_ERROR_SIZE])
 {
     int status = process_ask((const char *[]){ musterd, "--on-demand", "--socket", socket, NULL },
-                             NULL, "", said, CALL_ERROR_SIZE);
+                             NULL, "", said, SOCKET_ERROR_SIZE);
     if (status < 0)
-        snprintf(said, CALL_ERROR_SIZE, "%s", strerror(-status));
+        snprintf(said, SOCKET_ERROR_SIZE, "%s", strerror(-status));
     scratch_first_line(said);
     return status == 0;
 }
 
 /* When the usual place cannot be had, a socket that only this command's ranks know will do. */
-static bool daemon_start_somewhere(char socket[CALL_PATH_SIZE])
+static bool daemon_start_somewhere(char socket[SOCKET_PATH_SIZE])
 {
-    char musterd[PATH_MAX], said[CALL_ERROR_SIZE], again[CALL_ERROR_SIZE];
-    char folder[SCRATCH_FOLDER_SIZE], usual[CALL_PATH_SIZE];
+    char musterd[PATH_MAX], said[SOCKET_ERROR_SIZE], again[SOCKET_ERROR_SIZE];
+    char folder[SCRATCH_FOLDER_SIZE], usual[SOCKET_PATH_SIZE];
     if (!locate_needed("daemon/musterd", musterd))
         return false;
     if (daemon_start(musterd, socket, said))
         return true;
     memcpy(usual, socket, sizeof usual);
     if (scratch_create(folder)) {
-        snprintf(socket, CALL_PATH_SIZE, "%s/muster.sock", folder);
+        snprintf(socket, SOCKET_PATH_SIZE, "%s/muster.sock", folder);
         if (daemon_start(musterd, socket, again)) {
             print_error(
                 "cannot start a daemon at %s (%s); see this job with 'muster status --socket %s'",
@@ -72,7 +73,7 @@ static bool daemon_start_somewhere(char socket[CALL_PATH_SIZE])
     return false;
 }
 
-int autostart_connect(int *fd, char socket[CALL_PATH_SIZE])
+int autostart_connect(int *fd, char socket[SOCKET_PATH_SIZE])
 {
     struct answer answer = { 0 };
     const char *named = getenv("MUSTER_SOCKET");
@@ -82,9 +83,9 @@ int autostart_connect(int *fd, char socket[CALL_PATH_SIZE])
         code = MUSTER_E_NO_DAEMON;
     for (int tries = 0; code == MUSTER_E_NO_DAEMON && tries < TRIES; tries++) {
         if (named && *named)
-            snprintf(socket, CALL_PATH_SIZE, "%s", named);
+            snprintf(socket, SOCKET_PATH_SIZE, "%s", named);
         else
-            call_user_socket(socket);
+            socket_user_path(socket);
         if (!daemon_start_somewhere(socket))
             return EXIT_NO_DAEMON;
         code = daemon_hold(socket, fd, socket, answer.error);

@@ -50,7 +50,7 @@ static int be_guard(int (*work)(void *), void *context)
     }
 
     int connection;
-    char socket[CALL_PATH_SIZE];
+    char socket[SOCKET_PATH_SIZE];
     int status = autostart_connect(&connection, socket);
     if (status == EXIT_FINE) {
         setenv("MUSTER_SOCKET", socket, 1);

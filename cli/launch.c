@@ -31,7 +31,7 @@ enum next_step {
 
 struct ranks {
     const struct launch *launch;
-    pid_t pids[LIMIT_RANKS];
+    pid_t pids[LIMIT_SEATS];
     int running;
     int status;
     char failure[LIMIT_REASON + 1];

@@ -101,7 +101,7 @@ static pid_t parent_of(pid_t pid)
 
 bool process_await(pid_t pid, uint64_t deadline_ns, int *status)
 {
-    for (;; clock_nap(NS_PER_MS)) {
+    for (;; clock_sleep(NS_PER_MS)) {
         int wait_status = 0;
         pid_t ended = waitpid(pid, &wait_status, WNOHANG);
         if (ended == pid || (ended < 0 && parent_of(pid) < 0)) {

@@ -29,7 +29,7 @@ static int run_main(int argc, char **argv)
     struct launch launch = launch_of(NULL, NULL, 0);
     for (int option; (option = command_option(argc, argv, "+:hn:", options)) != -1;) {
         if (option == 'n')
-            launch.ranks = command_number("-n", optarg, 1, LIMIT_RANKS);
+            launch.ranks = command_number("-n", optarg, 1, LIMIT_SEATS);
         else if (option == 'g')
             launch.grace_ns =
                 (uint64_t)command_number("--grace", optarg, 0, GRACE_MAX_S) * NS_PER_S;

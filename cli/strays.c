@@ -39,7 +39,7 @@ static bool end_with(const struct strays *strays, int first, int again, uint64_t
     for (int number = first; signal_strays(strays, number); number = again) {
         if (clock_monotonic_ns() > deadline_ns)
             return false;
-        clock_nap(10 * NS_PER_MS);
+        clock_sleep(10 * NS_PER_MS);
     }
     return true;
 }

@@ -18,13 +18,14 @@ enum colour view_state_colour(const Muster__Barrier *barrier)
 
 static void add_generation(struct table *table, const Muster__Generation *generation)
 {
-    char ranks[JOB_SET_TEXT_SIZE], waited[TEXT_DURATION_SIZE] = "";
-    struct job_set missing = job_set_of_list(generation->missing, generation->n_missing);
+    char ranks[RANK_SET_TEXT_SIZE], waited[TEXT_DURATION_SIZE] = "";
+    struct rank_set missing = rank_set_of_list(generation->missing, generation->n_missing);
     if (generation->waited_ms)
         text_duration(generation->waited_ms * NS_PER_MS, waited);
     table_add(table, COLOUR_NONE, "%" PRIu64, generation->generation);
     table_add(table, COLOUR_NONE, "%u/%u", generation->arrived_count, generation->total_count);
-    table_add(table, COLOUR_NONE, "%s", generation->n_missing ? job_set_text(&missing, ranks) : "");
+    table_add(table, COLOUR_NONE, "%s",
+              generation->n_missing ? rank_set_text(&missing, ranks) : "");
     table_add(table, COLOUR_NONE, "%s", waited);
 }
 

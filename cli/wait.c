@@ -155,9 +155,9 @@ static int wait_main(int argc, char **argv)
     bool as_json = false;
     for (int option; (option = command_option(argc, argv, ":hn:", options)) != -1;) {
         if (option == 'r')
-            seat.rank = command_number("--rank", optarg, 0, LIMIT_JOB_RANKS - 1);
+            seat.rank = command_number("--rank", optarg, 0, LIMIT_RANKS - 1);
         else if (option == 'n')
-            seat.ranks = command_number("--ranks", optarg, 1, LIMIT_JOB_RANKS);
+            seat.ranks = command_number("--ranks", optarg, 1, LIMIT_RANKS);
         else if (option == 'J')
             seat.job = optarg;
         else if (option == 'l')

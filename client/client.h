@@ -1,23 +1,67 @@
-/* A whole wait, for the calls that are built on one. */
+/* What the files of libmuster share, beyond what its backends may use too. */
 #ifndef CLIENT_CLIENT_H
 #define CLIENT_CLIENT_H
 
 #include "client/backend.h"
-#include "common/shm/shm.h"
+
+/* barrier.c. The caller has entered the handle. */
+
+/* With `is_split`, the caller will not await straight away. */
+muster_code barrier_arrive(muster_barrier *b, const struct arrival_request *request, bool is_split);
+
+/* After MUSTER_OK, b->threshold is the release stamp, and b->arrivals has every member's. */
+#define BARRIER_NO_LIMIT UINT64_MAX
+muster_code barrier_await(muster_barrier *b, uint64_t limit_ms);
+
+/* wait.c and words.c */
 
 /* Arrives and awaits, on a handle that the caller has entered. result may be NULL. */
-muster_code wait_whole(muster_barrier *b, const struct arrival *arrival, muster_result *result);
+muster_code wait_whole(muster_barrier *b, const struct arrival_request *request,
+                       muster_result *result);
 
 /* muster_exchange(), as one of the muster_wire_call. */
 muster_code words_exchange(muster_barrier *b, uint32_t call, const char *label, uint64_t word,
                            uint64_t *words, size_t count, muster_result *result);
 
-/* A rank's clock, for events other than arrivals. */
+/* wait_policy.c: whether a host thread spins before it sleeps */
+
+/* Adds this process's CPU quota to its seat, before the member is announced. */
+void wait_policy_note_quota(const struct member *m);
+
+/* Works the policy out from the ranks' profiles, and keeps it once all have opened. */
+enum wait_policy wait_policy_learn(struct member *m);
+
+static inline enum wait_policy wait_policy_get(struct member *m)
+{
+    /* Every thread that learns it stores the same, so relaxed is enough. */
+    enum wait_policy policy = (enum wait_policy)__atomic_load_n(&m->policy, __ATOMIC_RELAXED);
+    return policy != WAIT_POLICY_UNKNOWN ? policy : wait_policy_learn(m);
+}
+
+/* With more ranks than cores, a spinner holds the core that a late rank needs. Yielding is worse
+ * still: beside busy processes it costs a time slice. */
+static inline bool wait_policy_spins(enum wait_policy policy)
+{
+    return policy & WAIT_POLICY_HAS_ROOM;
+}
+
+/* failure.c */
+
+/* DIED or LEFT if the rank of one of these seats is gone, else MUSTER_OK. */
+muster_code failure_find_gone(const struct segment *s, const struct seat_set *seats);
+
+/* stamp.c and site.c */
 
 /* Makes a stamp that is later than `seen` and than all of this rank's so far. Any thread. */
 muster_stamp stamp_next(muster_barrier *b, uint64_t now_ns, muster_stamp seen);
 
-/* What the host counts of its own syncs. Every word stands alone, so all access is relaxed. */
+/* 0 for NULL and for "". MUSTER_E_LIMIT if the label is too long. */
+muster_code site_hash(const char *label, uint64_t *out);
+
+/* MUSTER_E_UNSUPPORTED if NVTX ranges are asked for and this build has none. */
+muster_code nvtx_is_wanted(bool *is_wanted);
+
+/* metrics.c. Every word of the costs stands alone, so all access is relaxed. */
 
 void metrics_time_pass(muster_barrier *b);
 
@@ -32,41 +76,61 @@ static inline void metrics_count_pass(muster_barrier *b)
 /* A wait for a mark, begun at this monotonic time, has succeeded. Any thread. */
 void metrics_count_point(struct member *m, uint64_t started_ns);
 
-/* Asks the daemon about the marks of other hosts. A ticket outlasts the call that drew it, so a
- * caller that only tests gets its answer the next time. */
+/* options.c and open.c */
 
-enum ticket_state {
-    TICKET_NONE_FREE,
-    TICKET_ASKED,
-    TICKET_SURVEYED, /* No host had such a mark when it was first asked. */
-    TICKET_ANSWERED
+/* Checks rank and size of a barrier on one host, and sets them. */
+muster_code settings_place(struct settings *settings, int32_t rank, int32_t ranks);
+
+/* The settings for a barrier that takes after this one. */
+struct settings member_settings(const struct member *m);
+
+/* Opens a member of the same kind as `like`: on the host, or on its GPU. */
+muster_code member_open_like(const struct member *like, const struct settings *settings,
+                             muster_barrier **out);
+
+/* connection.c */
+
+/* Asks for a seat, and completes *settings from the answer. On MUSTER_OK the caller owns
+ * *segment_fd, and calls connection_close(). */
+muster_code connection_open(struct connection *connection, struct settings *settings,
+                            int *segment_fd);
+
+void connection_close(struct connection *connection);
+
+/* As connection_close(), after an open that failed half way. The seat is then free for another. */
+void connection_withdraw(struct connection *connection);
+
+/* For the service thread: hands the seat back to a restarted daemon, a step at a time and without
+ * waiting. `events` is what poll() says of connection->fd. False: call it again soon. */
+bool connection_tend(struct connection *connection, struct settings *settings,
+                     const struct segment *segment, int events);
+
+/* The pid of this process's nearest ancestor whose program's name holds `program`, as the daemon at
+ * `socket`, which may be NULL, sees it. 0: it sees none. -1: it does not answer. */
+pid_t connection_find_ancestor(const char *socket, const char *program);
+
+/* service_thread.c */
+
+/* Claims the member's seat. MUSTER_E_TAKEN if it was ever used. */
+muster_code service_hold(struct member *m);
+
+/* Marks the seat as left, or as unused again if the member was never announced. The thread does not
+ * touch the member afterwards. */
+void service_release(struct member *m);
+
+/* Something that the thread runs every millisecond, until it is done. */
+struct task {
+    struct member *member; /* NULL once the seat is left, and in a forked child. */
+    /* Called with the lock held; for the last time when member is NULL. True if it is done. */
+    bool (*run)(struct task *task);
+    bool is_done;
+    struct task *next;
 };
 
-/* Does not block. Call it again and again while the answer is wanted. Any thread. */
-enum ticket_state ticket_ask(struct member *m, const struct segment_query *query,
-                             struct segment_find *answer);
-
-/* One wait for a mark: among this host's ranks, and through the daemon among the others. */
-
-struct search {
-    struct scan scan;
-    uint64_t started_ns; /* Monotonic. */
-    muster_code far;     /* The other hosts' prospect, which is final unless it is PENDING. */
-    bool was_surveyed;   /* They have all been asked once. */
-    bool is_cut_off;     /* It ended in DIED since a rank could not be asked. */
-};
-
-/* Checks the caller's arguments. */
-muster_code search_start(struct search *search, const muster_barrier *b, int32_t rank,
-                         const char *label, muster_stamp after);
-
-/* MUSTER_PENDING, or how the search has ended: OK, LIMIT, DIED, LEFT, UNSUPPORTED, or BROKEN for a
- * verdict. Unless the step is the last, a mark is held back while other hosts may have an earlier
- * one. */
-muster_code search_step(struct search *search, muster_barrier *b, bool is_last);
-
-/* Gives the caller of the library the point, and the code with its line. point may be NULL. */
-muster_code search_tell(const struct search *search, muster_barrier *b, muster_code outcome,
-                        muster_point *point);
+/* The lock guards every task, and adding or removing one needs it. */
+void service_lock(void);
+void service_unlock(void);
+void service_add(struct task *task);
+void service_remove(struct task *task);
 
 #endif

@@ -1,4 +1,5 @@
-#include "client/backend.h"
+/* A seat's connection to the daemon: the open, inboxes, and the hand-back after a restart. */
+#include "client/client.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -7,7 +8,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "common/util/clock.h"
 #include "common/util/process.h"
 
 #define ANSWER_NS (10 * NS_PER_S)
@@ -15,7 +15,7 @@
 #define HELD_MS 600000            /* How long a held open waits, if it has no timeout of its own. */
 #define PAUSE_LEAST_MS 30000      /* How long an open with a short timeout waits for an answer. */
 #define RETRY_NS (2 * NS_PER_MS)
-#define KEEPER_NS NS_PER_MS /* The library's thread only ever meets a socket that is ready. */
+#define SERVICE_NS NS_PER_MS /* The service thread only ever meets a socket that is ready. */
 
 static int open_send(int fd, struct settings *settings, uint64_t incarnation, int segment_fd,
                      uint64_t deadline_ns)
@@ -23,9 +23,9 @@ static int open_send(int fd, struct settings *settings, uint64_t incarnation, in
     Muster__Open open = MUSTER__OPEN__INIT;
     open.job = settings->job;
     open.name = settings->name;
-    open.rank = settings->rank;
-    open.ranks = settings->shape.ranks;
-    open.job_rank = settings->job_rank;
+    open.rank = settings->seat;
+    open.ranks = settings->shape.seats;
+    open.job_rank = settings->rank;
     open.job_ranks = settings->shape.job_ranks;
     open.channels = settings->shape.channels;
     open.first_generation = settings->shape.first_generation;
@@ -42,34 +42,34 @@ static int open_send(int fd, struct settings *settings, uint64_t incarnation, in
     Muster__Request request = MUSTER__REQUEST__INIT;
     request.body_case = MUSTER__REQUEST__BODY_OPEN;
     request.open = &open;
-    return call_send(fd, &request, segment_fd, deadline_ns);
+    return socket_send(fd, &request, segment_fd, deadline_ns);
 }
 
-static int share_send(const struct link *link, uint64_t deadline_ns)
+static int share_send(const struct connection *connection, uint64_t deadline_ns)
 {
     Muster__Share share = MUSTER__SHARE__INIT;
     Muster__Request request = MUSTER__REQUEST__INIT;
     request.body_case = MUSTER__REQUEST__BODY_SHARE;
     request.share = &share;
-    return call_send(link->fd, &request, link->inbox_fd, deadline_ns);
+    return socket_send(connection->fd, &request, connection->inbox_fd, deadline_ns);
 }
 
-static muster_code connect_to_daemon(struct link *link, struct settings *settings,
-                                     uint64_t deadline_ns, char error[CALL_ERROR_SIZE])
+static muster_code connect_to_daemon(struct connection *connection, struct settings *settings,
+                                     uint64_t deadline_ns, char error[SOCKET_ERROR_SIZE])
 {
-    char path[CALL_PATH_SIZE];
+    char path[SOCKET_PATH_SIZE];
     bool is_known = settings->socket[0];
-    muster_code code =
-        call_connect(is_known ? settings->socket : NULL, deadline_ns, &link->fd, path, error);
+    muster_code code = socket_connect(is_known ? settings->socket : NULL, deadline_ns,
+                                      &connection->fd, path, error);
     if (code != MUSTER_OK)
-        link->fd = -1;
+        connection->fd = -1;
     else if (!is_known)
         memcpy(settings->socket, path, sizeof path);
-    link->identity = descriptor_identity(link->fd);
+    connection->identity = descriptor_identity(connection->fd);
     return code;
 }
 
-static muster_code opened_take(struct link *link, struct settings *settings,
+static muster_code opened_take(struct connection *connection, struct settings *settings,
                                const Muster__Reply *reply, int segment_fd)
 {
     if (reply->code != MUSTER_OK)
@@ -83,38 +83,40 @@ static muster_code opened_take(struct link *link, struct settings *settings,
                          ", and could let this "
                          "job meet another; upgrade it, and restart it",
                          settings->socket);
-    link->incarnation = reply->opened->incarnation;
-    link->pid = reply->opened->pid;
+    connection->incarnation = reply->opened->incarnation;
+    connection->pid = reply->opened->pid;
     if (!settings->timeout_ms)
         settings->timeout_ms = reply->opened->timeout_ms;
     return MUSTER_OK;
 }
 
-/* A daemon that is paused is only late. As call_receive(). */
+/* A daemon that is paused is only late. As socket_receive(). */
 static int reply_await(int fd, uint64_t timeout_ms, Muster__Reply **reply, int *passed_fd)
 {
     uint64_t until_ms = uptime_ms() + (timeout_ms ? MAX(timeout_ms, PAUSE_LEAST_MS) : HELD_MS);
     while (poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, UPTIME_READ_EVERY_MS) <= 0)
         if (uptime_ms() > until_ms)
             return -ETIMEDOUT;
-    return call_receive(fd, reply, passed_fd, clock_monotonic_ns() + ANSWER_NS);
+    return socket_receive(fd, reply, passed_fd, clock_monotonic_ns() + ANSWER_NS);
 }
 
-/* One request. MUSTER_PENDING: the daemon holds the open, or it hung up and link->fd is -1. */
-static muster_code open_try(struct link *link, struct settings *settings, int *segment_fd)
+/* One request. MUSTER_PENDING: the daemon holds the open, or it hung up and connection->fd is -1.
+ */
+static muster_code open_try(struct connection *connection, struct settings *settings,
+                            int *segment_fd)
 {
     Muster__Reply *reply;
     /* A daemon that refuses the connection says why and hangs up, so read even if sending fails. */
-    open_send(link->fd, settings, 0, -1, clock_monotonic_ns() + ANSWER_NS);
-    int err = reply_await(link->fd, settings->timeout_ms, &reply, segment_fd);
+    open_send(connection->fd, settings, 0, -1, clock_monotonic_ns() + ANSWER_NS);
+    int err = reply_await(connection->fd, settings->timeout_ms, &reply, segment_fd);
     if (err == -ECONNRESET) {
-        close(link->fd);
-        link->fd = -1;
+        close(connection->fd);
+        connection->fd = -1;
         return error_set(MUSTER_PENDING, "musterd at %s keeps hanging up; see its log",
                          settings->socket);
     }
     if (err == -EMFILE || err == -ENOMEM) {
-        link_withdraw(link);
+        connection_withdraw(connection);
         return error_set_exhausted("receive the barrier's segment", -err);
     }
     if (err)
@@ -123,70 +125,73 @@ static muster_code open_try(struct link *link, struct settings *settings, int *s
                          err == -ETIMEDOUT ? "does not answer"
                                            : "gave an answer that makes no sense");
 
-    muster_code code = opened_take(link, settings, reply, *segment_fd);
+    muster_code code = opened_take(connection, settings, reply, *segment_fd);
     muster__reply__free_unpacked(reply, NULL);
     if (code != MUSTER_OK && *segment_fd >= 0)
         close(*segment_fd);
     return code;
 }
 
-muster_code link_open(struct link *link, struct settings *settings, int *segment_fd)
+muster_code connection_open(struct connection *connection, struct settings *settings,
+                            int *segment_fd)
 {
-    *link = (struct link){ .lock = PTHREAD_MUTEX_INITIALIZER, .fd = -1, .inbox_fd = -1 };
+    *connection =
+        (struct connection){ .lock = PTHREAD_MUTEX_INITIALIZER, .fd = -1, .inbox_fd = -1 };
     uint64_t held_ns = (settings->timeout_ms ? settings->timeout_ms : HELD_MS) * NS_PER_MS;
     uint64_t started_ns = uptime_ns();
     uint64_t restart_ends_ns = 0;
     muster_code code;
 
-    for (;; clock_nap(RETRY_NS)) {
+    for (;; clock_sleep(RETRY_NS)) {
         uint64_t now_ns = uptime_ns();
-        char error[CALL_ERROR_SIZE];
-        code = link->fd < 0
-                   ? connect_to_daemon(link, settings, clock_monotonic_ns() + ANSWER_NS, error)
-                   : MUSTER_OK;
+        char error[SOCKET_ERROR_SIZE];
+        code = connection->fd < 0 ? connect_to_daemon(connection, settings,
+                                                      clock_monotonic_ns() + ANSWER_NS, error)
+                                  : MUSTER_OK;
         if (code == MUSTER_E_NO_DAEMON && now_ns < restart_ends_ns)
             continue;
         if (code != MUSTER_OK)
             return error_set(code, "%s", error);
 
-        code = open_try(link, settings, segment_fd);
+        code = open_try(connection, settings, segment_fd);
         now_ns = uptime_ns();
         if (code != MUSTER_PENDING)
             break;
-        if (link->fd >= 0)
+        if (connection->fd >= 0)
             restart_ends_ns = 0;
         else if (!restart_ends_ns)
             restart_ends_ns = now_ns + RESTART_NS;
-        if (now_ns > (link->fd < 0 ? restart_ends_ns : started_ns + held_ns)) {
-            code = link->fd < 0 ? MUSTER_E_NO_DAEMON : MUSTER_E_TIMEOUT;
+        if (now_ns > (connection->fd < 0 ? restart_ends_ns : started_ns + held_ns)) {
+            code = connection->fd < 0 ? MUSTER_E_NO_DAEMON : MUSTER_E_TIMEOUT;
             break;
         }
     }
     if (code != MUSTER_OK)
-        link_close(link);
+        connection_close(connection);
     return code;
 }
 
-void link_close(struct link *link)
+void connection_close(struct connection *connection)
 {
-    descriptor_close(link->fd, link->identity);
-    descriptor_close(link->inbox_fd, link->inbox_identity);
-    link->fd = link->inbox_fd = -1;
+    descriptor_close(connection->fd, connection->identity);
+    descriptor_close(connection->inbox_fd, connection->inbox_identity);
+    connection->fd = connection->inbox_fd = -1;
 }
 
 /* False while the daemon is away, and after the program has closed the descriptor. */
-static bool is_connected(const struct link *link)
+static bool is_connected(const struct connection *connection)
 {
-    return link->fd >= 0 && descriptor_identity(link->fd) == link->identity;
+    return connection->fd >= 0 && descriptor_identity(connection->fd) == connection->identity;
 }
 
 /* Reads the reply to a request that was sent with result `err`. After a failure the replies are out
- * of step, so the link is shut, which makes the library's thread build a new one. */
-static bool reply_is_ok(const struct link *link, int err, int *passed_fd, uint64_t deadline_ns)
+ * of step, so the connection is shut, which makes the service thread build a new one. */
+static bool reply_is_ok(const struct connection *connection, int err, int *passed_fd,
+                        uint64_t deadline_ns)
 {
     Muster__Reply *reply;
-    if (err || call_receive(link->fd, &reply, passed_fd, deadline_ns)) {
-        shutdown(link->fd, SHUT_RDWR);
+    if (err || socket_receive(connection->fd, &reply, passed_fd, deadline_ns)) {
+        shutdown(connection->fd, SHUT_RDWR);
         return false;
     }
     bool is_ok = reply->code == MUSTER_OK;
@@ -194,21 +199,22 @@ static bool reply_is_ok(const struct link *link, int err, int *passed_fd, uint64
     return is_ok;
 }
 
-void link_withdraw(struct link *link)
+void connection_withdraw(struct connection *connection)
 {
     Muster__Withdraw withdraw = MUSTER__WITHDRAW__INIT;
     Muster__Request request = MUSTER__REQUEST__INIT;
     request.body_case = MUSTER__REQUEST__BODY_WITHDRAW;
     request.withdraw = &withdraw;
     uint64_t deadline_ns = clock_monotonic_ns() + ANSWER_NS;
-    if (is_connected(link))
-        reply_is_ok(link, call_send(link->fd, &request, -1, deadline_ns), NULL, deadline_ns);
-    link_close(link);
+    if (is_connected(connection))
+        reply_is_ok(connection, socket_send(connection->fd, &request, -1, deadline_ns), NULL,
+                    deadline_ns);
+    connection_close(connection);
 }
 
-pid_t link_find_ancestor(const char *socket, const char *program)
+pid_t connection_find_ancestor(const char *socket, const char *program)
 {
-    char path[CALL_PATH_SIZE], error[CALL_ERROR_SIZE];
+    char path[SOCKET_PATH_SIZE], error[SOCKET_ERROR_SIZE];
     Muster__Ancestor ancestor = MUSTER__ANCESTOR__INIT;
     ancestor.program = (char *)program;
     Muster__Request request = MUSTER__REQUEST__INIT;
@@ -217,9 +223,9 @@ pid_t link_find_ancestor(const char *socket, const char *program)
     uint64_t deadline_ns = clock_monotonic_ns() + ANSWER_NS;
     Muster__Reply *reply = NULL;
     int fd;
-    if (call_connect(socket, deadline_ns, &fd, path, error) != MUSTER_OK)
+    if (socket_connect(socket, deadline_ns, &fd, path, error) != MUSTER_OK)
         return -1;
-    if (call_send(fd, &request, -1, deadline_ns) == 0)
+    if (socket_send(fd, &request, -1, deadline_ns) == 0)
         reply_await(fd, 0, &reply, NULL);
     close(fd);
     if (!reply)
@@ -229,82 +235,85 @@ pid_t link_find_ancestor(const char *socket, const char *program)
     return pid;
 }
 
-void link_share(struct link *link, int inbox_fd)
+void connection_share(struct connection *connection, int inbox_fd)
 {
     uint64_t deadline_ns = clock_monotonic_ns() + ANSWER_NS;
-    pthread_mutex_lock(&link->lock);
-    link->inbox_fd = inbox_fd;
-    link->inbox_identity = descriptor_identity(inbox_fd);
-    if (is_connected(link)) {
-        int err = share_send(link, deadline_ns);
-        if (!err && link->replies_due)
-            link->replies_due++;
+    pthread_mutex_lock(&connection->lock);
+    connection->inbox_fd = inbox_fd;
+    connection->inbox_identity = descriptor_identity(inbox_fd);
+    if (is_connected(connection)) {
+        int err = share_send(connection, deadline_ns);
+        if (!err && connection->replies_due)
+            connection->replies_due++;
         else
-            reply_is_ok(link, err, NULL, deadline_ns);
+            reply_is_ok(connection, err, NULL, deadline_ns);
     }
-    pthread_mutex_unlock(&link->lock);
+    pthread_mutex_unlock(&connection->lock);
 }
 
-int link_fetch(struct link *link, uint32_t rank)
+int connection_fetch(struct connection *connection, seat_id seat)
 {
     Muster__Fetch fetch = MUSTER__FETCH__INIT;
-    fetch.rank = rank;
+    fetch.rank = seat;
     Muster__Request request = MUSTER__REQUEST__INIT;
     request.body_case = MUSTER__REQUEST__BODY_FETCH;
     request.fetch = &fetch;
 
     uint64_t deadline_ns = clock_monotonic_ns() + ANSWER_NS;
     int inbox_fd = -1;
-    pthread_mutex_lock(&link->lock);
-    if (is_connected(link) && !link->replies_due)
-        reply_is_ok(link, call_send(link->fd, &request, -1, deadline_ns), &inbox_fd, deadline_ns);
-    pthread_mutex_unlock(&link->lock);
+    pthread_mutex_lock(&connection->lock);
+    if (is_connected(connection) && !connection->replies_due)
+        reply_is_ok(connection, socket_send(connection->fd, &request, -1, deadline_ns), &inbox_fd,
+                    deadline_ns);
+    pthread_mutex_unlock(&connection->lock);
     return inbox_fd;
 }
 
-static void hang_up(struct link *link)
+static void hang_up(struct connection *connection)
 {
-    descriptor_close(link->fd, link->identity);
-    link->fd = -1;
-    link->replies_due = 0;
+    descriptor_close(connection->fd, connection->identity);
+    connection->fd = -1;
+    connection->replies_due = 0;
 }
 
-static void hand_back(struct link *link, struct settings *settings, int segment_fd)
+static void hand_back(struct connection *connection, struct settings *settings, int segment_fd)
 {
-    char error[CALL_ERROR_SIZE];
-    uint64_t deadline_ns = clock_monotonic_ns() + KEEPER_NS;
-    if (connect_to_daemon(link, settings, deadline_ns, error) != MUSTER_OK)
+    char error[SOCKET_ERROR_SIZE];
+    uint64_t deadline_ns = clock_monotonic_ns() + SERVICE_NS;
+    if (connect_to_daemon(connection, settings, deadline_ns, error) != MUSTER_OK)
         return;
-    bool has_inbox =
-        link->inbox_fd >= 0 && descriptor_identity(link->inbox_fd) == link->inbox_identity;
-    link->replies_due = has_inbox ? 2 : 1;
-    if (open_send(link->fd, settings, link->incarnation, segment_fd, deadline_ns) ||
-        (has_inbox && share_send(link, deadline_ns)))
-        hang_up(link);
+    bool has_inbox = connection->inbox_fd >= 0 &&
+                     descriptor_identity(connection->inbox_fd) == connection->inbox_identity;
+    connection->replies_due = has_inbox ? 2 : 1;
+    if (open_send(connection->fd, settings, connection->incarnation, segment_fd, deadline_ns) ||
+        (has_inbox && share_send(connection, deadline_ns)))
+        hang_up(connection);
 }
 
-static void replies_take(struct link *link)
+static void replies_take(struct connection *connection)
 {
-    while (link->replies_due && poll(&(struct pollfd){ link->fd, POLLIN, 0 }, 1, 0) > 0) {
-        link->replies_due--;
-        if (!is_connected(link) || !reply_is_ok(link, 0, NULL, clock_monotonic_ns() + KEEPER_NS))
-            hang_up(link);
+    while (connection->replies_due &&
+           poll(&(struct pollfd){ connection->fd, POLLIN, 0 }, 1, 0) > 0) {
+        connection->replies_due--;
+        if (!is_connected(connection) ||
+            !reply_is_ok(connection, 0, NULL, clock_monotonic_ns() + SERVICE_NS))
+            hang_up(connection);
     }
 }
 
-bool link_tend(struct link *link, struct settings *settings, const struct segment *segment,
-               int events)
+bool connection_tend(struct connection *connection, struct settings *settings,
+                     const struct segment *segment, int events)
 {
-    if (pthread_mutex_trylock(&link->lock) != 0)
+    if (pthread_mutex_trylock(&connection->lock) != 0)
         return !events;
     if (events)
-        hang_up(link);
-    replies_take(link);
+        hang_up(connection);
+    replies_take(connection);
     /* Without the segment's descriptor there is nothing to hand back. Waits go on all the same. */
-    bool is_lost = link->fd < 0 && descriptor_identity(segment->fd) != segment->identity;
-    if (link->fd < 0 && !is_lost)
-        hand_back(link, settings, segment->fd);
-    bool is_settled = is_lost || (link->fd >= 0 && !link->replies_due);
-    pthread_mutex_unlock(&link->lock);
+    bool is_lost = connection->fd < 0 && descriptor_identity(segment->fd) != segment->identity;
+    if (connection->fd < 0 && !is_lost)
+        hand_back(connection, settings, segment->fd);
+    bool is_settled = is_lost || (connection->fd >= 0 && !connection->replies_due);
+    pthread_mutex_unlock(&connection->lock);
     return is_settled;
 }

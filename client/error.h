@@ -4,12 +4,12 @@
 
 #include <muster.h>
 
-/* Exports an inner function to the GPU libraries of this very version, and to nobody else. */
-#define SHARED_WITH_GPU(name)                                                                      \
-    __asm__("muster_private_" #name) __attribute__((visibility("default")))
+/* Exports an inner function to the GPU libraries, the command and the Python package of this very
+ * version, and to nobody else. */
+#define PRIVATE_EXPORT(name) __asm__("muster_private_" #name) __attribute__((visibility("default")))
 
 /* Escapes the whole line, so arguments may be users' text. */
-void error_say(const char *format, ...) SHARED_WITH_GPU(error_say)
+void error_say(const char *format, ...) PRIVATE_EXPORT(error_say)
     __attribute__((format(printf, 1, 2)));
 
 /* For `return error_set(code, "cause; fix")`. */
@@ -21,6 +21,6 @@ void error_say(const char *format, ...) SHARED_WITH_GPU(error_say)
 
 /* For a resource that the system refused, with a positive errno. Gives MUSTER_E_LIMIT. */
 #define error_set_exhausted(action, number) (error_say_exhausted(action, number), MUSTER_E_LIMIT)
-void error_say_exhausted(const char *action, int number) SHARED_WITH_GPU(error_say_exhausted);
+void error_say_exhausted(const char *action, int number) PRIVATE_EXPORT(error_say_exhausted);
 
 #endif

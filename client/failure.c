@@ -1,26 +1,25 @@
+/* How a rank reaches a verdict, and the error line that tells its caller. */
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "client/backend.h"
 #include "client/binding.h"
-#include "client/error.h"
-#include "common/shm/shm.h"
+#include "client/client.h"
 #include "common/util/text.h"
 
 void failure_collect(struct member *m)
 {
     pthread_mutex_lock(&m->proposal_lock);
-    verdict_collect(&m->segment, m->settings.rank);
+    verdict_collect(&m->segment, m->settings.seat);
     pthread_mutex_unlock(&m->proposal_lock);
 }
 
-muster_code failure_find_gone(const struct segment *s, const struct rank_set *ranks)
+muster_code failure_find_gone(const struct segment *s, const struct seat_set *seats)
 {
     muster_code code = MUSTER_OK;
-    RANK_SET_FOR_EACH (rank, ranks) {
-        enum seat_state state = observe_seat(s, rank);
+    SEAT_SET_FOR_EACH (seat, seats) {
+        enum seat_state state = observe_seat(s, seat);
         if (state == SEAT_DEAD)
             return MUSTER_E_DIED;
         if (state == SEAT_LEFT)
@@ -29,7 +28,7 @@ muster_code failure_find_gone(const struct segment *s, const struct rank_set *ra
     return code;
 }
 
-static muster_code verdict_tell(const struct member *m, struct verdict *verdict)
+static muster_code verdict_report(const struct member *m, struct verdict *verdict)
 {
     char text[VERDICT_TEXT_SIZE];
     if (!verdict_read(&m->segment, verdict))
@@ -39,23 +38,23 @@ static muster_code verdict_tell(const struct member *m, struct verdict *verdict)
 }
 
 muster_code failure_give_up(muster_barrier *b, muster_code cause, uint64_t generation,
-                            const struct rank_set *missing)
+                            const struct seat_set *missing)
 {
     struct member *m = b->member;
-    struct segment_scene scene = { .generation = generation,
-                                   .timeout_ms = handle_timeout_ms(b),
-                                   .channel = b->channel,
-                                   .witness = m->settings.rank,
-                                   .missing = *missing };
+    struct failure_info failure = { .generation = generation,
+                                    .timeout_ms = handle_timeout_ms(b),
+                                    .channel = b->channel,
+                                    .reporter = m->settings.seat,
+                                    .missing = *missing };
     b->phase = PHASE_FAILED;
     /* An agent that gave up earlier knows the first cause. */
     pthread_mutex_lock(&m->proposal_lock);
-    verdict_collect(&m->segment, m->settings.rank);
-    verdict_propose(&m->segment, m->settings.rank, cause, &scene);
+    verdict_collect(&m->segment, m->settings.seat);
+    verdict_propose(&m->segment, m->settings.seat, cause, &failure);
     pthread_mutex_unlock(&m->proposal_lock);
 
     struct verdict verdict;
-    muster_code code = verdict_tell(m, &verdict);
+    muster_code code = verdict_report(m, &verdict);
     if (code != MUSTER_OK)
         return code;
     return error_set(MUSTER_E_BROKEN, "%s/%s broke, and a rank has overwritten the verdict",
@@ -70,19 +69,19 @@ muster_code muster_verdict(muster_barrier *barrier, uint64_t *generation, int32_
     muster_code code = handle_check(barrier);
     if (code == MUSTER_OK) {
         failure_collect(barrier->member);
-        code = verdict_tell(barrier->member, &verdict);
+        code = verdict_report(barrier->member, &verdict);
         is_broken = code != MUSTER_OK;
     }
     size_t found = 0;
     if (is_broken) {
-        JOB_SET_FOR_EACH (rank, &verdict.missing) {
+        RANK_SET_FOR_EACH (rank, &verdict.missing) {
             if (missing && found < room)
                 missing[found] = (int32_t)rank;
             found++;
         }
     }
     if (generation)
-        *generation = is_broken ? verdict.scene.generation : 0;
+        *generation = is_broken ? verdict.failure.generation : 0;
     if (count)
         *count = found;
     return code;
@@ -101,8 +100,8 @@ muster_code muster_abort(muster_barrier *barrier, const char *reason)
     /* A long reason is cut: refusing it would leave the others waiting. */
     struct member *m = barrier->member;
     pthread_mutex_lock(&m->proposal_lock);
-    verdict_collect(&m->segment, m->settings.rank);
-    verdict_abort(&m->segment, m->settings.rank, reason ? reason : "");
+    verdict_collect(&m->segment, m->settings.seat);
+    verdict_abort(&m->segment, m->settings.seat, reason ? reason : "");
     pthread_mutex_unlock(&m->proposal_lock);
     return MUSTER_OK;
 }
@@ -112,7 +111,7 @@ void binding_give_reason(muster_barrier *b, const char *reason)
     if (handle_check(b) != MUSTER_OK)
         return;
     struct member *m = b->member;
-    struct segment_cause *cause = &m->segment.proposal[m->settings.rank].cause;
+    struct failure_cause *cause = &m->segment.proposal[m->settings.seat].cause;
     /* A verdict may point here. Otherwise the end of the seat publishes the text. */
     pthread_mutex_lock(&m->proposal_lock);
     if (!verdict_is_set(&m->segment))

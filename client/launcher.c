@@ -10,8 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "client/backend.h"
 #include "client/binding.h"
+#include "client/client.h"
 #include "common/util/hash.h"
 #include "common/util/process.h"
 
@@ -22,7 +22,7 @@
 /* Each field but the name is a variable's name, or NULL. */
 struct launcher {
     const char *name;
-    const char *sign; /* Tells this launcher from others that set the same names. */
+    const char *marker; /* Tells this launcher from others that set the same names. */
     const char *rank, *ranks;
     const char *host_rank, *host_ranks;
     const char *node, *nodes;
@@ -187,21 +187,21 @@ static void name_by_torchrun(const struct launch *launch, const char *socket,
     (void)socket;
     static uint64_t agreed; /* Every thread that stores it stores the same, so relaxed is enough. */
     const char *port = variable_or_empty("MASTER_PORT");
-    const char *trouble = "";
+    const char *error = "";
     uint64_t id = 0;
     out->is_shared = true;
     if (!launch_spans_hosts(launch)) {
         id = torchrun_attempt_id();
     } else if (!strcmp(variable_or_empty("TORCHELASTIC_USE_AGENT_STORE"), "True")) {
         id = __atomic_load_n(&agreed, __ATOMIC_RELAXED);
-        id = id ? id : torch_store_agree(variable_or_empty("MASTER_ADDR"), port, &trouble);
+        id = id ? id : torch_store_agree(variable_or_empty("MASTER_ADDR"), port, &error);
         __atomic_store_n(&agreed, id, __ATOMIC_RELAXED);
         out->is_shared = id != 0;
     }
     if (!out->is_shared)
-        snprintf(out->trouble, sizeof out->trouble,
+        snprintf(out->error, sizeof out->error,
                  "torchrun's store at MASTER_ADDR=%.80s, MASTER_PORT=%.16s did not answer (%s)",
-                 variable_or_empty("MASTER_ADDR"), port, trouble);
+                 variable_or_empty("MASTER_ADDR"), port, error);
     snprintf(out->name, sizeof out->name, "torchrun-%.64s-%.16s-%012" PRIx64,
              variable_or_empty("TORCHELASTIC_RUN_ID"), port, (id ^ id >> 48) & 0xffffffffffff);
 }
@@ -210,11 +210,11 @@ static void name_by_variables(const struct launch *launch, const char *socket,
                               struct launch_job *out)
 {
     (void)socket;
-    for (const char *const *variable = launch->namer->job; *variable; variable++) {
+    for (const char *const *variable = launch->job_source->job; *variable; variable++) {
         size_t used = strlen(out->name);
         if (variable_text(*variable))
             snprintf(out->name + used, sizeof out->name - used, "%s-%s",
-                     used ? "" : launch->namer->name, getenv(*variable));
+                     used ? "" : launch->job_source->name, getenv(*variable));
     }
     out->is_shared = out->name[0];
 }
@@ -236,7 +236,7 @@ static void name_by_proxy(const struct launch *launch, const char *socket, struc
     out->is_shared = false;
     if (out->name[0])
         return;
-    pid_t proxy = link_find_ancestor(socket, PROXY_PROGRAM);
+    pid_t proxy = connection_find_ancestor(socket, PROXY_PROGRAM);
     out->lacks_daemon = proxy < 0;
     if (proxy > 0)
         snprintf(out->name, sizeof out->name, "mpich-%d", proxy);
@@ -250,7 +250,7 @@ static void name_by_proxy(const struct launch *launch, const char *socket, struc
         snprintf(out->name, sizeof out->name, "mpich-%d-%" PRIx64, proxy,
                  namespace_id("/proc/self/ns/pid"));
     else
-        snprintf(out->trouble, sizeof out->trouble,
+        snprintf(out->error, sizeof out->error,
                  "PMI_RANK is set, but neither this process nor musterd can see MPICH's proxy");
 }
 
@@ -259,7 +259,7 @@ static void name_by_proxy(const struct launch *launch, const char *socket, struc
 static const struct launcher launchers[] = {
     { .name = "muster", .rank = "MUSTER_RANK", .ranks = "MUSTER_RANKS", .is_copied = true },
     { .name = "torchrun",
-      .sign = "TORCHELASTIC_RUN_ID",
+      .marker = "TORCHELASTIC_RUN_ID",
       .rank = "RANK",
       .ranks = "WORLD_SIZE",
       .host_rank = "LOCAL_RANK",
@@ -269,7 +269,7 @@ static const struct launcher launchers[] = {
       .job = { "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE" },
       .name_job = name_by_torchrun },
     { .name = "deepspeed",
-      .sign = "LOCAL_SIZE",
+      .marker = "LOCAL_SIZE",
       .rank = "RANK",
       .ranks = "WORLD_SIZE",
       .host_rank = "LOCAL_RANK",
@@ -279,7 +279,7 @@ static const struct launcher launchers[] = {
       .is_copied = true,
       .name_job = name_by_port },
     { .name = "kubeflow",
-      .sign = "PET_NNODES",
+      .marker = "PET_NNODES",
       .rank = "RANK",
       .ranks = "WORLD_SIZE",
       .host_rank = "LOCAL_RANK",
@@ -312,7 +312,7 @@ static const struct launcher launchers[] = {
       .job = { "PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports" },
       .name_job = name_by_variables },
     { .name = "mpich",
-      .sign = "MPI_LOCALNRANKS",
+      .marker = "MPI_LOCALNRANKS",
       .rank = "PMI_RANK",
       .ranks = "PMI_SIZE",
       .host_rank = "MPI_LOCALRANKID",
@@ -353,7 +353,7 @@ static char *fingerprint(const char *variable, const char *text, char out[FINGER
 }
 
 /* Whether it is set, and not by a launcher outside `muster run`. */
-static bool is_news(const char *variable)
+static bool is_set_inside(const char *variable)
 {
     char print[FINGERPRINT_SIZE];
     const char *text = variable_text(variable);
@@ -373,7 +373,8 @@ char *binding_list_inherited(const char *job, char text[BINDING_INHERITED_SIZE])
 {
     fingerprint("MUSTER_JOB", job, text);
     for (const struct launcher *row = launchers + 1; row < launchers + COUNT(launchers); row++) {
-        const char *variables[] = { row->sign, row->rank, row->ranks, row->host_ranks, row->node };
+        const char *variables[] = { row->marker, row->rank, row->ranks, row->host_ranks,
+                                    row->node };
         for (size_t i = 0; i < COUNT(variables); i++)
             inherited_add(variables[i], text);
         for (const char *const *variable = row->job; *variable; variable++)
@@ -397,19 +398,20 @@ static bool row_is_set(const struct launcher *row)
 {
     /* Some programs mean "not distributed" by LOCAL_RANK=-1. */
     return variable_text(row->rank) && variable_text(row->ranks) &&
-           (!row->sign || variable_text(row->sign)) &&
+           (!row->marker || variable_text(row->marker)) &&
            (!row_has_local_rank(row) || strcmp(variable_or_empty(row->rank), "-1") != 0);
 }
 
-static bool row_is_news(const struct launcher *row)
+static bool row_is_set_inside(const struct launcher *row)
 {
     for (const char *const *variable = row->job; *variable; variable++)
-        if (is_news(*variable))
+        if (is_set_inside(*variable))
             return true;
     /* A wrapper may set torchrun's numbers anew, and is then no torchrun. */
     return row->name_job != name_by_torchrun &&
-           ((is_news(row->rank) && !row_has_local_rank(row)) || is_news(row->ranks) ||
-            is_news(row->sign) || is_news(row->host_ranks) || is_news(row->node));
+           ((is_set_inside(row->rank) && !row_has_local_rank(row)) || is_set_inside(row->ranks) ||
+            is_set_inside(row->marker) || is_set_inside(row->host_ranks) ||
+            is_set_inside(row->node));
 }
 
 static muster_code row_read(const struct launcher *row, struct launch *out)
@@ -423,10 +425,10 @@ static muster_code row_read(const struct launcher *row, struct launch *out)
     muster_code code = MUSTER_OK;
     for (size_t i = 0; i < COUNT(variables) && code == MUSTER_OK; i++)
         code = launcher_number(variables[i], numbers[i]);
-    out->namer_ranks = out->ranks;
+    out->job_source_ranks = out->ranks;
     if (variable_text(row->node_name))
         out->node =
-            (int32_t)(hash_text(HASH_START, variable_or_empty(row->node_name)) % LIMIT_JOB_RANKS);
+            (int32_t)(hash_text(HASH_START, variable_or_empty(row->node_name)) % LIMIT_RANKS);
     if (code == MUSTER_OK && row->finish)
         code = row->finish(out);
     if (code == MUSTER_OK && out->nodes == 1 && launch_spans_hosts(out) && row->host_ranks)
@@ -437,7 +439,7 @@ static muster_code row_read(const struct launcher *row, struct launch *out)
 }
 
 /* A variable by which a launch that does not say where its ranks are may span hosts, or NULL. */
-static const char *doubt_find(const struct launch *launch, const struct launch *outer)
+static const char *multi_host_hint_find(const struct launch *launch, const struct launch *outer)
 {
     const struct launcher *row = launch->launcher;
     bool has_master = !strcmp(row->ranks, "WORLD_SIZE");
@@ -446,7 +448,7 @@ static const char *doubt_find(const struct launch *launch, const struct launch *
     if (launch->node > 0 && row->node)
         return row->node;
     if (launch->nodes > 1)
-        return row->nodes ? row->nodes : row->sign;
+        return row->nodes ? row->nodes : row->marker;
     if (has_master && !is_master_here()) {
         bool is_on_one_node = outer && outer->host_ranks >= outer->ranks && outer->ranks > 1;
         return is_on_one_node || variable_count("SLURM_JOB_NUM_NODES") == 1 ? NULL : "MASTER_ADDR";
@@ -473,22 +475,23 @@ static void launch_nest(struct launch *launch, const struct launch *outer, size_
             return;
         launch->host_rank = copy.host_rank;
         launch->host_ranks = copy.host_ranks;
-        launch->doubt = NULL;
+        launch->multi_host_hint = NULL;
         return;
     }
     if (original) {
-        launch->rivals[0] = launch->launcher->rank;
-        launch->rivals[1] = original->launcher->rank;
-        launch->namer = NULL; /* As for the rank whose two numbers happen to agree. */
+        launch->conflict[0] = launch->launcher->rank;
+        launch->conflict[1] = original->launcher->rank;
+        launch->job_source = NULL; /* As for the rank whose two numbers happen to agree. */
         outer = original;
     }
-    if (!launch->namer && count) {
-        launch->namer = outer->namer;
-        launch->namer_ranks = outer->namer_ranks;
+    if (!launch->job_source && count) {
+        launch->job_source = outer->job_source;
+        launch->job_source_ranks = outer->job_source_ranks;
     }
     if (launch->host_ranks < 0)
-        launch->doubt = doubt_find(launch, count ? outer : NULL);
-    if ((launch->host_ranks < 0 && !launch->doubt) || launch->host_ranks >= launch->ranks) {
+        launch->multi_host_hint = multi_host_hint_find(launch, count ? outer : NULL);
+    if ((launch->host_ranks < 0 && !launch->multi_host_hint) ||
+        launch->host_ranks >= launch->ranks) {
         launch->host_rank = launch->rank;
         launch->host_ranks = launch->ranks;
     }
@@ -502,7 +505,7 @@ static muster_code launches_read(struct launch launches[COUNT(launchers)], size_
     *count = 0;
     for (size_t i = is_under_muster_run; i < COUNT(launchers) && code == MUSTER_OK; i++) {
         const struct launcher *row = &launchers[i];
-        if (row_is_set(row) && (!is_under_muster_run || row_is_news(row)) &&
+        if (row_is_set(row) && (!is_under_muster_run || row_is_set_inside(row)) &&
             (!*count || strcmp(launches[*count - 1].launcher->ranks, row->ranks) != 0))
             code = row_read(row, &launches[(*count)++]);
     }
@@ -520,9 +523,9 @@ muster_code launcher_read(struct launch *out)
     muster_code code = launches_read(launches, &count);
     *out = count ? launches[0]
                  : (struct launch){ NULL, NULL, -1, -1, -1, -1, -1, -1, -1, NULL, { 0 } };
-    if (code != MUSTER_OK || !count || !is_news("MUSTER_HOST_RANKS"))
+    if (code != MUSTER_OK || !count || !is_set_inside("MUSTER_HOST_RANKS"))
         return code;
-    out->doubt = NULL;
+    out->multi_host_hint = NULL;
     code = launcher_number("MUSTER_HOST_RANKS", &out->host_ranks);
     return code == MUSTER_OK ? launcher_number("MUSTER_HOST_RANK", &out->host_rank) : code;
 }
@@ -543,14 +546,14 @@ bool binding_launcher_covers(int32_t ranks)
 
 muster_code launcher_check_rank(const struct launch *launch)
 {
-    const char *const *rivals = launch->rivals;
-    if (!rivals[0])
+    const char *const *conflict = launch->conflict;
+    if (!conflict[0])
         return MUSTER_OK;
     return error_set(
         MUSTER_E_INVALID,
         "%s is %s, but %s is %s in a job of the same size; unset the one that is stale, "
         "or give the rank in the options",
-        rivals[0], getenv(rivals[0]), rivals[1], getenv(rivals[1]));
+        conflict[0], getenv(conflict[0]), conflict[1], getenv(conflict[1]));
 }
 
 /* A barrier of one always passes, so a size of 1 must be beyond doubt. */
@@ -563,7 +566,7 @@ muster_code launcher_check_size(const struct launch *launch, const char *variabl
     for (size_t i = 0; i < COUNT(launchers) + COUNT(other_sizes); i++) {
         const char *size =
             i < COUNT(launchers) ? launchers[i].ranks : other_sizes[i - COUNT(launchers)];
-        if (!larger && is_news(size) && variable_count(size) > 1)
+        if (!larger && is_set_inside(size) && variable_count(size) > 1)
             larger = size;
     }
     if (!larger)
@@ -576,12 +579,13 @@ muster_code launcher_check_size(const struct launch *launch, const char *variabl
 
 muster_code launcher_check_hosts(const struct launch *launch)
 {
-    if (launch->doubt)
+    if (launch->multi_host_hint)
         return error_set(
             MUSTER_E_UNSUPPORTED,
             "%s is %s, so the %d ranks of %s may be on several hosts, but nothing says "
             "which are on this one; set MUSTER_HOST_RANK and MUSTER_HOST_RANKS%s",
-            launch->doubt, getenv(launch->doubt), launch->ranks, launch->launcher->ranks,
+            launch->multi_host_hint, getenv(launch->multi_host_hint), launch->ranks,
+            launch->launcher->ranks,
             strcmp(launch->launcher->name, "lightning") ? "" : ", and RANK");
     if (launch->host_rank < 0 || launch->host_rank >= launch->host_ranks)
         return error_set(
@@ -594,15 +598,15 @@ muster_code launcher_check_hosts(const struct launch *launch)
 
 bool launcher_gave_job(const struct launch *launch)
 {
-    return launch->namer == &muster_run && !is_news("MUSTER_JOB");
+    return launch->job_source == &muster_run && !is_set_inside("MUSTER_JOB");
 }
 
 /* Each of a launcher's ranks may start a torch job of its own, on a port of its own. */
 static const char *inner_port(const struct launch *launch, int32_t given_ranks)
 {
     int32_t world_size = variable_count("WORLD_SIZE");
-    bool has_port = !launch->namer || launch->namer->name_job == name_by_port ||
-                    launch->namer->name_job == name_by_torchrun;
+    bool has_port = !launch->job_source || launch->job_source->name_job == name_by_port ||
+                    launch->job_source->name_job == name_by_torchrun;
     bool has_rank = variable_text("RANK") || variable_text("LOCAL_RANK");
     bool is_torchs = given_ranks ? world_size < 0 || world_size == given_ranks
                                  : world_size == launch->ranks && has_rank;
@@ -613,11 +617,11 @@ void launcher_job(const struct launch *launch, int32_t given_ranks, const char *
                   struct launch_job *out)
 {
     *out = (struct launch_job){ 0 };
-    (launch->namer ? launch->namer->name_job : name_by_port)(launch, socket, out);
+    (launch->job_source ? launch->job_source->name_job : name_by_port)(launch, socket, out);
     size_t used = strlen(out->name);
     if (!used)
         return;
-    out->is_unique = launch->namer && launch->namer->name_job != name_by_port;
+    out->is_unique = launch->job_source && launch->job_source->name_job != name_by_port;
     if (!out->family.id[0])
         out->family.id[0] = hash_text(HASH_START, out->name) | 1;
     const char *port = inner_port(launch, given_ranks);
@@ -639,12 +643,12 @@ void binding_launcher_job(char job[LIMIT_NAME + 1])
 struct binding_place binding_launcher_place(void)
 {
     struct launch launch;
-    if (launcher_read(&launch) != MUSTER_OK || launch.rivals[0])
+    if (launcher_read(&launch) != MUSTER_OK || launch.conflict[0])
         return (struct binding_place){ -1, -1, -1 };
     return (struct binding_place){ launch.rank, launch.ranks, launch.host_ranks };
 }
 
-struct family launcher_kin(void)
+struct family launcher_family_by_parent(void)
 {
     const pid_t pids[FAMILY_SIZE] = { getpid(), getppid() };
     struct family family = { 0 };

@@ -17,14 +17,14 @@ struct launcher;
 
 /* Numbers that are not known are -1. */
 struct launch {
-    const struct launcher *launcher; /* NULL: there is none. */
-    const struct launcher *namer;    /* The one that knows the job, or NULL. */
+    const struct launcher *launcher;   /* NULL: there is none. */
+    const struct launcher *job_source; /* The launcher that names the job, or NULL. */
     int32_t rank, ranks;
-    int32_t host_rank, host_ranks; /* Unknown only if there is a doubt. */
+    int32_t host_rank, host_ranks; /* Unknown only with a multi_host_hint. */
     int32_t node, nodes;
-    int32_t namer_ranks;
-    const char *doubt;     /* A variable which suggests that some ranks are on other hosts. */
-    const char *rivals[2]; /* Variables that give this process different ranks, or NULL. */
+    int32_t job_source_ranks;
+    const char *multi_host_hint; /* A variable which suggests that some ranks are on other hosts. */
+    const char *conflict[2];     /* Variables that give this process different ranks, or NULL. */
 };
 
 static inline bool launch_spans_hosts(const struct launch *launch)
@@ -52,7 +52,7 @@ struct launch_job {
     bool is_unique;            /* No later launch gets this name or family. */
     bool is_shared;            /* All hosts give this name, and no other job does. */
     bool lacks_daemon;         /* It had to be asked, and did not answer. */
-    char trouble[256];         /* Why it is not, or why there is no name where one should be. */
+    char error[256];           /* Why it is not, or why there is no name where one should be. */
 };
 
 /* It may ask torchrun's store, or the daemon at `socket`, which may be NULL. given_ranks is the
@@ -64,15 +64,13 @@ void launcher_job(const struct launch *launch, int32_t given_ranks, const char *
 bool launcher_gave_job(const struct launch *launch);
 
 /* The family of ranks that nothing names: this process, and its parent. */
-struct family launcher_kin(void);
+struct family launcher_family_by_parent(void);
 
 /* Reads a count from a variable, and leaves *out alone if that is unset or empty. */
 muster_code launcher_number(const char *variable, int32_t *out);
 
-/* One request to the TCP store that torchrun's agents share with their workers. */
-
-/* Gives a random number that all who ask this store get, and no other store gives; or 0, with the
- * cause in *trouble. */
-uint64_t torch_store_agree(const char *host, const char *port, const char **trouble);
+/* Gives a random number that all who ask this store of torchrun's get, and no other store gives; or
+ * 0, with the cause in *error. */
+uint64_t torch_store_agree(const char *host, const char *port, const char **error);
 
 #endif

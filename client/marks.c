@@ -1,13 +1,11 @@
-/* Making marks, and blocking until one comes. */
+/* Marks: making them, and waiting for one by blocking or by a watch. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "client/backend.h"
 #include "client/client.h"
-#include "common/shm/shm.h"
 #include "common/util/process.h"
 
 muster_code muster_mark_at(muster_barrier *barrier, const char *label, muster_stamp *stamp,
@@ -20,7 +18,7 @@ muster_code muster_mark_at(muster_barrier *barrier, const char *label, muster_st
     if (code != MUSTER_OK)
         return code;
     const struct member *m = barrier->member;
-    struct segment_marks *ring = &m->segment.seat[m->settings.rank].marks[SEGMENT_MARKS_OF_HOST];
+    struct segment_marks *ring = &m->segment.seat[m->settings.seat].marks[SEGMENT_MARKS_OF_HOST];
     uint64_t now_ns = clock_wall_ns();
     muster_stamp made = stamp_next(barrier, now_ns, 0);
 
@@ -35,7 +33,7 @@ muster_code muster_mark_at(muster_barrier *barrier, const char *label, muster_st
     __atomic_store_n(&entry->number, number, __ATOMIC_RELAXED);
     __atomic_store_n(&entry->check, muster_wire_check(made, now_ns, number, tag.site),
                      __ATOMIC_RELAXED);
-    futex_wake_sleepers(&m->segment.header->mark_bell);
+    futex_wake_sleepers(&m->segment.header->mark_futex);
     if (stamp)
         *stamp = made;
     return MUSTER_OK;
@@ -46,23 +44,249 @@ muster_code(muster_mark)(muster_barrier *barrier, const char *label, muster_stam
     return muster_mark_at(barrier, label, stamp, NULL, 0);
 }
 
+/* Lookups ask the daemon about the marks of other hosts. A lookup outlasts the call that started
+ * it, so a caller that only tests gets its answer the next time. */
+
+/* A wait looks at its lookup every few milliseconds. */
+#define ABANDONED_AFTER_NS NS_PER_S
+
+enum lookup_state {
+    LOOKUP_NONE_FREE,
+    LOOKUP_SENT,
+    LOOKUP_ALL_REPLIED, /* No host had such a mark when it was first asked. */
+    LOOKUP_ANSWERED
+};
+
+static void lookup_start(struct member *m, struct mark_lookup *lookup,
+                         const struct mark_query *query)
+{
+    /* A sequence lock. The fence and the second store pair with those of the daemon's reader. */
+    __atomic_store_n(&lookup->id, 0, __ATOMIC_RELAXED);
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+    shm_copy_in(&lookup->query, query, sizeof *query);
+    __atomic_store_n(&lookup->is_wanted, 1, __ATOMIC_RELAXED);
+    __atomic_store_n(&lookup->id, ++m->last_lookup_id, __ATOMIC_RELEASE);
+    /* Pairs with mark_lookups_started(). */
+    __atomic_add_fetch(&m->segment.cluster->lookups_started, 1, __ATOMIC_RELEASE);
+    futex_wake_sleepers(&m->segment.cluster->proxy_futex);
+}
+
+/* Only this rank writes id and query, under the lock, so it reads them as they are. */
+static struct mark_lookup *lookup_find(struct member *m, const struct mark_query *query,
+                                       uint64_t now_ns)
+{
+    struct mark_lookup *own = &m->segment.lookups[(size_t)m->settings.seat * SEGMENT_LOOKUPS];
+    struct mark_lookup *oldest = own;
+    for (struct mark_lookup *lookup = own; lookup < own + SEGMENT_LOOKUPS; lookup++) {
+        if (lookup->id && memcmp(&lookup->query, query, sizeof *query) == 0)
+            return lookup;
+        if (lookup->used_ns < oldest->used_ns)
+            oldest = lookup;
+    }
+    if (oldest->id && now_ns - oldest->used_ns < ABANDONED_AFTER_NS)
+        return NULL;
+    lookup_start(m, oldest, query);
+    return oldest;
+}
+
+static enum lookup_state lookup_read(struct mark_lookup *lookup, uint64_t now_ns,
+                                     struct mark_match *answer)
+{
+    /* Pairs with the daemon's release store, which publishes the match. The other words stand
+     * alone. */
+    if (__atomic_load_n(&lookup->answered_id, __ATOMIC_ACQUIRE) == lookup->id) {
+        shm_copy_out(answer, &lookup->match, sizeof *answer);
+        __atomic_store_n(&lookup->id, 0, __ATOMIC_RELAXED);
+        lookup->used_ns = 0;
+        return LOOKUP_ANSWERED;
+    }
+    lookup->used_ns = now_ns;
+    __atomic_store_n(&lookup->is_wanted, 1, __ATOMIC_RELAXED);
+    return __atomic_load_n(&lookup->all_replied_id, __ATOMIC_RELAXED) == lookup->id
+               ? LOOKUP_ALL_REPLIED
+               : LOOKUP_SENT;
+}
+
+/* Does not block. Call it again and again while the answer is wanted. Any thread. */
+static enum lookup_state lookup_ask(struct member *m, const struct mark_query *query,
+                                    struct mark_match *answer)
+{
+    pthread_mutex_lock(&m->lookup_lock);
+    uint64_t now_ns = clock_monotonic_ns();
+    struct mark_lookup *lookup = lookup_find(m, query, now_ns);
+    enum lookup_state state = lookup ? lookup_read(lookup, now_ns, answer) : LOOKUP_NONE_FREE;
+    pthread_mutex_unlock(&m->lookup_lock);
+    return state;
+}
+
+/* One wait for a mark: among this host's ranks, and by a lookup among the others. */
+struct search {
+    struct mark_scan scan;
+    uint64_t started_ns;   /* Monotonic. */
+    muster_code remote;    /* The other hosts' mark_scan_status(). Final unless it is PENDING. */
+    bool have_all_replied; /* They have all been asked once. */
+    bool is_cut_off;       /* It ended in DIED since a rank could not be asked. */
+};
+
+/* Checks the caller's arguments. */
+static muster_code search_start(struct search *search, const muster_barrier *b, int32_t rank,
+                                const char *label, muster_stamp after)
+{
+    uint64_t hash;
+    muster_code code = handle_check(b);
+    if (code == MUSTER_OK)
+        code = site_hash(label, &hash); /* For its length. */
+    if (code != MUSTER_OK)
+        return code;
+    uint32_t ranks = shape_ranks(&b->member->settings.shape);
+    if (rank < MUSTER_ANY_RANK || rank >= (int32_t)ranks)
+        return error_set(MUSTER_E_INVALID,
+                         "rank %d is out of range; use 0 to %u, or MUSTER_ANY_RANK", rank,
+                         ranks - 1);
+    *search = (struct search){ .scan.query = { .rank = rank, .after = after },
+                               .started_ns = clock_monotonic_ns(),
+                               .remote = b->member->segment.cluster ? MUSTER_PENDING : MUSTER_OK };
+    if (label)
+        memcpy(search->scan.query.label, label, strlen(label) + 1);
+    return MUSTER_OK;
+}
+
+static enum lookup_state remote_step(struct search *search, struct member *m)
+{
+    const struct segment *s = &m->segment;
+    const struct mark_query *query = &search->scan.query;
+    if (search->remote != MUSTER_PENDING)
+        return LOOKUP_ANSWERED;
+    /* A rank of this host may have opened since the last step. */
+    if (query->rank != MUSTER_ANY_RANK && rank_to_seat(s, (rank_id)query->rank) < NO_SEAT) {
+        search->remote = MUSTER_OK;
+        return LOOKUP_ANSWERED;
+    }
+    /* The seat first: the daemon may have answered before it ended. */
+    bool has_daemon = observe_seat(s, shape_proxy_seat(&s->shape)) == SEAT_OPEN;
+    struct mark_match match = { .code = MUSTER_E_BROKEN };
+    enum lookup_state state = lookup_ask(m, query, &match);
+    if (state != LOOKUP_ANSWERED && has_daemon)
+        return state;
+    mark_match_merge(&search->scan.match, &match);
+    search->remote = mark_match_is_found(&match) ? MUSTER_OK : (muster_code)match.code;
+    return LOOKUP_ANSWERED;
+}
+
+/* MUSTER_PENDING, or how the search has ended: OK, LIMIT, DIED, LEFT, UNSUPPORTED, or BROKEN for a
+ * verdict. Unless the step is the last, a mark is held back while other hosts may have an earlier
+ * one. */
+static muster_code search_step(struct search *search, muster_barrier *b, bool is_last)
+{
+    struct member *m = b->member;
+    const struct mark_match *match = &search->scan.match;
+    if (wait_policy_has_gpus(wait_policy_get(m)))
+        failure_collect(m);
+    /* Marks are read after the failures, so one that a rank made before it died is found. */
+    bool is_broken = verdict_is_set(&m->segment);
+    enum lookup_state remote = remote_step(search, m);
+    muster_code status = failure_merge(
+        search->remote, mark_scan_status(&search->scan.query, &m->segment, m->settings.seat));
+    mark_scan_step(&search->scan, &m->segment);
+
+    search->have_all_replied |= remote != LOOKUP_SENT;
+    if (!search->have_all_replied && !is_last && !is_broken)
+        return MUSTER_PENDING;
+    if (match->stamp) {
+        stamp_next(b, 0, match->stamp - 1); /* This rank's later stamps are later. */
+        metrics_count_point(m, search->started_ns);
+        return MUSTER_OK;
+    }
+    if (match->lost_until)
+        return MUSTER_E_LIMIT;
+    if (is_broken)
+        return MUSTER_E_BROKEN;
+    if (remote == LOOKUP_NONE_FREE)
+        return MUSTER_E_UNSUPPORTED;
+    if (search->remote == MUSTER_E_BROKEN && status == MUSTER_PENDING)
+        search->remote =
+            MUSTER_PENDING; /* While this host's ranks are waited for, the store may return. */
+    search->is_cut_off = status == MUSTER_E_BROKEN;
+    if (search->is_cut_off)
+        return MUSTER_E_DIED;
+    return status == MUSTER_OK ? MUSTER_PENDING : status;
+}
+
+static muster_code gone_report(const struct search *search, const struct settings *settings,
+                               muster_code code)
+{
+    const struct mark_query *query = &search->scan.query;
+    const char *how = code == MUSTER_E_DIED ? "died" : "left";
+    if (search->is_cut_off)
+        return error_set(
+            code,
+            "the mark \"%s\" of %s/%s cannot be asked for: the marking rank's host, the "
+            "store or this host's musterd was lost",
+            query->label, settings->job, settings->name);
+    if (query->rank == MUSTER_ANY_RANK)
+        return error_set(code, "all other ranks of %s/%s are gone, and none made the mark \"%s\"",
+                         settings->job, settings->name, query->label);
+    return error_set(code, "rank %d of %s/%s %s without making the mark \"%s\"", (int)query->rank,
+                     settings->job, settings->name, how, query->label);
+}
+
+/* Gives the library's caller the point, and the code with its line. point may be NULL. */
+static muster_code search_report(const struct search *search, muster_barrier *b,
+                                 muster_code outcome, muster_point *point)
+{
+    const struct settings *settings = &b->member->settings;
+    const struct mark_match *match = &search->scan.match;
+    if (point && outcome == MUSTER_OK) {
+        *point = (muster_point){ .stamp = match->stamp,
+                                 .time_ns = match->time_ns,
+                                 .rank = (int32_t)match->rank,
+                                 .is_from_gpu = match->is_from_gpu,
+                                 .is_overrun = match->lost_until != 0 };
+    } else if (point && outcome == MUSTER_E_LIMIT) {
+        *point = (muster_point){ .stamp = match->lost_until,
+                                 .rank = (int32_t)match->lost_rank,
+                                 .is_overrun = 1 };
+    }
+    switch (outcome) {
+    case MUSTER_E_BROKEN:
+        return muster_check(b);
+    case MUSTER_E_DIED:
+    case MUSTER_E_LEFT:
+        return gone_report(search, settings, outcome);
+    case MUSTER_E_LIMIT:
+        return error_set(
+            outcome,
+            "marks of rank %u of %s/%s were overwritten unread, and \"%s\" may have been "
+            "one; a rank keeps %d marks and %d labels, so wait sooner, or after a later stamp",
+            match->lost_rank, settings->job, settings->name, search->scan.query.label,
+            SEGMENT_MARKS, SEGMENT_SITES);
+    case MUSTER_E_UNSUPPORTED:
+        return error_set(outcome,
+                         "rank %u of %s/%s waits for %d different marks of other hosts already, "
+                         "which is the most; wait for fewer at once, or for MUSTER_ANY_RANK",
+                         settings->rank, settings->job, settings->name, SEGMENT_LOOKUPS);
+    default:
+        return outcome;
+    }
+}
+
 static muster_code sleep_until_found(struct search *search, muster_barrier *b, uint64_t limit_ms)
 {
     struct member *m = b->member;
-    uint32_t *bell = &m->segment.header->mark_bell;
+    uint32_t *futex = &m->segment.header->mark_futex;
     uint64_t until_ns =
         limit_ms > LIMIT_TIMEOUT_MS ? UINT64_MAX : search->started_ns + limit_ms * NS_PER_MS;
-    for (uint64_t nap_ns = 0;;) {
+    for (uint64_t sleep_ns = 0;;) {
         uint64_t now_ns = clock_monotonic_ns();
-        uint32_t announced = now_ns < until_ns ? futex_announce(bell) : 0;
+        uint32_t announced = now_ns < until_ns ? futex_announce(futex) : 0;
         muster_code code = search_step(search, b, now_ns >= until_ns);
         if (code != MUSTER_PENDING || now_ns >= until_ns)
             return code;
         if (barrier_takes_cancel(b))
             return error_set(MUSTER_E_CANCELLED, "the wait for a mark of %s/%s was cancelled",
                              m->settings.job, m->settings.name);
-        nap_ns = manner_next_nap_ns(manner_get(m), nap_ns);
-        futex_sleep(bell, announced, nap_ns < until_ns - now_ns ? nap_ns : until_ns - now_ns);
+        sleep_ns = wait_policy_next_sleep_ns(wait_policy_get(m), sleep_ns);
+        futex_sleep(futex, announced, sleep_ns < until_ns - now_ns ? sleep_ns : until_ns - now_ns);
     }
 }
 
@@ -79,224 +303,25 @@ muster_code muster_mark_wait(muster_barrier *barrier, int32_t rank, const char *
     code = search_step(&search, barrier, !limit_ms);
     if (code == MUSTER_PENDING && limit_ms)
         code = sleep_until_found(&search, barrier, limit_ms);
-    return search_tell(&search, barrier, code, point);
+    return search_report(&search, barrier, code, point);
 }
 
-/* A wait looks at its ticket every few milliseconds. */
-#define ABANDONED_AFTER_NS NS_PER_S
+/* Watches are searches that the service thread runs for an event loop. */
 
-static void ticket_draw(struct member *m, struct segment_ticket *ticket,
-                        const struct segment_query *query)
-{
-    /* A sequence lock. The fence and the second store pair with their twins in ticket_serve(). */
-    __atomic_store_n(&ticket->id, 0, __ATOMIC_RELAXED);
-    __atomic_thread_fence(__ATOMIC_RELEASE);
-    abroad_copy_in(&ticket->query, query, sizeof *query);
-    __atomic_store_n(&ticket->is_wanted, 1, __ATOMIC_RELAXED);
-    __atomic_store_n(&ticket->id, ++m->last_ticket_id, __ATOMIC_RELEASE);
-    /* Pairs with abroad_tickets_drawn(). */
-    __atomic_add_fetch(&m->segment.abroad->tickets_drawn, 1, __ATOMIC_RELEASE);
-    futex_wake_sleepers(&m->segment.abroad->bell);
-}
-
-/* Only this rank writes id and query, under the lock, so it reads them as they are. */
-static struct segment_ticket *ticket_find(struct member *m, const struct segment_query *query,
-                                          uint64_t now_ns)
-{
-    struct segment_ticket *own = &m->segment.tickets[(size_t)m->settings.rank * SEGMENT_TICKETS];
-    struct segment_ticket *oldest = own;
-    for (struct segment_ticket *ticket = own; ticket < own + SEGMENT_TICKETS; ticket++) {
-        if (ticket->id && memcmp(&ticket->query, query, sizeof *query) == 0)
-            return ticket;
-        if (ticket->used_ns < oldest->used_ns)
-            oldest = ticket;
-    }
-    if (oldest->id && now_ns - oldest->used_ns < ABANDONED_AFTER_NS)
-        return NULL;
-    ticket_draw(m, oldest, query);
-    return oldest;
-}
-
-static enum ticket_state ticket_read(struct segment_ticket *ticket, uint64_t now_ns,
-                                     struct segment_find *answer)
-{
-    /* Pairs with the release in ticket_serve(), which publishes the find. The other words stand
-     * alone. */
-    if (__atomic_load_n(&ticket->answered_id, __ATOMIC_ACQUIRE) == ticket->id) {
-        abroad_copy_out(answer, &ticket->find, sizeof *answer);
-        __atomic_store_n(&ticket->id, 0, __ATOMIC_RELAXED);
-        ticket->used_ns = 0;
-        return TICKET_ANSWERED;
-    }
-    ticket->used_ns = now_ns;
-    __atomic_store_n(&ticket->is_wanted, 1, __ATOMIC_RELAXED);
-    return __atomic_load_n(&ticket->surveyed_id, __ATOMIC_RELAXED) == ticket->id ? TICKET_SURVEYED
-                                                                                 : TICKET_ASKED;
-}
-
-enum ticket_state ticket_ask(struct member *m, const struct segment_query *query,
-                             struct segment_find *answer)
-{
-    pthread_mutex_lock(&m->ticket_lock);
-    uint64_t now_ns = clock_monotonic_ns();
-    struct segment_ticket *ticket = ticket_find(m, query, now_ns);
-    enum ticket_state state = ticket ? ticket_read(ticket, now_ns, answer) : TICKET_NONE_FREE;
-    pthread_mutex_unlock(&m->ticket_lock);
-    return state;
-}
-
-muster_code search_start(struct search *search, const muster_barrier *b, int32_t rank,
-                         const char *label, muster_stamp after)
-{
-    uint64_t hash;
-    muster_code code = handle_check(b);
-    if (code == MUSTER_OK)
-        code = site_hash(label, &hash); /* For its length. */
-    if (code != MUSTER_OK)
-        return code;
-    uint32_t ranks = abroad_job_ranks(&b->member->settings.shape);
-    if (rank < MUSTER_ANY_RANK || rank >= (int32_t)ranks)
-        return error_set(MUSTER_E_INVALID,
-                         "rank %d is out of range; use 0 to %u, or MUSTER_ANY_RANK", rank,
-                         ranks - 1);
-    *search = (struct search){ .scan.query = { .rank = rank, .after = after },
-                               .started_ns = clock_monotonic_ns(),
-                               .far = b->member->segment.abroad ? MUSTER_PENDING : MUSTER_OK };
-    if (label)
-        memcpy(search->scan.query.label, label, strlen(label) + 1);
-    return MUSTER_OK;
-}
-
-static enum ticket_state far_step(struct search *search, struct member *m)
-{
-    const struct segment *s = &m->segment;
-    const struct segment_query *query = &search->scan.query;
-    if (search->far != MUSTER_PENDING)
-        return TICKET_ANSWERED;
-    /* A rank of this host may have opened since the last step. */
-    if (query->rank != MUSTER_ANY_RANK && abroad_seat(s, (uint32_t)query->rank) < LIMIT_RANKS) {
-        search->far = MUSTER_OK;
-        return TICKET_ANSWERED;
-    }
-    /* The seat first: the daemon may have answered before it ended. */
-    bool has_daemon = observe_seat(s, abroad_envoy(&s->shape)) == SEAT_OPEN;
-    struct segment_find find = { .code = MUSTER_E_BROKEN };
-    enum ticket_state state = ticket_ask(m, query, &find);
-    if (state != TICKET_ANSWERED && has_daemon)
-        return state;
-    scan_find_merge(&search->scan.find, &find);
-    search->far = scan_has_found(&find) ? MUSTER_OK : (muster_code)find.code;
-    return TICKET_ANSWERED;
-}
-
-muster_code search_step(struct search *search, muster_barrier *b, bool is_last)
-{
-    struct member *m = b->member;
-    const struct segment_find *find = &search->scan.find;
-    if (manner_has_gpus(manner_get(m)))
-        failure_collect(m);
-    /* Marks are read after the trouble, so one that a rank made before it died is found. */
-    bool is_broken = verdict_is_set(&m->segment);
-    enum ticket_state far = far_step(search, m);
-    muster_code prospect = scan_prospect_merge(
-        search->far, scan_prospect(&search->scan.query, &m->segment, m->settings.rank));
-    scan_step(&search->scan, &m->segment);
-
-    search->was_surveyed |= far != TICKET_ASKED;
-    if (!search->was_surveyed && !is_last && !is_broken)
-        return MUSTER_PENDING;
-    if (find->stamp) {
-        stamp_next(b, 0, find->stamp - 1); /* This rank's later stamps are later. */
-        metrics_count_point(m, search->started_ns);
-        return MUSTER_OK;
-    }
-    if (find->lost_until)
-        return MUSTER_E_LIMIT;
-    if (is_broken)
-        return MUSTER_E_BROKEN;
-    if (far == TICKET_NONE_FREE)
-        return MUSTER_E_UNSUPPORTED;
-    if (search->far == MUSTER_E_BROKEN && prospect == MUSTER_PENDING)
-        search->far = MUSTER_PENDING; /* While this host's ranks are waited for, it may heal. */
-    search->is_cut_off = prospect == MUSTER_E_BROKEN;
-    if (search->is_cut_off)
-        return MUSTER_E_DIED;
-    return prospect == MUSTER_OK ? MUSTER_PENDING : prospect;
-}
-
-static muster_code gone_tell(const struct search *search, const struct settings *settings,
-                             muster_code code)
-{
-    const struct segment_query *query = &search->scan.query;
-    const char *how = code == MUSTER_E_DIED ? "died" : "left";
-    if (search->is_cut_off)
-        return error_set(
-            code,
-            "the mark \"%s\" of %s/%s cannot be asked for: the marking rank's host, the "
-            "store or this host's musterd was lost",
-            query->label, settings->job, settings->name);
-    if (query->rank == MUSTER_ANY_RANK)
-        return error_set(code, "all other ranks of %s/%s are gone, and none made the mark \"%s\"",
-                         settings->job, settings->name, query->label);
-    return error_set(code, "rank %d of %s/%s %s without making the mark \"%s\"", (int)query->rank,
-                     settings->job, settings->name, how, query->label);
-}
-
-muster_code search_tell(const struct search *search, muster_barrier *b, muster_code outcome,
-                        muster_point *point)
-{
-    const struct settings *settings = &b->member->settings;
-    const struct segment_find *find = &search->scan.find;
-    if (point && outcome == MUSTER_OK) {
-        *point = (muster_point){ .stamp = find->stamp,
-                                 .time_ns = find->time_ns,
-                                 .rank = (int32_t)find->rank,
-                                 .is_from_gpu = find->is_from_gpu,
-                                 .is_overrun = find->lost_until != 0 };
-    } else if (point && outcome == MUSTER_E_LIMIT) {
-        *point = (muster_point){ .stamp = find->lost_until,
-                                 .rank = (int32_t)find->lost_rank,
-                                 .is_overrun = 1 };
-    }
-    switch (outcome) {
-    case MUSTER_E_BROKEN:
-        return muster_check(b);
-    case MUSTER_E_DIED:
-    case MUSTER_E_LEFT:
-        return gone_tell(search, settings, outcome);
-    case MUSTER_E_LIMIT:
-        return error_set(
-            outcome,
-            "marks of rank %u of %s/%s were overwritten unread, and \"%s\" may have been "
-            "one; a rank keeps %d marks and %d labels, so wait sooner, or after a later stamp",
-            find->lost_rank, settings->job, settings->name, search->scan.query.label, SEGMENT_MARKS,
-            SEGMENT_SITES);
-    case MUSTER_E_UNSUPPORTED:
-        return error_set(outcome,
-                         "rank %u of %s/%s waits for %d different marks of other hosts already, "
-                         "which is the most; wait for fewer at once, or for MUSTER_ANY_RANK",
-                         settings->job_rank, settings->job, settings->name, SEGMENT_TICKETS);
-    default:
-        return outcome;
-    }
-}
-
-/* Waits for marks that the library's thread makes for an event loop. */
-
-/* The keeper's lock guards all but fd. */
+/* The service thread's lock guards all but fd. */
 struct muster_watch {
-    struct chore chore; /* First, so that its address is the watch's. */
+    struct task task; /* First, so that its address is the watch's. */
     muster_barrier *barrier;
     int fd;
     muster_code outcome;
     struct search search;
 };
 
-static bool watch_run(struct chore *chore)
+static bool watch_run(struct task *task)
 {
-    muster_watch *watch = (muster_watch *)chore;
+    muster_watch *watch = (muster_watch *)task;
     watch->outcome =
-        chore->member ? search_step(&watch->search, watch->barrier, false) : MUSTER_E_INVALID;
+        task->member ? search_step(&watch->search, watch->barrier, false) : MUSTER_E_INVALID;
     if (watch->outcome != MUSTER_PENDING)
         eventfd_write(watch->fd, 1);
     return watch->outcome != MUSTER_PENDING;
@@ -323,10 +348,10 @@ muster_code muster_watch_open(muster_barrier *barrier, int32_t rank, const char 
         return code;
     }
     fresh->barrier = barrier;
-    fresh->chore = (struct chore){ .member = barrier->member, .run = watch_run };
-    keeper_lock();
-    keeper_add(&fresh->chore);
-    keeper_unlock();
+    fresh->task = (struct task){ .member = barrier->member, .run = watch_run };
+    service_lock();
+    service_add(&fresh->task);
+    service_unlock();
     *watch = fresh;
     return MUSTER_OK;
 }
@@ -342,13 +367,13 @@ muster_code muster_watch_read(muster_watch *watch, muster_point *point)
         *point = (muster_point){ 0 };
     if (!watch)
         return error_set(MUSTER_E_INVALID, "the watch is NULL; pass what muster_watch_open() gave");
-    keeper_lock();
+    service_lock();
     muster_code code = MUSTER_E_INVALID;
-    if (watch->chore.member)
-        code = search_tell(&watch->search, watch->barrier, watch->outcome, point);
+    if (watch->task.member)
+        code = search_report(&watch->search, watch->barrier, watch->outcome, point);
     else
         error_say("the watch's barrier was closed, or opened before a fork; close the watch");
-    keeper_unlock();
+    service_unlock();
     return code;
 }
 
@@ -356,9 +381,9 @@ void muster_watch_close(muster_watch *watch)
 {
     if (!watch)
         return;
-    keeper_lock();
-    keeper_remove(&watch->chore);
-    keeper_unlock();
+    service_lock();
+    service_remove(&watch->task);
+    service_unlock();
     close(watch->fd);
     free(watch);
 }

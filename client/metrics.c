@@ -1,6 +1,5 @@
+/* What a rank counts of its own waits, for muster_metrics_get(). */
 #include "client/client.h"
-
-#include "common/util/clock.h"
 
 static struct muster_wire_costs *point_costs(const struct member *m)
 {

@@ -1,4 +1,4 @@
-/* Opening and closing. */
+/* Opening, resetting and closing, and the mappings that members share. */
 #include <errno.h>
 #include <sched.h>
 #include <stdlib.h>
@@ -8,13 +8,108 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "client/backend.h"
 #include "client/binding.h"
-#include "common/shm/shm.h"
+#include "client/client.h"
 #include "common/util/text.h"
 
+/* Mappings */
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct mapping *mappings;
+
+static void lock_take(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+static void lock_give(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+/* A forked worker must not keep the segments alive. */
+static void mappings_forget(void)
+{
+    while (mappings) {
+        struct mapping *mapping = mappings;
+        mappings = mapping->next;
+        segment_destroy(&mapping->segment);
+        free(mapping);
+    }
+    lock_give();
+}
+
+__attribute__((constructor)) static void mappings_init(void)
+{
+    pthread_atfork(lock_take, lock_give, mappings_forget);
+}
+
+static int mapping_add(int fd, ino_t inode, const struct segment_shape *shape, struct mapping **out)
+{
+    struct mapping *mapping = malloc(sizeof *mapping);
+    if (!mapping)
+        return -ENOMEM;
+    *mapping = (struct mapping){ .inode = inode, .users = 1, .next = mappings };
+    int err = segment_adopt(&mapping->segment, fd, shape);
+    if (err) {
+        free(mapping);
+        return err;
+    }
+    *out = mappings = mapping;
+    return 0;
+}
+
+/* Always takes fd. Returns 0, and the caller gives *out to mapping_release(); or -errno. */
+static int mapping_acquire(int fd, const struct segment_shape *shape, struct mapping **out)
+{
+    struct stat file;
+    if (fstat(fd, &file) < 0) {
+        close(fd);
+        return -EPROTO;
+    }
+    lock_take();
+    struct mapping *known = mappings;
+    while (known && (known->inode != file.st_ino || known->segment.shape.seats != shape->seats ||
+                     known->segment.shape.channels != shape->channels))
+        known = known->next;
+    int err = 0;
+    if (known) {
+        known->users++;
+        *out = known;
+    } else {
+        err = mapping_add(fd, file.st_ino, shape, out);
+    }
+    lock_give();
+    if (known || err)
+        close(fd);
+    return err;
+}
+
+void mapping_retain(struct mapping *mapping)
+{
+    lock_take();
+    mapping->users++;
+    lock_give();
+}
+
+void mapping_release(struct mapping *mapping)
+{
+    lock_take();
+    if (--mapping->users == 0) {
+        struct mapping **place = &mappings;
+        while (*place != mapping)
+            place = &(*place)->next;
+        *place = mapping->next;
+        segment_destroy(&mapping->segment);
+        free(mapping);
+    }
+    lock_give();
+}
+
+/* Members */
+
 /* Pids repeat across containers, so they are mixed with the random bytes that exec gave. */
-static uint64_t process_token(void)
+static uint64_t process_id(void)
 {
     uint64_t random[2];
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): that is how the kernel passes it. */
@@ -27,8 +122,8 @@ static struct member *member_new(const struct settings *settings)
 {
     size_t channels = settings->shape.channels;
     size_t handles_size = sizeof(struct member) + channels * sizeof(muster_barrier);
-    size_t seen_count = muster_wire_inbox_row(settings->shape.ranks); /* Fills whole lines. */
-    size_t size = handles_size + channels * seen_count * sizeof(struct seen);
+    size_t arrival_count = muster_wire_inbox_row(settings->shape.seats); /* Fills whole lines. */
+    size_t size = handles_size + channels * arrival_count * sizeof(struct arrival);
     struct member *m = aligned_alloc(_Alignof(struct member), size);
     /* Apart from the rest, so that the pages of channels never used stay untouched. */
     struct muster_wire_costs *costs = m ? calloc(channels + 1, sizeof *costs) : NULL;
@@ -40,15 +135,16 @@ static struct member *member_new(const struct settings *settings)
     m->costs = costs;
     m->settings = *settings;
     pthread_mutex_init(&m->proposal_lock, NULL);
-    pthread_mutex_init(&m->ticket_lock, NULL);
+    pthread_mutex_init(&m->lookup_lock, NULL);
     pthread_mutex_init(&m->sites.lock, NULL);
     for (uint32_t channel = 0; channel < channels; channel++)
         m->channel[channel] = (muster_barrier){
             .member = m,
             .channel = channel,
             .generation = settings->shape.first_generation - 1,
-            .members = rank_set_full(settings->shape.ranks),
-            .seen = (struct seen *)(void *)((char *)m + handles_size) + channel * seen_count,
+            .members = seat_set_full(settings->shape.seats),
+            .arrivals =
+                (struct arrival *)(void *)((char *)m + handles_size) + channel * arrival_count,
             .costs = &costs[channel],
         };
     return m;
@@ -71,12 +167,12 @@ static muster_code member_map(struct member *m, int segment_fd)
     if (err)
         return error_set_exhausted("map the barrier's segment", -err);
 
-    uint32_t rank = m->settings.rank;
+    seat_id seat = m->settings.seat;
     m->segment = m->mapping->segment;
-    m->sites.published = m->segment.seat[rank].site;
+    m->sites.published = m->segment.seat[seat].site;
     for (uint32_t channel = 0; channel < m->settings.shape.channels; channel++) {
         m->channel[channel].records = segment_record(&m->segment, channel, 0);
-        m->channel[channel].journal = segment_journal(&m->segment, channel, rank);
+        m->channel[channel].journal = segment_journal(&m->segment, channel, seat);
     }
     return MUSTER_OK;
 }
@@ -85,8 +181,8 @@ static void profile_write(const struct member *m)
 {
     struct segment_profile *profile = member_profile(m);
     profile->gpu_vendor = profile->gpu_traits = 0; /* An open that failed may have set them. */
-    profile->process = process_token();
-    profile->pid = m->link.pid ? m->link.pid : (uint32_t)getpid();
+    profile->process = process_id();
+    profile->pid = m->connection.pid ? m->connection.pid : (uint32_t)getpid();
     profile->timeout_ms = m->settings.timeout_ms;
     profile->asked_mode = m->settings.mode;
     if (sched_getaffinity(0, sizeof profile->cpus, (cpu_set_t *)(void *)profile->cpus) < 0)
@@ -96,7 +192,7 @@ static void profile_write(const struct member *m)
 /* Agents read the record's words, each of which stands alone. */
 static void timeout_note(const struct member *m, uint64_t timeout_ms)
 {
-    uint64_t *longest = &segment_record(&m->segment, 0, m->settings.rank)->longest_timeout_ms;
+    uint64_t *longest = &segment_record(&m->segment, 0, m->settings.seat)->longest_timeout_ms;
     uint64_t known = __atomic_load_n(longest, __ATOMIC_RELAXED);
     while (known < timeout_ms && !__atomic_compare_exchange_n(longest, &known, timeout_ms, false,
                                                               __ATOMIC_RELAXED, __ATOMIC_RELAXED))
@@ -108,7 +204,7 @@ static void timeout_set(struct member *m, uint64_t timeout_ms)
     timeout_note(m, timeout_ms);
     /* Relaxed, as above. */
     __atomic_store_n(&m->timeout_ms, timeout_ms, __ATOMIC_RELAXED);
-    __atomic_store_n(&segment_record(&m->segment, 0, m->settings.rank)->timeout_ms, timeout_ms,
+    __atomic_store_n(&segment_record(&m->segment, 0, m->settings.seat)->timeout_ms, timeout_ms,
                      __ATOMIC_RELAXED);
 }
 
@@ -118,25 +214,25 @@ muster_code member_open(const struct settings *settings, struct member **out)
     if (!m)
         return error_set_exhausted("allocate a barrier", ENOMEM);
     int segment_fd;
-    muster_code code = link_open(&m->link, &m->settings, &segment_fd);
+    muster_code code = connection_open(&m->connection, &m->settings, &segment_fd);
     if (code != MUSTER_OK)
         goto free_member;
     code = member_map(m, segment_fd);
     if (code != MUSTER_OK)
-        goto close_link;
-    code = keeper_hold(m);
+        goto close_connection;
+    code = service_hold(m);
     if (code != MUSTER_OK)
         goto unmap;
     profile_write(m);
-    manner_note_quota(m);
+    wait_policy_note_quota(m);
     timeout_set(m, m->settings.timeout_ms);
     *out = m;
     return MUSTER_OK;
 
 unmap:
     mapping_release(m->mapping);
-close_link:
-    link_withdraw(&m->link);
+close_connection:
+    connection_withdraw(&m->connection);
 free_member:
     member_free(m);
     return code;
@@ -146,7 +242,7 @@ void member_announce(struct member *m)
 {
     m->is_announced = true;
     /* Pairs with the acquire load in observe_seat(), and publishes the profile. */
-    __atomic_store_n(&m->segment.pulse[m->settings.rank].presence, MUSTER_WIRE_OPEN,
+    __atomic_store_n(&m->segment.liveness[m->settings.seat].presence, MUSTER_WIRE_OPEN,
                      __ATOMIC_RELEASE);
 }
 
@@ -156,11 +252,11 @@ void member_close(struct member *m)
     if (!m->is_forked) {
         if (m->backend)
             m->backend->drain(m);
-        keeper_release(m);
+        service_release(m);
         if (m->is_announced)
-            link_close(&m->link);
+            connection_close(&m->connection);
         else
-            link_withdraw(&m->link);
+            connection_withdraw(&m->connection);
         if (m->backend)
             m->backend->close(m);
         mapping_release(m->mapping);
@@ -234,12 +330,12 @@ muster_code muster_reset(muster_barrier **barrier, int32_t rank, int32_t ranks)
 
     struct member *old = (*barrier)->member;
     struct settings settings = member_settings(old);
-    settings.after_incarnation = old->link.incarnation;
-    rank = rank == -1 ? (int32_t)settings.job_rank : rank;
-    ranks = ranks == 0 ? (int32_t)abroad_job_ranks(&settings.shape) : ranks;
+    settings.after_incarnation = old->connection.incarnation;
+    rank = rank == -1 ? (int32_t)settings.rank : rank;
+    ranks = ranks == 0 ? (int32_t)shape_ranks(&settings.shape) : ranks;
     if (!settings.shape.job_ranks)
         code = settings_place(&settings, rank, ranks);
-    else if (rank != (int32_t)settings.job_rank || ranks != (int32_t)settings.shape.job_ranks)
+    else if (rank != (int32_t)settings.rank || ranks != (int32_t)settings.shape.job_ranks)
         code = handle_check_one_host(*barrier, "resets to another rank or size");
     if (code == MUSTER_OK)
         code = member_open_like(old, &settings, barrier);
@@ -291,112 +387,21 @@ muster_code muster_info_get(const muster_barrier *barrier, muster_info *info)
         return error_set(MUSTER_E_INVALID, "info is NULL; pass the address of a muster_info");
     const struct member *m = barrier->member;
     struct segment_profile profile;
-    observe_profile(&m->segment, m->settings.rank, &profile);
+    observe_profile(&m->segment, m->settings.seat, &profile);
     *info = (muster_info){
         .job = m->settings.job,
         .name = m->settings.name,
         .note = profile.note[0] ? member_profile(m)->note : "",
-        .rank = (int32_t)m->settings.job_rank,
-        .ranks = (int32_t)abroad_job_ranks(&m->settings.shape),
+        .rank = (int32_t)m->settings.rank,
+        .ranks = (int32_t)shape_ranks(&m->settings.shape),
         .mode = (muster_mode)profile.mode,
         .channel = barrier->channel,
         .channels = m->settings.shape.channels,
         .group = m->settings.group,
         .groups = m->settings.groups,
-        .host_ranks = (int32_t)abroad_host_ranks(&m->settings.shape),
+        .host_ranks = (int32_t)shape_local_seats(&m->settings.shape),
         .timeout_ms = __atomic_load_n(&m->timeout_ms, __ATOMIC_RELAXED), /* It stands alone. */
         .clock_error_ns = profile.clock_error_ns,
     };
     return MUSTER_OK;
-}
-
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct mapping *mappings;
-
-static void lock_take(void)
-{
-    pthread_mutex_lock(&lock);
-}
-
-static void lock_give(void)
-{
-    pthread_mutex_unlock(&lock);
-}
-
-/* A forked worker must not keep the segments alive. */
-static void mappings_forget(void)
-{
-    while (mappings) {
-        struct mapping *mapping = mappings;
-        mappings = mapping->next;
-        segment_destroy(&mapping->segment);
-        free(mapping);
-    }
-    lock_give();
-}
-
-__attribute__((constructor)) static void mappings_init(void)
-{
-    pthread_atfork(lock_take, lock_give, mappings_forget);
-}
-
-static int mapping_add(int fd, ino_t inode, const struct segment_shape *shape, struct mapping **out)
-{
-    struct mapping *mapping = malloc(sizeof *mapping);
-    if (!mapping)
-        return -ENOMEM;
-    *mapping = (struct mapping){ .inode = inode, .users = 1, .next = mappings };
-    int err = segment_adopt(&mapping->segment, fd, shape);
-    if (err) {
-        free(mapping);
-        return err;
-    }
-    *out = mappings = mapping;
-    return 0;
-}
-
-int mapping_acquire(int fd, const struct segment_shape *shape, struct mapping **out)
-{
-    struct stat file;
-    if (fstat(fd, &file) < 0) {
-        close(fd);
-        return -EPROTO;
-    }
-    lock_take();
-    struct mapping *known = mappings;
-    while (known && (known->inode != file.st_ino || known->segment.shape.ranks != shape->ranks ||
-                     known->segment.shape.channels != shape->channels))
-        known = known->next;
-    int err = 0;
-    if (known) {
-        known->users++;
-        *out = known;
-    } else {
-        err = mapping_add(fd, file.st_ino, shape, out);
-    }
-    lock_give();
-    if (known || err)
-        close(fd);
-    return err;
-}
-
-void mapping_retain(struct mapping *mapping)
-{
-    lock_take();
-    mapping->users++;
-    lock_give();
-}
-
-void mapping_release(struct mapping *mapping)
-{
-    lock_take();
-    if (--mapping->users == 0) {
-        struct mapping **link = &mappings;
-        while (*link != mapping)
-            link = &(*link)->next;
-        *link = mapping->next;
-        segment_destroy(&mapping->segment);
-        free(mapping);
-    }
-    lock_give();
 }

@@ -1,4 +1,5 @@
-#include "client/backend.h"
+/* Turns a caller's options and the launcher's variables into settings. */
+#include "client/client.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -66,11 +67,12 @@ static muster_code hosts_take(struct identity *id)
     muster_options *o = &id->o;
     const struct launch *launch = &id->launch;
     bool is_given = o->rank != -1 && o->ranks != 0;
-    bool is_unrelated = is_given && o->ranks != launch->ranks && (o->job || launch->doubt);
+    bool is_unrelated =
+        is_given && o->ranks != launch->ranks && (o->job || launch->multi_host_hint);
     if (o->this_host && (!o->ranks || o->ranks == launch->host_ranks))
         id->node = (uint32_t)MAX(launch->node, 0);
     if (o->host_ranks || is_unrelated || (o->this_host && is_given) ||
-        (!launch->doubt && !launch_spans_hosts(launch)))
+        (!launch->multi_host_hint && !launch_spans_hosts(launch)))
         return MUSTER_OK;
     muster_code code = launcher_check_hosts(launch);
     if (code == MUSTER_OK && !o->this_host &&
@@ -133,22 +135,22 @@ static muster_code job_take(struct identity *id)
 
     /* A name in a script or a program is the same for all its runs, also for those that overlap. */
     if (o->job) {
-        if (launch->namer && job->name[0] && (job->is_shared || !spans) &&
-            (launch->namer_ranks == launch->ranks || id->is_runs_job)) {
+        if (launch->job_source && job->name[0] && (job->is_shared || !spans) &&
+            (launch->job_source_ranks == launch->ranks || id->is_runs_job)) {
             id->family = job->family;
             id->is_one_launch = job->is_unique;
         }
         return MUSTER_OK;
     }
-    if (spans ? !job->is_shared || !is_launchers : job->trouble[0] && !job->name[0])
+    if (spans ? !job->is_shared || !is_launchers : job->error[0] && !job->name[0])
         return error_set(
             MUSTER_E_UNSUPPORTED, "%s%s; set MUSTER_JOB to a name that only this run has%s",
             spans ? "this job spans hosts, but " : "",
-            job->trouble[0] ? job->trouble : "its launcher gives it no name that all hosts share",
+            job->error[0] ? job->error : "its launcher gives it no name that all hosts share",
             spans ? ", or set the option this_host to meet only this host's ranks" : "");
     /* Unrelated programs may share a port that they never use, or a launcher's single task. */
-    if (!job->name[0] || !launch->namer || (launch->namer_ranks == 1 && o->ranks > 1))
-        id->family = launcher_kin();
+    if (!job->name[0] || !launch->job_source || (launch->job_source_ranks == 1 && o->ranks > 1))
+        id->family = launcher_family_by_parent();
     id->is_one_launch = job->is_unique;
     o->job = job->name[0] ? job->name : "default";
     return MUSTER_OK;
@@ -199,11 +201,11 @@ static muster_code place_check(int32_t rank, int32_t ranks, int32_t most)
 
 static muster_code place_across_hosts(struct settings *settings, const muster_options *o)
 {
-    if (o->host_ranks >= LIMIT_RANKS)
+    if (o->host_ranks >= LIMIT_SEATS)
         return error_set(MUSTER_E_LIMIT,
                          "%d ranks of the job are on this host; a barrier that spans hosts takes "
                          "at most %d on each",
-                         o->host_ranks, LIMIT_RANKS - 1);
+                         o->host_ranks, LIMIT_SEATS - 1);
     if (o->host_rank < 0 || o->host_rank >= o->host_ranks)
         return error_set(MUSTER_E_INVALID, "host_rank %d is out of range for %d ranks on this host",
                          o->host_rank, o->host_ranks);
@@ -213,20 +215,21 @@ static muster_code place_across_hosts(struct settings *settings, const muster_op
                          "open several barriers, or set the option this_host to meet only this "
                          "host's ranks",
                          o->host_ranks, o->ranks);
-    settings->rank = (uint32_t)o->host_rank;
-    settings->job_rank = (uint32_t)o->rank;
-    settings->shape.ranks = (uint32_t)o->host_ranks + 1;
+    settings->seat = (seat_id)o->host_rank;
+    settings->rank = (rank_id)o->rank;
+    settings->shape.seats = (uint32_t)o->host_ranks + 1;
     settings->shape.job_ranks = (uint32_t)o->ranks;
-    return place_check(o->rank, o->ranks, LIMIT_JOB_RANKS);
+    return place_check(o->rank, o->ranks, LIMIT_RANKS);
 }
 
 muster_code settings_place(struct settings *settings, int32_t rank, int32_t ranks)
 {
-    muster_code code = place_check(rank, ranks, LIMIT_RANKS);
+    muster_code code = place_check(rank, ranks, LIMIT_SEATS);
     if (code != MUSTER_OK)
         return code;
-    settings->rank = settings->job_rank = (uint32_t)rank;
-    settings->shape.ranks = (uint32_t)ranks;
+    settings->seat = (seat_id)rank;
+    settings->rank = (rank_id)rank;
+    settings->shape.seats = (uint32_t)ranks;
     if (!segment_size(&settings->shape))
         return error_set(MUSTER_E_LIMIT,
                          "%d ranks with %u channels need over %u MiB; use fewer channels", ranks,
@@ -278,7 +281,7 @@ muster_code settings_resolve(const muster_options *options, struct settings *out
     code = identity_spans_hosts(&id) ? place_across_hosts(out, &o)
                                      : settings_place(out, o.rank, o.ranks);
     if (code == MUSTER_OK)
-        code = range_is_wanted(&out->has_ranges);
+        code = nvtx_is_wanted(&out->has_nvtx);
     if (code == MUSTER_OK)
         code = text_copy("name", o.name ? o.name : "default", out->name, sizeof out->name);
     if (code == MUSTER_OK)

@@ -1,9 +1,9 @@
+/* Labels and call sites, and the NVTX ranges that are named after them. */
 #include <stdio.h>
 #include <string.h>
 
-#include "client/backend.h"
+#include "client/client.h"
 #include "client/launcher.h"
-#include "common/shm/shm.h"
 #include "common/util/hash.h"
 #include "common/util/text.h"
 
@@ -93,7 +93,7 @@ muster_code site_tag(struct site_table *table, const char *label, const char *fi
 #define nvtxRangePop() (void)0
 #endif
 
-muster_code range_is_wanted(bool *is_wanted)
+muster_code nvtx_is_wanted(bool *is_wanted)
 {
     int32_t value = 0;
     muster_code code = launcher_number("MUSTER_NVTX", &value);
@@ -106,18 +106,18 @@ muster_code range_is_wanted(bool *is_wanted)
     return code;
 }
 
-void range_push(const struct member *m, uint32_t site)
+void nvtx_range_push(const struct member *m, uint32_t site)
 {
     struct segment_site found;
     char raw[LIMIT_NAME + LIMIT_LABEL + 16];
     char name[TEXT_ESCAPED_SIZE(sizeof raw)];
-    bool has_label = observe_site(&m->segment, m->settings.rank, site, &found) && found.label[0];
+    bool has_label = observe_site(&m->segment, m->settings.seat, site, &found) && found.label[0];
     snprintf(raw, sizeof raw, "muster %s%s%s", m->settings.name, has_label ? ": " : "",
              has_label ? found.label : "");
     nvtxRangePushA(text_escape(raw, name, sizeof name));
 }
 
-void range_pop(void)
+void nvtx_range_pop(void)
 {
     nvtxRangePop();
 }

@@ -4,10 +4,7 @@
 #include <string.h>
 
 #define MUSTER_NO_CALL_SITES
-#include "client/backend.h"
 #include "client/client.h"
-#include "common/shm/shm.h"
-#include "common/util/clock.h"
 
 /* The group is in the high half, and 0 there is none: so a rank that has dropped is in none. Within
  * a group, words are in the order of their keys. */
@@ -21,30 +18,30 @@ static uint32_t word_group(uint64_t word)
     return (uint32_t)(word >> 32);
 }
 
-static bool is_first_of_group(const uint64_t *words, uint32_t rank)
+static bool is_first_of_group(const uint64_t *words, seat_id seat)
 {
-    for (uint32_t earlier = 0; earlier < rank; earlier++)
-        if (word_group(words[earlier]) == word_group(words[rank]))
+    for (seat_id earlier = 0; earlier < seat; earlier++)
+        if (word_group(words[earlier]) == word_group(words[seat]))
             return false;
-    return word_group(words[rank]) != 0;
+    return word_group(words[seat]) != 0;
 }
 
-static uint32_t rank_in_group(const uint64_t *words, uint32_t ranks, uint32_t rank)
+static seat_id seat_in_group(const uint64_t *words, uint32_t seats, seat_id seat)
 {
     uint32_t before = 0;
-    for (uint32_t other = 0; other < ranks; other++)
-        before += word_group(words[other]) == word_group(words[rank]) &&
-                  (words[other] < words[rank] || (words[other] == words[rank] && other < rank));
+    for (seat_id other = 0; other < seats; other++)
+        before += word_group(words[other]) == word_group(words[seat]) &&
+                  (words[other] < words[seat] || (words[other] == words[seat] && other < seat));
     return before;
 }
 
 static muster_code group_place(struct settings *settings, const uint64_t *words)
 {
-    uint64_t own = words[settings->rank];
-    int32_t rank = (int32_t)rank_in_group(words, settings->shape.ranks, settings->rank);
+    uint64_t own = words[settings->seat];
+    int32_t rank = (int32_t)seat_in_group(words, settings->shape.seats, settings->seat);
     int32_t ranks = 0;
     settings->group = settings->groups = 0;
-    for (uint32_t other = 0; other < settings->shape.ranks; other++) {
+    for (seat_id other = 0; other < settings->shape.seats; other++) {
         ranks += word_group(words[other]) == word_group(own);
         if (is_first_of_group(words, other)) {
             settings->groups++;
@@ -60,8 +57,9 @@ static void group_name(struct settings *settings, const muster_barrier *parent, 
                        uint64_t generation)
 {
     char suffix[80];
-    size_t length = (size_t)snprintf(suffix, sizeof suffix, "/%d@%" PRIx64 ".%u.%" PRIu64, colour,
-                                     parent->member->link.incarnation, parent->channel, generation);
+    size_t length =
+        (size_t)snprintf(suffix, sizeof suffix, "/%d@%" PRIx64 ".%u.%" PRIu64, colour,
+                         parent->member->connection.incarnation, parent->channel, generation);
     size_t kept = strnlen(settings->name, LIMIT_NAME - length);
     while (kept > 0 && (settings->name[kept] & 0xc0) == 0x80)
         kept--;
@@ -74,15 +72,15 @@ static muster_code partners_await(muster_barrier *parent, const uint64_t *words,
                                   const struct segment *group)
 {
     const struct member *m = parent->member;
-    uint32_t ranks = m->settings.shape.ranks;
+    uint32_t seats = m->settings.shape.seats;
     uint64_t until_ms = uptime_ms() + handle_timeout_ms(parent);
-    for (uint64_t nap_ns = 0; !observe_all_opened(group) && !verdict_is_set(group);) {
+    for (uint64_t sleep_ns = 0; !observe_all_opened(group) && !verdict_is_set(group);) {
         bool is_anyone_gone = false;
-        for (uint32_t rank = 0; rank < ranks; rank++) {
-            enum seat_state state = observe_seat(&m->segment, rank);
-            if (state > SEAT_OPEN && word_group(words[rank]) == word_group(words[m->settings.rank]))
+        for (seat_id seat = 0; seat < seats; seat++) {
+            enum seat_state state = observe_seat(&m->segment, seat);
+            if (state > SEAT_OPEN && word_group(words[seat]) == word_group(words[m->settings.seat]))
                 is_anyone_gone |=
-                    segment_mark_gone(group, rank_in_group(words, ranks, rank),
+                    segment_mark_gone(group, seat_in_group(words, seats, seat),
                                       state == SEAT_LEFT ? MUSTER_WIRE_LEFT : MUSTER_WIRE_LOST);
         }
         if (is_anyone_gone || uptime_ms() > until_ms || verdict_is_set(&m->segment))
@@ -90,7 +88,7 @@ static muster_code partners_await(muster_barrier *parent, const uint64_t *words,
         if (barrier_takes_cancel(parent))
             return error_set(MUSTER_E_CANCELLED, "the split of %s/%s was cancelled",
                              m->settings.job, m->settings.name);
-        clock_nap(nap_ns = manner_next_nap_ns(MANNER_UNKNOWN, nap_ns));
+        clock_sleep(sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, sleep_ns));
     }
     return MUSTER_OK;
 }
@@ -104,10 +102,10 @@ muster_code muster_split(muster_barrier *barrier, int32_t colour, int32_t key,
     if (colour < MUSTER_NO_GROUP)
         return error_set(MUSTER_E_INVALID,
                          "colour %d is negative; use 0 or more, or MUSTER_NO_GROUP", colour);
-    uint64_t words[LIMIT_RANKS];
+    uint64_t words[LIMIT_SEATS];
     muster_result result;
     muster_code code = words_exchange(barrier, MUSTER_WIRE_SPLIT, "muster_split",
-                                      word_make(colour, key), words, LIMIT_RANKS, &result);
+                                      word_make(colour, key), words, LIMIT_SEATS, &result);
     if (code != MUSTER_OK || colour == MUSTER_NO_GROUP)
         return code;
 

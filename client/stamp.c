@@ -1,8 +1,8 @@
+/* A rank's hybrid logical clock, for events other than arrivals. */
 #include "client/client.h"
 
 #include <stdio.h>
 
-#include "common/util/clock.h"
 #include "common/util/text.h"
 
 /* A stamp from the future would flatten every later one until the clocks caught up. */

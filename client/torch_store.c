@@ -1,3 +1,4 @@
+/* One request to the TCP store that torchrun's agents share with their workers. */
 #include "client/launcher.h"
 
 #include <errno.h>
@@ -11,7 +12,7 @@
 #include "common/util/clock.h"
 #include "common/util/process.h"
 
-#define PATIENCE_MS 30000 /* All ranks of a large job ask at once. */
+#define TIMEOUT_MS 30000 /* All ranks of a large job ask at once. */
 #define KEY "/muster/job"
 
 /* PyTorch's protocol from 2.2 on, in the host's byte order. A connection starts with a magic
@@ -45,7 +46,7 @@ static int event_await(int fd, short event, uint64_t until_ms)
 static int exchange(int fd, const struct addrinfo *address, const struct request *request,
                     struct reply *reply)
 {
-    uint64_t until_ms = uptime_ms() + PATIENCE_MS;
+    uint64_t until_ms = uptime_ms() + TIMEOUT_MS;
     if (connect(fd, address->ai_addr, address->ai_addrlen) < 0 && errno != EINPROGRESS)
         return errno;
     int err = event_await(fd, POLLOUT, until_ms);
@@ -61,7 +62,7 @@ static int exchange(int fd, const struct addrinfo *address, const struct request
     return err || reply->value_length == sizeof reply->value ? err : EPROTO;
 }
 
-uint64_t torch_store_agree(const char *host, const char *port, const char **trouble)
+uint64_t torch_store_agree(const char *host, const char *port, const char **error)
 {
     uint64_t proposal;
     if (getrandom(&proposal, sizeof proposal, 0) != sizeof proposal)
@@ -78,7 +79,7 @@ uint64_t torch_store_agree(const char *host, const char *port, const char **trou
     descriptor_reserve_streams();
     int err = getaddrinfo(host, port, &(struct addrinfo){ .ai_socktype = SOCK_STREAM }, &found);
     if (err) {
-        *trouble = gai_strerror(err);
+        *error = gai_strerror(err);
         return 0;
     }
     struct reply reply = { 0 };
@@ -90,6 +91,6 @@ uint64_t torch_store_agree(const char *host, const char *port, const char **trou
             close(fd);
     }
     freeaddrinfo(found);
-    *trouble = strerror(err);
+    *error = strerror(err);
     return err ? 0 : reply.value;
 }

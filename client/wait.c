@@ -1,11 +1,8 @@
-/* The calls that arrive and wait on the host. */
+/* The public calls that arrive, wait and cancel on the host. */
 #include <errno.h>
 #include <inttypes.h>
 
-#include "client/backend.h"
 #include "client/client.h"
-#include "common/shm/shm.h"
-#include "common/util/clock.h"
 
 static void result_fill(const muster_barrier *b, muster_code code, muster_result *result)
 {
@@ -19,7 +16,7 @@ static void result_fill(const muster_barrier *b, muster_code code, muster_result
     };
     struct verdict verdict;
     if (code != MUSTER_OK && verdict_read(&b->member->segment, &verdict) && verdict.code == code)
-        result->generation = verdict.scene.generation;
+        result->generation = verdict.failure.generation;
 }
 
 static muster_code result_none(muster_code code, muster_result *result)
@@ -29,16 +26,17 @@ static muster_code result_none(muster_code code, muster_result *result)
     return code;
 }
 
-muster_code wait_whole(muster_barrier *b, const struct arrival *arrival, muster_result *result)
+muster_code wait_whole(muster_barrier *b, const struct arrival_request *request,
+                       muster_result *result)
 {
     b->is_timed = result != NULL;
-    range_begin(b->member, arrival->tag.site);
-    muster_code code = barrier_arrive(b, arrival, false);
+    nvtx_range_begin(b->member, request->tag.site);
+    muster_code code = barrier_arrive(b, request, false);
     if (code == MUSTER_OK)
         code = barrier_await(b, BARRIER_NO_LIMIT);
     else if (b->phase != PHASE_ARRIVED)
         b->arrival = b->arrived_ns = 0;
-    range_end(b->member);
+    nvtx_range_end(b->member);
     result_fill(b, code, result);
     return code;
 }
@@ -49,7 +47,7 @@ muster_code muster_wait_at(muster_barrier *barrier, const char *label, muster_re
     muster_code code = handle_enter(barrier);
     if (code != MUSTER_OK)
         return result_none(code, result);
-    struct arrival arrival = { 0 };
+    struct arrival_request arrival = { 0 };
     code = site_tag(&barrier->member->sites, label, file, line, &arrival.tag);
     return handle_leave(barrier, code == MUSTER_OK ? wait_whole(barrier, &arrival, result)
                                                    : result_none(code, result));
@@ -66,13 +64,13 @@ muster_code muster_wait_relaxed(muster_barrier *barrier, const char *label, must
     return muster_wait_at(barrier, label, result, NULL, 0);
 }
 
-static muster_code arrive_and_leave(muster_barrier *b, const char *label, bool drops,
-                                    muster_token *token, const char *file, int line)
+static muster_code arrive_split(muster_barrier *b, const char *label, bool drops,
+                                muster_token *token, const char *file, int line)
 {
     muster_code code = handle_enter(b);
     if (code != MUSTER_OK)
         return code;
-    struct arrival arrival = { .drops = drops };
+    struct arrival_request arrival = { .drops = drops };
     code = site_tag(&b->member->sites, label, file, line, &arrival.tag);
     if (code == MUSTER_OK)
         code = barrier_arrive(b, &arrival, true);
@@ -86,7 +84,7 @@ muster_code muster_arrive_at(muster_barrier *barrier, const char *label, muster_
 {
     if (!token)
         return error_set_no_place("token");
-    return arrive_and_leave(barrier, label, false, token, file, line);
+    return arrive_split(barrier, label, false, token, file, line);
 }
 
 muster_code(muster_arrive)(muster_barrier *barrier, const char *label, muster_token *token)
@@ -96,7 +94,7 @@ muster_code(muster_arrive)(muster_barrier *barrier, const char *label, muster_to
 
 muster_code muster_arrive_and_drop(muster_barrier *barrier, const char *label)
 {
-    return arrive_and_leave(barrier, label, true, NULL, NULL, 0);
+    return arrive_split(barrier, label, true, NULL, NULL, 0);
 }
 
 muster_code muster_try_await(muster_barrier *barrier, muster_token token, uint64_t limit_ms,
@@ -105,7 +103,7 @@ muster_code muster_try_await(muster_barrier *barrier, muster_token token, uint64
     muster_code code = handle_enter(barrier);
     if (code != MUSTER_OK)
         return result_none(code, result);
-    range_begin(barrier->member, 0);
+    nvtx_range_begin(barrier->member, 0);
     if (barrier->phase == PHASE_FAILED)
         code = failure_give_up(barrier, MUSTER_E_BROKEN, barrier->generation, &barrier->members);
     else if (barrier->phase != PHASE_ARRIVED || token != barrier->generation)
@@ -115,7 +113,7 @@ muster_code muster_try_await(muster_barrier *barrier, muster_token token, uint64
                          token);
     else
         code = barrier_await(barrier, limit_ms);
-    range_end(barrier->member);
+    nvtx_range_end(barrier->member);
     result_fill(barrier, code, result);
     return handle_leave(barrier, code);
 }
@@ -130,22 +128,21 @@ muster_code muster_arrivals(const muster_barrier *barrier, muster_stamp *stamps,
     muster_code code = handle_check_one_host(barrier, "single ranks' stamps");
     if (code != MUSTER_OK)
         return code;
-    uint32_t ranks = barrier->member->settings.shape.ranks;
+    uint32_t ranks = barrier->member->settings.shape.seats;
     if (!stamps || count < ranks)
         return error_set(MUSTER_E_INVALID, "there is room for %zu stamps; give room for %u",
                          stamps ? count : 0, ranks);
-    if (rank_set_is_empty(&barrier->passed))
+    if (seat_set_is_empty(&barrier->passed))
         return error_set(MUSTER_E_INVALID, "no generation has just been passed; ask after a wait "
                                            "has succeeded, and before arriving again");
-    for (uint32_t rank = 0; rank < ranks; rank++)
-        stamps[rank] = rank_set_has(&barrier->passed, rank)
-                           ? barrier->seen[rank].stamp & MUSTER_WIRE_STAMP_MASK
+    for (seat_id seat = 0; seat < ranks; seat++)
+        stamps[seat] = seat_set_has(&barrier->passed, seat)
+                           ? barrier->arrivals[seat].stamp & MUSTER_WIRE_STAMP_MASK
                            : 0;
     return MUSTER_OK;
 }
 
-/* Ending a blocked wait without breaking the barrier. barrier_takes_cancel() is the other side. */
-
+/* barrier_takes_cancel() is the waiter's side. */
 void muster_cancel(muster_barrier *barrier)
 {
     if (!barrier || barrier->member->is_forked)
@@ -156,7 +153,7 @@ void muster_cancel(muster_barrier *barrier)
     __atomic_store_n(&barrier->is_cancelled, 1, __ATOMIC_RELAXED);
     futex_wake_sleepers(&s->sleepers[barrier->channel].futex[0]);
     futex_wake_sleepers(&s->sleepers[barrier->channel].futex[1]);
-    futex_wake_sleepers(&s->header->mark_bell);
+    futex_wake_sleepers(&s->header->mark_futex);
     errno = saved_errno;
 }
 

@@ -1,12 +1,11 @@
-#include "client/backend.h"
+/* Whether a host thread spins before it sleeps: only if every rank can have a core. */
+#include "client/client.h"
 
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-
-#include "common/shm/shm.h"
 
 #define CGROUP_ROOT "/sys/fs/cgroup"
 
@@ -66,45 +65,45 @@ static void quota_read(void)
         fclose(cgroups);
 }
 
-void manner_note_quota(const struct member *m)
+void wait_policy_note_quota(const struct member *m)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, quota_read);
-    m->segment.seat[m->settings.rank].quota_cores = quota.cores;
-    m->segment.seat[m->settings.rank].quota_cgroup = quota.cgroup;
+    m->segment.seat[m->settings.seat].quota_cores = quota.cores;
+    m->segment.seat[m->settings.seat].quota_cgroup = quota.cgroup;
 }
 
 /* Spinners would use up a quota that has fewer cores than ranks, and then all are throttled. */
 static bool quota_has_room(const struct segment *s)
 {
     uint32_t sharers = 0;
-    for (uint32_t rank = 0; rank < s->shape.ranks; rank++)
-        sharers += s->seat[rank].quota_cores && s->seat[rank].quota_cgroup == quota.cgroup;
+    for (seat_id seat = 0; seat < s->shape.seats; seat++)
+        sharers += s->seat[seat].quota_cores && s->seat[seat].quota_cgroup == quota.cgroup;
     return !quota.cores || sharers <= quota.cores;
 }
 
-enum manner manner_learn(struct member *m)
+enum wait_policy wait_policy_learn(struct member *m)
 {
     const struct segment *s = &m->segment;
     if (!observe_all_opened(s))
-        return MANNER_UNKNOWN;
+        return WAIT_POLICY_UNKNOWN;
 
     /* A launcher may bind each rank to one core, so what counts is all their cores together. */
     uint64_t cpus[SEGMENT_CPU_WORDS] = { 0 };
-    uint32_t manner = MANNER_KNOWN | MANNER_ONLY_HOSTS;
-    for (uint32_t rank = 0; rank < s->shape.ranks; rank++) {
-        const struct segment_profile *profile = &s->seat[rank].profile;
+    uint32_t policy = WAIT_POLICY_KNOWN | WAIT_POLICY_ONLY_HOSTS;
+    for (seat_id seat = 0; seat < s->shape.seats; seat++) {
+        const struct segment_profile *profile = &s->seat[seat].profile;
         for (size_t i = 0; i < SEGMENT_CPU_WORDS; i++)
             cpus[i] |= profile->cpus[i];
         if (profile->gpu_vendor)
-            manner &= ~(uint32_t)MANNER_ONLY_HOSTS;
+            policy &= ~(uint32_t)WAIT_POLICY_ONLY_HOSTS;
     }
     uint32_t cores = bits_count(cpus, SEGMENT_CPU_WORDS);
     /* No spin outlasts a trip to the store. */
-    if (cores >= s->shape.ranks && quota_has_room(s) && !s->abroad)
-        manner |= MANNER_HAS_ROOM;
+    if (cores >= s->shape.seats && quota_has_room(s) && !s->cluster)
+        policy |= WAIT_POLICY_HAS_ROOM;
 
-    /* Relaxed: see manner_get(). */
-    __atomic_store_n(&m->manner, manner, __ATOMIC_RELAXED);
-    return (enum manner)manner;
+    /* Relaxed: see wait_policy_get(). */
+    __atomic_store_n(&m->policy, policy, __ATOMIC_RELAXED);
+    return (enum wait_policy)policy;
 }

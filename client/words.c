@@ -8,11 +8,11 @@
 
 /* The words of one generation, copied out so that the handle is free again. */
 struct words {
-    uint32_t ranks; /* Plain loops over these are several times as fast as loops over a set. */
-    struct rank_set members;
-    uint64_t of[LIMIT_RANKS]; /* 0 for a rank that is no member. */
-    bool spans_hosts;         /* Then there are no ranks, but only: */
-    struct muster_wire_folds folds;
+    uint32_t seats; /* Plain loops over these are several times as fast as loops over a set. */
+    struct seat_set members;
+    uint64_t of[LIMIT_SEATS]; /* 0 for a rank that is no member. */
+    bool spans_hosts;         /* Then seats is 0, and these hold the answer: */
+    struct muster_wire_reductions reductions;
 };
 
 static muster_code single_words_check(const muster_barrier *b)
@@ -23,15 +23,15 @@ static muster_code single_words_check(const muster_barrier *b)
 static muster_code words_gather(muster_barrier *b, uint32_t call, const char *label, uint64_t word,
                                 const void *out, struct words *words, muster_result *result)
 {
-    words->ranks = 0;
-    words->members = (struct rank_set){ 0 };
+    words->seats = 0;
+    words->members = (struct seat_set){ 0 };
     words->spans_hosts = false;
     if (!out)
         return error_set_no_place("answer");
     muster_code code = handle_enter(b);
     if (code != MUSTER_OK)
         return code;
-    struct arrival arrival = { .word = word, .has_word = true };
+    struct arrival_request arrival = { .word = word, .has_word = true };
     /* Relaxed: see muster_at(). */
     code = site_tag(&b->member->sites, label, __atomic_load_n(&b->next_file, __ATOMIC_RELAXED),
                     __atomic_load_n(&b->next_line, __ATOMIC_RELAXED), &arrival.tag);
@@ -39,15 +39,15 @@ static muster_code words_gather(muster_barrier *b, uint32_t call, const char *la
     arrival.tag.label |= (uint64_t)call << MUSTER_WIRE_CALL_SHIFT;
     if (code == MUSTER_OK)
         code = wait_whole(b, &arrival, result);
-    words->spans_hosts = code == MUSTER_OK && b->member->segment.abroad;
+    words->spans_hosts = code == MUSTER_OK && b->member->segment.cluster;
     if (words->spans_hosts) {
-        words->folds = b->member->segment.abroad->folds[b->generation & 1];
+        words->reductions = b->member->segment.cluster->reductions[b->generation & 1];
     } else if (code == MUSTER_OK) {
-        words->ranks = b->member->settings.shape.ranks;
+        words->seats = b->member->settings.shape.seats;
         words->members = b->members; /* Without those that dropped just now. */
     }
-    for (uint32_t rank = 0; rank < words->ranks; rank++)
-        words->of[rank] = rank_set_has(&words->members, rank) ? b->seen[rank].word : 0;
+    for (seat_id seat = 0; seat < words->seats; seat++)
+        words->of[seat] = seat_set_has(&words->members, seat) ? b->arrivals[seat].word : 0;
     return handle_leave(b, code);
 }
 
@@ -56,7 +56,7 @@ static muster_code room_check(const muster_barrier *b, size_t count, uint32_t ra
     muster_code code = single_words_check(b);
     if (code != MUSTER_OK)
         return code;
-    uint32_t needed = (b->member->settings.shape.ranks + ranks_in_each - 1) / ranks_in_each;
+    uint32_t needed = (b->member->settings.shape.seats + ranks_in_each - 1) / ranks_in_each;
     if (count < needed)
         return error_set(MUSTER_E_INVALID, "there is room for %zu words; give room for %u", count,
                          needed);
@@ -83,7 +83,7 @@ muster_code words_exchange(muster_barrier *b, uint32_t call, const char *label, 
     if (code == MUSTER_OK)
         code = words_gather(b, call, label, word, words, &all, result);
     if (code == MUSTER_OK)
-        memcpy(words, all.of, all.ranks * sizeof *words);
+        memcpy(words, all.of, all.seats * sizeof *words);
     return code;
 }
 
@@ -94,8 +94,8 @@ muster_code muster_exchange(muster_barrier *barrier, const char *label, uint64_t
 }
 
 /* Takes the word of rank (own ^ mask) + step, or keeps its own. */
-static muster_code shuffle_near(muster_barrier *b, uint32_t call, uint64_t word, uint32_t mask,
-                                int64_t step, uint64_t *out)
+static muster_code shuffle_relative(muster_barrier *b, uint32_t call, uint64_t word, uint32_t mask,
+                                    int64_t step, uint64_t *out)
 {
     struct words all;
     muster_code code = single_words_check(b);
@@ -103,8 +103,8 @@ static muster_code shuffle_near(muster_barrier *b, uint32_t call, uint64_t word,
         code = words_gather(b, call, NULL, word, out, &all, NULL);
     if (code != MUSTER_OK)
         return code;
-    int64_t source = (int64_t)(b->member->settings.rank ^ mask) + step;
-    bool exists = source >= 0 && source < all.ranks;
+    int64_t source = (int64_t)(b->member->settings.seat ^ mask) + step;
+    bool exists = source >= 0 && source < all.seats;
     *out = exists ? all.of[source] : word;
     return MUSTER_OK;
 }
@@ -116,10 +116,10 @@ static muster_code word_pick(muster_barrier *barrier, uint32_t call, uint64_t wo
     if (code != MUSTER_OK)
         return code;
     const struct settings *settings = &barrier->member->settings;
-    if (source < 0 || (uint32_t)source >= settings->shape.ranks)
+    if (source < 0 || (uint32_t)source >= settings->shape.seats)
         return error_set(MUSTER_E_INVALID, "source %d is out of range; use 0 to %u", source,
-                         settings->shape.ranks - 1);
-    return shuffle_near(barrier, call, word, settings->rank, source, out);
+                         settings->shape.seats - 1);
+    return shuffle_relative(barrier, call, word, settings->seat, source, out);
 }
 
 muster_code muster_shuffle(muster_barrier *barrier, uint64_t word, int32_t source, uint64_t *out)
@@ -135,18 +135,18 @@ muster_code muster_broadcast(muster_barrier *barrier, uint64_t word, int32_t sou
 muster_code muster_shuffle_up(muster_barrier *barrier, uint64_t word, uint32_t distance,
                               uint64_t *out)
 {
-    return shuffle_near(barrier, MUSTER_WIRE_SHUFFLE_UP, word, 0, -(int64_t)distance, out);
+    return shuffle_relative(barrier, MUSTER_WIRE_SHUFFLE_UP, word, 0, -(int64_t)distance, out);
 }
 
 muster_code muster_shuffle_down(muster_barrier *barrier, uint64_t word, uint32_t distance,
                                 uint64_t *out)
 {
-    return shuffle_near(barrier, MUSTER_WIRE_SHUFFLE_DOWN, word, 0, distance, out);
+    return shuffle_relative(barrier, MUSTER_WIRE_SHUFFLE_DOWN, word, 0, distance, out);
 }
 
 muster_code muster_shuffle_xor(muster_barrier *barrier, uint64_t word, uint32_t mask, uint64_t *out)
 {
-    return shuffle_near(barrier, MUSTER_WIRE_SHUFFLE_XOR, word, mask, 0, out);
+    return shuffle_relative(barrier, MUSTER_WIRE_SHUFFLE_XOR, word, mask, 0, out);
 }
 
 /* The largest of each word xor `flip`, which gives every order that is needed. */
@@ -155,10 +155,10 @@ static muster_code largest_find(muster_barrier *b, uint32_t call, uint64_t word,
 {
     struct words all;
     muster_code code = words_gather(b, call, NULL, word, out, &all, NULL);
-    uint64_t found = all.spans_hosts ? muster_wire_largest(&all.folds, flip) : 0;
-    for (uint32_t rank = 0; rank < all.ranks; rank++)
-        if (rank_set_has(&all.members, rank) && (all.of[rank] ^ flip) > found)
-            found = all.of[rank] ^ flip;
+    uint64_t found = all.spans_hosts ? muster_wire_largest(&all.reductions, flip) : 0;
+    for (seat_id seat = 0; seat < all.seats; seat++)
+        if (seat_set_has(&all.members, seat) && (all.of[seat] ^ flip) > found)
+            found = all.of[seat] ^ flip;
     *largest = found;
     return code;
 }
@@ -203,8 +203,8 @@ static muster_code equals_find(muster_barrier *b, uint32_t call, uint64_t word, 
     if (code != MUSTER_OK)
         return code;
     memset(bits, 0, count * sizeof *bits);
-    RANK_SET_FOR_EACH (rank, &all.members)
-        bits[rank / 64] |= (uint64_t)(all.of[rank] == wanted) << (rank % 64);
+    SEAT_SET_FOR_EACH (seat, &all.members)
+        bits[seat / 64] |= (uint64_t)(all.of[seat] == wanted) << (seat % 64);
     return MUSTER_OK;
 }
 
@@ -223,9 +223,9 @@ muster_code muster_sum(muster_barrier *barrier, int64_t value, int64_t *out)
     struct words all;
     muster_code code =
         words_gather(barrier, MUSTER_WIRE_SUM, NULL, (uint64_t)value, out, &all, NULL);
-    uint64_t sum = all.spans_hosts ? all.folds.sum : 0;
-    for (uint32_t rank = 0; rank < all.ranks; rank++)
-        sum += all.of[rank];
+    uint64_t sum = all.spans_hosts ? all.reductions.sum : 0;
+    for (seat_id seat = 0; seat < all.seats; seat++)
+        sum += all.of[seat];
     if (code == MUSTER_OK)
         *out = (int64_t)sum;
     return code;

@@ -49,7 +49,7 @@ struct config_store {
 
 struct config {
     uint64_t version;
-    char socket[CALL_PATH_SIZE]; /* Text that is not set is "". */
+    char socket[SOCKET_PATH_SIZE]; /* Text that is not set is "". */
     char state_dir[PATH_MAX];
     char admin_group[CONFIG_GROUP_SIZE];
     size_t admin_group_line;

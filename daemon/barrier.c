@@ -22,10 +22,10 @@ struct holdings barrier_cost(const struct segment_shape *shape)
 
 struct barrier *barrier_new(struct accounts *accounts, uid_t uid, const struct segment_shape *shape)
 {
-    size_t seats_end = sizeof(struct barrier) + shape->ranks * sizeof(struct seat);
+    size_t seats_end = sizeof(struct barrier) + shape->seats * sizeof(struct seat);
     size_t channels_end = seats_end + shape->channels * sizeof(struct channel);
     struct barrier *barrier =
-        calloc(1, channels_end + (shape->job_ranks ? sizeof(struct job_set) : 0));
+        calloc(1, channels_end + (shape->job_ranks ? sizeof(struct rank_set) : 0));
     if (!barrier)
         return NULL;
     barrier->history = history_new(shape, shape->job_ranks ? &barrier->bearings : NULL);
@@ -37,10 +37,10 @@ struct barrier *barrier_new(struct accounts *accounts, uid_t uid, const struct s
     }
     barrier->shape = *shape;
     barrier->opened_ns = clock_wall_ns();
-    barrier->channel = (struct channel *)&barrier->seat[shape->ranks];
+    barrier->channel = (struct channel *)&barrier->seat[shape->seats];
     if (shape->job_ranks)
-        barrier->stall_missing = (struct job_set *)&barrier->channel[shape->channels];
-    for (uint32_t rank = 0; rank < shape->ranks; rank++)
+        barrier->stall_missing = (struct rank_set *)&barrier->channel[shape->channels];
+    for (uint32_t rank = 0; rank < shape->seats; rank++)
         barrier->seat[rank] = (struct seat){ .inbox_fd = -1, .pid_fd = -1 };
     return barrier;
 }
@@ -48,7 +48,7 @@ struct barrier *barrier_new(struct accounts *accounts, uid_t uid, const struct s
 void barrier_free(struct barrier *barrier)
 {
     cluster_dismiss(barrier);
-    for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++) {
+    for (uint32_t rank = 0; rank < barrier->shape.seats; rank++) {
         barrier_keep_inbox(barrier, rank, -1);
         barrier_keep_pid_fd(barrier, rank, -1);
         if (barrier->seat[rank].ticket)
@@ -78,7 +78,7 @@ pid_t barrier_seat_pid(const struct barrier *barrier, uint32_t rank)
 struct census barrier_census(const struct barrier *barrier)
 {
     struct census census = { 0 };
-    for (uint32_t rank = 0; rank < abroad_host_ranks(&barrier->shape); rank++) {
+    for (uint32_t rank = 0; rank < shape_local_seats(&barrier->shape); rank++) {
         if (barrier->seat[rank].claim == CLAIM_NONE)
             census.unused++;
         else if (barrier->seat[rank].claim == CLAIM_MEMBER)
@@ -205,7 +205,7 @@ static bool seat_needs_inboxes(const struct barrier *barrier, uint32_t rank)
 
 void barrier_review_inboxes(struct barrier *barrier)
 {
-    uint32_t ranks = barrier->shape.ranks;
+    uint32_t ranks = barrier->shape.seats;
     bool keeps_any = false;
     for (uint32_t rank = 0; rank < ranks; rank++)
         keeps_any |= barrier->seat[rank].inbox_fd >= 0;

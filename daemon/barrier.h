@@ -54,7 +54,7 @@ struct stall {
     uint32_t channel;
     uint64_t generation; /* 0: there has been none. */
     uint64_t since_ns, until_ns;
-    struct rank_set waiting, missing, enqueued;
+    struct seat_set waiting, missing, enqueued;
 };
 
 struct barrier_name {
@@ -94,13 +94,13 @@ struct barrier {
     bool is_last_look;          /* unless the daemon stops. */
     uint64_t hang_ups;
     struct stall stall;
-    struct job_set *stall_missing; /* The stall's on all hosts. NULL on one host. */
+    struct rank_set *stall_missing; /* The stall's on all hosts. NULL on one host. */
     struct history *history;
     struct bearings bearings; /* If it spans hosts: as of the last look. */
     struct envoy *envoy;      /* If it spans hosts, and this daemon has made it. */
 
     struct channel *channel; /* [shape.channels] */
-    struct seat seat[];      /* [shape.ranks] */
+    struct seat seat[];      /* [shape.seats] */
 };
 
 /* How many seats are in each condition. Away, those that are over count as left. */

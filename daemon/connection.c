@@ -13,7 +13,7 @@ static Muster__Reply outcome_reply(const struct outcome *outcome)
 {
     Muster__Reply reply = MUSTER__REPLY__INIT;
     tally_code(tally.refusals, outcome->code);
-    reply.version = CALL_VERSION;
+    reply.version = PROTOCOL_VERSION;
     reply.code = outcome->code;
     reply.message = (char *)outcome->message;
     return reply;
@@ -53,7 +53,7 @@ void connection_reply(struct connection *connection, Muster__Reply *reply, int p
     }
     connection->has_passed_fd |= pass_fd >= 0;
     connection->owes_more = reply->more;
-    reply->version = CALL_VERSION;
+    reply->version = PROTOCOL_VERSION;
     connection->output_size = frame_size(&reply->base);
     connection->output = malloc(connection->output_size);
     if (!connection->output) {

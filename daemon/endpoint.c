@@ -20,10 +20,10 @@
 
 static bool someone_listens(const char *path)
 {
-    char unused_path[CALL_PATH_SIZE];
-    char unused_error[CALL_ERROR_SIZE];
+    char unused_path[SOCKET_PATH_SIZE];
+    char unused_error[SOCKET_ERROR_SIZE];
     int fd;
-    if (call_connect(path, 0, &fd, unused_path, unused_error) != MUSTER_OK)
+    if (socket_connect(path, 0, &fd, unused_path, unused_error) != MUSTER_OK)
         return false;
     close(fd);
     return true;
@@ -37,9 +37,9 @@ static bool complain(const char *what, const char *path)
 
 static bool socket_folder_make(const char *path)
 {
-    char own[CALL_PATH_SIZE];
-    char copy[CALL_PATH_SIZE];
-    call_user_socket(own);
+    char own[SOCKET_PATH_SIZE];
+    char copy[SOCKET_PATH_SIZE];
+    socket_user_path(own);
     bool is_own = strcmp(path, own) == 0;
     snprintf(copy, sizeof copy, "%s", path);
     const char *folder = dirname(copy);
@@ -48,7 +48,7 @@ static bool socket_folder_make(const char *path)
     umask(mask);
     if (made < 0 && errno != EEXIST)
         return complain("make the folder", folder);
-    if (is_own && call_check_folder(path) < 0) {
+    if (is_own && socket_check_folder(path) < 0) {
         log_line("%s is not yours alone; it must belong to you and have mode 0700, or use --socket",
                  folder);
         return false;
@@ -90,7 +90,7 @@ static enum endpoint_claim place_take(const struct endpoint *endpoint, uint64_t 
         *folder = notes_folder_lock(endpoint->notes_path);
         if (*folder != -EAGAIN || clock_monotonic_ns() >= deadline_ns)
             break;
-        clock_nap(LOCK_RETRY_NS);
+        clock_sleep(LOCK_RETRY_NS);
     }
     if (*folder >= 0 || *folder == -EAGAIN)
         return *folder >= 0 ? ENDPOINT_CLAIMED : ENDPOINT_TAKEN;

@@ -11,8 +11,8 @@
 #define ENDPOINT_NOTES_SUFFIX ".notes"
 
 struct endpoint {
-    char path[CALL_PATH_SIZE];
-    char notes_path[CALL_PATH_SIZE + sizeof ENDPOINT_NOTES_SUFFIX];
+    char path[SOCKET_PATH_SIZE];
+    char notes_path[SOCKET_PATH_SIZE + sizeof ENDPOINT_NOTES_SUFFIX];
     int notes_folder; /* It keeps its number when the folder is made anew. */
     int socket;
     struct stat socket_file;

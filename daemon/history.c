@@ -29,16 +29,16 @@ static struct ring marks_ring(uint32_t ranks)
 
 static size_t fixed_size(const struct segment_shape *shape)
 {
-    return sizeof(struct history) + shape->ranks * sizeof(struct history_rank) +
+    return sizeof(struct history) + shape->seats * sizeof(struct history_rank) +
            shape->channels * sizeof(uint64_t);
 }
 
 size_t history_size(const struct segment_shape *shape)
 {
-    struct ring rows = rows_ring(shape->ranks);
-    struct ring marks = marks_ring(shape->ranks);
+    struct ring rows = rows_ring(shape->seats);
+    struct ring marks = marks_ring(shape->seats);
     return fixed_size(shape) + rows.capacity * rows.item_size +
-           shape->ranks * marks.capacity * marks.item_size +
+           shape->seats * marks.capacity * marks.item_size +
            HISTORY_SITES * sizeof(struct history_site);
 }
 
@@ -48,13 +48,13 @@ struct history *history_new(const struct segment_shape *shape, const struct bear
     if (!history)
         return NULL;
     history->bearings = bearings;
-    history->ranks = shape->ranks;
-    history->read = (uint64_t *)&history->rank[shape->ranks];
-    history->rows = rows_ring(shape->ranks);
+    history->ranks = shape->seats;
+    history->read = (uint64_t *)&history->rank[shape->seats];
+    history->rows = rows_ring(shape->seats);
     history->sites =
         (struct ring){ .item_size = sizeof(struct history_site), .capacity = HISTORY_SITES };
-    for (uint32_t rank = 0; rank < shape->ranks; rank++)
-        history->rank[rank].marks = marks_ring(shape->ranks);
+    for (uint32_t rank = 0; rank < shape->seats; rank++)
+        history->rank[rank].marks = marks_ring(shape->seats);
     return history;
 }
 
@@ -81,7 +81,7 @@ static uint64_t site_intern(struct ring *sites, const struct segment_site *text)
 {
     uint64_t label_hash = hash_bytes(text->label, strlen(text->label));
     uint64_t hash =
-        muster_wire_seal(label_hash, hash_bytes(text->file, strlen(text->file)), text->line);
+        muster_wire_checksum(label_hash, hash_bytes(text->file, strlen(text->file)), text->line);
     struct history_site *site;
     for (uint64_t number = sites->pushed; (site = ring_item(sites, number)); number--)
         if (site->hash == hash)
@@ -93,14 +93,14 @@ static uint64_t site_intern(struct ring *sites, const struct segment_site *text)
     return sites->pushed;
 }
 
-static uint32_t clock_error_us(const struct history *history, const struct sighting *seen)
+static uint32_t clock_error_us(const struct history *history, const struct event *seen)
 {
     return history->bearings && seen->time_ns ? bearings_error_us(history->bearings, seen->time_ns)
                                               : 0;
 }
 
 static struct history_event event_of(struct history *history, const struct segment *segment,
-                                     uint32_t rank, const struct sighting *seen)
+                                     uint32_t rank, const struct event *seen)
 {
     struct history_event event = { .stamp = seen->stamp, .time_ns = seen->time_ns };
     if (history->bearings && event.time_ns)
@@ -122,13 +122,13 @@ static struct history_event event_of(struct history *history, const struct segme
 
 /* Keeps the generation only if every member's arrival is still there. */
 static bool row_copy(struct history *history, const struct segment *segment, uint32_t channel,
-                     uint64_t generation, const struct sighting *latest)
+                     uint64_t generation, const struct event *latest)
 {
     uint32_t ranks = history->ranks;
-    struct sighting seen[LIMIT_RANKS];
+    struct event seen[LIMIT_SEATS];
     for (uint32_t rank = 0; rank < ranks; rank++) {
         if (latest[rank].drops && latest[rank].number < generation)
-            seen[rank] = (struct sighting){ 0 };
+            seen[rank] = (struct event){ 0 };
         else if (!observe_arrival(segment, channel, rank, generation, &seen[rank]) ||
                  !seen[rank].time_ns)
             return false;
@@ -159,7 +159,7 @@ static uint64_t backlog_skip(uint64_t *read, uint64_t count, uint64_t most)
 static bool channel_copy(struct history *history, const struct segment *segment, uint32_t channel,
                          uint64_t most)
 {
-    struct sighting latest[LIMIT_RANKS];
+    struct event latest[LIMIT_SEATS];
     uint64_t lowest = UINT64_MAX;
     uint64_t highest = 0;
     for (uint32_t rank = 0; rank < history->ranks; rank++) {
@@ -208,7 +208,7 @@ static void marks_copy(struct history *history, const struct segment *segment, u
     uint64_t *read = &own->marks_read[source];
     own->marks_lost += backlog_skip(read, count, SEGMENT_MARKS);
     for (; *read < count; ++*read) {
-        struct sighting seen;
+        struct event seen;
         bool is_there = observe_mark(segment, rank, source, *read + 1, &seen);
         /* The count runs ahead of the entries, so only one that it has lapped is lost. */
         if (!is_there && observe_mark_count(segment, rank, source) - *read <= SEGMENT_MARKS)

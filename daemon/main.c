@@ -39,7 +39,7 @@ static const char usage[] =
     "  --config FILE    YAML settings. On the system's socket: " SETTINGS_SYSTEM_FILE ",\n"
     "                   and on the user's own: ~/.config/muster/musterd.yaml, if that exists\n"
     "  --socket PATH    Where to listen. Default: the config's, else $MUSTER_SOCKET, else\n"
-    "                   " CALL_SYSTEM_SOCKET " for root, else the user's own\n"
+    "                   " SOCKET_SYSTEM_PATH " for root, else the user's own\n"
     "  --state-dir DIR  The folder for files that outlive a job\n"
     "  --check          Check the config, print the settings and exit\n"
     "  --exit-when-idle TIME\n"
@@ -201,7 +201,7 @@ int main(int count, char **arguments)
         on_demand_fork();
     }
     int passed_socket;
-    char passed_path[CALL_PATH_SIZE];
+    char passed_path[SOCKET_PATH_SIZE];
     if (!manager_socket(&passed_socket, passed_path))
         return EXIT_FAILURE;
     if (passed_socket >= 0)

@@ -9,7 +9,7 @@
 
 #define FEEDS_PER_PERIOD 3
 
-bool manager_socket(int *socket, char path[CALL_PATH_SIZE])
+bool manager_socket(int *socket, char path[SOCKET_PATH_SIZE])
 {
     *socket = -1;
     path[0] = '\0';
@@ -20,12 +20,12 @@ bool manager_socket(int *socket, char path[CALL_PATH_SIZE])
     socklen_t size = sizeof address;
     if (count != 1 || sd_is_socket_unix(SD_LISTEN_FDS_START, SOCK_STREAM, true, NULL, 0) <= 0 ||
         getsockname(SD_LISTEN_FDS_START, (struct sockaddr *)&address, &size) < 0 ||
-        address.sun_path[0] != '/' || address.sun_path[CALL_PATH_SIZE - 1]) {
+        address.sun_path[0] != '/' || address.sun_path[SOCKET_PATH_SIZE - 1]) {
         log_line("the service manager must pass one listening Unix socket with a path; give "
-                 "musterd.socket one line such as ListenStream=" CALL_SYSTEM_SOCKET);
+                 "musterd.socket one line such as ListenStream=" SOCKET_SYSTEM_PATH);
         return false;
     }
-    snprintf(path, CALL_PATH_SIZE, "%s", address.sun_path);
+    snprintf(path, SOCKET_PATH_SIZE, "%s", address.sun_path);
     *socket = SD_LISTEN_FDS_START;
     return true;
 }

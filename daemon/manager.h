@@ -10,7 +10,7 @@
 
 /* Takes the listening socket that was passed, with its path, or sets *socket to -1. False: what
  * was passed is of no use, and that is logged. */
-bool manager_socket(int *socket, char path[CALL_PATH_SIZE]);
+bool manager_socket(int *socket, char path[SOCKET_PATH_SIZE]);
 
 /* Lines such as "READY=1". */
 void manager_tell(const char *state);

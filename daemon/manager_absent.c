@@ -1,7 +1,7 @@
 /* Takes the place of manager.c in a build without libsystemd. */
 #include "daemon/manager.h"
 
-bool manager_socket(int *socket, char path[CALL_PATH_SIZE])
+bool manager_socket(int *socket, char path[SOCKET_PATH_SIZE])
 {
     *socket = -1;
     path[0] = '\0';

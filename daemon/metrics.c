@@ -49,7 +49,7 @@ static void family_write(FILE *out, const char *name, const char *type, const ch
 static void barrier_count(const struct barrier *barrier, uint64_t now_ns,
                           struct barrier_totals *totals)
 {
-    for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++) {
+    for (uint32_t rank = 0; rank < barrier->shape.seats; rank++) {
         bool is_member = barrier->seat[rank].claim == CLAIM_MEMBER;
         totals->ranks += is_member;
         totals->skewed_ranks += is_member && barrier->seat[rank].clock_skew_ns;

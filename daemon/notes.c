@@ -40,9 +40,9 @@ static bool note_is_sound(const struct note *note, ssize_t length)
 {
     bool is_sound = memcmp(note->magic, NOTE_MAGIC, sizeof note->magic) == 0 &&
                     note->version == NOTE_VERSION && segment_size(&note->shape) &&
-                    length == (ssize_t)seat_offset(note->shape.ranks) && !note->job[LIMIT_NAME] &&
+                    length == (ssize_t)seat_offset(note->shape.seats) && !note->job[LIMIT_NAME] &&
                     !note->name[LIMIT_NAME];
-    for (uint32_t rank = 0; is_sound && rank < note->shape.ranks; rank++)
+    for (uint32_t rank = 0; is_sound && rank < note->shape.seats; rank++)
         is_sound = note->seat[rank].claim <= CLAIM_OVER;
     return is_sound;
 }
@@ -98,7 +98,7 @@ void notes_write(struct notes *notes, struct barrier *barrier)
     memcpy(note.boot_id, notes->boot_id, sizeof note.boot_id);
     snprintf(note.job, sizeof note.job, "%s", barrier->id->job);
     snprintf(note.name, sizeof note.name, "%s", barrier->id->name);
-    for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++) {
+    for (uint32_t rank = 0; rank < barrier->shape.seats; rank++) {
         const struct seat *seat = &barrier->seat[rank];
         note.seat[rank] =
             (struct note_seat){ seat->holder.start_ticks, seat->holder.pid, seat->claim };
@@ -107,7 +107,7 @@ void notes_write(struct notes *notes, struct barrier *barrier)
     if (is_new)
         barrier->note = ++notes->last_number;
     note_queue_write(note.uid, file_name(barrier->note, name), &note,
-                     seat_offset(barrier->shape.ranks), is_new);
+                     seat_offset(barrier->shape.seats), is_new);
 }
 
 void notes_remove(struct barrier *barrier)

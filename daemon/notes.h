@@ -27,7 +27,7 @@ struct note {
     struct family family;
     char job[LIMIT_NAME + 1];
     char name[LIMIT_NAME + 1];
-    struct note_seat seat[LIMIT_RANKS];
+    struct note_seat seat[LIMIT_SEATS];
 };
 
 struct notes {

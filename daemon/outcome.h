@@ -8,7 +8,7 @@
 
 struct outcome {
     muster_code code;
-    char message[CALL_ERROR_SIZE];
+    char message[SOCKET_ERROR_SIZE];
 };
 
 /* Sets the code and the escaped message. Returns false, for the caller to pass on. */

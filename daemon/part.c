@@ -9,9 +9,9 @@
 
 struct block {
     Muster__Part part; /* First, so that freeing it frees all. */
-    uint32_t ranks[LIMIT_RANKS];
-    Muster__Seat *seats[LIMIT_RANKS];
-    Muster__Arrival *arrivals[LIMIT_RANKS];
+    uint32_t ranks[LIMIT_SEATS];
+    Muster__Seat *seats[LIMIT_SEATS];
+    Muster__Arrival *arrivals[LIMIT_SEATS];
     Muster__Seat seat[]; /* [this host's ranks] */
 };
 
@@ -30,8 +30,8 @@ static Muster__Seat seat_of(const struct barrier *barrier, uint32_t seat, Muster
 static uint64_t dropped_at(const struct barrier *barrier)
 {
     uint64_t generation = 0;
-    for (uint32_t seat = 0; seat < abroad_host_ranks(&barrier->shape); seat++) {
-        struct sighting latest = observe_latest(&barrier->segment, 0, seat);
+    for (uint32_t seat = 0; seat < shape_local_seats(&barrier->shape); seat++) {
+        struct event latest = observe_latest(&barrier->segment, 0, seat);
         if (!latest.drops)
             return 0;
         generation = MAX(generation, latest.number);
@@ -42,7 +42,7 @@ static uint64_t dropped_at(const struct barrier *barrier)
 Muster__Part *part_new(const struct barrier *barrier, const Muster__Barrier *whole,
                        Muster__History *history)
 {
-    uint32_t seats = abroad_host_ranks(&barrier->shape);
+    uint32_t seats = shape_local_seats(&barrier->shape);
     struct block *block = malloc(sizeof *block + seats * sizeof *block->seat);
     if (!block)
         return NULL;
@@ -50,7 +50,7 @@ Muster__Part *part_new(const struct barrier *barrier, const Muster__Barrier *who
     muster__part__init(part);
     size_t count = 0;
     for (uint32_t seat = 0; seat < seats; seat++) {
-        uint32_t rank = abroad_job_rank(&barrier->segment, seat);
+        uint32_t rank = seat_to_rank(&barrier->segment, seat);
         if (rank >= whole->n_seats)
             continue;
         block->ranks[count] = rank;
@@ -63,7 +63,7 @@ Muster__Part *part_new(const struct barrier *barrier, const Muster__Barrier *who
     }
     if (history) {
         /* The envoy is no rank. It arrives with the job's release. */
-        history->releases = history->tracks[abroad_envoy(&barrier->shape)]->stamps;
+        history->releases = history->tracks[shape_proxy_seat(&barrier->shape)]->stamps;
         history->n_releases = history->n_generations;
         history->n_tracks = count;
     }
@@ -128,8 +128,8 @@ uint8_t *part_pack(const Muster__Part *part, const Muster__Canvass *asked, size_
         history.releases += first;
     }
     history.n_generations = history.n_channels = history.n_releases = rows;
-    Muster__Track track[LIMIT_RANKS];
-    Muster__Track *tracks[LIMIT_RANKS];
+    Muster__Track track[LIMIT_SEATS];
+    Muster__Track *tracks[LIMIT_SEATS];
     for (size_t i = 0; i < history.n_tracks; i++) {
         track[i] = track_cut(*history.tracks[i], first, rows, asked->marks);
         tracks[i] = &track[i];

@@ -89,7 +89,7 @@ static bool may_end_well(const struct barrier *barrier, uint32_t rank)
 bool postmortem_collect(struct barrier *barrier)
 {
     bool may_change = false;
-    for (uint32_t rank = 0; rank < abroad_host_ranks(&barrier->shape); rank++) {
+    for (uint32_t rank = 0; rank < shape_local_seats(&barrier->shape); rank++) {
         status_collect(barrier, rank);
         may_change |= is_undecided(barrier, rank) || may_end_well(barrier, rank);
     }
@@ -101,9 +101,9 @@ static enum ending ending_of(const struct barrier *barrier, uint32_t rank, struc
     const struct seat *seat = &barrier->seat[rank];
     const struct segment *s = &barrier->segment;
     enum seat_state state = observe_seat(s, rank);
-    *out = (struct departure){ .job_rank = abroad_job_rank(s, rank), .seen_ns = seat->gone_ns };
-    if (state <= SEAT_OPEN || !seat->gone_ns ||
-        out->job_rank >= abroad_job_ranks(&barrier->shape) || observe_latest(s, 0, rank).drops)
+    *out = (struct departure){ .job_rank = seat_to_rank(s, rank), .seen_ns = seat->gone_ns };
+    if (state <= SEAT_OPEN || !seat->gone_ns || out->job_rank >= shape_ranks(&barrier->shape) ||
+        observe_latest(s, 0, rank).drops)
         return ENDING_NONE;
     int status = seat->wait_status_after - 1;
     if (state == SEAT_LEFT && status == 0)
@@ -132,9 +132,9 @@ static bool went_before(const struct seat *a, const struct seat *b)
 static bool may_be_cause(const struct barrier *barrier, uint32_t rank,
                          const struct verdict *verdict)
 {
-    return !verdict || rank_set_has(&verdict->scene.gone, rank) ||
+    return !verdict || seat_set_has(&verdict->failure.gone, rank) ||
            (observe_seat(&barrier->segment, rank) == SEAT_DEAD &&
-            !barrier->segment.seat[rank].exit_status_after &&
+            !barrier->segment.seat[rank].exit_status_plus_one &&
             barrier->seat[rank].gone_ns <= barrier->verdict_seen_ns);
 }
 
@@ -158,7 +158,7 @@ struct finding {
 static bool first_find(const struct barrier *barrier, const struct verdict *verdict,
                        struct finding *out)
 {
-    uint32_t ranks = abroad_host_ranks(&barrier->shape);
+    uint32_t ranks = shape_local_seats(&barrier->shape);
     const struct seat *first = NULL;
     struct departure other;
     bool were_killed = false;
@@ -211,12 +211,12 @@ static void first_append(const struct barrier *barrier, const struct finding *fi
 {
     const struct segment *s = &barrier->segment;
     const struct departure *first = &finding->first;
-    struct segment_far_rank far = { 0 };
+    struct segment_remote_rank far = { 0 };
     char pid[32] = "";
-    if (s->abroad)
-        abroad_rank_read(s, first->job_rank, &far);
-    uint32_t seat = s->abroad ? abroad_seat(s, first->job_rank) : first->job_rank;
-    uint32_t number = seat < LIMIT_RANKS ? (uint32_t)barrier_seat_pid(barrier, seat) : far.pid;
+    if (s->cluster)
+        remote_rank_read(s, first->job_rank, &far);
+    uint32_t seat = s->cluster ? rank_to_seat(s, first->job_rank) : first->job_rank;
+    uint32_t number = seat < LIMIT_SEATS ? (uint32_t)barrier_seat_pid(barrier, seat) : far.pid;
     if (number)
         snprintf(pid, sizeof pid, " (pid %u)", number);
     size_t used = strlen(text);
@@ -242,10 +242,10 @@ static bool wait_find(const struct barrier *barrier, uint32_t *channel, struct s
     for (uint32_t index = 0; index < barrier->shape.channels; index++) {
         if (!progress_snapshot(barrier, index, out))
             continue;
-        for (uint32_t rank = 0; rank < abroad_host_ranks(&barrier->shape); rank++) {
-            const struct sighting *arrival = &out->arrival[rank];
+        for (uint32_t rank = 0; rank < shape_local_seats(&barrier->shape); rank++) {
+            const struct event *arrival = &out->arrival[rank];
             /* A GPU rank that waits for the others to open has no stamp. */
-            if (rank_set_has(&out->members, rank) && !rank_set_has(&out->missing, rank) &&
+            if (seat_set_has(&out->members, rank) && !seat_set_has(&out->missing, rank) &&
                 !arrival->drops && arrival->stamp < oldest) {
                 oldest = arrival->stamp;
                 *channel = index;
@@ -264,13 +264,13 @@ static void missing_find(const struct barrier *barrier, const struct snapshot *n
     if (is_waiting) {
         out->generation = now->generation;
         out->missing =
-            s->abroad ? abroad_missing(s, now->generation) : abroad_job_set(s, &now->missing);
+            s->cluster ? snapshot_missing(s, now->generation) : seats_to_ranks(s, &now->missing);
         return;
     }
     out->generation =
         now->generation + (now->is_complete || now->generation < s->shape.first_generation);
-    for (uint32_t rank = 0; rank < s->shape.ranks && !s->abroad; rank++)
-        job_set_put(&out->missing, rank, barrier->seat[rank].claim == CLAIM_NONE);
+    for (uint32_t rank = 0; rank < s->shape.seats && !s->cluster; rank++)
+        rank_set_put(&out->missing, rank, barrier->seat[rank].claim == CLAIM_NONE);
 }
 
 bool postmortem_make(const struct barrier *barrier, uint64_t stuck_after_ns, struct postmortem *out)
@@ -288,21 +288,21 @@ bool postmortem_make(const struct barrier *barrier, uint64_t stuck_after_ns, str
                                                     : MUSTER_E_TIMEOUT };
     bool is_waiting = wait_find(barrier, &out->channel, &now);
     missing_find(barrier, &now, is_waiting, out);
-    is_waiting &= !job_set_is_empty(&out->missing);
+    is_waiting &= !rank_set_is_empty(&out->missing);
     const struct channel *wait = &barrier->channel[out->channel];
     bool is_stuck = wait->generation == out->generation &&
                     clock_monotonic_ns() - wait->since_ns >= stuck_after_ns;
     if (is_waiting ? !has_ended && !is_stuck : !has_loss)
         return false;
 
-    char raw[VERDICT_TEXT_SIZE], where[32] = "", ranks[JOB_SET_TEXT_SIZE];
+    char raw[VERDICT_TEXT_SIZE], where[32] = "", ranks[RANK_SET_TEXT_SIZE];
     if (barrier->shape.channels > 1)
         snprintf(where, sizeof where, " of channel %u", out->channel);
     if (is_waiting)
         snprintf(raw, sizeof raw, "%s/%s %s at generation %" PRIu64 "%s%s: rank%s %s missing%s",
                  barrier->id->job, barrier->id->name, has_ended ? "ended in a wait" : "was stuck",
                  out->generation, where, has_ended ? "" : " when musterd last saw it",
-                 job_set_count(&out->missing) == 1 ? "" : "s", job_set_text(&out->missing, ranks),
+                 rank_set_count(&out->missing) == 1 ? "" : "s", rank_set_text(&out->missing, ranks),
                  has_loss && finding.is_telling ? "; " : "");
     else
         snprintf(raw, sizeof raw, "%s/%s %s before generation %" PRIu64 ": ", barrier->id->job,
@@ -310,7 +310,7 @@ bool postmortem_make(const struct barrier *barrier, uint64_t stuck_after_ns, str
     if (has_loss && (finding.is_telling || !is_waiting))
         first_append(barrier, &finding, raw, sizeof raw);
     if (!is_waiting && finding.is_telling)
-        job_set_put(&out->missing, finding.first.job_rank, true);
+        rank_set_put(&out->missing, finding.first.job_rank, true);
     out->has_first = has_loss && finding.is_telling;
     out->first = finding.first;
     text_escape(raw, out->text, sizeof out->text);

@@ -10,7 +10,7 @@ struct postmortem {
     muster_code code;
     uint32_t channel;
     uint64_t generation;
-    struct job_set missing;
+    struct rank_set missing;
     bool has_first;
     struct departure first; /* To go. */
     char text[VERDICT_TEXT_SIZE];

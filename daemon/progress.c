@@ -21,14 +21,14 @@
 bool progress_snapshot(const struct barrier *barrier, uint32_t channel, struct snapshot *out)
 {
     const struct segment *segment = &barrier->segment;
-    observe_snapshot(segment, channel, out);
+    snapshot_take(segment, channel, out);
     if (out->is_complete)
         return false;
     if (channel == 0 && out->generation <= barrier->shape.first_generation) {
-        struct rank_set joining = observe_joining(segment);
-        RANK_SET_FOR_EACH (rank, &joining) {
+        struct seat_set joining = observe_joining(segment);
+        SEAT_SET_FOR_EACH (rank, &joining) {
             out->generation = barrier->shape.first_generation;
-            rank_set_remove(&out->missing, rank);
+            seat_set_remove(&out->missing, rank);
         }
     }
     return out->generation >= barrier->shape.first_generation;
@@ -40,8 +40,8 @@ static uint64_t wait_start_ns(const struct barrier *barrier, const struct snapsh
     uint64_t now_ns = clock_monotonic_ns();
     uint64_t wall_ns = clock_wall_ns();
     uint64_t first_ns = wall_ns;
-    for (uint32_t rank = 0; rank < barrier->shape.ranks; rank++) {
-        const struct sighting *arrival = &now->arrival[rank];
+    for (uint32_t rank = 0; rank < barrier->shape.seats; rank++) {
+        const struct event *arrival = &now->arrival[rank];
         if (arrival->stamp)
             first_ns = MIN(first_ns, arrival->time_ns ? arrival->time_ns : arrival->stamp);
     }
@@ -51,42 +51,42 @@ static uint64_t wait_start_ns(const struct barrier *barrier, const struct snapsh
 /* An arrival that drops, or whose rank has gone, keeps nobody waiting. */
 static bool someone_is_kept_waiting(const struct barrier *barrier, const struct snapshot *now)
 {
-    RANK_SET_FOR_EACH (rank, &now->members)
-        if (!rank_set_has(&now->missing, rank) && !now->arrival[rank].drops &&
+    SEAT_SET_FOR_EACH (rank, &now->members)
+        if (!seat_set_has(&now->missing, rank) && !now->arrival[rank].drops &&
             barrier->seat[rank].claim == CLAIM_MEMBER)
             return true;
     return false;
 }
 
-static void ranks_append(char *line, size_t size, const struct job_set *ranks, const char *what)
+static void ranks_append(char *line, size_t size, const struct rank_set *ranks, const char *what)
 {
-    char text[JOB_SET_TEXT_SIZE];
+    char text[RANK_SET_TEXT_SIZE];
     size_t used = strlen(line);
-    if (!job_set_is_empty(ranks))
+    if (!rank_set_is_empty(ranks))
         snprintf(line + used, size - used, "%s%s %s %s", used ? "; " : "",
-                 job_set_count(ranks) == 1 ? "rank" : "ranks", job_set_text(ranks, text), what);
+                 rank_set_count(ranks) == 1 ? "rank" : "ranks", rank_set_text(ranks, text), what);
 }
 
 static void lateness_log(const struct barrier *barrier, uint32_t channel,
                          const struct snapshot *now, uint64_t waited_ns)
 {
-    struct rank_set unopened = { 0 };
-    struct rank_set stopped = { 0 };
-    RANK_SET_FOR_EACH (rank, &now->missing) {
+    struct seat_set unopened = { 0 };
+    struct seat_set stopped = { 0 };
+    SEAT_SET_FOR_EACH (rank, &now->missing) {
         const struct seat *seat = &barrier->seat[rank];
         if (seat->claim == CLAIM_NONE)
-            rank_set_add(&unopened, rank);
+            seat_set_add(&unopened, rank);
         else if (process_state(seat->holder) == PROCESS_STOPPED)
-            rank_set_add(&stopped, rank);
+            seat_set_add(&stopped, rank);
     }
-    char who[3 * JOB_SET_TEXT_SIZE] = "";
+    char who[3 * RANK_SET_TEXT_SIZE] = "";
     const struct segment *s = &barrier->segment;
-    struct job_set ranks =
-        s->abroad ? abroad_missing(s, now->generation) : abroad_job_set(s, &now->missing);
+    struct rank_set ranks =
+        s->cluster ? snapshot_missing(s, now->generation) : seats_to_ranks(s, &now->missing);
     ranks_append(who, sizeof who, &ranks, "missing");
-    ranks = abroad_job_set(s, &unopened);
+    ranks = seats_to_ranks(s, &unopened);
     ranks_append(who, sizeof who, &ranks, "never joined");
-    ranks = abroad_job_set(s, &stopped);
+    ranks = seats_to_ranks(s, &stopped);
     ranks_append(who, sizeof who, &ranks, "stopped");
     char where[32] = "";
     if (barrier->shape.channels > 1)
@@ -133,27 +133,27 @@ static void stall_note(struct barrier *barrier, uint32_t channel, const struct s
                            .since_ns = since_ns,
                            .until_ns = wall_ns,
                            .missing = now->missing };
-    RANK_SET_FOR_EACH (rank, &now->members) {
-        if (!rank_set_has(&now->missing, rank)) {
+    SEAT_SET_FOR_EACH (rank, &now->members) {
+        if (!seat_set_has(&now->missing, rank)) {
             if (!now->arrival[rank].drops)
-                rank_set_add(&stall.waiting, rank);
+                seat_set_add(&stall.waiting, rank);
         } else if (observe_is_enqueued(&barrier->segment, channel, rank)) {
-            rank_set_add(&stall.enqueued, rank);
+            seat_set_add(&stall.enqueued, rank);
         }
     }
     if (verdict_is_set(&barrier->segment))
         return;
     barrier->stall = stall;
     if (barrier->stall_missing)
-        *barrier->stall_missing = abroad_missing(&barrier->segment, now->generation);
+        *barrier->stall_missing = snapshot_missing(&barrier->segment, now->generation);
 }
 
 void progress_look(struct barrier *barrier, uint64_t warn_after_ms)
 {
     uint64_t now_ns = clock_monotonic_ns();
     uint64_t wall_ns = clock_wall_ns();
-    uint32_t ranks = barrier->shape.ranks;
-    uint64_t new_time_ns[LIMIT_RANKS];
+    uint32_t ranks = barrier->shape.seats;
+    uint64_t new_time_ns[LIMIT_SEATS];
     memset(new_time_ns, 0, ranks * sizeof *new_time_ns);
     bool is_quiet = verdict_is_set(&barrier->segment);
 

@@ -104,8 +104,8 @@ static void verdict_review(struct registry *registry, struct barrier *barrier)
         return;
     tally_code(tally.verdicts, verdict.code);
     struct log_event event = {
-        "broken",          barrier->id->uid,         barrier->id->job,
-        barrier->id->name, verdict.scene.generation, code_name(verdict.code)
+        "broken",          barrier->id->uid,           barrier->id->job,
+        barrier->id->name, verdict.failure.generation, code_name(verdict.code)
     };
     log_barrier(&event, "uid %u: %s", barrier->id->uid,
                 verdict_text(segment, &verdict, barrier->id->job, barrier->id->name, text));
@@ -172,7 +172,7 @@ static void members_review(struct registry *registry, struct barrier *barrier,
                            const struct process *newest, uint64_t now_ns)
 {
     bool has_changed = false;
-    for (uint32_t rank = 0; rank < abroad_host_ranks(&barrier->shape); rank++)
+    for (uint32_t rank = 0; rank < shape_local_seats(&barrier->shape); rank++)
         has_changed |= barrier_review_seat(barrier, rank, now_ns);
 
     struct census census = barrier_census(barrier);
@@ -221,7 +221,7 @@ static void on_note(void *context, const struct note *note, uint64_t number)
     barrier->note = number;
     barrier->family = note->family;
     barrier->timeout_ms = note->timeout_ms;
-    for (uint32_t rank = 0; rank < note->shape.ranks; rank++) {
+    for (uint32_t rank = 0; rank < note->shape.seats; rank++) {
         const struct note_seat *noted = &note->seat[rank];
         struct seat *seat = &barrier->seat[rank];
         seat->holder = (struct process){ .pid = noted->pid, .start_ticks = noted->start_ticks };

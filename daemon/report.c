@@ -21,7 +21,7 @@ struct rank_report {
     struct segment_profile profile;
     struct segment_site site, last_site;
     char uuid[UUID_TEXT_SIZE];
-    struct segment_far_rank far;
+    struct segment_remote_rank far;
 };
 
 struct report {
@@ -42,16 +42,16 @@ struct report {
     Muster__Generation **channels; /* [channels] */
     Muster__Seat **seats;          /* [ranks] */
     Muster__Arrival **arrivals;    /* [ranks] */
-    struct sighting *seen;         /* [ranks], at the channel described last. */
+    struct event *seen;            /* [ranks], at the channel described last. */
     uint32_t *lists;               /* [channels + OTHER_LISTS][ranks] */
     size_t listed;                 /* How much of that is used. */
     struct rank_report rank[];
 };
 
-static uint32_t *ranks_list(struct report *report, const struct job_set *set, size_t *count)
+static uint32_t *ranks_list(struct report *report, const struct rank_set *set, size_t *count)
 {
     uint32_t *list = report->lists + report->listed;
-    *count = job_set_list(set, list);
+    *count = rank_set_list(set, list);
     report->listed += *count;
     return list;
 }
@@ -103,9 +103,8 @@ static void seat_describe(const struct barrier *barrier, uint32_t channel, uint3
     }
 }
 
-static void arrival_describe(const struct segment *segment, uint32_t rank,
-                             const struct sighting *seen, struct segment_site *site,
-                             Muster__Arrival *out)
+static void arrival_describe(const struct segment *segment, uint32_t rank, const struct event *seen,
+                             struct segment_site *site, Muster__Arrival *out)
 {
     muster__arrival__init(out);
     out->stamp = seen->stamp;
@@ -120,10 +119,10 @@ static void arrival_describe(const struct segment *segment, uint32_t rank,
 Muster__Arrival *report_last_seen(const struct segment *segment, uint32_t channel, uint32_t rank,
                                   struct segment_site *site, Muster__Arrival *out)
 {
-    struct sighting newest = observe_latest(segment, channel, rank);
+    struct event newest = observe_latest(segment, channel, rank);
     observe_arrival(segment, channel, rank, newest.number, &newest); /* For its time. */
     for (enum segment_mark_source source = 0; source < SEGMENT_MARK_SOURCES; source++) {
-        struct sighting mark;
+        struct event mark;
         if (observe_mark(segment, rank, source, observe_mark_count(segment, rank, source), &mark) &&
             mark.stamp > newest.stamp)
             newest = mark;
@@ -141,12 +140,12 @@ static void stall_describe(struct report *report, const struct barrier *barrier)
     out->generation = stall->generation;
     out->since_ns = stall->since_ns;
     out->until_ns = stall->until_ns;
-    struct job_set ranks = abroad_job_set(&barrier->segment, &stall->waiting);
+    struct rank_set ranks = seats_to_ranks(&barrier->segment, &stall->waiting);
     out->waiting = ranks_list(report, &ranks, &out->n_waiting);
     ranks = barrier->stall_missing ? *barrier->stall_missing
-                                   : abroad_job_set(&barrier->segment, &stall->missing);
+                                   : seats_to_ranks(&barrier->segment, &stall->missing);
     out->missing = ranks_list(report, &ranks, &out->n_missing);
-    ranks = abroad_job_set(&barrier->segment, &stall->enqueued);
+    ranks = seats_to_ranks(&barrier->segment, &stall->enqueued);
     out->enqueued = ranks_list(report, &ranks, &out->n_enqueued);
     report->message.stall = stall->generation ? out : NULL;
 }
@@ -157,15 +156,15 @@ static bool channel_describe(struct report *report, const struct barrier *barrie
 {
     struct snapshot here;
     progress_snapshot(barrier, index, &here);
-    abroad_snapshot(&barrier->segment, &here, now, report->seen);
+    snapshot_job(&barrier->segment, &here, now, report->seen);
     bool is_waiting = !now->is_complete && now->generation >= barrier->shape.first_generation;
     Muster__Generation *out = &report->channel[index];
     muster__generation__init(out);
     out->channel = index;
     out->generation = now->generation;
     out->is_complete = now->is_complete;
-    out->total_count = job_set_count(&now->members);
-    for (uint32_t rank = 0; rank < abroad_job_ranks(&barrier->shape); rank++)
+    out->total_count = rank_set_count(&now->members);
+    for (uint32_t rank = 0; rank < shape_ranks(&barrier->shape); rank++)
         out->arrived_count += report->seen[rank].stamp != 0;
     out->missing = ranks_list(report, &now->missing, &out->n_missing);
     if (is_waiting && barrier->channel[index].generation == now->generation)
@@ -182,8 +181,8 @@ static bool verdict_describe(struct report *report, const struct barrier *barrie
     Muster__Verdict *out = &report->verdict_message;
     muster__verdict__init(out);
     out->code = verdict->code;
-    out->generation = verdict->scene.generation;
-    out->channel = verdict->scene.channel;
+    out->generation = verdict->failure.generation;
+    out->channel = verdict->failure.channel;
     out->missing = ranks_list(report, &verdict->missing, &out->n_missing);
     out->reason = verdict->cause.reason;
     out->text = verdict_text(&barrier->segment, verdict, barrier->id->job, barrier->id->name,
@@ -218,12 +217,12 @@ static uint32_t channel_longest_waiting(const struct barrier *barrier)
 
 static void far_rank_describe(const struct segment *segment, uint32_t rank, struct rank_report *out)
 {
-    abroad_rank_read(segment, rank, &out->far);
+    remote_rank_read(segment, rank, &out->far);
     out->seat.host = out->far.host;
     out->seat.clock_error_ns += out->far.clock_error_ns;
     if (out->far.clock_skew_ns)
         out->seat.clock_skew_ns = out->far.clock_skew_ns;
-    if (abroad_seat(segment, rank) < LIMIT_RANKS)
+    if (rank_to_seat(segment, rank) < LIMIT_SEATS)
         return;
     out->seat.pid = out->far.pid;
     if (out->far.state <= MUSTER__SEAT__STATE__DEAD)
@@ -231,11 +230,11 @@ static void far_rank_describe(const struct segment *segment, uint32_t rank, stru
 }
 
 static void rank_describe(const struct barrier *barrier, uint32_t channel, uint32_t rank,
-                          const struct sighting *seen, bool is_missing, struct rank_report *out)
+                          const struct event *seen, bool is_missing, struct rank_report *out)
 {
     const struct segment *segment = &barrier->segment;
-    uint32_t seat = segment->abroad ? abroad_seat(segment, rank) : rank;
-    if (seat < LIMIT_RANKS) {
+    uint32_t seat = segment->cluster ? rank_to_seat(segment, rank) : rank;
+    if (seat < LIMIT_SEATS) {
         seat_describe(barrier, channel, seat, out);
         arrival_describe(segment, seat, seen, &out->site, &out->arrival);
         if (is_missing && out->seat.process)
@@ -251,7 +250,7 @@ static void rank_describe(const struct barrier *barrier, uint32_t channel, uint3
         else if (last_seen && last_seen->stamp == seen->stamp)
             out->arrival = *last_seen;
     }
-    if (segment->abroad)
+    if (segment->cluster)
         far_rank_describe(segment, rank, out);
 }
 
@@ -276,7 +275,8 @@ static void report_fill(struct report *report, const struct barrier *barrier,
     stall_describe(report, barrier);
 
     bool is_broken = verdict_describe(report, barrier);
-    uint32_t current = is_broken ? report->verdict.scene.channel : channel_longest_waiting(barrier);
+    uint32_t current =
+        is_broken ? report->verdict.failure.channel : channel_longest_waiting(barrier);
     bool has_first = is_broken && postmortem_first_to_go(barrier, &report->first_to_go);
     if (given)
         report->postmortem = *given;
@@ -304,13 +304,13 @@ static void report_fill(struct report *report, const struct barrier *barrier,
     else if (is_waiting)
         out->state = MUSTER__BARRIER__STATE__WAITING;
 
-    uint32_t ranks = abroad_job_ranks(&barrier->shape);
+    uint32_t ranks = shape_ranks(&barrier->shape);
     out->spans_hosts = barrier->shape.job_ranks != 0;
     for (uint32_t rank = 0; rank < ranks; rank++) {
         struct rank_report *own = &report->rank[rank];
         rank_describe(barrier, current, rank, &report->seen[rank],
-                      job_set_has(&now.missing, rank) ||
-                          (out->ending && job_set_has(&report->postmortem.missing, rank)),
+                      rank_set_has(&now.missing, rank) ||
+                          (out->ending && rank_set_has(&report->postmortem.missing, rank)),
                       own);
         report->seats[rank] = &own->seat;
         report->arrivals[rank] = &own->arrival;
@@ -333,7 +333,7 @@ struct report *report_new(const struct barrier *barrier, size_t history)
 struct report *report_new_with(const struct barrier *barrier, size_t history,
                                const struct postmortem *postmortem)
 {
-    size_t ranks = abroad_job_ranks(&barrier->shape);
+    size_t ranks = shape_ranks(&barrier->shape);
     size_t channels = barrier->shape.channels;
     struct report *report = malloc(sizeof *report + ranks * sizeof *report->rank);
     if (!report)

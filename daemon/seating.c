@@ -49,13 +49,13 @@ static bool span_is_valid(const struct application *a, const Muster__Open *open)
         return refuse(a->outcome, MUSTER_E_UNSUPPORTED,
                       "this job spans hosts (%u of its %u ranks are here), but %s; give it a "
                       "store, or set the option this_host to meet only this host's ranks",
-                      abroad_host_ranks(&a->shape), open->job_ranks, cluster_obstacle());
-    if (open->job_ranks > LIMIT_JOB_RANKS)
+                      shape_local_seats(&a->shape), open->job_ranks, cluster_obstacle());
+    if (open->job_ranks > LIMIT_RANKS)
         return refuse(a->outcome, MUSTER_E_LIMIT,
                       "%u ranks are too many; a barrier that spans hosts has at most %d",
-                      open->job_ranks, LIMIT_JOB_RANKS);
-    return (a->rank < abroad_host_ranks(&a->shape) && open->job_rank < open->job_ranks &&
-            open->node < LIMIT_JOB_RANKS) ||
+                      open->job_ranks, LIMIT_RANKS);
+    return (a->rank < shape_local_seats(&a->shape) && open->job_rank < open->job_ranks &&
+            open->node < LIMIT_RANKS) ||
            refuse(a->outcome, MUSTER_E_INVALID,
                   "rank %u of %u, or its place on this host, is out of range; ranks count from 0",
                   open->job_rank, open->job_ranks);
@@ -71,10 +71,10 @@ static bool application_is_valid(const struct application *a, const Muster__Open
     if (!name_is_valid(a->id.job, "job", a->outcome) ||
         !name_is_valid(a->id.name, "barrier's name", a->outcome))
         return false;
-    if (a->rank >= a->shape.ranks)
+    if (a->rank >= a->shape.seats)
         return refuse(a->outcome, MUSTER_E_INVALID,
                       "rank %u is out of range for %u ranks; ranks count from 0", a->rank,
-                      a->shape.ranks);
+                      a->shape.seats);
     if (open->job_ranks && !span_is_valid(a, open))
         return false;
     if (a->shape.first_generation > LIMIT_FIRST_GENERATION || a->timeout_ms > LIMIT_TIMEOUT_MS ||
@@ -86,7 +86,7 @@ static bool application_is_valid(const struct application *a, const Muster__Open
            refuse(a->outcome, MUSTER_E_LIMIT,
                   "%u ranks on %u channels are too many; a barrier has at most %d ranks, %d "
                   "channels and %u MiB",
-                  a->shape.ranks, a->shape.channels, LIMIT_RANKS, LIMIT_CHANNELS,
+                  a->shape.seats, a->shape.channels, LIMIT_SEATS, LIMIT_CHANNELS,
                   LIMIT_SEGMENT_BYTES >> 20);
 }
 
@@ -98,12 +98,12 @@ static bool shapes_agree(const struct application *a, const struct barrier *barr
 static bool refuse_shape(const struct application *a, const struct barrier *barrier)
 {
     const char *what = "ranks";
-    uint64_t theirs = abroad_job_ranks(&barrier->shape);
-    uint64_t ours = abroad_job_ranks(&a->shape);
+    uint64_t theirs = shape_ranks(&barrier->shape);
+    uint64_t ours = shape_ranks(&a->shape);
     if (theirs == ours) {
         what = "ranks on this host";
-        theirs = abroad_host_ranks(&barrier->shape);
-        ours = abroad_host_ranks(&a->shape);
+        theirs = shape_local_seats(&barrier->shape);
+        ours = shape_local_seats(&a->shape);
     }
     if (theirs == ours) {
         what = "channels";
@@ -188,7 +188,7 @@ static enum choice choose(const struct application *a, struct barrier *barrier)
                    : CHOICE_PASS_OVER;
 
     enum seat_claim claim =
-        a->rank < barrier->shape.ranks ? barrier->seat[a->rank].claim : CLAIM_NONE;
+        a->rank < barrier->shape.seats ? barrier->seat[a->rank].claim : CLAIM_NONE;
     if (shapes_agree(a, barrier) && (claim == CLAIM_NONE || is_repeat(a, barrier)))
         return CHOICE_JOIN;
     struct census census = barrier_census(barrier);
@@ -326,7 +326,7 @@ bool seating_open(struct registry *registry, const struct applicant *applicant,
                 .name = open->name,
                 .node = open->node },
         .family = family_of(open->family, open->n_family),
-        .shape = { .ranks = open->ranks,
+        .shape = { .seats = open->ranks,
                    .channels = MAX(open->channels, 1),
                    .first_generation = MAX(open->first_generation, 1),
                    .job_ranks = open->job_ranks },

@@ -147,7 +147,7 @@ static bool serve_withdraw(struct session *session, struct outcome *outcome)
         return false;
     if (!barrier_withdraw(&session->ticket))
         return refuse(outcome, MUSTER_E_INVALID, "this seat is in use; close it instead");
-    if (barrier_census(barrier).unused == abroad_host_ranks(&barrier->shape))
+    if (barrier_census(barrier).unused == shape_local_seats(&barrier->shape))
         registry_remove(registry, barrier);
     else
         notes_write(&registry->notes, barrier);
@@ -173,9 +173,9 @@ static bool serve_fetch(struct session *session, const Muster__Fetch *fetch,
     if (!session_is_seated(session, outcome))
         return false;
     const struct barrier *barrier = session->ticket.barrier;
-    if (fetch->rank >= barrier->shape.ranks)
+    if (fetch->rank >= barrier->shape.seats)
         return refuse(outcome, MUSTER_E_INVALID, "rank %u is out of range for %u ranks",
-                      fetch->rank, barrier->shape.ranks);
+                      fetch->rank, barrier->shape.seats);
     if (barrier->seat[fetch->rank].inbox_fd >= 0) {
         Muster__Reply reply = MUSTER__REPLY__INIT;
         connection_reply(&session->connection, &reply, barrier->seat[fetch->rank].inbox_fd);
@@ -202,8 +202,8 @@ static void barrier_abort(struct barrier *barrier, const char *reason)
 {
     struct snapshot now;
     verdict_abort(&barrier->segment, verdict_daemon(&barrier->segment), reason);
-    observe_snapshot(&barrier->segment, 0, &now);
-    for (uint32_t rank = 0; rank < barrier->shape.ranks && !now.is_complete; rank++)
+    snapshot_take(&barrier->segment, 0, &now);
+    for (uint32_t rank = 0; rank < barrier->shape.seats && !now.is_complete; rank++)
         if (barrier->seat[rank].claim == CLAIM_MEMBER)
             shell_ranks_excuse(barrier->seat[rank].holder);
 }
@@ -288,11 +288,11 @@ static bool serve_collect(struct session *session, struct outcome *outcome)
 
 static bool serve(struct session *session, const Muster__Request *request, struct outcome *outcome)
 {
-    if (request->version != CALL_VERSION)
+    if (request->version != PROTOCOL_VERSION)
         return refuse(outcome, MUSTER_E_UNSUPPORTED,
                       "the client speaks version %u of the protocol, and musterd version %d; "
                       "upgrade the older one",
-                      request->version, CALL_VERSION);
+                      request->version, PROTOCOL_VERSION);
     switch (request->body_case) {
     case MUSTER__REQUEST__BODY_OPEN:
         return serve_open(session, request->open, outcome);

@@ -22,7 +22,7 @@ static const char *usual_file(const char *socket, bool is_own, char path[PATH_MA
 {
     const char *folder = getenv("XDG_CONFIG_HOME");
     const char *home = getenv("HOME");
-    if (strcmp(socket, CALL_SYSTEM_SOCKET) == 0)
+    if (strcmp(socket, SOCKET_SYSTEM_PATH) == 0)
         snprintf(path, PATH_MAX, SETTINGS_SYSTEM_FILE);
     else if (is_own && folder && folder[0] == '/')
         snprintf(path, PATH_MAX, "%s/muster/musterd.yaml", folder);
@@ -36,11 +36,11 @@ static const char *usual_file(const char *socket, bool is_own, char path[PATH_MA
 
 bool settings_read(struct config *config, const struct settings_given *given)
 {
-    char own[CALL_PATH_SIZE];
-    call_user_socket(own);
+    char own[SOCKET_PATH_SIZE];
+    socket_user_path(own);
     const char *socket = given->socket ? given->socket : getenv("MUSTER_SOCKET");
     if (!given->socket && (!socket || !socket[0]))
-        socket = geteuid() == 0 && !given->is_on_demand ? CALL_SYSTEM_SOCKET : own;
+        socket = geteuid() == 0 && !given->is_on_demand ? SOCKET_SYSTEM_PATH : own;
 
     char usual[PATH_MAX];
     const char *file = given->config
@@ -55,7 +55,7 @@ bool settings_read(struct config *config, const struct settings_given *given)
     if ((given->socket || !config->socket[0]) &&
         !path_set(config->socket, sizeof config->socket, socket, "socket path"))
         return false;
-    if (!config->state_dir[0] && strcmp(config->socket, CALL_SYSTEM_SOCKET) == 0)
+    if (!config->state_dir[0] && strcmp(config->socket, SOCKET_SYSTEM_PATH) == 0)
         snprintf(config->state_dir, sizeof config->state_dir, INCIDENT_SYSTEM_STATE);
     if (!config->state_dir[0] && (given->is_on_demand || !strcmp(config->socket, own)) &&
         !incident_user_state(config->state_dir))

@@ -42,5 +42,5 @@ void spread_look(struct history *history, const struct segment *segment)
     const struct history_row *row;
     for (uint64_t number = history->rows.pushed;
          number > pushed && (row = ring_item(&history->rows, number)); number--)
-        row_count(row, abroad_host_ranks(&segment->shape));
+        row_count(row, shape_local_seats(&segment->shape));
 }

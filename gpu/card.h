@@ -10,7 +10,7 @@
 struct card_scratch {
     struct timer_exchange exchange; /* The timer's. */
     uint64_t stamp;                 /* Under the card's lock, as are the probes. */
-    struct probe probes[LIMIT_RANKS];
+    struct probe probes[LIMIT_SEATS];
     struct stop_line stop_line; /* The library's thread's. */
 };
 

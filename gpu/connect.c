@@ -16,23 +16,23 @@
 /* What a rank works out about its peers. */
 struct plan {
     struct muster_detail_rank shared;
-    struct segment_profile profile[LIMIT_RANKS];
+    struct segment_profile profile[LIMIT_SEATS];
     char obstacle[NOTE_SIZE]; /* Why peer writes are not even tested, or empty. */
 };
 
-static struct rank_set others_missing(const muster_barrier *b)
+static struct seat_set others_missing(const muster_barrier *b)
 {
     const struct segment *s = &b->member->segment;
-    struct rank_set missing = { 0 };
-    for (uint32_t rank = 0; rank < s->shape.ranks; rank++)
-        if (rank != b->member->settings.rank && !observe_latest(s, b->channel, rank).stamp)
-            rank_set_add(&missing, rank);
+    struct seat_set missing = { 0 };
+    for (uint32_t rank = 0; rank < s->shape.seats; rank++)
+        if (rank != b->member->settings.seat && !observe_latest(s, b->channel, rank).stamp)
+            seat_set_add(&missing, rank);
     return missing;
 }
 
 static muster_code first_wait_fail(muster_barrier *b, muster_code cause)
 {
-    struct rank_set missing = others_missing(b);
+    struct seat_set missing = others_missing(b);
     return failure_give_up(b, cause, b->member->segment.shape.first_generation, &missing);
 }
 
@@ -40,16 +40,17 @@ static muster_code others_await(muster_barrier *b)
 {
     const struct member *m = b->member;
     const struct segment *s = &m->segment;
-    uint64_t started_ms = keeper_uptime_ms();
-    for (uint64_t nap_ns = 0;; clock_nap(nap_ns = manner_next_nap_ns(MANNER_UNKNOWN, nap_ns))) {
+    uint64_t started_ms = service_uptime_ms();
+    for (uint64_t sleep_ns = 0;;
+         clock_sleep(sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, sleep_ns))) {
         muster_code trouble =
-            keeper_uptime_ms() - started_ms > handle_timeout_ms(b) ? MUSTER_E_TIMEOUT : MUSTER_OK;
+            service_uptime_ms() - started_ms > handle_timeout_ms(b) ? MUSTER_E_TIMEOUT : MUSTER_OK;
         bool all_opened = true;
-        for (uint32_t rank = 0; rank < s->shape.ranks; rank++) {
+        for (uint32_t rank = 0; rank < s->shape.seats; rank++) {
             /* The seat first and its arrival second, as in every wait. */
             enum seat_state state = observe_seat(s, rank);
             all_opened &= state != SEAT_UNUSED && state != SEAT_OPENING;
-            if (rank == m->settings.rank || observe_latest(s, b->channel, rank).stamp)
+            if (rank == m->settings.seat || observe_latest(s, b->channel, rank).stamp)
                 continue;
             if (state == SEAT_DEAD || (state == SEAT_LEFT && trouble != MUSTER_E_DIED))
                 trouble = state == SEAT_DEAD ? MUSTER_E_DIED : MUSTER_E_LEFT;
@@ -131,7 +132,7 @@ static void routes_set(struct gpu_rank *g, struct plan *plan, enum muster_detail
 static muster_code shared_upload(const struct gpu_rank *g, struct muster_detail_rank *shared)
 {
     const struct settings *settings = &g->member->settings;
-    shared->rank = settings->rank;
+    shared->rank = settings->seat;
     shared->ranks = g->ranks;
     shared->is_fatal = settings->is_fatal;
     shared->recovers = settings->recovers;
@@ -140,9 +141,9 @@ static muster_code shared_upload(const struct gpu_rank *g, struct muster_detail_
     shared->timer_scale = g->device.timer_scale;
     shared->channels = g->device.state;
     shared->records = g->on_device.records;
-    shared->pulses = g->on_device.pulse;
+    shared->liveness = g->on_device.liveness;
     shared->verdict = &g->on_device.header->verdict;
-    shared->folds = g->on_device.abroad ? g->on_device.abroad->folds : NULL;
+    shared->reductions = g->on_device.cluster ? g->on_device.cluster->reductions : NULL;
 
     size_t start = offsetof(struct muster_detail_rank, rank);
     muster_code code = vendor_copy_in((char *)g->shared + start, (char *)shared + start,
@@ -207,9 +208,9 @@ static muster_code plan_make(muster_barrier *b, struct plan *plan)
     muster_code code = others_await(b);
     if (code != MUSTER_OK)
         return code;
-    for (uint32_t rank = 0; rank < s->shape.ranks; rank++)
+    for (uint32_t rank = 0; rank < s->shape.seats; rank++)
         observe_profile(s, rank, &plan->profile[rank]);
-    obstacle_find(plan, s->shape.ranks);
+    obstacle_find(plan, s->shape.seats);
     code = plan->obstacle[0] ? MUSTER_OK : probe_await(b);
     return code == MUSTER_E_BROKEN ? first_wait_fail(b, code) : code;
 }
@@ -233,7 +234,7 @@ muster_code connect_first(muster_barrier *b)
     if (!plan)
         return error_set_exhausted("connect to the other ranks", ENOMEM);
     /* The flag only shapes a verdict's message. */
-    uint32_t *joining = &b->member->segment.pulse[b->member->settings.rank].joining;
+    uint32_t *joining = &b->member->segment.liveness[b->member->settings.seat].joining;
     __atomic_store_n(joining, 1, __ATOMIC_RELAXED);
     muster_code code = plan_make(b, plan);
     __atomic_store_n(joining, 0, __ATOMIC_RELAXED);

@@ -24,9 +24,9 @@ static muster_code card_check(muster_barrier *b)
     if (card_is_alive(gpu_rank_of(b)->card))
         return MUSTER_OK;
     /* The context is dead, so nothing that is queued will arrive. */
-    struct rank_set missing = { 0 };
-    uint32_t rank = b->member->settings.rank;
-    rank_set_add(&missing, rank);
+    struct seat_set missing = { 0 };
+    uint32_t rank = b->member->settings.seat;
+    seat_set_add(&missing, rank);
     return failure_give_up(b, MUSTER_E_GPU,
                            observe_latest(&b->member->segment, b->channel, rank).number + 1,
                            &missing);
@@ -52,7 +52,7 @@ static muster_code vigil_keep(muster_barrier *b, struct vigil *vigil, uint64_t p
                               const char *reason)
 {
     const struct member *m = b->member;
-    uint64_t now_ns = keeper_uptime_ms() * NS_PER_MS;
+    uint64_t now_ns = service_uptime_ms() * NS_PER_MS;
     if (progress != vigil->progress || !vigil->moved_ns)
         vigil->moved_ns = now_ns;
     vigil->progress = progress;
@@ -62,7 +62,7 @@ static muster_code vigil_keep(muster_barrier *b, struct vigil *vigil, uint64_t p
     uint64_t still_ns = now_ns - vigil->moved_ns;
     /* Any of the rank's waits may be in the way. The word stands alone. */
     uint64_t timeout_ms = __atomic_load_n(
-        &segment_record(&m->segment, 0, m->settings.rank)->longest_timeout_ms, __ATOMIC_RELAXED);
+        &segment_record(&m->segment, 0, m->settings.seat)->longest_timeout_ms, __ATOMIC_RELAXED);
     if (still_ns >= timeout_ms * NS_PER_MS + GRACE_NS)
         muster_abort(b, reason);
     bool is_over =
@@ -72,7 +72,7 @@ static muster_code vigil_keep(muster_barrier *b, struct vigil *vigil, uint64_t p
 
 static uint64_t own_generation(const struct member *m, uint32_t channel)
 {
-    return observe_latest(&m->segment, channel, m->settings.rank).number;
+    return observe_latest(&m->segment, channel, m->settings.seat).number;
 }
 
 /* What is ahead of a step on its stream may be waits on any channel. */
@@ -87,11 +87,12 @@ static uint64_t stream_progress(const muster_barrier *b)
 static muster_code served_await(muster_barrier *b, bool can_be_cancelled)
 {
     uint64_t started_ns = clock_monotonic_ns();
-    while (step_served(b) < step_enqueued(b) && clock_monotonic_ns() - started_ns < MANNER_SPIN_NS)
+    while (step_served(b) < step_enqueued(b) &&
+           clock_monotonic_ns() - started_ns < WAIT_POLICY_SPIN_NS)
         thread_pause();
 
     struct vigil vigil = { 0 };
-    for (uint64_t nap_ns = 0; step_served(b) < step_enqueued(b);) {
+    for (uint64_t sleep_ns = 0; step_served(b) < step_enqueued(b);) {
         muster_code code = card_check(b);
         if (code == MUSTER_OK && can_be_cancelled)
             code = cancel_take(b);
@@ -100,7 +101,7 @@ static muster_code served_await(muster_barrier *b, bool can_be_cancelled)
                               "its stream did not get to a queued wait within the timeout");
         if (code != MUSTER_OK)
             return code;
-        clock_nap(nap_ns = manner_next_nap_ns(MANNER_UNKNOWN, nap_ns));
+        clock_sleep(sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, sleep_ns));
     }
     return MUSTER_OK;
 }
@@ -127,7 +128,8 @@ static muster_code step_try(muster_barrier *b, void *stream, struct step_launch 
     code = (muster_code)__atomic_load_n(&own_record(b)->outcome, __ATOMIC_RELAXED);
     if (code != MUSTER_PENDING)
         g->queue[b->channel].is_unreported = false;
-    if (__atomic_load_n(&b->member->segment.pulse[g->device.rank].complaint, __ATOMIC_RELAXED))
+    if (__atomic_load_n(&b->member->segment.liveness[g->device.rank].device_error,
+                        __ATOMIC_RELAXED))
         return muster_check(b);
     return code;
 }
@@ -139,7 +141,7 @@ static muster_code step_run(muster_barrier *b, void *stream, struct step_launch 
 {
     struct vigil vigil = { 0 };
     muster_code code = served_await(b, can_be_cancelled);
-    for (uint64_t nap_ns = 0; code == MUSTER_OK;) {
+    for (uint64_t sleep_ns = 0; code == MUSTER_OK;) {
         code = step_try(b, stream, launch);
         if (code != MUSTER_PENDING)
             break;
@@ -147,7 +149,7 @@ static muster_code step_run(muster_barrier *b, void *stream, struct step_launch 
         if (code == MUSTER_OK)
             code = vigil_keep(b, &vigil, own_generation(b->member, b->channel),
                               "a kernel held its channel for longer than the timeout");
-        clock_nap(nap_ns = manner_next_nap_ns(MANNER_UNKNOWN, nap_ns));
+        clock_sleep(sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, sleep_ns));
     }
     return code;
 }
@@ -157,7 +159,7 @@ static muster_code report_await(muster_barrier *b, bool can_be_cancelled)
     const struct gpu_rank *g = gpu_rank_of(b);
     /* A complaint is read again, in order, by muster_check(). */
     if (!g->queue[b->channel].is_unreported)
-        return __atomic_load_n(&b->member->segment.pulse[g->device.rank].complaint,
+        return __atomic_load_n(&b->member->segment.liveness[g->device.rank].device_error,
                                __ATOMIC_RELAXED)
                    ? muster_check(b)
                    : MUSTER_OK;
@@ -183,7 +185,7 @@ void hosted_drain_for_close(muster_barrier *b)
 static void view_update(muster_barrier *b)
 {
     const struct muster_wire_record *record = own_record(b);
-    struct sighting own = observe_latest(&b->member->segment, b->channel, b->member->settings.rank);
+    struct event own = observe_latest(&b->member->segment, b->channel, b->member->settings.seat);
     b->generation = own.number;
     b->arrival = own.stamp;
     /* This rank's arrival before this one serves as the threshold. It came after the release before
@@ -194,7 +196,7 @@ static void view_update(muster_barrier *b)
         b->members.word[i] &= ~__atomic_load_n(&record->dropped[i], __ATOMIC_RELAXED);
 }
 
-muster_code hosted_arrive(muster_barrier *b, const struct arrival *arrival)
+muster_code hosted_arrive(muster_barrier *b, const struct arrival_request *arrival)
 {
     muster_code code = connect_once(b);
     if (code != MUSTER_OK)

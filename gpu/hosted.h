@@ -6,7 +6,7 @@
 
 #include "gpu/rank.h"
 
-muster_code hosted_arrive(muster_barrier *b, const struct arrival *arrival);
+muster_code hosted_arrive(muster_barrier *b, const struct arrival_request *arrival);
 muster_code hosted_pass(muster_barrier *b);
 muster_code hosted_merge(muster_barrier *b, muster_stamp *stamp);
 muster_code hosted_costs(const struct member *m, struct muster_wire_costs costs[MUSTER_WIRE_KINDS]);

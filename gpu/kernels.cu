@@ -209,7 +209,7 @@ extern "C" __global__ void muster_kernel_step(step_launch launch)
 
 extern "C" __global__ void muster_kernel_count_threads(step_launch launch)
 {
-    __shared__ uint64_t threads[MUSTER_WIRE_RANKS_MAX];
+    __shared__ uint64_t threads[MUSTER_WIRE_SEATS_MAX];
     const muster_device &d = launch.device;
     if (is_warm_up())
         return;

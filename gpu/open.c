@@ -73,19 +73,19 @@ static muster_code state_create(struct gpu_rank *g, const struct settings *setti
 static muster_code inbox_create(struct gpu_rank *g, const struct settings *settings, int *fd)
 {
     size_t words = INBOX_PREAMBLE_WORDS + (size_t)settings->shape.channels *
-                                              muster_wire_inbox_words(settings->shape.ranks);
+                                              muster_wire_inbox_words(settings->shape.seats);
     g->inbox_size = (8 * words + VENDOR_INBOX_UNIT - 1) / VENDOR_INBOX_UNIT * VENDOR_INBOX_UNIT;
     const struct vendor_inboxes *inboxes = g->card->vendor.inboxes;
     muster_code code = inboxes->range_reserve(g->ranks * g->inbox_size, (void **)&g->inboxes);
     if (code != MUSTER_OK)
         return code;
-    char *own = g->inboxes + settings->rank * g->inbox_size;
+    char *own = g->inboxes + settings->seat * g->inbox_size;
     int created;
     code = inboxes->create(&g->card->vendor, own, g->inbox_size, &created);
     if (code != MUSTER_OK)
         return code;
     *fd = created;
-    rank_set_add(&g->mapped, settings->rank);
+    seat_set_add(&g->mapped, settings->seat);
     return vendor_zero(own, 8 * words, g->card->stream);
 }
 
@@ -107,17 +107,17 @@ static void device_handle_fill(struct gpu_rank *g, const struct settings *settin
 {
     muster_device *d = &g->device;
     d->version = MUSTER_DEVICE_VERSION;
-    d->rank = settings->rank;
-    d->ranks = settings->shape.ranks;
-    d->job_rank = settings->job_rank;
+    d->rank = settings->seat;
+    d->ranks = settings->shape.seats;
+    d->job_rank = settings->rank;
     d->job_ranks = settings->shape.job_ranks;
     d->channels = settings->shape.channels;
     d->journal_length = g->on_device.journal_length;
     d->timer_scale = g->card->vendor.timer_scale;
     d->timer_offset = g->card->timer.offset_on_device;
     d->shared = g->shared;
-    d->record = segment_record(&g->on_device, 0, settings->rank);
-    d->journal = segment_journal(&g->on_device, 0, settings->rank);
+    d->record = segment_record(&g->on_device, 0, settings->seat);
+    d->journal = segment_journal(&g->on_device, 0, settings->seat);
 }
 
 static void profile_add_card(const struct member *m, const struct card *card, bool has_inbox)
@@ -141,8 +141,8 @@ static muster_code seat_take(struct gpu_rank *g, const struct settings *settings
     code = roster_pin(g, m->mapping);
     roster_unlock();
     if (code == MUSTER_OK && *inbox_fd >= 0) {
-        struct word_launch token = { (void *)(g->inboxes + settings->rank * g->inbox_size),
-                                     inbox_token(m->link.incarnation, settings->rank) };
+        struct word_launch token = { (void *)(g->inboxes + settings->seat * g->inbox_size),
+                                     inbox_token(m->connection.incarnation, settings->seat) };
         code = card_run(g->card, KERNEL_word_set, 1, &token);
     }
     if (code != MUSTER_OK) {
@@ -153,9 +153,9 @@ static muster_code seat_take(struct gpu_rank *g, const struct settings *settings
     device_handle_fill(g, settings);
     profile_add_card(m, g->card, *inbox_fd >= 0);
     if (*inbox_fd >= 0)
-        link_share(&m->link, *inbox_fd);
+        connection_share(&m->connection, *inbox_fd);
     *inbox_fd = -1;
-    keeper_attach(m, &gpu_backend, g);
+    service_attach(m, &gpu_backend, g);
     roster_lock();
     g->member = m;
     member_announce(m);
@@ -168,7 +168,7 @@ static muster_code gpu_open(const struct settings *settings, int device, muster_
     struct gpu_rank *g = calloc(1, sizeof *g + settings->shape.channels * sizeof *g->queue);
     if (!g)
         return error_set_exhausted("allocate a barrier", ENOMEM);
-    g->ranks = settings->shape.ranks;
+    g->ranks = settings->shape.seats;
     descriptor_reserve_streams();
     roster_lock();
     muster_code code = card_acquire(device, &g->card);
@@ -214,7 +214,7 @@ muster_code muster_gpu_open(const muster_options *options, int device, muster_ba
     if (code == MUSTER_OK)
         code = muster_gpu_count(&count);
     if (code == MUSTER_OK && device == MUSTER_GPU_BY_RANK && count > 0)
-        device = (int)settings.rank % count;
+        device = (int)settings.seat % count;
     if (code == MUSTER_OK)
         code = device_check(device, count);
     return code == MUSTER_OK ? gpu_open(&settings, device, barrier) : code;
@@ -251,7 +251,7 @@ static muster_code gpu_open_like(const struct member *like, const struct setting
 static void pauses_tell(const struct member *m)
 {
     struct gpu_rank *g = m->gpu;
-    uint64_t uptime_ms = keeper_uptime_ms();
+    uint64_t uptime_ms = service_uptime_ms();
     uint64_t lag_ms = clock_monotonic_ns() / NS_PER_MS - uptime_ms;
     uint64_t paused_ms =
         g->lag_ms && lag_ms > g->lag_ms + UPTIME_READ_EVERY_MS ? lag_ms - g->lag_ms : 0;
@@ -260,15 +260,15 @@ static void pauses_tell(const struct member *m)
     g->has_pauses = false;
     for (uint32_t channel = 0; (paused_ms || had_pauses) && channel < m->settings.shape.channels;
          channel++) {
-        uint32_t *told = &segment_record(&m->segment, channel, m->settings.rank)->paused_ms;
-        uint64_t generation = observe_latest(&m->segment, channel, m->settings.rank).number;
+        uint32_t *told = &segment_record(&m->segment, channel, m->settings.seat)->paused_ms;
+        uint64_t generation = observe_latest(&m->segment, channel, m->settings.seat).number;
         uint64_t total_ms = paused_ms + (generation == g->queue[channel].paused_at ? *told : 0);
         g->queue[channel].paused_at = generation;
         g->has_pauses |= total_ms != 0;
         __atomic_store_n(told, (uint32_t)MIN(total_ms, UINT32_MAX), __ATOMIC_RELAXED);
     }
     /* Pairs with the acquire in the agents' deadline_renew(), and publishes the stores above. */
-    uint32_t *ticks = &segment_record(&m->segment, 0, m->settings.rank)->ticks;
+    uint32_t *ticks = &segment_record(&m->segment, 0, m->settings.seat)->ticks;
     __atomic_store_n(ticks, *ticks + 1, __ATOMIC_RELEASE);
 }
 
@@ -291,7 +291,7 @@ static void gpu_tick(struct member *m)
     /* Both words stand alone. verdict_collect() reads the complaint again, in order. */
     __atomic_store_n(&member_profile(m)->clock_error_ns, timer_error_ns(&g->card->timer),
                      __ATOMIC_RELAXED);
-    if (__atomic_load_n(&m->segment.pulse[m->settings.rank].complaint, __ATOMIC_RELAXED))
+    if (__atomic_load_n(&m->segment.liveness[m->settings.seat].device_error, __ATOMIC_RELAXED))
         failure_collect(m);
     stop_line_write(m);
     pauses_tell(m);

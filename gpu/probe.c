@@ -38,14 +38,14 @@ static void outcome_change(const struct segment *s, uint32_t from_state, struct 
 static uint32_t stage_of(const struct segment *s, uint32_t rank)
 {
     /* Pairs with the release in stage_set(), which comes after that rank's test writes. */
-    return __atomic_load_n(&s->pulse[rank].probe_stage, __ATOMIC_ACQUIRE);
+    return __atomic_load_n(&s->liveness[rank].probe_stage, __ATOMIC_ACQUIRE);
 }
 
 static void stage_set(struct gpu_rank *g, enum stage stage)
 {
     g->probe_stage = stage;
     /* Pairs with the acquire in stage_of(). */
-    __atomic_store_n(&g->member->segment.pulse[g->device.rank].probe_stage, stage,
+    __atomic_store_n(&g->member->segment.liveness[g->device.rank].probe_stage, stage,
                      __ATOMIC_RELEASE);
 }
 
@@ -59,7 +59,7 @@ static bool is_gpu(const struct segment *s, uint32_t rank)
 static uint32_t first_behind(const struct segment *s, enum stage stage)
 {
     uint32_t rank = 0;
-    while (rank < s->shape.ranks && (!is_gpu(s, rank) || stage_of(s, rank) >= stage))
+    while (rank < s->shape.seats && (!is_gpu(s, rank) || stage_of(s, rank) >= stage))
         rank++;
     return rank;
 }
@@ -87,29 +87,29 @@ static enum probe_state inbox_map(struct gpu_rank *g, uint32_t rank, uint64_t de
         return flaw_of[link];
 
     int fd;
-    while ((fd = link_fetch(&m->link, rank)) < 0) {
+    while ((fd = connection_fetch(&m->connection, rank)) < 0) {
         if (observe_seat(&m->segment, rank) != SEAT_OPEN)
             return PROBE_GONE;
         if (clock_monotonic_ns() >= deadline_ns)
             return PROBE_NOT_PASSED_ON;
-        clock_nap(FETCH_NAP_NS);
+        clock_sleep(FETCH_NAP_NS);
     }
     muster_code code =
         card->inboxes->import(card, g->inboxes + rank * g->inbox_size, g->inbox_size, fd);
     close(fd);
     if (code != MUSTER_OK)
         return PROBE_NOT_MAPPED;
-    rank_set_add(&g->mapped, rank);
+    seat_set_add(&g->mapped, rank);
     return PROBE_PASSED;
 }
 
 static struct probe_outcome inboxes_map(struct gpu_rank *g)
 {
     uint64_t deadline_ns = clock_monotonic_ns() + FETCH_NS;
-    if (rank_set_count(&g->mapped) == 1)
+    if (seat_set_count(&g->mapped) == 1)
         lender_find(g);
     for (uint32_t rank = 0; !g->lender && rank < g->ranks; rank++) {
-        if (!is_gpu(&g->member->segment, rank) || rank_set_has(&g->mapped, rank))
+        if (!is_gpu(&g->member->segment, rank) || seat_set_has(&g->mapped, rank))
             continue;
         enum probe_state state = inbox_map(g, rank, deadline_ns);
         if (state != PROBE_PASSED)
@@ -131,7 +131,7 @@ static struct probe_outcome kernel_run(struct gpu_rank *g, bool writes)
         uint32_t owner = writes ? rank : g->device.rank;
         uint64_t *preamble = device_inbox(g, owner) - INBOX_PREAMBLE_WORDS;
         uint64_t *cell = preamble + 1 + writer;
-        uint64_t token = inbox_token(g->member->link.incarnation, owner);
+        uint64_t token = inbox_token(g->member->connection.incarnation, owner);
         probes[rank] = !is_gpu(&g->member->segment, rank) ? (struct probe){ 0 }
                        : writes                           ? (struct probe){ preamble, token, cell }
                                                           : (struct probe){ cell, token, NULL };
@@ -182,7 +182,7 @@ static void rank_advance(struct gpu_rank *g)
 
 static bool can_take_part(const struct gpu_rank *g)
 {
-    return g->member && rank_set_has(&g->mapped, g->device.rank);
+    return g->member && seat_set_has(&g->mapped, g->device.rank);
 }
 
 /* A close holds the roster's lock while it waits for this thread. */
@@ -208,25 +208,25 @@ void probe_watch(const struct member *m)
 static void stragglers_judge(const struct member *m, bool is_overdue)
 {
     const struct segment *s = &m->segment;
-    for (uint32_t rank = 0; rank < s->shape.ranks; rank++)
+    for (uint32_t rank = 0; rank < s->shape.seats; rank++)
         if (is_gpu(s, rank) && observe_seat(s, rank) != SEAT_OPEN &&
             stage_of(s, rank) < STAGE_HAS_CHECKED)
             outcome_change(s, PROBE_ASKED,
-                           (struct probe_outcome){ PROBE_GONE, m->settings.rank, rank });
+                           (struct probe_outcome){ PROBE_GONE, m->settings.seat, rank });
     if (!is_overdue)
         return;
     uint32_t slow = first_behind(s, STAGE_HAS_WRITTEN);
-    slow = slow < s->shape.ranks ? slow : first_behind(s, STAGE_HAS_CHECKED);
+    slow = slow < s->shape.seats ? slow : first_behind(s, STAGE_HAS_CHECKED);
     outcome_change(s, PROBE_ASKED,
-                   m->settings.mode == MUSTER_MODE_PEER || slow == s->shape.ranks
+                   m->settings.mode == MUSTER_MODE_PEER || slow == s->shape.seats
                        ? passed
-                       : (struct probe_outcome){ PROBE_UNANSWERED, m->settings.rank, slow });
+                       : (struct probe_outcome){ PROBE_UNANSWERED, m->settings.seat, slow });
 }
 
 static uint32_t stages_sum(const struct segment *s)
 {
     uint32_t sum = 0;
-    for (uint32_t rank = 0; rank < s->shape.ranks; rank++)
+    for (uint32_t rank = 0; rank < s->shape.seats; rank++)
         sum += stage_of(s, rank);
     return sum;
 }
@@ -234,10 +234,11 @@ static uint32_t stages_sum(const struct segment *s)
 muster_code probe_await(muster_barrier *b)
 {
     const struct segment *s = &b->member->segment;
-    uint64_t moved_ms = keeper_uptime_ms();
+    uint64_t moved_ms = service_uptime_ms();
     uint32_t stages = 0;
     outcome_change(s, PROBE_UNASKED, (struct probe_outcome){ .state = PROBE_ASKED });
-    for (uint64_t nap_ns = 0;; clock_nap(nap_ns = manner_next_nap_ns(MANNER_UNKNOWN, nap_ns))) {
+    for (uint64_t sleep_ns = 0;;
+         clock_sleep(sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, sleep_ns))) {
         roster_lock();
         for (struct gpu_rank *g = roster_first(); g; g = g->next)
             if (g->mapping == gpu_rank_of(b)->mapping && can_take_part(g))
@@ -245,9 +246,9 @@ muster_code probe_await(muster_barrier *b)
         roster_unlock();
         if (stages != stages_sum(s)) {
             stages = stages_sum(s);
-            moved_ms = keeper_uptime_ms();
+            moved_ms = service_uptime_ms();
         }
-        stragglers_judge(b->member, keeper_uptime_ms() - moved_ms > PATIENCE_MS);
+        stragglers_judge(b->member, service_uptime_ms() - moved_ms > PATIENCE_MS);
         if (outcome_of(s).state != PROBE_ASKED)
             return MUSTER_OK;
         if (verdict_is_set(s))

@@ -35,7 +35,7 @@ struct gpu_rank {
     char *inboxes; /* Device addresses, with room for every rank's inbox; or NULL. */
     size_t inbox_size;
     uint32_t ranks;
-    struct rank_set mapped;
+    struct seat_set mapped;
     /* A sibling on the card that has mapped every inbox. Mapping them again would take long, and
      * crowd the card's address cache. */
     struct gpu_rank *lender;
@@ -82,13 +82,13 @@ static inline muster_code gpu_handle_enter(muster_barrier *b)
 
 static inline struct muster_wire_record *own_record(const muster_barrier *b)
 {
-    return &b->records[b->member->settings.rank];
+    return &b->records[b->member->settings.seat];
 }
 
 /* What a rank puts first in its device inbox, for the others' probes. Never 0. */
 static inline uint64_t inbox_token(uint64_t incarnation, uint32_t rank)
 {
-    return muster_wire_seal(incarnation, rank, 1) | 1;
+    return muster_wire_checksum(incarnation, rank, 1) | 1;
 }
 
 #endif

@@ -86,11 +86,11 @@ static bool is_waiting(const struct member *m)
 {
     const struct segment *s = &m->segment;
     for (uint32_t channel = 0; channel < s->shape.channels; channel++) {
-        if (observe_is_enqueued(s, channel, m->settings.rank))
+        if (observe_is_enqueued(s, channel, m->settings.seat))
             return true;
-        uint64_t generation = observe_latest(s, channel, m->settings.rank).number;
-        for (uint32_t rank = 0; rank < s->shape.ranks; rank++) {
-            struct sighting peer = observe_latest(s, channel, rank);
+        uint64_t generation = observe_latest(s, channel, m->settings.seat).number;
+        for (uint32_t rank = 0; rank < s->shape.seats; rank++) {
+            struct event peer = observe_latest(s, channel, rank);
             if (peer.number < generation && !peer.drops)
                 return true;
         }
@@ -123,7 +123,7 @@ static void gpu_rank_free(struct gpu_rank *g)
         return; /* The driver is gone, and has taken the memory with it. */
     vendor_finish_all();
     const struct vendor_inboxes *inboxes = g->card->vendor.inboxes;
-    RANK_SET_FOR_EACH (rank, &g->mapped)
+    SEAT_SET_FOR_EACH (rank, &g->mapped)
         inboxes->unmap(g->inboxes + rank * g->inbox_size, g->inbox_size);
     if (g->inboxes)
         inboxes->range_free(g->inboxes, g->ranks * g->inbox_size);

@@ -78,13 +78,13 @@ static muster_code order_enqueue(muster_barrier *b, const struct order *order, s
     if (code != MUSTER_OK)
         return code;
     bool is_captured = false;
-    range_begin(b->member, tag.site);
+    nvtx_range_begin(b->member, tag.site);
     code = vendor_stream_is_captured(order->stream, &is_captured);
     if (code == MUSTER_OK)
         code = g->is_parked && !is_captured && order->kind != STEP_COUNT_THREADS
                    ? parked_order_enqueue(b, order, &launch)
                    : step_enqueue(b, order->stream, is_captured, &launch);
-    range_end(b->member);
+    nvtx_range_end(b->member);
     vendor_leave(&visit);
     return code;
 }
@@ -94,7 +94,7 @@ static muster_code order_check(muster_barrier *b, const struct order *order)
     const struct segment *s = &b->member->segment;
     /* The complaint is read again, in order, by muster_check(). */
     if (verdict_is_set(s) ||
-        __atomic_load_n(&s->pulse[b->member->settings.rank].complaint, __ATOMIC_RELAXED))
+        __atomic_load_n(&s->liveness[b->member->settings.seat].device_error, __ATOMIC_RELAXED))
         return hosted_refuse(b, order->stream);
     if (b->phase != PHASE_BETWEEN &&
         (order->kind != STEP_AWAIT || b->phase != PHASE_ARRIVED_ON_STREAM))
@@ -118,7 +118,7 @@ static muster_code order_place(muster_barrier *b, struct order order)
     if (code == MUSTER_OK)
         code = order_enqueue(b, &order, tag);
     if (code == MUSTER_OK) {
-        b->passed = (struct rank_set){ 0 };
+        b->passed = (struct seat_set){ 0 };
         b->phase = order.kind == STEP_ARRIVE ? PHASE_ARRIVED_ON_STREAM
                    : order.kind == STEP_DROP ? PHASE_DROPPED
                                              : PHASE_BETWEEN;

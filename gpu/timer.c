@@ -63,7 +63,7 @@ static muster_code estimate_take(struct card *card, uint64_t scale, struct estim
             continue;
         if (is_stopping(&card->timer))
             return MUSTER_PENDING;
-        clock_nap(SPIN_NS);
+        clock_sleep(SPIN_NS);
         code = vendor_stream_query(card->stream);
         code = code == MUSTER_PENDING ? MUSTER_OK : code;
     }
@@ -101,7 +101,7 @@ static muster_code scale_measure(struct card *card)
     struct reading last;
     muster_code code = reading_take(card, &first);
     for (uint64_t elapsed_ns = 0; code == MUSTER_OK && elapsed_ns < LONGEST_BASELINE_NS;) {
-        clock_nap(RATE_BASELINE_NS);
+        clock_sleep(RATE_BASELINE_NS);
         code = reading_take(card, &last);
         elapsed_ns = last.before_ns - first.after_ns + 1;
         uint64_t most = megahertz_of(last.ticks - first.ticks, elapsed_ns);

@@ -4,8 +4,8 @@
 
 #include <muster/detail/wire.h>
 
-#define LIMIT_RANKS MUSTER_WIRE_RANKS_MAX /* Seats on one host. */
-#define LIMIT_JOB_RANKS 16384             /* Ranks of a barrier that spans hosts. */
+#define LIMIT_SEATS MUSTER_WIRE_SEATS_MAX /* Of one barrier, on one host. */
+#define LIMIT_RANKS 16384                 /* Of a barrier that spans hosts. */
 #define LIMIT_CHANNELS 1024
 #define LIMIT_NAME 255 /* A barrier's name, and a job's. */
 #define LIMIT_HOST_NAME 63

@@ -1,42 +1,61 @@
-/* The segment: one sealed memfd per barrier, mapped by every rank and by the daemon.
- *
- * Any rank can scribble on it. So struct segment, which is private to each process, holds the
- * shape and every address, and no reader indexes or loops by a value found in the mapping. */
+/* The layout of the segment: one sealed memfd for each barrier, mapped by every rank on the host
+ * and by the daemon. The parts that GPUs use too are in <muster/detail/wire.h>. A change of layout
+ * needs a new SEGMENT_VERSION. */
 #ifndef PROTO_SEGMENT_H
 #define PROTO_SEGMENT_H
 
 #include <muster/code.h>
 
-#include "common/shm/ranks.h"
+#include "proto/limit.h"
 
 #define SEGMENT_VERSION 1
 #define SEGMENT_SITES 64
 #define SEGMENT_MARKS 512
-#define SEGMENT_TICKETS 64
+#define SEGMENT_LOOKUPS 64
 #define SEGMENT_CPU_WORDS 16
 #define SEGMENT_CAUSE_TEXT_SIZE 1024
-#define SEGMENT_END_TEXT_SIZE (LIMIT_REASON + 3)
+#define RANK_SET_WORDS (LIMIT_RANKS / 64)
 
+/* A rank is the number that users know, among all of a job's hosts. A seat is a place in one host's
+ * segment. On one host the two are equal, so a mix-up would only show across hosts. They are enums
+ * because the compiler warns where one enum is used as another. */
+typedef enum {
+    NO_SEAT = LIMIT_SEATS
+} seat_id;
+
+typedef enum {
+    NO_RANK = LIMIT_RANKS
+} rank_id;
+
+struct seat_set {
+    uint64_t word[MUSTER_WIRE_SET_WORDS];
+};
+
+struct rank_set {
+    uint64_t word[RANK_SET_WORDS];
+};
+
+/* A barrier that spans hosts has a seat for each of this host's ranks, and a last one for the
+ * daemon's proxy, which arrives for all other hosts. */
 struct segment_shape {
-    uint32_t ranks;
+    uint32_t seats;
     uint32_t channels;
     uint64_t first_generation;
-    uint32_t
-        job_ranks; /* Not 0: the barrier spans hosts, and `ranks` counts seats. See abroad.h. */
+    uint32_t job_ranks; /* Of all hosts together, or 0 for a barrier on one host. */
     uint32_t unused;
 };
 
 struct segment_header {
     uint64_t magic;
     uint32_t version;
-    uint32_t verdict; /* See verdict.h. Rarely written, so the line stays in every cache. */
+    uint32_t verdict; /* See common/shm/verdict.c. Rarely written, so it stays in every cache. */
     struct segment_shape shape;
     uint64_t incarnation;
-    uint32_t mark_bell; /* A futex, like those below, for threads that wait for a mark. */
-    uint32_t probe;     /* Whether GPU ranks write to each other's memory. See gpu/probe.h. */
+    uint32_t mark_futex; /* Threads that wait for a mark sleep on this. */
+    uint32_t probe;      /* Whether GPU ranks write to each other's memory. See gpu/probe.c. */
 };
 
-/* Futex words by parity. Bit 0 says that someone sleeps, and a wake adds one. */
+/* Where a channel's waiters sleep, by the generation's parity. */
 struct segment_sleepers {
     _Alignas(64) uint32_t futex[2];
 };
@@ -59,11 +78,11 @@ enum segment_gpu_trait {
     SEGMENT_GPU_HAS_INBOX = 4 /* In device memory, with its descriptor given to the daemon. */
 };
 
-/* In a note, this tells of a broken link, where all other causes are only limits. */
+/* A profile's note that holds this tells of a broken link. Other notes tell only of limits. */
 #define SEGMENT_NOTE_LOST_WRITE "a test write did not land"
 
-/* What a rank says about itself. It writes this before its presence turns OPEN, but for the words
- * marked "later". */
+/* What a rank says about itself. It writes this before its presence turns OPEN, except for the
+ * words marked "later". */
 struct segment_profile {
     uint64_t process; /* Random, and the same for all ranks of one process. */
     uint64_t timeout_ms;
@@ -80,24 +99,25 @@ struct segment_profile {
     uint64_t cpus[SEGMENT_CPU_WORDS];
 };
 
-/* The parts of a verdict that do not fit its word. */
-struct segment_cause {
-    /* An abort's. A rank that goes without aborting may leave word here of why. */
+struct failure_cause {
+    /* An abort's reason. A rank that closes without aborting may also say here why it does. */
     char reason[LIMIT_REASON + 1];
 };
 
-struct segment_scene {
+/* Where a wait failed, and who was missing. */
+struct failure_info {
     uint64_t generation;
     uint64_t timeout_ms;
     uint32_t channel;
-    uint32_t witness; /* The rank that failed first. */
-    struct rank_set missing;
-    struct rank_set gone; /* Those of the missing that died, or else those that left. */
+    seat_id reporter; /* The seat whose wait failed first. */
+    struct seat_set missing;
+    struct seat_set gone; /* Those of the missing that died, or else those that left. */
 };
 
+/* The parts of a verdict that do not fit its word. Each seat has one, and so has the daemon. */
 struct segment_proposal {
-    struct segment_cause cause;
-    struct segment_scene scene;
+    struct failure_cause cause;
+    struct failure_info failure;
 };
 
 enum segment_mark_source {
@@ -107,21 +127,23 @@ enum segment_mark_source {
 };
 
 struct segment_marks {
-    _Alignas(64) uint64_t count; /* May run ahead of the entries: trust their checks. */
+    _Alignas(64) uint64_t count; /* May run ahead of the entries, so trust their check words. */
     _Alignas(64) struct muster_wire_entry entry[SEGMENT_MARKS];
 };
 
 struct segment_seat {
     struct segment_profile profile;
     struct segment_site site[SEGMENT_SITES];
-    uint32_t exit_status_after; /* What its process gave to exit(), plus one; or 0. */
-    uint32_t quota_cores;       /* Written with the profile. What its cgroup allows, or 0. */
-    uint64_t quota_cgroup;      /* The same for all ranks that share that quota. */
+    uint32_t exit_status_plus_one; /* Of its process's exit(), or 0 if that was not called. */
+    uint32_t quota_cores;          /* Written with the profile. What its cgroup allows, or 0. */
+    uint64_t quota_cgroup;         /* The same for all ranks that share that quota. */
     struct segment_marks marks[SEGMENT_MARK_SOURCES];
 };
 
-/* A rank as its host's last heartbeat told. */
-struct segment_far_rank {
+/* The rest is only in the segment of a barrier that spans hosts. */
+
+/* A rank of another host, as of that host's last heartbeat. */
+struct segment_remote_rank {
     uint64_t generation;
     uint64_t stamp; /* With MUSTER_WIRE_DROPS. */
     int64_t clock_skew_ns;
@@ -131,42 +153,44 @@ struct segment_far_rank {
     char host[LIMIT_HOST_NAME + 1];
 };
 
-/* What a wait for a mark is for. It has no padding, and the label is filled up with zeros. */
-struct segment_query {
+/* Which mark is waited for. It has no padding, and the label is filled up with zeros. */
+#define MARK_ANY_RANK (-1) /* As MUSTER_ANY_RANK. */
+struct mark_query {
     uint64_t after;
-    int64_t rank; /* The job's, or -1 for any. */
+    int64_t rank;
     char label[LIMIT_LABEL + 1];
 };
 
-struct segment_find {
-    uint64_t stamp; /* Of the earliest such mark, or 0. */
+/* The earliest mark that matches a query. */
+struct mark_match {
+    uint64_t stamp; /* 0: none was found. */
     uint64_t time_ns;
-    uint64_t lost_until; /* 0, or no lost mark that might have matched is later than this. */
-    uint32_t rank, lost_rank;
+    uint64_t
+        lost_until; /* Not 0: marks up to this stamp were overwritten, and might have matched. */
+    rank_id rank, lost_rank;
     uint32_t is_from_gpu;
-    uint32_t code; /* As scan_prospect() gives. */
+    uint32_t code; /* As mark_scan_status() gives. */
 };
 
 /* A rank's query about the marks of other hosts, and the daemon's answer. */
-struct segment_ticket {
+struct mark_lookup {
     uint64_t id;        /* Never used twice. 0 while the query is written, and when it is free. */
     uint64_t used_ns;   /* Only for the rank itself. */
-    uint32_t is_wanted; /* The rank sets it, and the daemon clears it. */
-    struct segment_query query;
-    uint64_t surveyed_id; /* Every host has been asked about that query, and had no such mark. */
-    uint64_t answered_id; /* The find is about that query, and is final. */
-    struct segment_find find;
+    uint32_t is_wanted; /* The rank sets it while it waits, and the daemon clears it. */
+    struct mark_query query;
+    uint64_t all_replied_id; /* Equal to id: every host was asked, and had no such mark yet. */
+    uint64_t answered_id;    /* Equal to id: the match is final. */
+    struct mark_match match;
 };
 
-/* What the daemon tells about the other hosts. */
-struct segment_abroad {
-    uint32_t bell;          /* A futex, on which the daemon waits for this host's arrivals. */
-    uint32_t tickets_drawn; /* Ever. The bell rings for each. */
-    /* By parity. The envoy's stamp publishes them. */
-    _Alignas(64) struct muster_wire_folds folds[2];
+struct segment_cluster {
+    uint32_t proxy_futex;     /* The proxy sleeps on this until arrivals or lookups wake it. */
+    uint32_t lookups_started; /* Only counts up. */
+    /* By the generation's parity. The proxy's stamp publishes them. */
+    _Alignas(64) struct muster_wire_reductions reductions[2];
     char host[LIMIT_HOST_NAME + 1];
-    char cause[SEGMENT_CAUSE_TEXT_SIZE];  /* Of a verdict that the envoy proposed. */
-    uint32_t job_rank_after[LIMIT_RANKS]; /* By seat: the rank plus one, or 0. */
+    char cause[SEGMENT_CAUSE_TEXT_SIZE]; /* The text of a verdict that the proxy proposed. */
+    uint32_t rank_plus_one[LIMIT_SEATS]; /* By seat. 0 until the seat is taken. */
 };
 
 #endif

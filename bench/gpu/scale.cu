@@ -8,7 +8,7 @@
 
 using namespace muster_detail;
 
-constexpr int most_ranks = MUSTER_WIRE_RANKS_MAX;
+constexpr int most_ranks = MUSTER_WIRE_SEATS_MAX;
 constexpr int peers_of_lane = most_ranks / 32;
 constexpr int block_threads = 128;
 constexpr int flag_polls = 20000000; /* Some ten seconds. */

@@ -78,7 +78,7 @@ static bool play(const struct death_ranks *kind, const struct scene *scene, int 
                  uint64_t *returned_ns, double *muster_ns, double *peer_ns)
 {
     struct test_daemon daemon;
-    pid_t pids[LIMIT_RANKS] = { 0 };
+    pid_t pids[LIMIT_SEATS] = { 0 };
     if (!test_daemon_start(&daemon))
         return false;
     bool is_fine = start_ranks(kind, scene, daemon.socket, ranks, pids, returned_ns);
@@ -86,7 +86,7 @@ static bool play(const struct death_ranks *kind, const struct scene *scene, int 
         child_kill(daemon.pid);
         daemon.pid = 0;
     }
-    clock_nap(SETTLE_NS + clock_monotonic_ns() % JITTER_NS);
+    clock_sleep(SETTLE_NS + clock_monotonic_ns() % JITTER_NS);
 
     uint64_t killed_ns = clock_monotonic_ns(), last_ns = killed_ns;
     child_kill(pids[0]);
@@ -121,12 +121,12 @@ static void print_scenes(const struct bench *bench, const char *suite, const dou
 
 bool suite_death_of(const struct bench *bench, const struct death_ranks *kind)
 {
-    size_t rounds = (size_t)bench->rounds, size = LIMIT_RANKS * sizeof(uint64_t);
+    size_t rounds = (size_t)bench->rounds, size = LIMIT_SEATS * sizeof(uint64_t);
     uint64_t *returned_ns =
         mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     double *samples = calloc(2 * SCENES * rounds, sizeof *samples);
     bool is_fine =
-        samples && returned_ns != MAP_FAILED && bench->ranks > 1 && bench->ranks <= LIMIT_RANKS;
+        samples && returned_ns != MAP_FAILED && bench->ranks > 1 && bench->ranks <= LIMIT_SEATS;
     for (size_t round = 0; round < rounds; round++) {
         for (size_t i = 0; is_fine && i < SCENES; i++)
             is_fine = play(kind, &scenes[i], bench->ranks, returned_ns,

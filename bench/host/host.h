@@ -36,7 +36,7 @@ void child_kill(pid_t pid);
 struct test_daemon {
     pid_t pid;
     char folder[SCRATCH_FOLDER_SIZE];
-    char socket[CALL_PATH_SIZE];
+    char socket[SOCKET_PATH_SIZE];
 };
 
 bool test_daemon_start(struct test_daemon *daemon);

@@ -70,9 +70,9 @@ static void weigh_daemon(pid_t pid, double figures[FIGURES])
 {
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/status", pid);
-    clock_nap(SETTLE_MS * NS_PER_MS);
+    clock_sleep(SETTLE_MS * NS_PER_MS);
     double before = context_switches(pid);
-    clock_nap(WATCH_MS * NS_PER_MS);
+    clock_sleep(WATCH_MS * NS_PER_MS);
     figures[DAEMON_WAKES] = (context_switches(pid) - before) * 1000 / WATCH_MS;
     figures[DAEMON_MEMORY] = status_field(path, "\nVmRSS:") / 1024;
 }

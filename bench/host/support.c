@@ -63,9 +63,9 @@ void child_kill(pid_t pid)
 
 static bool is_listening(const char *socket)
 {
-    char path[CALL_PATH_SIZE], error[CALL_ERROR_SIZE];
+    char path[SOCKET_PATH_SIZE], error[SOCKET_ERROR_SIZE];
     int fd;
-    return call_connect(socket, 0, &fd, path, error) == MUSTER_OK && close(fd) == 0;
+    return socket_connect(socket, 0, &fd, path, error) == MUSTER_OK && close(fd) == 0;
 }
 
 bool test_daemon_start(struct test_daemon *daemon)

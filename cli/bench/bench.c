@@ -28,7 +28,7 @@ static bool runs_at(const struct wishes *wishes, const struct suite *suite, int 
     bool is_own = !wishes->ranks[0] || (suite->flags & SUITE_FIXED_RANKS);
     for (const int *count = is_own ? suite->ranks : wishes->ranks; *count; count++) {
         int wanted = *count == SUITE_CROWD ? 4 * process_cores() : *count;
-        if (ranks == (wanted < LIMIT_RANKS ? wanted : LIMIT_RANKS))
+        if (ranks == (wanted < LIMIT_SEATS ? wanted : LIMIT_SEATS))
             return true;
     }
     return false;
@@ -55,7 +55,7 @@ static bool run_all(const struct wishes *wishes, struct workers *workers)
 {
     bool is_fine = true;
     for (enum setting setting = 0; setting <= SETTING_GPU; setting++) {
-        for (int ranks = 1; ranks <= LIMIT_RANKS; ranks++) {
+        for (int ranks = 1; ranks <= LIMIT_SEATS; ranks++) {
             struct run run = plan(wishes, setting, ranks);
             if (!*run.suite_names || guard_stop_signal())
                 continue;
@@ -97,7 +97,7 @@ static void parse_ranks(char *list, int ranks[SUITE_RANK_COUNTS])
     for (const char *word; (word = strsep(&list, ","));) {
         if (count == SUITE_RANK_COUNTS - 1)
             command_misuse("--ranks takes at most %zu numbers", count);
-        ranks[count++] = command_number("--ranks", word, 1, LIMIT_RANKS);
+        ranks[count++] = command_number("--ranks", word, 1, LIMIT_SEATS);
     }
     ranks[count] = 0;
 }

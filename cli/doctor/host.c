@@ -56,7 +56,7 @@ static void check_store(struct findings *findings, const char *socket)
     muster_code code;
     while ((code = ask_probe(socket, &answer)) == MUSTER_PENDING &&
            clock_monotonic_ns() < deadline_ns)
-        clock_nap(STORE_NAP_NS);
+        clock_sleep(STORE_NAP_NS);
     if (code != MUSTER_OK)
         findings_add(findings, "store", GRADE_FAILED,
                      "start it, or mend the section 'store' of musterd's config; until then no "
@@ -69,11 +69,11 @@ static void check_store(struct findings *findings, const char *socket)
 
 bool host_check_daemon(struct findings *findings)
 {
-    char socket[CALL_PATH_SIZE] = "";
+    char socket[SOCKET_PATH_SIZE] = "";
     struct answer answer;
     int fd;
     muster_code code =
-        call_connect(NULL, clock_monotonic_ns() + CONNECT_PATIENCE_NS, &fd, socket, answer.error);
+        socket_connect(NULL, clock_monotonic_ns() + CONNECT_PATIENCE_NS, &fd, socket, answer.error);
     const char *named = getenv("MUSTER_SOCKET");
     if (code == MUSTER_E_NO_DAEMON && !(named && named[0])) {
         findings_add(findings, "daemon", GRADE_WARNING,

@@ -62,7 +62,7 @@ __attribute__((format(printf, 2, 3))) static bool test_fail(struct test *test, c
 static void rank_dawdle(const struct test *test, int rank, int round)
 {
     if (round % test->team->ranks == rank)
-        clock_nap(DELAY_NS);
+        clock_sleep(DELAY_NS);
 }
 
 #ifdef ON_GPU

@@ -72,7 +72,7 @@ static int rate_test(muster_barrier *barrier, int card)
     uint64_t started_ns = clock_monotonic_ns();
     if (code == MUSTER_OK)
         code = reading_take(&payload, &first);
-    clock_nap(RATE_BASELINE_NS);
+    clock_sleep(RATE_BASELINE_NS);
     if (code == MUSTER_OK)
         code = reading_take(&payload, &last);
     if (code != MUSTER_OK)

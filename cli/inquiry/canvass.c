@@ -35,8 +35,8 @@ static Muster__Reply *call(struct canvass *canvass, Muster__Request *request)
 {
     uint64_t deadline_ns = clock_monotonic_ns() + PATIENCE_NS;
     Muster__Reply *reply;
-    call_send(canvass->fd, request, -1, deadline_ns); /* A refusal can be read all the same. */
-    int err = call_receive(canvass->fd, &reply, NULL, deadline_ns);
+    socket_send(canvass->fd, request, -1, deadline_ns); /* A refusal can be read all the same. */
+    int err = socket_receive(canvass->fd, &reply, NULL, deadline_ns);
     if (err < 0) {
         canvass->trouble = phrase("musterd did not answer: %s", strerror(-err));
         return NULL;
@@ -119,7 +119,7 @@ static void pieces_collect(struct canvass *canvass, const json_t *silent)
         if (pieces->n_pieces)
             until_ns = clock_monotonic_ns() + patience_ns(canvass->parts, silent);
         else
-            clock_nap(NAP_NS);
+            clock_sleep(NAP_NS);
         muster__reply__free_unpacked(reply, NULL);
     }
 }
@@ -136,11 +136,11 @@ static void silent_note(const struct parts *parts, json_t *silent)
 struct phrase canvass_run(const char *socket, Muster__Canvass *asked, struct parts *parts,
                           json_t *silent)
 {
-    char path[CALL_PATH_SIZE], error[CALL_ERROR_SIZE];
+    char path[SOCKET_PATH_SIZE], error[SOCKET_ERROR_SIZE];
     struct canvass canvass = { .parts = parts };
     if (!patience_ns(parts, silent))
         return canvass.trouble;
-    if (call_connect(socket, clock_monotonic_ns() + PATIENCE_NS, &canvass.fd, path, error))
+    if (socket_connect(socket, clock_monotonic_ns() + PATIENCE_NS, &canvass.fd, path, error))
         return phrase("%s", error);
     Muster__Request request = MUSTER__REQUEST__INIT;
     request.body_case = MUSTER__REQUEST__BODY_CANVASS;

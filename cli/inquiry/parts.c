@@ -44,7 +44,7 @@ static bool history_is_sound(const Muster__History *history, size_t ranks)
 static bool part_is_sound(const Muster__Part *part, const Muster__Barrier *barrier)
 {
     size_t count = part->n_ranks;
-    return count && count <= LIMIT_RANKS && part->n_seats == count && part->n_arrivals == count &&
+    return count && count <= LIMIT_SEATS && part->n_seats == count && part->n_arrivals == count &&
            part->party == barrier->part->party && strlen(part->host) <= LIMIT_HOST_NAME &&
            (!part->stall || record_stall_is_sound(part->stall, barrier->n_seats)) &&
            (!part->history || history_is_sound(part->history, count));

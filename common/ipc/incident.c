@@ -86,7 +86,7 @@ uint8_t *incident_pack(const Muster__Incident *incident, size_t *size)
     return bytes;
 }
 
-static const char *flaw_find(const uint8_t *bytes, size_t size)
+static const char *damage_find(const uint8_t *bytes, size_t size)
 {
     struct head head = { 0 };
     if (size == 0)
@@ -104,14 +104,14 @@ static const char *flaw_find(const uint8_t *bytes, size_t size)
     return NULL;
 }
 
-Muster__Incident *incident_unpack(const uint8_t *bytes, size_t size, const char **flaw)
+Muster__Incident *incident_unpack(const uint8_t *bytes, size_t size, const char **error)
 {
-    *flaw = flaw_find(bytes, size);
-    if (*flaw)
+    *error = damage_find(bytes, size);
+    if (*error)
         return NULL;
     Muster__Incident *incident =
         muster__incident__unpack(NULL, size - sizeof(struct head), bytes + sizeof(struct head));
     if (!incident)
-        *flaw = "cannot be decoded";
+        *error = "cannot be decoded";
     return incident;
 }

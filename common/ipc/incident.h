@@ -29,8 +29,8 @@ bool incident_is_of_other_job(const uint8_t *start, size_t size, const char *job
 /* The whole file, which the caller frees. NULL: out of memory. */
 uint8_t *incident_pack(const Muster__Incident *incident, size_t *size);
 
-/* The caller frees the result with muster__incident__free_unpacked(). If it is NULL, *flaw is
- * static text that goes on from the file's name. */
-Muster__Incident *incident_unpack(const uint8_t *bytes, size_t size, const char **flaw);
+/* The caller frees the result with muster__incident__free_unpacked(). If it is NULL, *error is
+ * static text to put after the file's name, as in "is empty". */
+Muster__Incident *incident_unpack(const uint8_t *bytes, size_t size, const char **error);
 
 #endif

@@ -17,27 +17,27 @@
 #include "proto/limit.h"
 
 #define LOGIN_FOLDERS "/run/user/"
-#define SHOWN_PATH_SIZE TEXT_ESCAPED_SIZE(CALL_PATH_SIZE)
+#define SHOWN_PATH_SIZE TEXT_ESCAPED_SIZE(SOCKET_PATH_SIZE)
 
-static void temporary_socket(char path[CALL_PATH_SIZE])
+static void temporary_socket(char path[SOCKET_PATH_SIZE])
 {
-    snprintf(path, CALL_PATH_SIZE, "/tmp/muster-%u/muster.sock", geteuid());
+    snprintf(path, SOCKET_PATH_SIZE, "/tmp/muster-%u/muster.sock", geteuid());
 }
 
-void call_user_socket(char path[CALL_PATH_SIZE])
+void socket_user_path(char path[SOCKET_PATH_SIZE])
 {
     /* A scheduler passes the variable on to nodes where the user has never logged in. */
     const char *runtime = secure_getenv("XDG_RUNTIME_DIR");
     struct stat folder;
     if (!runtime || runtime[0] != '/' || stat(runtime, &folder) < 0 || !S_ISDIR(folder.st_mode) ||
         folder.st_uid != geteuid() ||
-        snprintf(path, CALL_PATH_SIZE, "%s/muster/muster.sock", runtime) >= CALL_PATH_SIZE)
+        snprintf(path, SOCKET_PATH_SIZE, "%s/muster/muster.sock", runtime) >= SOCKET_PATH_SIZE)
         temporary_socket(path);
 }
 
-int call_check_folder(const char *socket_path)
+int socket_check_folder(const char *socket_path)
 {
-    char copy[CALL_PATH_SIZE];
+    char copy[SOCKET_PATH_SIZE];
     struct stat folder;
     snprintf(copy, sizeof copy, "%s", socket_path);
     if (lstat(dirname(copy), &folder) < 0)
@@ -62,7 +62,7 @@ static int connect_to(const char *path, uint64_t deadline_ns)
             close(fd);
             return -err;
         }
-        clock_nap(NS_PER_MS);
+        clock_sleep(NS_PER_MS);
     }
     return fd;
 }
@@ -72,7 +72,7 @@ static bool nobody_listens(int err)
     return err == -ENOENT || err == -ECONNREFUSED || err == -ENOTDIR;
 }
 
-static muster_code explain(int err, const char *path, char error[CALL_ERROR_SIZE])
+static muster_code explain(int err, const char *path, char error[SOCKET_ERROR_SIZE])
 {
     muster_code code = MUSTER_E_NO_DAEMON;
     const char *fix = "start musterd, use 'muster run', or set MUSTER_SOCKET to a daemon's socket";
@@ -87,15 +87,15 @@ static muster_code explain(int err, const char *path, char error[CALL_ERROR_SIZE
     } else if (err == -EAGAIN) {
         fix = "it takes no connections, so check whether it is stopped";
     }
-    snprintf(error, CALL_ERROR_SIZE, "cannot reach musterd at %s: %s; %s",
+    snprintf(error, SOCKET_ERROR_SIZE, "cannot reach musterd at %s: %s; %s",
              text_escape(path, shown, sizeof shown), strerror_r(-err, cause, sizeof cause), fix);
     return code;
 }
 
-static muster_code connect_default(uint64_t deadline_ns, int *fd, char path[CALL_PATH_SIZE],
-                                   char error[CALL_ERROR_SIZE])
+static muster_code connect_default(uint64_t deadline_ns, int *fd, char path[SOCKET_PATH_SIZE],
+                                   char error[SOCKET_ERROR_SIZE])
 {
-    snprintf(path, CALL_PATH_SIZE, "%s", CALL_SYSTEM_SOCKET);
+    snprintf(path, SOCKET_PATH_SIZE, "%s", SOCKET_SYSTEM_PATH);
     int system_fd = connect_to(path, deadline_ns);
     if (system_fd >= 0) {
         *fd = system_fd;
@@ -106,10 +106,10 @@ static muster_code connect_default(uint64_t deadline_ns, int *fd, char path[CALL
         return explain(system_fd, path, error);
 
     char shown[SHOWN_PATH_SIZE];
-    call_user_socket(path);
-    int err = call_check_folder(path);
+    socket_user_path(path);
+    int err = socket_check_folder(path);
     if (err == -EPERM) {
-        snprintf(error, CALL_ERROR_SIZE,
+        snprintf(error, SOCKET_ERROR_SIZE,
                  "the folder of %s is not yours alone; it must belong to you and have mode 0700, "
                  "or set MUSTER_SOCKET",
                  text_escape(path, shown, sizeof shown));
@@ -118,9 +118,9 @@ static muster_code connect_default(uint64_t deadline_ns, int *fd, char path[CALL
     int user_fd = err ? err : connect_to(path, deadline_ns);
     /* A login makes that folder, perhaps after a job here has started its daemon without it. */
     if (nobody_listens(user_fd) && !strncmp(path, LOGIN_FOLDERS, strlen(LOGIN_FOLDERS))) {
-        char other[CALL_PATH_SIZE];
+        char other[SOCKET_PATH_SIZE];
         temporary_socket(other);
-        int other_fd = call_check_folder(other) ? -ENOENT : connect_to(other, deadline_ns);
+        int other_fd = socket_check_folder(other) ? -ENOENT : connect_to(other, deadline_ns);
         if (other_fd >= 0) {
             user_fd = other_fd;
             memcpy(path, other, sizeof other);
@@ -133,14 +133,14 @@ static muster_code connect_default(uint64_t deadline_ns, int *fd, char path[CALL
     if (!nobody_listens(user_fd))
         return explain(user_fd, path, error);
     if (system_fd == -EACCES)
-        return explain(system_fd, CALL_SYSTEM_SOCKET, error);
-    char both[2 * CALL_PATH_SIZE];
-    snprintf(both, sizeof both, "%s or %s", CALL_SYSTEM_SOCKET, path);
+        return explain(system_fd, SOCKET_SYSTEM_PATH, error);
+    char both[2 * SOCKET_PATH_SIZE];
+    snprintf(both, sizeof both, "%s or %s", SOCKET_SYSTEM_PATH, path);
     return explain(user_fd, both, error);
 }
 
-muster_code call_connect(const char *wanted, uint64_t deadline_ns, int *fd,
-                         char path[CALL_PATH_SIZE], char error[CALL_ERROR_SIZE])
+muster_code socket_connect(const char *wanted, uint64_t deadline_ns, int *fd,
+                           char path[SOCKET_PATH_SIZE], char error[SOCKET_ERROR_SIZE])
 {
     *fd = -1;
     if (!wanted) {
@@ -149,11 +149,11 @@ muster_code call_connect(const char *wanted, uint64_t deadline_ns, int *fd,
             return connect_default(deadline_ns, fd, path, error);
     }
     size_t length = strlen(wanted);
-    if (length == 0 || length >= CALL_PATH_SIZE) {
+    if (length == 0 || length >= SOCKET_PATH_SIZE) {
         char shown[SHOWN_PATH_SIZE];
-        snprintf(error, CALL_ERROR_SIZE,
+        snprintf(error, SOCKET_ERROR_SIZE,
                  "the socket path \"%s\" has %zu bytes; choose one of 1 to %d bytes",
-                 text_escape(wanted, shown, sizeof shown), length, CALL_PATH_SIZE - 1);
+                 text_escape(wanted, shown, sizeof shown), length, SOCKET_PATH_SIZE - 1);
         return MUSTER_E_INVALID;
     }
     memmove(path, wanted, length + 1); /* A caller that reconnects passes path as wanted. */
@@ -181,10 +181,10 @@ static bool reply_is_waiting(int fd)
     return ioctl(fd, FIONREAD, &bytes) == 0 && bytes > 0;
 }
 
-int call_send(int fd, Muster__Request *request, int pass_fd, uint64_t deadline_ns)
+int socket_send(int fd, Muster__Request *request, int pass_fd, uint64_t deadline_ns)
 {
     uint8_t bytes[FRAME_HEAD_BYTES + LIMIT_REQUEST_BYTES];
-    request->version = CALL_VERSION;
+    request->version = PROTOCOL_VERSION;
     size_t size = frame_size(&request->base);
     if (size > sizeof bytes)
         return -EMSGSIZE;
@@ -215,7 +215,7 @@ static int frame_await(struct frame_reader *reader, int fd, uint64_t deadline_ns
     }
 }
 
-int call_receive(int fd, Muster__Reply **reply, int *passed_fd, uint64_t deadline_ns)
+int socket_receive(int fd, Muster__Reply **reply, int *passed_fd, uint64_t deadline_ns)
 {
     struct frame_reader reader;
     frame_reader_init(&reader, LIMIT_REPLY_BYTES, NULL, NULL);

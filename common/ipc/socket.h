@@ -1,5 +1,4 @@
-/* The asking side of the daemon's socket, for the library and the CLI. Calls block until their
- * deadline (monotonic time), retry after signals, and never raise SIGPIPE. */
+/* The daemon's Unix socket. docs/protocol.md describes what is sent. */
 #ifndef COMMON_IPC_SOCKET_H
 #define COMMON_IPC_SOCKET_H
 
@@ -12,35 +11,38 @@
 
 #include "proto/muster.pb-c.h"
 
-#define CALL_VERSION 1
-#define CALL_PATH_SIZE 108
-#define CALL_ERROR_SIZE 1024
-#define CALL_SYSTEM_SOCKET "/run/muster/muster.sock"
+/* socket.c: the client's side, for the library and the command. Calls block until their deadline
+ * (monotonic time), retry after signals, and never raise SIGPIPE. */
+
+#define PROTOCOL_VERSION 1
+#define SOCKET_PATH_SIZE 108
+#define SOCKET_ERROR_SIZE 1024
+#define SOCKET_SYSTEM_PATH "/run/muster/muster.sock"
 
 /* The user's own socket: in $XDG_RUNTIME_DIR/muster if that variable names a folder of the user's,
  * or else in /tmp/muster-UID. */
-void call_user_socket(char path[CALL_PATH_SIZE]);
+void socket_user_path(char path[SOCKET_PATH_SIZE]);
 
 /* Returns 0 if the socket's folder is this user's alone, -EPERM if it is not, or else -errno. */
-int call_check_folder(const char *socket_path);
+int socket_check_folder(const char *socket_path);
 
 /* Connects to `wanted`; if that is NULL, to $MUSTER_SOCKET; if that is unset, to the system's
  * socket or else the user's own, whose folder must be the user's and 0700. On MUSTER_OK the caller
  * closes *fd, and path says where it leads. Otherwise (NO_DAEMON, DENIED, LIMIT, INVALID) error
  * holds one line with the cause and the fix. */
-muster_code call_connect(const char *wanted, uint64_t deadline_ns, int *fd,
-                         char path[CALL_PATH_SIZE], char error[CALL_ERROR_SIZE]);
+muster_code socket_connect(const char *wanted, uint64_t deadline_ns, int *fd,
+                           char path[SOCKET_PATH_SIZE], char error[SOCKET_ERROR_SIZE]);
 
 /* Sets the request's version and sends it, with a copy of pass_fd unless that is -1. Returns 0 or
  * -errno. */
-int call_send(int fd, Muster__Request *request, int pass_fd, uint64_t deadline_ns);
+int socket_send(int fd, Muster__Request *request, int pass_fd, uint64_t deadline_ns);
 
 /* Returns 0, and the caller frees *reply with muster__reply__free_unpacked() and closes *passed_fd
  * unless that is -1; or -errno: -ECONNRESET if the daemon hung up, -EMFILE if a descriptor was
  * lost. With passed_fd NULL, any descriptor is closed. */
-int call_receive(int fd, Muster__Reply **reply, int *passed_fd, uint64_t deadline_ns);
+int socket_receive(int fd, Muster__Reply **reply, int *passed_fd, uint64_t deadline_ns);
 
-/* Frames on a Unix stream socket: a 32-bit little-endian length, one message, and at most one
+/* frame.c: a frame is a 32-bit little-endian length, one message, and at most one
  * descriptor. Nothing here blocks or raises SIGPIPE. */
 
 #define FRAME_HEAD_BYTES 4
@@ -83,7 +85,8 @@ void frame_pack(const ProtobufCMessage *message, uint8_t *out);
  * that is -1, goes with the first byte. */
 ssize_t frame_send(int socket, const uint8_t *bytes, size_t size, int pass_fd);
 
-/* What keeps ranks apart that give the same job and name, but do not belong together.
+/* An open's family keeps ranks apart that give the same job and name, but are of different
+ * launches.
  *
  * A rank's family is up to two numbers: its launch, or else its process and its parent. Ranks meet
  * only if all of them share one. A rank that gives none meets any. */

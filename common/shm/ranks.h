@@ -1,22 +1,18 @@
-/* A set of one host's ranks, by their seats. */
+/* Sets of seats, which waits use, and sets of ranks, which users are shown. */
 #ifndef COMMON_SHM_RANKS_H
 #define COMMON_SHM_RANKS_H
 
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "proto/limit.h"
+#include "proto/segment.h"
 
-struct rank_set {
-    uint64_t word[MUSTER_WIRE_SET_WORDS];
-};
-
-/* These three serve other sets of bits too. */
 static inline bool bits_have(const uint64_t *words, uint32_t bit)
 {
     return (words[bit / 64] >> (bit % 64)) & 1;
 }
 
+/* The lowest set bit that is at least `from`, or `end`. */
 static inline uint32_t bits_next(const uint64_t *words, uint32_t from, uint32_t end)
 {
     for (; from < end; from = (from | 63) + 1) {
@@ -29,22 +25,24 @@ static inline uint32_t bits_next(const uint64_t *words, uint32_t from, uint32_t 
 
 uint32_t bits_count(const uint64_t *words, size_t count);
 
-static inline bool rank_set_has(const struct rank_set *set, uint32_t rank)
+/* Seats */
+
+static inline bool seat_set_has(const struct seat_set *set, seat_id seat)
 {
-    return bits_have(set->word, rank);
+    return bits_have(set->word, seat);
 }
 
-static inline void rank_set_add(struct rank_set *set, uint32_t rank)
+static inline void seat_set_add(struct seat_set *set, seat_id seat)
 {
-    set->word[rank / 64] |= 1ULL << (rank % 64);
+    set->word[seat / 64] |= 1ULL << (seat % 64);
 }
 
-static inline void rank_set_remove(struct rank_set *set, uint32_t rank)
+static inline void seat_set_remove(struct seat_set *set, seat_id seat)
 {
-    set->word[rank / 64] &= ~(1ULL << (rank % 64));
+    set->word[seat / 64] &= ~(1ULL << (seat % 64));
 }
 
-static inline bool rank_set_is_empty(const struct rank_set *set)
+static inline bool seat_set_is_empty(const struct seat_set *set)
 {
     uint64_t any = 0;
     for (size_t i = 0; i < MUSTER_WIRE_SET_WORDS; i++)
@@ -52,70 +50,61 @@ static inline bool rank_set_is_empty(const struct rank_set *set)
     return any == 0;
 }
 
-/* The lowest member that is at least `from`, or LIMIT_RANKS. */
-static inline uint32_t rank_set_next(const struct rank_set *set, uint32_t from)
+static inline seat_id seat_set_next(const struct seat_set *set, uint32_t from)
 {
-    return bits_next(set->word, from, LIMIT_RANKS);
+    return (seat_id)bits_next(set->word, from, NO_SEAT);
 }
 
-/* The body may remove the rank at hand. */
-#define RANK_SET_FOR_EACH(rank, set)                                                               \
-    for (uint32_t rank = rank_set_next(set, 0); (rank) < LIMIT_RANKS;                              \
-         (rank) = rank_set_next(set, (rank) + 1))
+/* The body may remove the seat at hand. */
+#define SEAT_SET_FOR_EACH(seat, set)                                                               \
+    for (seat_id seat = seat_set_next(set, 0); (seat) < NO_SEAT;                                   \
+         (seat) = seat_set_next(set, (seat) + 1))
 
-/* Ranks 0 to ranks - 1. */
-struct rank_set rank_set_full(uint32_t ranks);
+/* Seats 0 to seats - 1. */
+struct seat_set seat_set_full(uint32_t seats);
 
-uint32_t rank_set_count(const struct rank_set *set);
+uint32_t seat_set_count(const struct seat_set *set);
 
-/* A set of a job's ranks, as users are shown it. Across hosts it holds more than a rank_set can,
- * which is for the seats of one host and is what waits use. */
+/* Ranks */
 
-#define JOB_SET_WORDS (LIMIT_JOB_RANKS / 64)
-
-/* Room for the text of any set of one host's ranks. */
-#define JOB_SET_TEXT_SIZE 1024
-
-struct job_set {
-    uint64_t word[JOB_SET_WORDS];
-};
-
-static inline bool job_set_has(const struct job_set *set, uint32_t rank)
+static inline bool rank_set_has(const struct rank_set *set, rank_id rank)
 {
     return bits_have(set->word, rank);
 }
 
-static inline void job_set_put(struct job_set *set, uint32_t rank, bool is_member)
+static inline void rank_set_put(struct rank_set *set, rank_id rank, bool is_member)
 {
     uint64_t *word = &set->word[rank / 64];
     *word = (*word & ~(1ULL << (rank % 64))) | (uint64_t)is_member << (rank % 64);
 }
 
-/* The lowest member that is at least `from`, or LIMIT_JOB_RANKS. */
-static inline uint32_t job_set_next(const struct job_set *set, uint32_t from)
+static inline rank_id rank_set_next(const struct rank_set *set, uint32_t from)
 {
-    return bits_next(set->word, from, LIMIT_JOB_RANKS);
+    return (rank_id)bits_next(set->word, from, NO_RANK);
 }
 
-static inline bool job_set_is_empty(const struct job_set *set)
+static inline bool rank_set_is_empty(const struct rank_set *set)
 {
-    return job_set_next(set, 0) == LIMIT_JOB_RANKS;
+    return rank_set_next(set, 0) == NO_RANK;
 }
 
-#define JOB_SET_FOR_EACH(rank, set)                                                                \
-    for (uint32_t rank = job_set_next(set, 0); (rank) < LIMIT_JOB_RANKS;                           \
-         (rank) = job_set_next(set, (rank) + 1))
+#define RANK_SET_FOR_EACH(rank, set)                                                               \
+    for (rank_id rank = rank_set_next(set, 0); (rank) < NO_RANK;                                   \
+         (rank) = rank_set_next(set, (rank) + 1))
 
-uint32_t job_set_count(const struct job_set *set);
+uint32_t rank_set_count(const struct rank_set *set);
 
 /* Stores the members in ascending order, and gives their count. */
-size_t job_set_list(const struct job_set *set, uint32_t *list);
+size_t rank_set_list(const struct rank_set *set, uint32_t *list);
 
-/* Numbers that are no rank of any job are left out. */
-struct job_set job_set_of_list(const uint32_t *list, size_t count);
+/* Numbers that are too large to be a rank are left out. */
+struct rank_set rank_set_of_list(const uint32_t *list, size_t count);
+
+/* Room for the text of any set of one host's ranks. */
+#define RANK_SET_TEXT_SIZE 1024
 
 /* Writes the set with runs folded, as in "0-5,7". What does not fit is counted: "0,2 and 9 more".
  * Returns text. */
-char *job_set_text(const struct job_set *set, char text[JOB_SET_TEXT_SIZE]);
+char *rank_set_text(const struct rank_set *set, char text[RANK_SET_TEXT_SIZE]);
 
 #endif

@@ -1,7 +1,8 @@
+/* Makes and maps segments, and converts between their seats and the job's ranks. */
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/futex.h>
 #include <linux/magic.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
@@ -17,11 +18,11 @@
 #define JOURNAL_LONGEST 1024
 #define JOURNAL_SHORTEST 64
 
-_Static_assert(sizeof(pthread_mutex_t) <= sizeof((struct muster_wire_pulse *)0)->mutex,
-               "a pulse must have room for the mutex");
+_Static_assert(sizeof(pthread_mutex_t) <= sizeof((struct muster_wire_liveness *)0)->mutex,
+               "a seat must have room for the mutex");
 _Static_assert(offsetof(pthread_mutex_t, __data.__lock) == 0, "waiters read the first word");
 _Static_assert(MUSTER_WIRE_OWNER_DIED == FUTEX_OWNER_DIED, "waiters look for Linux's mark");
-_Static_assert(sizeof(struct muster_wire_pulse) == 64 && sizeof(struct muster_wire_slot) == 64,
+_Static_assert(sizeof(struct muster_wire_liveness) == 64 && sizeof(struct muster_wire_slot) == 64,
                "each has a cache line to itself");
 
 static uint32_t journal_length(uint32_t channels)
@@ -41,43 +42,43 @@ static void *take(char *base, size_t *used, size_t count, size_t each)
 
 void segment_view(struct segment *s, void *base, const struct segment_shape *shape)
 {
-    size_t ranks = shape->ranks;
-    size_t records = ranks * shape->channels;
+    size_t seats = shape->seats;
+    size_t records = seats * shape->channels;
     size_t used = 0;
 
     *s = (struct segment){ .fd = -1, .base = base, .shape = *shape };
     s->journal_length = journal_length(shape->channels);
     s->header = take(base, &used, 1, sizeof *s->header);
-    s->pulse = take(base, &used, ranks, sizeof *s->pulse);
+    s->liveness = take(base, &used, seats, sizeof *s->liveness);
     s->sleepers = take(base, &used, shape->channels, sizeof *s->sleepers);
     s->records = take(base, &used, records, sizeof *s->records);
-    s->proposal = take(base, &used, ranks + 1, sizeof *s->proposal);
-    s->inboxes = take(base, &used, records * muster_wire_inbox_words(shape->ranks), 8);
+    s->proposal = take(base, &used, seats + 1, sizeof *s->proposal);
+    s->inboxes = take(base, &used, records * muster_wire_inbox_words(shape->seats), 8);
     s->journals = take(base, &used, records * s->journal_length, sizeof *s->journals);
-    s->seat = take(base, &used, ranks, sizeof *s->seat);
+    s->seat = take(base, &used, seats, sizeof *s->seat);
     if (shape->job_ranks) {
-        s->abroad = take(base, &used, 1, sizeof *s->abroad);
-        s->far = take(base, &used, shape->job_ranks, sizeof *s->far);
-        s->job_missing = take(base, &used, ranks + 1, sizeof *s->job_missing);
-        s->tickets = take(base, &used, ranks * SEGMENT_TICKETS, sizeof *s->tickets);
+        s->cluster = take(base, &used, 1, sizeof *s->cluster);
+        s->remote = take(base, &used, shape->job_ranks, sizeof *s->remote);
+        s->missing_ranks = take(base, &used, seats + 1, sizeof *s->missing_ranks);
+        s->lookups = take(base, &used, seats * SEGMENT_LOOKUPS, sizeof *s->lookups);
     }
     s->size = (used + SIZE_ALIGNMENT - 1) / SIZE_ALIGNMENT * SIZE_ALIGNMENT;
 }
 
 bool segment_shapes_agree(const struct segment_shape *a, const struct segment_shape *b)
 {
-    return a->ranks == b->ranks && a->channels == b->channels && a->job_ranks == b->job_ranks &&
+    return a->seats == b->seats && a->channels == b->channels && a->job_ranks == b->job_ranks &&
            a->first_generation == b->first_generation;
 }
 
 size_t segment_size(const struct segment_shape *shape)
 {
-    if (shape->ranks < 1 || shape->ranks > LIMIT_RANKS || shape->channels < 1 ||
+    if (shape->seats < 1 || shape->seats > LIMIT_SEATS || shape->channels < 1 ||
         shape->channels > LIMIT_CHANNELS || shape->first_generation < 1 ||
         shape->first_generation > LIMIT_FIRST_GENERATION)
         return 0;
-    if (shape->job_ranks && (shape->job_ranks > LIMIT_JOB_RANKS || shape->ranks < 2 ||
-                             shape->ranks > shape->job_ranks || shape->channels > 1))
+    if (shape->job_ranks && (shape->job_ranks > LIMIT_RANKS || shape->seats < 2 ||
+                             shape->seats > shape->job_ranks || shape->channels > 1))
         return 0;
     struct segment measured;
     segment_view(&measured, NULL, shape);
@@ -101,8 +102,8 @@ static void mutexes_init(const struct segment *s)
     pthread_mutexattr_init(&robust);
     pthread_mutexattr_setpshared(&robust, PTHREAD_PROCESS_SHARED);
     pthread_mutexattr_setrobust(&robust, PTHREAD_MUTEX_ROBUST);
-    for (uint32_t rank = 0; rank < s->shape.ranks; rank++)
-        pthread_mutex_init(segment_mutex(s, rank), &robust);
+    for (seat_id seat = 0; seat < s->shape.seats; seat++)
+        pthread_mutex_init(segment_mutex(s, seat), &robust);
     pthread_mutexattr_destroy(&robust);
 }
 
@@ -155,10 +156,62 @@ void segment_destroy(struct segment *s)
     *s = (struct segment){ .fd = -1 };
 }
 
-bool segment_mark_gone(const struct segment *s, uint32_t rank, enum muster_wire_presence how)
+bool segment_mark_gone(const struct segment *s, seat_id seat, enum muster_wire_presence how)
 {
     /* Read by observe_seat(). The rank wrote nothing to publish, so relaxed is enough. */
     uint32_t unused = MUSTER_WIRE_UNUSED;
-    return __atomic_compare_exchange_n(&s->pulse[rank].presence, &unused, how, false,
+    return __atomic_compare_exchange_n(&s->liveness[seat].presence, &unused, how, false,
                                        __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
+void shm_copy_out(void *to, const void *shared, size_t size)
+{
+    for (size_t i = 0; i < size / sizeof(uint64_t); i++) {
+        uint64_t word = __atomic_load_n((const uint64_t *)shared + i, __ATOMIC_RELAXED);
+        memcpy((char *)to + i * sizeof word, &word, sizeof word);
+    }
+}
+
+void shm_copy_in(void *shared, const void *from, size_t size)
+{
+    for (size_t i = 0; i < size / sizeof(uint64_t); i++) {
+        uint64_t word;
+        memcpy(&word, (const char *)from + i * sizeof word, sizeof word);
+        __atomic_store_n((uint64_t *)shared + i, word, __ATOMIC_RELAXED);
+    }
+}
+
+/* Only reports depend on rank_plus_one, and no wait does, so its accesses are relaxed. */
+rank_id seat_to_rank(const struct segment *s, seat_id seat)
+{
+    if (!s->cluster)
+        return (rank_id)seat;
+    if (seat >= shape_proxy_seat(&s->shape))
+        return NO_RANK;
+    rank_id rank = __atomic_load_n(&s->cluster->rank_plus_one[seat], __ATOMIC_RELAXED) - 1;
+    return rank < s->shape.job_ranks ? rank : NO_RANK;
+}
+
+void seat_assign_rank(const struct segment *s, seat_id seat, rank_id rank)
+{
+    __atomic_store_n(&s->cluster->rank_plus_one[seat], rank + 1, __ATOMIC_RELAXED);
+}
+
+seat_id rank_to_seat(const struct segment *s, rank_id rank)
+{
+    for (seat_id seat = 0; seat < shape_local_seats(&s->shape); seat++)
+        if (seat_to_rank(s, seat) == rank)
+            return seat;
+    return NO_SEAT;
+}
+
+struct rank_set seats_to_ranks(const struct segment *s, const struct seat_set *seats)
+{
+    struct rank_set ranks = { 0 };
+    SEAT_SET_FOR_EACH (seat, seats) {
+        rank_id rank = seat_to_rank(s, seat);
+        if (rank < NO_RANK)
+            rank_set_put(&ranks, rank, true);
+    }
+    return ranks;
 }

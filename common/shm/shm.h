@@ -1,38 +1,44 @@
+/* A mapped segment, and all that the library and the daemon both do with one.
+ *
+ * Any rank can scribble on the mapping. So struct segment, which is private to each process, holds
+ * the shape and every address, and no function here indexes or loops by a value found in the
+ * mapping. Text comes back NUL-terminated, and escaped only where that is said. */
 #ifndef COMMON_SHM_SHM_H
 #define COMMON_SHM_SHM_H
 
 #include <limits.h>
 #include <linux/futex.h>
 #include <pthread.h>
-#include <stdbool.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "common/shm/ranks.h"
 #include "common/util/clock.h"
-#include "proto/segment.h"
+
+/* segment.c: making and mapping a segment */
 
 struct segment {
     int fd;
-    uint64_t identity; /* Of fd: see descriptor.h. */
+    uint64_t identity; /* descriptor_identity() of fd. */
     void *base;
     size_t size;
     struct segment_shape shape;
     uint32_t journal_length; /* A power of two. */
 
     struct segment_header *header;
-    struct muster_wire_pulse *pulse;    /* [rank] */
-    struct segment_sleepers *sleepers;  /* [channel] */
-    struct muster_wire_record *records; /* [channel][rank] */
-    struct segment_proposal *proposal;  /* [rank], and one more for the daemon */
-    uint64_t *inboxes;                  /* [rank][channel] */
-    struct muster_wire_entry *journals; /* [channel][rank][journal_length] */
-    struct segment_seat *seat;          /* [rank] */
+    struct muster_wire_liveness *liveness; /* [seat] */
+    struct segment_sleepers *sleepers;     /* [channel] */
+    struct muster_wire_record *records;    /* [channel][seat] */
+    struct segment_proposal *proposal;     /* [seat], and one more for the daemon */
+    uint64_t *inboxes;                     /* [seat][channel] */
+    struct muster_wire_entry *journals;    /* [channel][seat][journal_length] */
+    struct segment_seat *seat;             /* [seat] */
 
     /* NULL on one host. */
-    struct segment_abroad *abroad;
-    struct segment_far_rank *far;   /* [the job's rank] */
-    struct job_set *job_missing;    /* [proposer]: its scene's missing ranks, on all hosts. */
-    struct segment_ticket *tickets; /* [rank][SEGMENT_TICKETS] */
+    struct segment_cluster *cluster;
+    struct segment_remote_rank *remote; /* [rank] */
+    struct rank_set *missing_ranks; /* [proposer]: its proposal's missing ranks, on all hosts. */
+    struct mark_lookup *lookups;    /* [seat][SEGMENT_LOOKUPS] */
 };
 
 bool segment_shapes_agree(const struct segment_shape *a, const struct segment_shape *b);
@@ -54,30 +60,64 @@ void segment_view(struct segment *s, void *base, const struct segment_shape *sha
 void segment_destroy(struct segment *s);
 
 /* Ends a seat that its rank will never open, as MUSTER_WIRE_LEFT or _LOST. False if it has. */
-bool segment_mark_gone(const struct segment *s, uint32_t rank, enum muster_wire_presence how);
+bool segment_mark_gone(const struct segment *s, seat_id seat, enum muster_wire_presence how);
 
 static inline struct muster_wire_record *segment_record(const struct segment *s, uint32_t channel,
-                                                        uint32_t rank)
+                                                        seat_id seat)
 {
-    return &s->records[(size_t)channel * s->shape.ranks + rank];
+    return &s->records[(size_t)channel * s->shape.seats + seat];
 }
 
 static inline struct muster_wire_entry *segment_journal(const struct segment *s, uint32_t channel,
-                                                        uint32_t rank)
+                                                        seat_id seat)
 {
-    return &s->journals[((size_t)channel * s->shape.ranks + rank) * s->journal_length];
+    return &s->journals[((size_t)channel * s->shape.seats + seat) * s->journal_length];
 }
 
-/* The rank's inbox for channel 0. Those of its other channels follow. */
-static inline uint64_t *segment_inbox(const struct segment *s, uint32_t rank)
+/* The seat's inbox for channel 0. Those of its other channels follow. */
+static inline uint64_t *segment_inbox(const struct segment *s, seat_id seat)
 {
-    return &s->inboxes[(size_t)rank * s->shape.channels * muster_wire_inbox_words(s->shape.ranks)];
+    return &s->inboxes[(size_t)seat * s->shape.channels * muster_wire_inbox_words(s->shape.seats)];
 }
 
-static inline pthread_mutex_t *segment_mutex(const struct segment *s, uint32_t rank)
+static inline pthread_mutex_t *segment_mutex(const struct segment *s, seat_id seat)
 {
-    return (pthread_mutex_t *)(void *)s->pulse[rank].mutex;
+    return (pthread_mutex_t *)(void *)s->liveness[seat].mutex;
 }
+
+/* Copy whole 64-bit words to or from the segment while others may use them. They give no order. */
+void shm_copy_out(void *to, const void *shared, size_t size);
+void shm_copy_in(void *shared, const void *from, size_t size);
+
+/* segment.c: between seats and ranks. Nothing else converts one to the other. */
+
+static inline seat_id shape_proxy_seat(const struct segment_shape *shape)
+{
+    return (seat_id)(shape->seats - 1);
+}
+
+/* The seats that ranks can take: all but the proxy's. */
+static inline uint32_t shape_local_seats(const struct segment_shape *shape)
+{
+    return shape->seats - (shape->job_ranks != 0);
+}
+
+/* The ranks on all hosts, or on the only one. */
+static inline uint32_t shape_ranks(const struct segment_shape *shape)
+{
+    return shape->job_ranks ? shape->job_ranks : shape->seats;
+}
+
+/* NO_RANK for the proxy's seat, and across hosts for a seat that nobody has taken. */
+rank_id seat_to_rank(const struct segment *s, seat_id seat);
+
+/* NO_SEAT for a rank that has none on this host. */
+seat_id rank_to_seat(const struct segment *s, rank_id rank);
+
+struct rank_set seats_to_ranks(const struct segment *s, const struct seat_set *seats);
+
+/* For the daemon, when a rank takes a seat of a barrier that spans hosts. */
+void seat_assign_rank(const struct segment *s, seat_id seat, rank_id rank);
 
 /* Sleeping on a word of the segment. Bit 0 says that someone sleeps, and a wake adds one, which
  * clears that bit and makes any sleep that was about to start return. */
@@ -110,8 +150,7 @@ static inline void futex_wake_sleepers(uint32_t *word)
         syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-/* Reads a segment while its ranks run. Every function ends in bounded time and stays inside the
- * mapping, whatever the segment holds. Text comes back NUL-terminated but not escaped. */
+/* observe.c: reading a seat while its rank runs */
 
 enum seat_state {
     SEAT_UNUSED,
@@ -122,7 +161,7 @@ enum seat_state {
 };
 
 /* An arrival or a mark. */
-struct sighting {
+struct event {
     uint64_t number;  /* The generation, or the mark's count. */
     uint64_t stamp;   /* 0: there is none. */
     uint64_t time_ns; /* Physical time, or 0 where only the record was read. */
@@ -130,182 +169,135 @@ struct sighting {
     bool drops;
 };
 
-/* One generation of one channel. */
-struct snapshot {
-    uint64_t
-        generation; /* The one waited at, else the last complete one: first - 1 at the start. */
-    struct rank_set members; /* All but those that dropped at an earlier generation. */
-    struct rank_set missing;
-    bool is_complete; /* False too while nobody has ever arrived; then all members are missing. */
-    struct sighting arrival[LIMIT_RANKS];
-};
-
-enum seat_state observe_seat(const struct segment *s, uint32_t rank);
+enum seat_state observe_seat(const struct segment *s, seat_id seat);
 
 /* Whether every seat has been opened, though its rank may have gone since. */
 bool observe_all_opened(const struct segment *s);
 
 /* The GPU ranks that would arrive, but must first wait for others to open. */
-struct rank_set observe_joining(const struct segment *s);
+struct seat_set observe_joining(const struct segment *s);
 
-void observe_profile(const struct segment *s, uint32_t rank, struct segment_profile *out);
+void observe_profile(const struct segment *s, seat_id seat, struct segment_profile *out);
 
 /* The mode of all ranks that have chosen one, MIXED if they differ, and AUTO if none has. */
 muster_mode observe_mode(const struct segment *s);
 
-/* The rank's newest arrival. Before the first, the stamp is 0 and the number is first - 1. */
-struct sighting observe_latest(const struct segment *s, uint32_t channel, uint32_t rank);
+/* The seat's newest arrival. Before the first, the stamp is 0 and the number is first - 1. */
+struct event observe_latest(const struct segment *s, uint32_t channel, seat_id seat);
 
-/* The rank's arrival at one generation. False if that is still to come, or was overwritten. */
-bool observe_arrival(const struct segment *s, uint32_t channel, uint32_t rank, uint64_t generation,
-                     struct sighting *out);
+/* The seat's arrival at one generation. False if that is still to come, or was overwritten. */
+bool observe_arrival(const struct segment *s, uint32_t channel, seat_id seat, uint64_t generation,
+                     struct event *out);
 
-/* muster_wire_call_after() of the rank's arrival at a generation that nobody has passed. */
-uint32_t observe_call(const struct segment *s, uint32_t channel, uint32_t rank,
-                      uint64_t generation);
+/* muster_wire_call_id() of the seat's arrival at a generation that nobody has passed. */
+uint32_t observe_call(const struct segment *s, uint32_t channel, seat_id seat, uint64_t generation);
 
 /* How a rank that is gone ended, if the segment shows that it did not end well: the reason that it
  * gave, or its exit status. Otherwise "". Returns text. */
-char *observe_bad_end(const struct segment *s, uint32_t rank, char text[SEGMENT_END_TEXT_SIZE]);
+#define SEGMENT_END_TEXT_SIZE (LIMIT_REASON + 3)
+char *observe_bad_end(const struct segment *s, seat_id seat, char text[SEGMENT_END_TEXT_SIZE]);
 
 /* Whether it closed without giving a reason, or exited with 0. A kill shows neither. */
-bool observe_good_end(const struct segment *s, uint32_t rank);
+bool observe_good_end(const struct segment *s, seat_id seat);
+
+uint64_t observe_mark_count(const struct segment *s, seat_id seat, enum segment_mark_source source);
 
 /* Marks count from 1. False if that one is still to come, or was overwritten. */
-uint64_t observe_mark_count(const struct segment *s, uint32_t rank,
-                            enum segment_mark_source source);
-bool observe_mark(const struct segment *s, uint32_t rank, enum segment_mark_source source,
-                  uint64_t number, struct sighting *out);
+bool observe_mark(const struct segment *s, seat_id seat, enum segment_mark_source source,
+                  uint64_t number, struct event *out);
 
-bool observe_has_marks(const struct segment *s, uint32_t rank);
+bool observe_has_marks(const struct segment *s, seat_id seat);
 
 /* False if the id is 0, or newer sites have pushed it out. */
-bool observe_site(const struct segment *s, uint32_t rank, uint32_t id, struct segment_site *out);
+bool observe_site(const struct segment *s, seat_id seat, uint32_t id, struct segment_site *out);
 
 /* Whether steps that the rank put on a stream are still to run. */
-bool observe_is_enqueued(const struct segment *s, uint32_t channel, uint32_t rank);
+bool observe_is_enqueued(const struct segment *s, uint32_t channel, seat_id seat);
 
-void observe_snapshot(const struct segment *s, uint32_t channel, struct snapshot *out);
+/* snapshot.c: who has arrived, and who is missing */
 
-/* A barrier that spans hosts. Its segment has a seat for each of this host's ranks, and a last one
- * for the daemon's envoy. Waiting knows only seats; whatever is shown to users is put in terms of
- * the job's ranks here. As in observe.h, nothing in the segment is trusted. */
+/* One generation of one channel, among this host's seats. */
+struct snapshot {
+    uint64_t generation;     /* The one waited at, else the last complete one, else first - 1. */
+    struct seat_set members; /* All but those that dropped at an earlier generation. */
+    struct seat_set missing;
+    bool is_complete; /* False too while nobody has ever arrived; then all members are missing. */
+    struct event arrival[LIMIT_SEATS];
+};
 
-static inline uint32_t abroad_envoy(const struct segment_shape *shape)
-{
-    return shape->ranks - 1;
-}
-
-/* These two are for any barrier: the seats that ranks can take, and the ranks on all hosts. */
-static inline uint32_t abroad_host_ranks(const struct segment_shape *shape)
-{
-    return shape->ranks - (shape->job_ranks != 0);
-}
-
-static inline uint32_t abroad_job_ranks(const struct segment_shape *shape)
-{
-    return shape->job_ranks ? shape->job_ranks : shape->ranks;
-}
-
-static inline uint32_t abroad_tickets_drawn(const struct segment *s)
-{
-    /* Pairs with the release in ticket_draw(): the tickets are visible. */
-    return __atomic_load_n(&s->abroad->tickets_drawn, __ATOMIC_ACQUIRE);
-}
-
-/* The job's number for the rank in a seat, or LIMIT_JOB_RANKS. On one host, the seat. */
-uint32_t abroad_job_rank(const struct segment *s, uint32_t seat);
-
-/* The other way round: LIMIT_RANKS for a rank that has no seat here. */
-uint32_t abroad_seat(const struct segment *s, uint32_t job_rank);
-
-struct job_set abroad_job_set(const struct segment *s, const struct rank_set *seats);
-
-/* The job's ranks that are not known to have arrived at a generation, or to have dropped. */
-struct job_set abroad_missing(const struct segment *s, uint64_t generation);
-
-/* As a snapshot, but of the job's ranks. */
+/* The same among the job's ranks. Across hosts its generation may be ahead of this host's. */
 struct job_snapshot {
     uint64_t generation;
-    struct job_set members;
-    struct job_set missing;
+    struct rank_set members;
+    struct rank_set missing;
     bool is_complete;
 };
 
-/* For any barrier. `here` is a snapshot of its seats. Unless arrival is NULL, it has room for each
- * of the job's ranks. */
-void abroad_snapshot(const struct segment *s, const struct snapshot *here, struct job_snapshot *out,
-                     struct sighting *arrival);
+void snapshot_take(const struct segment *s, uint32_t channel, struct snapshot *out);
 
-/* Copy whole words to or from the segment while others may use them. They give no order. */
-void abroad_copy_out(void *to, const void *shared, size_t size);
-void abroad_copy_in(void *shared, const void *from, size_t size);
+/* Unless arrival is NULL, it has room for each of the job's ranks. */
+void snapshot_job(const struct segment *s, const struct snapshot *local, struct job_snapshot *out,
+                  struct event *arrival);
 
-uint64_t abroad_far_generation(const struct segment *s, uint32_t job_rank);
-void abroad_rank_read(const struct segment *s, uint32_t job_rank, struct segment_far_rank *out);
+/* The job's ranks that are not known to have arrived at a generation, or to have dropped. */
+struct rank_set snapshot_missing(const struct segment *s, uint64_t generation);
 
-/* For the daemon. */
-void abroad_rank_write(const struct segment *s, uint32_t job_rank,
-                       const struct segment_far_rank *far);
-void abroad_seat_write(const struct segment *s, uint32_t seat, uint32_t job_rank);
+/* The daemon copies other hosts' heartbeats into the segment, so that a rank can name who is
+ * missing without it. */
+uint64_t remote_rank_generation(const struct segment *s, rank_id rank);
+void remote_rank_read(const struct segment *s, rank_id rank, struct segment_remote_rank *out);
+void remote_rank_write(const struct segment *s, rank_id rank,
+                       const struct segment_remote_rank *remote);
 
-/* Looks for a mark in the rings of one host's ranks, as often as needed, reading each mark about
- * once. The library does it for its own waits, and the daemon for those of other hosts. */
+/* marks.c: looking for a mark among one host's ranks. The library does it for its own waits, and
+ * the daemon for those of other hosts. */
 
-#define SCAN_ANY_RANK (-1) /* As MUSTER_ANY_RANK. */
-
-struct scan {
-    struct segment_query query;
-    struct segment_find find;
-    uint64_t read[LIMIT_RANKS][SEGMENT_MARK_SOURCES]; /* By seat: how many marks are dealt with. */
+struct mark_scan {
+    struct mark_query query;
+    struct mark_match match;
+    uint64_t read[LIMIT_SEATS][SEGMENT_MARK_SOURCES]; /* How many marks need no second look. */
 };
 
-/* Brings the find up to date, but for its code. */
-void scan_step(struct scan *scan, const struct segment *s);
+/* Reads the marks made since the last step, and updates all of the match but its code. */
+void mark_scan_step(struct mark_scan *scan, const struct segment *s);
 
 /* Of the ranks here that the query is about: PENDING if one may still make a mark, else DIED if
  * one died, else LEFT. OK if there are none. A query about any rank is not about the seat `own`. */
-muster_code scan_prospect(const struct segment_query *query, const struct segment *s, uint32_t own);
+muster_code mark_scan_status(const struct mark_query *query, const struct segment *s, seat_id own);
 
 /* The same for two groups of ranks together. BROKEN stands for ranks that cannot be asked. */
-muster_code scan_prospect_merge(muster_code a, muster_code b);
+muster_code failure_merge(muster_code a, muster_code b);
 
 /* Keeps the earlier mark and the later loss, and leaves the code alone. */
-void scan_find_merge(struct segment_find *into, const struct segment_find *other);
+void mark_match_merge(struct mark_match *into, const struct mark_match *other);
 
 /* Whether it has a mark, or a loss that may have been one. */
-static inline bool scan_has_found(const struct segment_find *find)
+static inline bool mark_match_is_found(const struct mark_match *match)
 {
-    return find->stamp || find->lost_until;
+    return match->stamp || match->lost_until;
 }
 
-/* The one verdict of a broken barrier.
- *
- * A verdict has a cause (the code, and an abort's reason) and a scene (the generation and the
- * missing ranks). A proposer writes them into its own area of the segment and then points the
- * verdict word there by compare-and-swap, so a proposer that dies half way leaves no half verdict.
- *
- * Only a rank that has failed, and so never arrives again, supplies the scene. That is why nobody
- * passes a later generation than the verdict's. An abort has no scene until a rank runs into it.
- *
- * A scene is in terms of seats. Across hosts, the proposer also fills in its s->job_missing.
- *
- * A proposer is a rank, or verdict_daemon(). Calls for one proposer must not overlap. */
+static inline uint32_t mark_lookups_started(const struct segment *s)
+{
+    /* Pairs with the release in the library's lookup_start(): the lookups are visible. */
+    return __atomic_load_n(&s->cluster->lookups_started, __ATOMIC_ACQUIRE);
+}
 
-#define VERDICT_TEXT_SIZE 4096
+/* verdict.c: the one verdict of a broken barrier. A proposer is a seat, or verdict_daemon(). Calls
+ * for one proposer must not overlap. */
 
 struct verdict {
     muster_code code;
-    uint32_t proposer; /* Of the cause. */
-    bool is_settled;   /* False: the scene is only how things stand now. */
-    struct segment_cause cause;
-    struct segment_scene scene;
-    struct job_set missing; /* The scene's, as the job's ranks. */
+    seat_id proposer; /* Of the cause. */
+    bool is_settled;  /* False: no wait has failed yet, and `failure` is how things stand now. */
+    struct failure_cause cause;
+    struct failure_info failure;
+    struct rank_set missing; /* On all hosts. */
 };
 
-static inline uint32_t verdict_daemon(const struct segment *s)
+static inline seat_id verdict_daemon(const struct segment *s)
 {
-    return s->shape.ranks;
+    return (seat_id)s->shape.seats;
 }
 
 static inline bool verdict_is_set(const struct segment *s)
@@ -316,22 +308,25 @@ static inline bool verdict_is_set(const struct segment *s)
 }
 
 /* Breaks the barrier unless it is broken, and wakes the sleepers. */
-void verdict_abort(const struct segment *s, uint32_t proposer, const char *reason);
+void verdict_abort(const struct segment *s, seat_id proposer, const char *reason);
 
-/* Reports that scene->witness has failed. Of code and scene, only what the verdict still lacks is
- * taken. The scene's gone is worked out here, and so is job_missing, unless the witness is the
- * envoy. A timeout_ms of 0 stands for the one that the witness opened with. */
-void verdict_propose(const struct segment *s, uint32_t proposer, muster_code code,
-                     const struct segment_scene *scene);
+/* Reports that a wait of failure->reporter has failed. Of code and failure, only what the verdict
+ * still lacks is taken. This works out failure->gone, and s->missing_ranks unless the reporter is
+ * the proxy. A timeout_ms of 0 stands for the one that the reporter opened with. */
+void verdict_propose(const struct segment *s, seat_id proposer, muster_code code,
+                     const struct failure_info *failure);
 
-/* Turns a GPU agent's complaint, if there is one, into the verdict. */
-void verdict_collect(const struct segment *s, uint32_t proposer);
+/* Turns a device error, if an agent has left one, into the verdict. */
+void verdict_collect(const struct segment *s, seat_id proposer);
 
 /* False while the barrier is whole. */
 bool verdict_read(const struct segment *s, struct verdict *out);
 
-/* One line with users' text escaped, as in "train-7/step timed out at generation 42 after 60 s:
- * ranks 1,5 missing". Returns text. */
+/* verdict_text.c */
+
+/* One escaped line, as in "train-7/step timed out at generation 42 after 60 s: ranks 1,5 missing".
+ * Returns text. */
+#define VERDICT_TEXT_SIZE 4096
 char *verdict_text(const struct segment *s, const struct verdict *v, const char *job,
                    const char *name, char text[VERDICT_TEXT_SIZE]);
 

@@ -1,150 +1,150 @@
+/* Who has arrived at a generation and who is missing, on this host and in the whole job. */
 #include <string.h>
 
 #include "common/shm/shm.h"
 
-/* All of this only shapes reports, and no wait depends on it. So every access is relaxed. */
+#define SNAPSHOT_TRIES 8 /* Ranks at full speed can overwrite what is being read. */
 
-uint32_t abroad_job_rank(const struct segment *s, uint32_t seat)
+/* The generation that someone waits at, or else the last complete one. */
+static uint64_t generation_at_hand(const struct event *latest, uint32_t seats)
 {
-    if (!s->abroad)
-        return seat;
-    if (seat >= abroad_envoy(&s->shape))
-        return LIMIT_JOB_RANKS;
-    uint32_t rank = __atomic_load_n(&s->abroad->job_rank_after[seat], __ATOMIC_RELAXED) - 1;
-    return rank < s->shape.job_ranks ? rank : LIMIT_JOB_RANKS;
-}
-
-void abroad_seat_write(const struct segment *s, uint32_t seat, uint32_t job_rank)
-{
-    __atomic_store_n(&s->abroad->job_rank_after[seat], job_rank + 1, __ATOMIC_RELAXED);
-}
-
-uint32_t abroad_seat(const struct segment *s, uint32_t job_rank)
-{
-    for (uint32_t seat = 0; seat < abroad_host_ranks(&s->shape); seat++)
-        if (abroad_job_rank(s, seat) == job_rank)
-            return seat;
-    return LIMIT_RANKS;
-}
-
-struct job_set abroad_job_set(const struct segment *s, const struct rank_set *seats)
-{
-    struct job_set ranks = { 0 };
-    RANK_SET_FOR_EACH (seat, seats) {
-        uint32_t rank = abroad_job_rank(s, seat);
-        if (rank < LIMIT_JOB_RANKS)
-            job_set_put(&ranks, rank, true);
+    uint64_t lowest = UINT64_MAX;
+    uint64_t highest = 0;
+    for (seat_id seat = 0; seat < seats; seat++) {
+        if (!latest[seat].drops && latest[seat].number < lowest)
+            lowest = latest[seat].number;
+        if (latest[seat].number > highest)
+            highest = latest[seat].number;
     }
-    return ranks;
+    return highest > lowest ? lowest + 1 : highest;
 }
 
-uint64_t abroad_far_generation(const struct segment *s, uint32_t job_rank)
+/* Seats are read one after another while they run. So this settles on a generation first, and then
+ * looks up each seat's arrival there. False if one had been overwritten. */
+static bool snapshot_try(const struct segment *s, uint32_t channel, struct snapshot *out)
 {
-    return __atomic_load_n(&s->far[job_rank].generation, __ATOMIC_RELAXED);
-}
+    uint32_t seats = s->shape.seats;
+    bool is_whole = true;
+    for (seat_id seat = 0; seat < seats; seat++)
+        out->arrival[seat] = observe_latest(s, channel, seat);
+    out->generation = generation_at_hand(out->arrival, seats);
+    out->members = out->missing = (struct seat_set){ 0 };
 
-void abroad_copy_out(void *to, const void *shared, size_t size)
-{
-    for (size_t i = 0; i < size / sizeof(uint64_t); i++) {
-        uint64_t word = __atomic_load_n((const uint64_t *)shared + i, __ATOMIC_RELAXED);
-        memcpy((char *)to + i * sizeof word, &word, sizeof word);
+    for (seat_id seat = 0; seat < seats; seat++) {
+        struct event latest = out->arrival[seat];
+        out->arrival[seat] = (struct event){ 0 };
+        if (latest.drops && latest.number < out->generation)
+            continue;
+        seat_set_add(&out->members, seat);
+        if (observe_arrival(s, channel, seat, out->generation, &out->arrival[seat]))
+            continue;
+        seat_set_add(&out->missing, seat);
+        latest = observe_latest(s, channel, seat);
+        if (latest.stamp && latest.number >= out->generation)
+            is_whole = false;
     }
+    out->is_complete = seat_set_is_empty(&out->missing);
+    return is_whole;
 }
 
-void abroad_copy_in(void *shared, const void *from, size_t size)
+void snapshot_take(const struct segment *s, uint32_t channel, struct snapshot *out)
 {
-    for (size_t i = 0; i < size / sizeof(uint64_t); i++) {
-        uint64_t word;
-        memcpy(&word, (const char *)from + i * sizeof word, sizeof word);
-        __atomic_store_n((uint64_t *)shared + i, word, __ATOMIC_RELAXED);
-    }
+    for (int tries = 0; tries < SNAPSHOT_TRIES; tries++)
+        if (snapshot_try(s, channel, out))
+            return;
 }
 
-void abroad_rank_read(const struct segment *s, uint32_t job_rank, struct segment_far_rank *out)
+/* Only reports depend on the remote ranks, and no wait does, so their accesses are relaxed. */
+uint64_t remote_rank_generation(const struct segment *s, rank_id rank)
 {
-    abroad_copy_out(out, &s->far[job_rank], sizeof *out);
+    return __atomic_load_n(&s->remote[rank].generation, __ATOMIC_RELAXED);
+}
+
+void remote_rank_read(const struct segment *s, rank_id rank, struct segment_remote_rank *out)
+{
+    shm_copy_out(out, &s->remote[rank], sizeof *out);
     out->host[sizeof out->host - 1] = '\0';
 }
 
-void abroad_rank_write(const struct segment *s, uint32_t job_rank,
-                       const struct segment_far_rank *far)
+void remote_rank_write(const struct segment *s, rank_id rank,
+                       const struct segment_remote_rank *remote)
 {
-    abroad_copy_in(&s->far[job_rank], far, sizeof *far);
+    shm_copy_in(&s->remote[rank], remote, sizeof *remote);
 }
 
-/* Where each of the job's ranks is looked up. */
+/* Across hosts, what is needed to find any rank's newest arrival. */
 struct directory {
     const struct segment *segment;
-    struct job_set near;
-    struct sighting release;
+    struct rank_set local;
+    struct event release;
 };
 
 static struct directory directory_of(const struct segment *s)
 {
-    struct rank_set seats = rank_set_full(abroad_envoy(&s->shape));
-    return (struct directory){ s, abroad_job_set(s, &seats),
-                               observe_latest(s, 0, abroad_envoy(&s->shape)) };
+    struct seat_set seats = seat_set_full(shape_proxy_seat(&s->shape));
+    return (struct directory){ s, seats_to_ranks(s, &seats),
+                               observe_latest(s, 0, shape_proxy_seat(&s->shape)) };
 }
 
-/* A release is newer than the last heartbeat, and then stands in for the rank's own stamp. */
-static struct sighting latest_of(const struct directory *directory, uint32_t job_rank)
+/* If the last release is newer than a remote rank's heartbeat, it stands in for that rank's stamp.
+ */
+static struct event latest_of(const struct directory *directory, rank_id rank)
 {
     const struct segment *s = directory->segment;
-    uint32_t seat =
-        job_set_has(&directory->near, job_rank) ? abroad_seat(s, job_rank) : LIMIT_RANKS;
-    if (seat < LIMIT_RANKS) {
-        struct sighting latest = observe_latest(s, 0, seat);
+    seat_id seat = rank_set_has(&directory->local, rank) ? rank_to_seat(s, rank) : NO_SEAT;
+    if (seat < NO_SEAT) {
+        struct event latest = observe_latest(s, 0, seat);
         observe_arrival(s, 0, seat, latest.number, &latest); /* For its time. */
         return latest;
     }
-    uint64_t generation = abroad_far_generation(s, job_rank);
-    uint64_t stamp = __atomic_load_n(&s->far[job_rank].stamp, __ATOMIC_RELAXED);
-    struct sighting heard = { .number = generation,
+    uint64_t generation = remote_rank_generation(s, rank);
+    uint64_t stamp = __atomic_load_n(&s->remote[rank].stamp, __ATOMIC_RELAXED);
+    struct event reported = { .number = generation,
                               .stamp = stamp & MUSTER_WIRE_STAMP_MASK,
                               .drops = (stamp & MUSTER_WIRE_DROPS) != 0 };
-    return heard.drops || heard.number >= directory->release.number ? heard : directory->release;
+    return reported.drops || reported.number >= directory->release.number ? reported
+                                                                          : directory->release;
 }
 
-struct job_set abroad_missing(const struct segment *s, uint64_t generation)
+struct rank_set snapshot_missing(const struct segment *s, uint64_t generation)
 {
     struct directory directory = directory_of(s);
-    struct job_set missing = { 0 };
-    for (uint32_t rank = 0; rank < s->shape.job_ranks; rank++) {
-        struct sighting latest = latest_of(&directory, rank);
-        job_set_put(&missing, rank, !latest.drops && latest.number < generation);
+    struct rank_set missing = { 0 };
+    for (rank_id rank = 0; rank < s->shape.job_ranks; rank++) {
+        struct event latest = latest_of(&directory, rank);
+        rank_set_put(&missing, rank, !latest.drops && latest.number < generation);
     }
     return missing;
 }
 
-static void hosts_snapshot(const struct segment *s, struct job_snapshot *out,
-                           struct sighting *arrival)
+static void hosts_snapshot(const struct segment *s, struct job_snapshot *out, struct event *arrival)
 {
     struct directory directory = directory_of(s);
-    const struct sighting *release = &directory.release;
+    const struct event *release = &directory.release;
     *out = (struct job_snapshot){ .generation = release->number };
-    for (uint32_t rank = 0; rank < s->shape.job_ranks; rank++)
+    for (rank_id rank = 0; rank < s->shape.job_ranks; rank++)
         if (latest_of(&directory, rank).number > release->number)
             out->generation = release->number + 1;
-    for (uint32_t rank = 0; rank < s->shape.job_ranks; rank++) {
-        struct sighting latest = latest_of(&directory, rank);
+    for (rank_id rank = 0; rank < s->shape.job_ranks; rank++) {
+        struct event latest = latest_of(&directory, rank);
         bool is_behind = latest.number < out->generation || !latest.stamp;
-        job_set_put(&out->members, rank, !is_behind || !latest.drops);
-        job_set_put(&out->missing, rank, is_behind && !latest.drops);
+        rank_set_put(&out->members, rank, !is_behind || !latest.drops);
+        rank_set_put(&out->missing, rank, is_behind && !latest.drops);
         if (arrival)
-            arrival[rank] = is_behind ? (struct sighting){ 0 } : latest;
+            arrival[rank] = is_behind ? (struct event){ 0 } : latest;
     }
     out->is_complete = release->stamp && out->generation == release->number;
 }
 
-void abroad_snapshot(const struct segment *s, const struct snapshot *here, struct job_snapshot *out,
-                     struct sighting *arrival)
+void snapshot_job(const struct segment *s, const struct snapshot *local, struct job_snapshot *out,
+                  struct event *arrival)
 {
-    if (s->abroad) {
+    if (s->cluster) {
         hosts_snapshot(s, out, arrival);
         return;
     }
-    *out = (struct job_snapshot){ here->generation, abroad_job_set(s, &here->members),
-                                  abroad_job_set(s, &here->missing), here->is_complete };
+    *out = (struct job_snapshot){ local->generation, seats_to_ranks(s, &local->members),
+                                  seats_to_ranks(s, &local->missing), local->is_complete };
     if (arrival)
-        memcpy(arrival, here->arrival, s->shape.ranks * sizeof *arrival);
+        memcpy(arrival, local->arrival, s->shape.seats * sizeof *arrival);
 }

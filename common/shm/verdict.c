@@ -1,10 +1,17 @@
+/* A verdict has a cause (the code, and an abort's reason) and failure info (the generation and the
+ * missing ranks). A proposer writes them into its own area of the segment and then points the
+ * verdict word there by compare-and-swap, so a proposer that dies half way leaves no half verdict.
+ *
+ * Only a rank whose wait has failed, and which so never arrives again, supplies the failure info.
+ * That is why nobody passes a later generation than the verdict's. An abort has no failure info
+ * until a rank runs into it. */
 #include <stdio.h>
 
 #include "common/shm/shm.h"
 
-/* The verdict word: the code, the proposer of the cause, and the proposer of the scene plus one. */
+/* The verdict word: the code, the cause's proposer, and the failure info's proposer plus one. */
 #define CAUSE_SHIFT 8
-#define SCENE_SHIFT 20
+#define FAILURE_SHIFT 20
 #define CODE_MASK 0xffU
 #define PROPOSER_MASK 0xfffU
 
@@ -24,121 +31,121 @@ static bool word_swap(const struct segment *s, uint32_t from, uint32_t to)
         futex_wake_sleepers(&s->sleepers[channel].futex[0]);
         futex_wake_sleepers(&s->sleepers[channel].futex[1]);
     }
-    futex_wake_sleepers(&s->header->mark_bell);
+    futex_wake_sleepers(&s->header->mark_futex);
     return true;
 }
 
-void verdict_abort(const struct segment *s, uint32_t proposer, const char *reason)
+void verdict_abort(const struct segment *s, seat_id proposer, const char *reason)
 {
     if (word_load(s))
         return;
-    struct segment_cause *cause = &s->proposal[proposer].cause;
+    struct failure_cause *cause = &s->proposal[proposer].cause;
     snprintf(cause->reason, sizeof cause->reason, "%s", reason);
     word_swap(s, 0, MUSTER_E_ABORTED | proposer << CAUSE_SHIFT);
 }
 
-static void scene_complete(const struct segment *s, muster_code code, struct segment_scene *scene)
+static void failure_complete(const struct segment *s, muster_code code,
+                             struct failure_info *failure)
 {
-    struct segment_profile witness;
-    observe_profile(s, scene->witness, &witness);
-    scene->timeout_ms = scene->timeout_ms ? scene->timeout_ms : witness.timeout_ms;
-    scene->gone = (struct rank_set){ 0 };
+    struct segment_profile reporter;
+    observe_profile(s, failure->reporter, &reporter);
+    failure->timeout_ms = failure->timeout_ms ? failure->timeout_ms : reporter.timeout_ms;
+    failure->gone = (struct seat_set){ 0 };
 
-    for (uint32_t rank = 0; rank < s->shape.ranks; rank++)
-        if (rank_set_has(&scene->missing, rank) &&
-            observe_seat(s, rank) == (code == MUSTER_E_LEFT ? SEAT_LEFT : SEAT_DEAD))
-            rank_set_add(&scene->gone, rank);
+    for (seat_id seat = 0; seat < s->shape.seats; seat++)
+        if (seat_set_has(&failure->missing, seat) &&
+            observe_seat(s, seat) == (code == MUSTER_E_LEFT ? SEAT_LEFT : SEAT_DEAD))
+            seat_set_add(&failure->gone, seat);
 
-    struct rank_set blameless = observe_joining(s);
-    RANK_SET_FOR_EACH (rank, &blameless)
-        rank_set_remove(&scene->missing, rank);
+    struct seat_set joining = observe_joining(s);
+    SEAT_SET_FOR_EACH (seat, &joining)
+        seat_set_remove(&failure->missing, seat);
 }
 
-/* Adds the ranks of other hosts. The envoy's own scene comes with them. */
-static void scene_complete_abroad(const struct segment *s, uint32_t proposer, muster_code code,
-                                  struct segment_scene *scene)
+/* Adds the ranks of other hosts. The proxy has done that for its own proposal. */
+static void failure_complete_across_hosts(const struct segment *s, seat_id proposer,
+                                          muster_code code, struct failure_info *failure)
 {
-    if (scene->witness == abroad_envoy(&s->shape))
+    if (failure->reporter == shape_proxy_seat(&s->shape))
         return;
-    scene_complete(s, code, scene);
-    struct job_set missing = abroad_missing(s, scene->generation);
-    for (uint32_t seat = 0; seat < abroad_envoy(&s->shape); seat++) {
-        uint32_t rank = abroad_job_rank(s, seat);
-        if (rank < LIMIT_JOB_RANKS)
-            job_set_put(&missing, rank, rank_set_has(&scene->missing, seat));
+    failure_complete(s, code, failure);
+    struct rank_set missing = snapshot_missing(s, failure->generation);
+    for (seat_id seat = 0; seat < shape_proxy_seat(&s->shape); seat++) {
+        rank_id rank = seat_to_rank(s, seat);
+        if (rank < NO_RANK)
+            rank_set_put(&missing, rank, seat_set_has(&failure->missing, seat));
     }
-    s->job_missing[proposer] = missing;
+    s->missing_ranks[proposer] = missing;
 }
 
-void verdict_propose(const struct segment *s, uint32_t proposer, muster_code code,
-                     const struct segment_scene *scene)
+void verdict_propose(const struct segment *s, seat_id proposer, muster_code code,
+                     const struct failure_info *failure)
 {
-    /* The word changes at most twice, so a second try meets an abort and a third a whole verdict.
-     */
+    /* The word changes at most twice: by an abort, and by the failure info that completes it. */
     for (int tries = 0; tries < 2; tries++) {
         uint32_t word = word_load(s);
-        if (word >> SCENE_SHIFT)
+        if (word >> FAILURE_SHIFT)
             return;
-        struct segment_scene whole = *scene;
-        if (s->abroad)
-            scene_complete_abroad(s, proposer, code, &whole);
+        struct failure_info whole = *failure;
+        if (s->cluster)
+            failure_complete_across_hosts(s, proposer, code, &whole);
         else
-            scene_complete(s, code, &whole);
-        s->proposal[proposer].scene = whole;
+            failure_complete(s, code, &whole);
+        s->proposal[proposer].failure = whole;
         uint32_t cause = word ? word : (uint32_t)code | proposer << CAUSE_SHIFT;
-        if (word_swap(s, word, cause | (proposer + 1) << SCENE_SHIFT))
+        if (word_swap(s, word, cause | (proposer + 1) << FAILURE_SHIFT))
             return;
     }
 }
 
-void verdict_collect(const struct segment *s, uint32_t proposer)
+void verdict_collect(const struct segment *s, seat_id proposer)
 {
-    for (uint32_t rank = 0; rank < s->shape.ranks; rank++) {
-        /* Pairs with the release store in the agents' complaint_end(). */
-        uint32_t complaint = __atomic_load_n(&s->pulse[rank].complaint, __ATOMIC_ACQUIRE);
-        muster_code code = (muster_code)(complaint & CODE_MASK);
-        struct segment_scene scene = { .channel = complaint >> 8, .witness = rank };
-        /* BROKEN only echoes another's complaint or an abort. It can give a scene, but no cause. */
-        if (code == MUSTER_OK || scene.channel >= s->shape.channels ||
+    for (seat_id seat = 0; seat < s->shape.seats; seat++) {
+        /* Pairs with the release store by which an agent ends its report. */
+        uint32_t error = __atomic_load_n(&s->liveness[seat].device_error, __ATOMIC_ACQUIRE);
+        muster_code code = (muster_code)(error & CODE_MASK);
+        struct failure_info failure = { .channel = error >> 8, .reporter = seat };
+        /* BROKEN only means that the agent saw another failure. It is no cause of its own. */
+        if (code == MUSTER_OK || failure.channel >= s->shape.channels ||
             (code == MUSTER_E_BROKEN && !word_load(s)))
             continue;
-        const struct muster_wire_record *record = segment_record(s, scene.channel, rank);
-        scene.generation = record->failed_at;
-        scene.timeout_ms = record->failed_after_ms;
+        const struct muster_wire_record *record = segment_record(s, failure.channel, seat);
+        failure.generation = record->failed_at;
+        failure.timeout_ms = record->failed_after_ms;
         for (size_t i = 0; i < MUSTER_WIRE_SET_WORDS; i++)
-            scene.missing.word[i] = record->missing[i];
-        verdict_propose(s, proposer, code, &scene);
+            failure.missing.word[i] = record->missing[i];
+        verdict_propose(s, proposer, code, &failure);
         return;
     }
 }
 
-static void scene_of_now(const struct segment *s, struct verdict *out)
+static void failure_from_snapshot(const struct segment *s, struct verdict *out)
 {
-    struct snapshot here;
+    struct snapshot local;
     struct job_snapshot now;
-    observe_snapshot(s, 0, &here);
-    abroad_snapshot(s, &here, &now, NULL);
+    snapshot_take(s, 0, &local);
+    snapshot_job(s, &local, &now, NULL);
     bool someone_waits = !now.is_complete && now.generation >= s->shape.first_generation;
-    out->scene.generation = now.generation + !someone_waits;
+    out->failure.generation = now.generation + !someone_waits;
     if (someone_waits)
         out->missing = now.missing;
 }
 
-static void scene_read(const struct segment *s, uint32_t proposer, struct verdict *out)
+static void failure_read(const struct segment *s, seat_id proposer, struct verdict *out)
 {
-    struct segment_scene *scene = &out->scene;
-    struct rank_set all = rank_set_full(s->shape.ranks);
-    *scene = s->proposal[proposer].scene;
+    struct failure_info *failure = &out->failure;
+    struct seat_set all = seat_set_full(s->shape.seats);
+    *failure = s->proposal[proposer].failure;
     for (size_t i = 0; i < MUSTER_WIRE_SET_WORDS; i++) {
-        scene->missing.word[i] &= all.word[i];
-        scene->gone.word[i] &= all.word[i];
+        failure->missing.word[i] &= all.word[i];
+        failure->gone.word[i] &= all.word[i];
     }
-    scene->channel %= s->shape.channels;
-    scene->witness %= s->shape.ranks;
-    if (!s->abroad)
-        out->missing = abroad_job_set(s, &scene->missing);
-    for (uint32_t rank = 0; rank < s->shape.job_ranks; rank++)
-        job_set_put(&out->missing, rank, job_set_has(&s->job_missing[proposer], rank));
+    failure->channel %= s->shape.channels;
+    failure->reporter %= s->shape.seats;
+    if (!s->cluster)
+        out->missing = seats_to_ranks(s, &failure->missing);
+    for (rank_id rank = 0; rank < s->shape.job_ranks; rank++)
+        rank_set_put(&out->missing, rank, rank_set_has(&s->missing_ranks[proposer], rank));
 }
 
 static bool code_is_verdict(muster_code code)
@@ -152,21 +159,22 @@ bool verdict_read(const struct segment *s, struct verdict *out)
     if (!word)
         return false;
     uint32_t cause = (word >> CAUSE_SHIFT) & PROPOSER_MASK;
-    uint32_t scene = word >> SCENE_SHIFT;
+    uint32_t failure = word >> FAILURE_SHIFT;
 
     *out = (struct verdict){ .code = (muster_code)(word & CODE_MASK), .proposer = cause };
-    if (!code_is_verdict(out->code) || cause > verdict_daemon(s) || scene > verdict_daemon(s) + 1) {
+    if (!code_is_verdict(out->code) || cause > verdict_daemon(s) ||
+        failure > verdict_daemon(s) + 1) {
         *out = (struct verdict){ .code = MUSTER_E_BROKEN };
-        scene = 0;
+        failure = 0;
     }
     if (out->code == MUSTER_E_ABORTED)
         out->cause = s->proposal[cause].cause;
     out->cause.reason[LIMIT_REASON] = '\0';
 
-    out->is_settled = scene != 0;
+    out->is_settled = failure != 0;
     if (out->is_settled)
-        scene_read(s, scene - 1, out);
+        failure_read(s, failure - 1, out);
     else
-        scene_of_now(s, out);
+        failure_from_snapshot(s, out);
     return true;
 }

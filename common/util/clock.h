@@ -1,4 +1,4 @@
-/* The two clocks. Stamps use wall time, and every deadline uses monotonic time. */
+/* Clocks. Stamps use wall time, and deadlines use monotonic time or the uptime. */
 #ifndef COMMON_UTIL_CLOCK_H
 #define COMMON_UTIL_CLOCK_H
 
@@ -32,13 +32,13 @@ static inline struct timespec clock_timespec(uint64_t ns)
 }
 
 /* A signal may cut it short, so call it in a loop on a condition. */
-static inline void clock_nap(uint64_t ns)
+static inline void clock_sleep(uint64_t ns)
 {
     struct timespec length = clock_timespec(ns);
     nanosleep(&length, NULL);
 }
 
-/* A clock that stands still while this process does, as under SIGSTOP, a cgroup's freezer or a
+/* The uptime stands still while this process does, as under SIGSTOP, a cgroup's freezer or a
  * debugger. Timeouts use it, so that nobody is blamed for the waiter's own pause. */
 
 /* While a timeout runs, some thread must read the clock at least this often. A gap of twice as long

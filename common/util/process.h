@@ -1,4 +1,5 @@
-/* What Linux says about other processes. Pids are those of the caller's namespace. */
+/* What Linux says about other processes, and care for this process's descriptors. Pids are those of
+ * the caller's namespace. */
 #ifndef COMMON_UTIL_PROCESS_H
 #define COMMON_UTIL_PROCESS_H
 
@@ -39,8 +40,6 @@ struct process process_newest(void);
 
 /* False if that is unknown. */
 bool process_started_by(struct process process, struct process point);
-
-/* Keeps Muster's descriptors apart from the program's. */
 
 /* Call it before making or receiving a descriptor. A new one takes the lowest free number, and if
  * that is a closed standard stream's, the program's output would land in it. So each closed stream

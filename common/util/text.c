@@ -111,16 +111,16 @@ const char *mode_name(muster_mode mode)
     return (size_t)mode < sizeof names / sizeof *names ? names[mode] : "unknown";
 }
 
-char *call_name(uint32_t call_after, char text[CALL_NAME_SIZE])
+char *call_name(uint32_t call_id, char text[CALL_NAME_SIZE])
 {
     static const char *const names[MUSTER_WIRE_CALLS] = {
         "_wait",        "_exchange", "_broadcast", "_shuffle", "_shuffle_up", "_shuffle_down",
         "_shuffle_xor", "_any",      "_all",       "_ballot",  "_match_any",  "_match_all",
         "_sum",         "_min",      "_max",       "_split",   "::launch",
     };
-    uint32_t call = (call_after - 1) & 0xff;
+    uint32_t call = (call_id - 1) & 0xff;
     if (call == MUSTER_WIRE_BROADCAST)
-        snprintf(text, CALL_NAME_SIZE, "muster_broadcast from rank %u", (call_after - 1) >> 8);
+        snprintf(text, CALL_NAME_SIZE, "muster_broadcast from rank %u", (call_id - 1) >> 8);
     else
         snprintf(text, CALL_NAME_SIZE, "muster%s", call < MUSTER_WIRE_CALLS ? names[call] : "_?");
     return text;

@@ -1,4 +1,4 @@
-/* Keeps users' text from acting on a terminal, a log or a parser. */
+/* Text for people: users' text made harmless, durations, and the names of codes. */
 #ifndef COMMON_UTIL_TEXT_H
 #define COMMON_UTIL_TEXT_H
 
@@ -18,16 +18,14 @@ char *text_escape(const char *text, char *out, size_t size);
 #define TEXT_DURATION_SIZE 32
 char *text_duration(uint64_t ns, char out[TEXT_DURATION_SIZE]);
 
-/* The words for codes and modes, as they appear in JSON, logs and messages. */
-
 /* "MUSTER_E_TIMEOUT" and so on. Static text, also for a value that is no code. */
 const char *code_name(muster_code code);
 
 /* "auto", "host", "peer", "pinned", "parked", "mixed", or "unknown". */
 const char *mode_name(muster_mode mode);
 
-/* As in "muster_min", for what muster_wire_call_after() gives. Returns text. */
+/* As in "muster_min", for what muster_wire_call_id() gives. Returns text. */
 #define CALL_NAME_SIZE 40
-char *call_name(uint32_t call_after, char text[CALL_NAME_SIZE]);
+char *call_name(uint32_t call_id, char text[CALL_NAME_SIZE]);
 
 #endif

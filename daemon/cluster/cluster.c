@@ -47,7 +47,7 @@ static bool is_next_to_join(const struct envoy *envoy)
  * this incarnation. */
 static bool is_worth_telling(const struct envoy *envoy)
 {
-    RANK_SET_FOR_EACH (seat, &envoy->origin.seated)
+    SEAT_SET_FOR_EACH (seat, &envoy->origin.seated)
         if (envoy->dismissed_ns || observe_seat(&envoy->segment, seat) >= SEAT_OPEN)
             return true;
     return false;
@@ -105,7 +105,7 @@ static void on_arrivals(uv_async_t *signal)
         envoy_submit(envoy);
         if (envoy->heartbeat.is_poked)
             heartbeat_send(envoy);
-        if (envoy->tickets_seen != abroad_tickets_drawn(&envoy->segment))
+        if (envoy->tickets_seen != mark_lookups_started(&envoy->segment))
             seeker_tend(envoy);
     }
 }
@@ -173,8 +173,8 @@ static int envoy_equip(struct envoy *envoy, const struct segment *segment)
 {
     envoy->segment = *segment;
     const struct segment *s = &envoy->segment;
-    s->seat[abroad_envoy(&s->shape)].profile.connected = 1;
-    memcpy(s->abroad->host, cluster.config.host_name, sizeof s->abroad->host);
+    s->seat[shape_proxy_seat(&s->shape)].profile.connected = 1;
+    memcpy(s->cluster->host, cluster.config.host_name, sizeof s->cluster->host);
     int err = roster_init(&envoy->roster, s->shape.job_ranks)
                   ? lookout_start(&envoy->lookout, s, &cluster.arrivals)
                   : -ENOMEM;
@@ -220,8 +220,8 @@ static void on_remnant(const struct origin *origin, const struct segment_shape *
         return;
     envoy->noted_ns = envoy->dismissed_ns = clock_monotonic_ns();
     envoy->heartbeat.count = UINT32_MAX; /* Beyond any that its own daemon may have sent. */
-    RANK_SET_FOR_EACH (seat, &origin->seated) {
-        abroad_seat_write(&envoy->segment, seat, origin->job_rank[seat]);
+    SEAT_SET_FOR_EACH (seat, &origin->seated) {
+        seat_assign_rank(&envoy->segment, seat, origin->job_rank[seat]);
         if (origin->holder[seat].pid && process_state(origin->holder[seat]) != PROCESS_GONE)
             envoy->origin.alive_ns = envoy->dismissed_ns;
     }
@@ -298,10 +298,10 @@ void cluster_seat(struct barrier *barrier, uint32_t seat, uint32_t job_rank)
     struct envoy *envoy = barrier->envoy;
     if (!envoy)
         return;
-    rank_set_add(&envoy->origin.seated, seat);
+    seat_set_add(&envoy->origin.seated, seat);
     envoy->origin.job_rank[seat] = job_rank;
     envoy->origin.holder[seat] = barrier->seat[seat].holder;
-    abroad_seat_write(&envoy->segment, seat, job_rank);
+    seat_assign_rank(&envoy->segment, seat, job_rank);
     remnant_write(envoy);
 }
 
@@ -310,7 +310,7 @@ void cluster_unseat(struct barrier *barrier, uint32_t seat)
     struct envoy *envoy = barrier->envoy;
     if (!envoy)
         return;
-    rank_set_remove(&envoy->origin.seated, seat);
+    seat_set_remove(&envoy->origin.seated, seat);
     remnant_write(envoy);
 }
 

@@ -8,21 +8,21 @@
 /* Arrives as a host rank does, but with the job's release for its stamp. */
 static void seat_arrive(const struct segment *s, uint64_t generation, const struct share *result)
 {
-    uint32_t seat = abroad_envoy(&s->shape);
+    uint32_t seat = shape_proxy_seat(&s->shape);
     struct muster_wire_slot *slot = &segment_record(s, 0, seat)->slot[generation & 1];
     struct muster_wire_entry *entry =
         &segment_journal(s, 0, seat)[generation & (s->journal_length - 1)];
-    uint64_t stamp = result->stamp | MUSTER_WIRE_HAS_CARGO; /* Empty, it goes with any call. */
+    uint64_t stamp = result->stamp | MUSTER_WIRE_HAS_PAYLOAD; /* Empty, it goes with any call. */
     uint64_t now_ns = clock_wall_ns();
 
-    /* The release store pairs with the waiters' acquire loads, and publishes the folds. Observers
-     * check the other words against each other. */
-    s->abroad->folds[generation & 1] = result->folds;
-    __atomic_store_n(&slot->cargo.seal, muster_wire_seal(stamp, 0, 0), __ATOMIC_RELAXED);
+    /* The release store pairs with the waiters' acquire loads, and publishes the reductions.
+     * Observers check the other words against each other. */
+    s->cluster->reductions[generation & 1] = result->reductions;
+    __atomic_store_n(&slot->payload.checksum, muster_wire_checksum(stamp, 0, 0), __ATOMIC_RELAXED);
     __atomic_store_n(&slot->generation, generation, __ATOMIC_RELAXED);
     __atomic_store_n(&slot->check, muster_wire_check(stamp, 0, generation, 0), __ATOMIC_RELAXED);
     __atomic_store_n(&slot->stamp, stamp, __ATOMIC_RELEASE);
-    __atomic_store_n(&slot->bell, generation, __ATOMIC_RELAXED);
+    __atomic_store_n(&slot->doorbell, generation, __ATOMIC_RELAXED);
     *entry = (struct muster_wire_entry){ stamp, now_ns, generation,
                                          muster_wire_check(stamp, now_ns, generation, 0) };
     futex_wake_sleepers(&s->sleepers[0].futex[generation & 1]);
@@ -123,7 +123,7 @@ static bool is_past_verdict(const struct envoy *envoy)
 {
     struct verdict verdict;
     return verdict_read(&envoy->segment, &verdict) && verdict.is_settled &&
-           verdict.scene.generation <= envoy->done;
+           verdict.failure.generation <= envoy->done;
 }
 
 void envoy_submit(struct envoy *envoy)

@@ -27,9 +27,9 @@ struct origin {
     uint64_t alive_ns;          /* When a rank was last seen alive. */
     uint64_t opener_started_ns; /* By CLOCK_BOOTTIME. Other times are monotonic. */
     char tag[64];               /* What all its keys begin with. */
-    struct rank_set seated;
-    uint32_t job_rank[LIMIT_RANKS]; /* Of those seats. */
-    struct process holder[LIMIT_RANKS];
+    struct seat_set seated;
+    uint32_t job_rank[LIMIT_SEATS]; /* Of those seats. */
+    struct process holder[LIMIT_SEATS];
 };
 
 /* Only heartbeat.c writes this, but for is_poked. */

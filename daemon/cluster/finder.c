@@ -20,7 +20,7 @@ struct vigil {
     uint64_t key;
     uint32_t seeker; /* In the roster. */
     uint64_t asked_ns;
-    struct scan scan;
+    struct mark_scan scan;
 };
 
 static void vigil_free(struct vigil *vigil)
@@ -33,11 +33,11 @@ static void vigil_free(struct vigil *vigil)
 /* Frees the vigil once its answer is final. If that gets lost, the query comes again. */
 static void vigil_keep(struct envoy *envoy, struct vigil *vigil, bool must_answer)
 {
-    struct segment_find *find = &vigil->scan.find;
+    struct mark_match *find = &vigil->scan.match;
     /* Marks are read after the seats, so one that a rank made before it died is found. */
-    find->code = scan_prospect(&vigil->scan.query, &envoy->segment, LIMIT_RANKS);
-    scan_step(&vigil->scan, &envoy->segment);
-    bool is_final = find->code != MUSTER_PENDING || scan_has_found(find);
+    find->code = mark_scan_status(&vigil->scan.query, &envoy->segment, LIMIT_SEATS);
+    mark_scan_step(&vigil->scan, &envoy->segment);
+    bool is_final = find->code != MUSTER_PENDING || mark_match_is_found(find);
     if (is_final || must_answer)
         letter_send_find(envoy, &envoy->roster.host[vigil->seeker], vigil->key, find);
     if (is_final || vigil_count > VIGILS_MOST)
@@ -46,7 +46,7 @@ static void vigil_keep(struct envoy *envoy, struct vigil *vigil, bool must_answe
 
 void finder_hear(struct envoy *envoy, const char *letter)
 {
-    struct segment_query query;
+    struct mark_query query;
     const struct roster_host *sender = letter_read_query(envoy, letter, &query);
     /* As with arrivals, a restarted job must not go on by the marks of the dead one. */
     bool is_accepted = envoy->roster.id && !verdict_is_set(&envoy->segment);

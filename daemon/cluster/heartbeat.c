@@ -161,7 +161,7 @@ static bool is_behind(const struct envoy *envoy, const struct roster_host *host)
     for (size_t i = 0; i < host->view->n_ranks; i++) {
         const Muster__RankView *rank = host->view->ranks[i];
         if (!rank->drops && !roster_rank_is_gone(rank) && rank->rank < envoy->roster.job_ranks &&
-            abroad_far_generation(&envoy->segment, rank->rank) <= envoy->done)
+            remote_rank_generation(&envoy->segment, rank->rank) <= envoy->done)
             return true;
     }
     return false;

@@ -13,7 +13,7 @@
 #define FIND_NUMBERS 8
 #define TEXT_SIZE (ROSTER_NAME_SIZE + 17 * (FIND_NUMBERS + 1) + LIMIT_LABEL + 2)
 
-uint64_t letter_key(const struct segment_query *query)
+uint64_t letter_key(const struct mark_query *query)
 {
     return hash_bytes(query, sizeof *query);
 }
@@ -56,24 +56,24 @@ static struct roster_host *letter_read(const struct envoy *envoy, const char **t
 }
 
 bool letter_send_query(struct envoy *envoy, const struct roster_host *to,
-                       const struct segment_query *query)
+                       const struct mark_query *query)
 {
     const uint64_t numbers[QUERY_NUMBERS] = { query->after, (uint64_t)query->rank };
     return letter_send(envoy, to, LETTER_QUERY, numbers, QUERY_NUMBERS, query->label);
 }
 
 struct roster_host *letter_read_query(const struct envoy *envoy, const char *text,
-                                      struct segment_query *query)
+                                      struct mark_query *query)
 {
     uint64_t numbers[QUERY_NUMBERS];
     struct roster_host *sender = letter_read(envoy, &text, numbers, QUERY_NUMBERS);
-    *query = (struct segment_query){ .after = numbers[0], .rank = (int64_t)numbers[1] };
+    *query = (struct mark_query){ .after = numbers[0], .rank = (int64_t)numbers[1] };
     memcpy(query->label, text, strnlen(text, LIMIT_LABEL));
     return sender;
 }
 
 void letter_send_find(struct envoy *envoy, const struct roster_host *to, uint64_t key,
-                      const struct segment_find *find)
+                      const struct mark_match *find)
 {
     const uint64_t numbers[FIND_NUMBERS] = {
         key,        find->stamp,     find->time_ns,     find->lost_until,
@@ -83,17 +83,17 @@ void letter_send_find(struct envoy *envoy, const struct roster_host *to, uint64_
 }
 
 struct roster_host *letter_read_find(const struct envoy *envoy, const char *text, uint64_t *key,
-                                     struct segment_find *find)
+                                     struct mark_match *find)
 {
     uint64_t numbers[FIND_NUMBERS];
     struct roster_host *sender = letter_read(envoy, &text, numbers, FIND_NUMBERS);
     *key = numbers[0];
-    *find = (struct segment_find){ .stamp = numbers[1] & MUSTER_WIRE_STAMP_MASK,
-                                   .time_ns = numbers[2],
-                                   .lost_until = numbers[3],
-                                   .rank = (uint32_t)numbers[4],
-                                   .lost_rank = (uint32_t)numbers[5],
-                                   .is_from_gpu = numbers[6] != 0,
-                                   .code = (uint32_t)numbers[7] };
+    *find = (struct mark_match){ .stamp = numbers[1] & MUSTER_WIRE_STAMP_MASK,
+                                 .time_ns = numbers[2],
+                                 .lost_until = numbers[3],
+                                 .rank = (uint32_t)numbers[4],
+                                 .lost_rank = (uint32_t)numbers[5],
+                                 .is_from_gpu = numbers[6] != 0,
+                                 .code = (uint32_t)numbers[7] };
     return sender;
 }

@@ -9,19 +9,19 @@
 #define LETTER_QUERY '?'
 #define LETTER_FIND '!'
 
-uint64_t letter_key(const struct segment_query *query);
+uint64_t letter_key(const struct mark_query *query);
 
 /* False: the link is down or has no room, so try again. */
 bool letter_send_query(struct envoy *envoy, const struct roster_host *to,
-                       const struct segment_query *query);
+                       const struct mark_query *query);
 void letter_send_find(struct envoy *envoy, const struct roster_host *to, uint64_t key,
-                      const struct segment_find *find);
+                      const struct mark_match *find);
 
 /* These take what follows the first character, and give the sender. NULL: it is not of the roster,
  * or the text is no such letter. */
 struct roster_host *letter_read_query(const struct envoy *envoy, const char *text,
-                                      struct segment_query *query);
+                                      struct mark_query *query);
 struct roster_host *letter_read_find(const struct envoy *envoy, const char *text, uint64_t *key,
-                                     struct segment_find *find);
+                                     struct mark_match *find);
 
 #endif

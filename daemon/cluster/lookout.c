@@ -16,7 +16,7 @@
 static void seat_hold(struct lookout *lookout)
 {
     const struct segment *s = lookout->segment;
-    struct muster_wire_pulse *pulse = &s->pulse[abroad_envoy(&s->shape)];
+    struct muster_wire_liveness *pulse = &s->liveness[shape_proxy_seat(&s->shape)];
     lookout->robust_entry.next = &lookout->robust_head.list;
     lookout->robust_head = (struct robust_list_head){
         .list.next = &lookout->robust_entry,
@@ -29,11 +29,11 @@ static void seat_hold(struct lookout *lookout)
     sem_post(&lookout->is_seated);
 }
 
-static uint64_t nap_ns(const struct segment *s, uint64_t waited_ns)
+static uint64_t sleep_ns(const struct segment *s, uint64_t waited_ns)
 {
     bool has_gpu = false;
     /* It only sets the pace, so relaxed is enough. */
-    for (uint32_t seat = 0; seat < abroad_envoy(&s->shape); seat++)
+    for (uint32_t seat = 0; seat < shape_proxy_seat(&s->shape); seat++)
         has_gpu |= __atomic_load_n(&s->seat[seat].profile.gpu_vendor, __ATOMIC_RELAXED) != 0;
     if (!has_gpu || verdict_is_set(s))
         return NAP_HOST_NS;
@@ -44,7 +44,7 @@ static uint64_t nap_ns(const struct segment *s, uint64_t waited_ns)
 static bool lookout_advance(struct lookout *lookout)
 {
     struct share share;
-    if (rank_set_is_empty(&lookout->members) ||
+    if (seat_set_is_empty(&lookout->members) ||
         !share_gather(lookout->segment, lookout->generation + 1, &lookout->members, &share))
         return false;
     lookout->generation++;
@@ -55,7 +55,7 @@ static bool lookout_advance(struct lookout *lookout)
 static void *lookout_run(void *argument)
 {
     struct lookout *lookout = argument;
-    uint32_t *bell = &lookout->segment->abroad->bell;
+    uint32_t *bell = &lookout->segment->cluster->proxy_futex;
     prctl(PR_SET_TIMERSLACK, NS_PER_US);
     seat_hold(lookout);
     uint32_t tickets_seen = 0;
@@ -67,13 +67,13 @@ static void *lookout_run(void *argument)
         pthread_mutex_lock(&lookout->lock);
         bool has_advanced = lookout_advance(lookout);
         pthread_mutex_unlock(&lookout->lock);
-        uint32_t tickets = abroad_tickets_drawn(lookout->segment);
+        uint32_t tickets = mark_lookups_started(lookout->segment);
         if (has_advanced || tickets != tickets_seen)
             uv_async_send(lookout->signal);
         tickets_seen = tickets;
         if (has_advanced)
             since_ns = clock_monotonic_ns();
-        futex_sleep(bell, announced, nap_ns(lookout->segment, clock_monotonic_ns() - since_ns));
+        futex_sleep(bell, announced, sleep_ns(lookout->segment, clock_monotonic_ns() - since_ns));
     }
 }
 
@@ -83,7 +83,7 @@ int lookout_start(struct lookout *lookout, const struct segment *segment, uv_asy
                                  .signal = signal,
                                  .lock = PTHREAD_MUTEX_INITIALIZER,
                                  .generation = segment->shape.first_generation - 1,
-                                 .members = rank_set_full(abroad_envoy(&segment->shape)) };
+                                 .members = seat_set_full(shape_proxy_seat(&segment->shape)) };
     sem_init(&lookout->is_seated, 0, 0);
     int err = pthread_create(&lookout->thread, NULL, lookout_run, lookout);
     while (!err && sem_wait(&lookout->is_seated) < 0)
@@ -95,7 +95,7 @@ void lookout_stop(struct lookout *lookout)
 {
     /* See lookout_run(). */
     __atomic_store_n(&lookout->must_stop, true, __ATOMIC_RELAXED);
-    futex_wake_sleepers(&lookout->segment->abroad->bell);
+    futex_wake_sleepers(&lookout->segment->cluster->proxy_futex);
     pthread_join(lookout->thread, NULL);
 }
 

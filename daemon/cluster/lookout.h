@@ -21,7 +21,7 @@ struct lookout {
     pthread_mutex_t lock;    /* For the rest. */
     uint64_t generation;     /* The newest at which all of this host's members have arrived, */
     struct share share;      /* what they brought, */
-    struct rank_set members; /* and who of them goes on. */
+    struct seat_set members; /* and who of them goes on. */
 };
 
 /* Sends `signal` whenever this host completes a generation, or a rank draws a ticket. Returns 0 or

@@ -45,7 +45,7 @@ void party_join(struct envoy *envoy)
     store_call_number(&call, ENVOY_KEEP_MS);
     store_call_text(&call, shape_text);
     store_call_text(&call, view_ranks_text(envoy, ranks));
-    store_call_number(&call, abroad_envoy(shape));
+    store_call_number(&call, shape_proxy_seat(shape));
     store_call_number(&call, shape->job_ranks);
     store_call_number(&call, envoy->store->config->lost_after_ms);
     store_call_number(&call, view_opener_age_ms(envoy));
@@ -112,7 +112,7 @@ static bool have_all_gone(const struct roster *roster)
 
 static bool has_marks(const struct envoy *envoy)
 {
-    RANK_SET_FOR_EACH (seat, &envoy->origin.seated)
+    SEAT_SET_FOR_EACH (seat, &envoy->origin.seated)
         if (observe_has_marks(&envoy->segment, seat))
             return true;
     return false;
@@ -120,7 +120,7 @@ static bool has_marks(const struct envoy *envoy)
 
 bool party_can_leave(struct envoy *envoy)
 {
-    if (envoy->dismissed_ns && !envoy->calls_out && rank_set_is_empty(&envoy->origin.seated))
+    if (envoy->dismissed_ns && !envoy->calls_out && seat_set_is_empty(&envoy->origin.seated))
         return true;
     /* Hosts that wait for this incarnation, and never hear of it, would take the next for it. */
     if (!envoy->dismissed_ns || envoy->calls_out || !envoy->was_heard)

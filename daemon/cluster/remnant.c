@@ -58,12 +58,12 @@ static bool remnant_read(int folder, const char *path, uint64_t daemon_id, struc
                     out->daemon_id == daemon_id && out->shape.job_ranks &&
                     segment_size(&out->shape) && !origin->tag[sizeof origin->tag - 1] &&
                     strcmp(path, file_name(origin, name)) == 0 &&
-                    !rank_set_is_empty(&origin->seated);
+                    !seat_set_is_empty(&origin->seated);
     close(fd);
-    for (uint32_t seat = 0; is_sound && seat < LIMIT_RANKS; seat++)
+    for (uint32_t seat = 0; is_sound && seat < LIMIT_SEATS; seat++)
         is_sound =
-            !rank_set_has(&origin->seated, seat) ||
-            (seat < abroad_envoy(&out->shape) && origin->job_rank[seat] < out->shape.job_ranks);
+            !seat_set_has(&origin->seated, seat) ||
+            (seat < shape_proxy_seat(&out->shape) && origin->job_rank[seat] < out->shape.job_ranks);
     return is_sound;
 }
 

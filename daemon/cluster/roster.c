@@ -53,8 +53,8 @@ const Muster__RankView *roster_rank(const struct roster *roster, uint32_t job_ra
 
 static bool view_is_sound(const Muster__HostView *view)
 {
-    bool is_sound = view->job_ranks <= LIMIT_JOB_RANKS && view->n_ranks <= view->host_ranks &&
-                    view->host_ranks <= LIMIT_RANKS;
+    bool is_sound = view->job_ranks <= LIMIT_RANKS && view->n_ranks <= view->host_ranks &&
+                    view->host_ranks <= LIMIT_SEATS;
     for (size_t i = 0; i < view->n_ranks; i++)
         is_sound &= view->ranks[i]->rank < view->job_ranks;
     return is_sound;
@@ -62,7 +62,7 @@ static bool view_is_sound(const Muster__HostView *view)
 
 static struct roster_host *host_add(struct roster *roster, uint64_t token)
 {
-    if (roster->id || roster->count == LIMIT_JOB_RANKS)
+    if (roster->id || roster->count == LIMIT_RANKS)
         return NULL;
     struct roster_host *grown = reallocarray(roster->host, roster->count + 1, sizeof *grown);
     if (!grown)
@@ -99,7 +99,7 @@ struct roster_host *roster_hear(struct roster *roster, const void *packed, size_
 
 const char *roster_close(struct roster *roster, const struct segment_shape *shape)
 {
-    struct job_set known = { 0 };
+    struct rank_set known = { 0 };
     uint32_t seats = 0;
     uint64_t id = 0;
     for (uint32_t index = 0; index < roster->count; index++) {
@@ -109,16 +109,16 @@ const char *roster_close(struct roster *roster, const struct segment_shape *shap
         if (view->first_generation != shape->first_generation)
             return "the first generation";
         for (size_t i = 0; i < view->n_ranks; i++) {
-            if (job_set_has(&known, view->ranks[i]->rank))
+            if (rank_set_has(&known, view->ranks[i]->rank))
                 return "who has which rank";
-            job_set_put(&known, view->ranks[i]->rank, true);
+            rank_set_put(&known, view->ranks[i]->rank, true);
         }
         seats += view->host_ranks;
         id += hash_bytes(&view->token, sizeof view->token);
     }
     if (seats > shape->job_ranks)
         return "how many ranks each has";
-    if (job_set_count(&known) == shape->job_ranks)
+    if (rank_set_count(&known) == shape->job_ranks)
         roster->id = id | 1;
     return NULL;
 }
@@ -159,7 +159,7 @@ void roster_publish(const Muster__HostView *view, const struct segment *s, uint6
 {
     for (size_t i = 0; i < view->n_ranks; i++) {
         const Muster__RankView *rank = view->ranks[i];
-        struct segment_far_rank far = {
+        struct segment_remote_rank far = {
             .generation = rank->generation,
             .stamp = rank->stamp | (rank->drops ? MUSTER_WIRE_DROPS : 0),
             .clock_skew_ns = roster_skew_ns(view, max_skew_ns),
@@ -169,7 +169,7 @@ void roster_publish(const Muster__HostView *view, const struct segment *s, uint6
         };
         snprintf(far.host, sizeof far.host, "%s", view->host);
         if (rank->rank < s->shape.job_ranks)
-            abroad_rank_write(s, rank->rank, &far);
+            remote_rank_write(s, rank->rank, &far);
     }
 }
 
@@ -178,16 +178,16 @@ void roster_publish_arrivals(const struct segment *s, uint64_t generation, const
 {
     /* Until the rank's view is read, the present stands in for its stamp. */
     uint64_t stamp =
-        muster_wire_stamp(clock_wall_ns(), observe_latest(s, 0, abroad_envoy(&s->shape)).stamp);
+        muster_wire_stamp(clock_wall_ns(), observe_latest(s, 0, shape_proxy_seat(&s->shape)).stamp);
     for (uint32_t rank = 0; rank < s->shape.job_ranks && rank / 8 < length; rank++) {
         if (!((unsigned char)bits[rank / 8] & 0x80U >> rank % 8) ||
-            abroad_far_generation(s, rank) >= generation)
+            remote_rank_generation(s, rank) >= generation)
             continue;
-        struct segment_far_rank far;
-        abroad_rank_read(s, rank, &far);
+        struct segment_remote_rank far;
+        remote_rank_read(s, rank, &far);
         far.generation = generation;
         far.stamp = stamp;
-        abroad_rank_write(s, rank, &far);
+        remote_rank_write(s, rank, &far);
     }
 }
 

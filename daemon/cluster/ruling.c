@@ -8,15 +8,15 @@
 #include "common/util/text.h"
 
 static void verdict_enter(const struct segment *s, muster_code code, uint64_t generation,
-                          const struct job_set *missing, const char *cause, const char *reason)
+                          const struct rank_set *missing, const char *cause, const char *reason)
 {
-    uint32_t seat = abroad_envoy(&s->shape);
-    struct segment_scene scene = { .generation = generation, .witness = seat };
+    uint32_t seat = shape_proxy_seat(&s->shape);
+    struct failure_info scene = { .generation = generation, .reporter = seat };
     if (verdict_is_set(s))
         return;
     /* Both are published by the swap of the verdict word. */
-    snprintf(s->abroad->cause, sizeof s->abroad->cause, "%s", cause);
-    s->job_missing[seat] = *missing;
+    snprintf(s->cluster->cause, sizeof s->cluster->cause, "%s", cause);
+    s->missing_ranks[seat] = *missing;
     if (code == MUSTER_E_ABORTED)
         verdict_abort(s, seat, reason);
     else
@@ -26,9 +26,9 @@ static void verdict_enter(const struct segment *s, muster_code code, uint64_t ge
 static void ruling_enter(const struct envoy *envoy, muster_code code, const char *cause,
                          bool have_all_arrived)
 {
-    struct job_set missing = { 0 };
+    struct rank_set missing = { 0 };
     if (!have_all_arrived && !verdict_is_set(&envoy->segment))
-        missing = abroad_missing(&envoy->segment, envoy->done + 1);
+        missing = snapshot_missing(&envoy->segment, envoy->done + 1);
     verdict_enter(&envoy->segment, code, envoy->done + 1, &missing, cause, "");
 }
 
@@ -70,8 +70,8 @@ void ruling_on_mismatch(const struct envoy *envoy, const struct share *result)
 
 static bool someone_waits(const struct envoy *envoy)
 {
-    RANK_SET_FOR_EACH (seat, &envoy->origin.seated) {
-        struct sighting latest = observe_latest(&envoy->segment, 0, seat);
+    SEAT_SET_FOR_EACH (seat, &envoy->origin.seated) {
+        struct event latest = observe_latest(&envoy->segment, 0, seat);
         if (latest.number > envoy->done && !latest.drops &&
             observe_seat(&envoy->segment, seat) == SEAT_OPEN)
             return true;
@@ -97,14 +97,14 @@ static void gone_judge(const struct envoy *envoy, Muster__Seat__State state)
 
 static void loss_judge(const struct envoy *envoy, const Muster__HostView *view)
 {
-    struct job_set ranks = { 0 };
-    char text[JOB_SET_TEXT_SIZE];
+    struct rank_set ranks = { 0 };
+    char text[RANK_SET_TEXT_SIZE];
     for (size_t i = 0; i < view->n_ranks; i++)
         if (!view->ranks[i]->drops || view->ranks[i]->generation > envoy->done)
-            job_set_put(&ranks, view->ranks[i]->rank, true);
-    if (!job_set_is_empty(&ranks))
+            rank_set_put(&ranks, view->ranks[i]->rank, true);
+    if (!rank_set_is_empty(&ranks))
         ruling_make(envoy, MUSTER_E_DIED, ": host %s was lost, with %s %s", view->host,
-                    job_set_count(&ranks) == 1 ? "rank" : "ranks", job_set_text(&ranks, text));
+                    rank_set_count(&ranks) == 1 ? "rank" : "ranks", rank_set_text(&ranks, text));
 }
 
 void ruling_on_hosts(const struct envoy *envoy)
@@ -132,16 +132,16 @@ size_t ruling_export(const struct envoy *envoy, uint8_t packed[RULING_PACKED_SIZ
 {
     struct verdict verdict;
     char cause[SEGMENT_CAUSE_TEXT_SIZE];
-    uint32_t missing[LIMIT_JOB_RANKS];
+    uint32_t missing[LIMIT_RANKS];
     if (!verdict_read(&envoy->segment, &verdict))
         return 0;
     Muster__Verdict message = MUSTER__VERDICT__INIT;
     message.code = verdict.code;
-    message.generation = verdict.scene.generation;
+    message.generation = verdict.failure.generation;
     message.reason = verdict.cause.reason;
     message.text = verdict_cause_text(&envoy->segment, &verdict, cause);
     message.missing = missing;
-    message.n_missing = job_set_list(&verdict.missing, missing);
+    message.n_missing = rank_set_list(&verdict.missing, missing);
     return muster__verdict__pack(&message, packed);
 }
 
@@ -150,7 +150,7 @@ void ruling_import(const struct envoy *envoy, const void *packed, size_t length)
     Muster__Verdict *message = muster__verdict__unpack(NULL, length, packed);
     if (!message)
         return;
-    struct job_set missing = job_set_of_list(message->missing, message->n_missing);
+    struct rank_set missing = rank_set_of_list(message->missing, message->n_missing);
     muster_code code = message->code <= UINT8_MAX ? (muster_code)message->code : MUSTER_E_BROKEN;
     verdict_enter(&envoy->segment, code, message->generation, &missing, message->text,
                   message->reason);

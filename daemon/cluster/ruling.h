@@ -4,7 +4,7 @@
 
 #include "daemon/cluster/envoy.h"
 
-#define RULING_PACKED_SIZE (SEGMENT_CAUSE_TEXT_SIZE + LIMIT_REASON + 3 * LIMIT_JOB_RANKS + 64)
+#define RULING_PACKED_SIZE (SEGMENT_CAUSE_TEXT_SIZE + LIMIT_REASON + 3 * LIMIT_RANKS + 64)
 
 /* Breaks the barrier at the generation that has no result yet, unless it is broken. */
 __attribute__((format(printf, 3, 4))) void ruling_make(const struct envoy *envoy, muster_code code,

@@ -24,11 +24,11 @@ struct lead {
 struct quest {
     uint64_t key; /* First, so that a key serves for a search. */
     LIST_ENTRY(quest) link;
-    struct segment_query query;
+    struct mark_query query;
     uint64_t wanted_ns;
     bool is_held;     /* By a ticket, in this round. */
     bool is_surveyed; /* Every host that it is about has answered, or is lost. */
-    struct segment_find find;
+    struct mark_match find;
     uint32_t lead_count;
     struct lead *lead; /* For any rank, as the roster's hosts. Otherwise one. */
 };
@@ -46,7 +46,7 @@ static struct quest *quest_find(const struct envoy *envoy, uint64_t key)
     return found ? *found : NULL;
 }
 
-static struct quest *quest_add(struct envoy *envoy, const struct segment_query *query)
+static struct quest *quest_add(struct envoy *envoy, const struct mark_query *query)
 {
     struct quest *quest = malloc(sizeof *quest);
     if (!quest)
@@ -73,7 +73,7 @@ static struct lead *lead_of(const struct envoy *envoy, struct quest *quest,
                             const struct roster_host *host)
 {
     const struct roster *roster = &envoy->roster;
-    bool is_about_all = quest->query.rank == SCAN_ANY_RANK;
+    bool is_about_all = quest->query.rank == MARK_ANY_RANK;
     uint32_t count = is_about_all ? roster->count : 1;
     if (!is_about_all && host != roster_host_of(roster, (uint32_t)quest->query.rank))
         return NULL;
@@ -89,9 +89,9 @@ static struct lead *lead_of(const struct envoy *envoy, struct quest *quest,
 }
 
 /* An envoy whose ranks have gone without a mark may not be there to answer, but its view tells. */
-static muster_code prospect_by_view(const struct segment_query *query, const Muster__HostView *view)
+static muster_code prospect_by_view(const struct mark_query *query, const Muster__HostView *view)
 {
-    bool is_about_all = query->rank == SCAN_ANY_RANK;
+    bool is_about_all = query->rank == MARK_ANY_RANK;
     muster_code prospect =
         is_about_all && view->n_ranks < view->host_ranks ? MUSTER_PENDING : MUSTER_OK;
     for (size_t i = 0; i < view->n_ranks; i++) {
@@ -100,14 +100,14 @@ static muster_code prospect_by_view(const struct segment_query *query, const Mus
             continue;
         if (!roster_rank_is_gone(rank) || rank->has_marks)
             return MUSTER_PENDING;
-        prospect = scan_prospect_merge(
+        prospect = failure_merge(
             prospect, rank->state == MUSTER__SEAT__STATE__DEAD ? MUSTER_E_DIED : MUSTER_E_LEFT);
     }
     return prospect;
 }
 
 static bool query_send(struct envoy *envoy, const struct roster_host *host,
-                       const struct segment_query *query)
+                       const struct mark_query *query)
 {
     uint64_t now_ns = uptime_ns();
     if (now_ns - envoy->found_ns > envoy_period_ns(envoy)) {
@@ -147,13 +147,13 @@ static void lead_follow(struct envoy *envoy, struct quest *quest, const struct r
         else
             quest->is_surveyed &= lead->has_answered;
     }
-    quest->find.code = scan_prospect_merge((muster_code)quest->find.code, prospect);
+    quest->find.code = failure_merge((muster_code)quest->find.code, prospect);
 }
 
 static void quest_pursue(struct envoy *envoy, struct quest *quest)
 {
     const struct roster *roster = &envoy->roster;
-    bool is_about_all = quest->query.rank == SCAN_ANY_RANK;
+    bool is_about_all = quest->query.rank == MARK_ANY_RANK;
     const struct roster_host *first =
         is_about_all ? roster->host : roster_host_of(roster, (uint32_t)quest->query.rank);
     uint32_t count = is_about_all ? roster->count : first != NULL;
@@ -172,15 +172,15 @@ static void quest_pursue(struct envoy *envoy, struct quest *quest)
 }
 
 /* True if the rank should look at it. */
-static bool ticket_serve(struct envoy *envoy, struct segment_ticket *ticket)
+static bool ticket_serve(struct envoy *envoy, struct mark_lookup *ticket)
 {
     /* A sequence lock: the acquire load and the fence pair with their twins in ticket_draw(). The
      * other words stand alone, or are the daemon's own. */
-    struct segment_query query;
+    struct mark_query query;
     uint64_t id = __atomic_load_n(&ticket->id, __ATOMIC_ACQUIRE);
     if (!id || __atomic_load_n(&ticket->answered_id, __ATOMIC_RELAXED) == id)
         return false;
-    abroad_copy_out(&query, &ticket->query, sizeof query);
+    shm_copy_out(&query, &ticket->query, sizeof query);
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
     if (__atomic_load_n(&ticket->id, __ATOMIC_RELAXED) != id)
         return false;
@@ -199,9 +199,9 @@ static bool ticket_serve(struct envoy *envoy, struct segment_ticket *ticket)
     quest->is_held = true;
     if (!quest->is_surveyed)
         return false;
-    if (quest->find.code == MUSTER_PENDING && !scan_has_found(&quest->find))
-        return __atomic_exchange_n(&ticket->surveyed_id, id, __ATOMIC_RELAXED) != id;
-    abroad_copy_in(&ticket->find, &quest->find, sizeof quest->find);
+    if (quest->find.code == MUSTER_PENDING && !mark_match_is_found(&quest->find))
+        return __atomic_exchange_n(&ticket->all_replied_id, id, __ATOMIC_RELAXED) != id;
+    shm_copy_in(&ticket->match, &quest->find, sizeof quest->find);
     /* Pairs with the acquire load in ticket_read(), and publishes the find. */
     __atomic_store_n(&ticket->answered_id, id, __ATOMIC_RELEASE);
     return true;
@@ -211,17 +211,17 @@ static bool ticket_serve(struct envoy *envoy, struct segment_ticket *ticket)
 static bool tickets_serve(struct envoy *envoy)
 {
     const struct segment *s = &envoy->segment;
-    struct rank_set open = { 0 };
-    RANK_SET_FOR_EACH (seat, &envoy->origin.seated)
+    struct seat_set open = { 0 };
+    SEAT_SET_FOR_EACH (seat, &envoy->origin.seated)
         if (observe_seat(s, seat) == SEAT_OPEN)
-            rank_set_add(&open, seat);
+            seat_set_add(&open, seat);
     bool has_news = false;
-    uint32_t count = abroad_envoy(&s->shape) * SEGMENT_TICKETS;
+    uint32_t count = shape_proxy_seat(&s->shape) * SEGMENT_LOOKUPS;
     for (uint32_t first = envoy->next_ticket, step = 0; step < count; step++) {
         uint32_t index = (first + step) % count;
         uint64_t queries_sent = envoy->queries_sent;
-        if (rank_set_has(&open, index / SEGMENT_TICKETS))
-            has_news |= ticket_serve(envoy, &s->tickets[index]);
+        if (seat_set_has(&open, index / SEGMENT_LOOKUPS))
+            has_news |= ticket_serve(envoy, &s->lookups[index]);
         if (envoy->queries_sent != queries_sent)
             envoy->next_ticket = index + 1;
     }
@@ -231,11 +231,11 @@ static bool tickets_serve(struct envoy *envoy)
 void seeker_tend(struct envoy *envoy)
 {
     const struct segment *s = &envoy->segment;
-    envoy->tickets_seen = abroad_tickets_drawn(s);
+    envoy->tickets_seen = mark_lookups_started(s);
     if (!envoy->tickets_seen)
         return;
     if (tickets_serve(envoy))
-        futex_wake_sleepers(&s->header->mark_bell);
+        futex_wake_sleepers(&s->header->mark_futex);
 
     /* A quest outlasts the last call for long enough to find that a host is lost. */
     uint64_t lapse_ns = envoy->store->config->lost_after_ms * NS_PER_MS;
@@ -251,7 +251,7 @@ void seeker_tend(struct envoy *envoy)
 void seeker_hear(struct envoy *envoy, const char *letter)
 {
     uint64_t key;
-    struct segment_find find;
+    struct mark_match find;
     struct roster_host *sender = letter_read_find(envoy, letter, &key, &find);
     if (!sender)
         return;
@@ -264,7 +264,7 @@ void seeker_hear(struct envoy *envoy, const char *letter)
     lead->has_answered = true;
     if (find.code == MUSTER_E_DIED || find.code == MUSTER_E_LEFT)
         lead->prospect = (muster_code)find.code;
-    scan_find_merge(&quest->find, &find);
+    mark_match_merge(&quest->find, &find);
     /* Many answers that come at once are served together. */
     if (envoy->queries_out > UNANSWERED_MOST / 2)
         return;

@@ -28,12 +28,12 @@ static bool slot_take(const struct muster_wire_slot *slot, uint64_t generation,
         __atomic_load_n(&slot->generation, __ATOMIC_RELAXED) != generation ||
         out->check != muster_wire_check(out->stamp, 0, generation, site))
         return false;
-    if (!(out->stamp & MUSTER_WIRE_HAS_CARGO))
+    if (!(out->stamp & MUSTER_WIRE_HAS_PAYLOAD))
         return true;
-    out->cargo.label = __atomic_load_n(&slot->cargo.label, __ATOMIC_RELAXED);
-    out->cargo.word = __atomic_load_n(&slot->cargo.word, __ATOMIC_RELAXED);
-    return __atomic_load_n(&slot->cargo.seal, __ATOMIC_RELAXED) ==
-           muster_wire_seal(out->stamp, out->cargo.label, out->cargo.word);
+    out->payload.label = __atomic_load_n(&slot->payload.label, __ATOMIC_RELAXED);
+    out->payload.word = __atomic_load_n(&slot->payload.word, __ATOMIC_RELAXED);
+    return __atomic_load_n(&slot->payload.checksum, __ATOMIC_RELAXED) ==
+           muster_wire_checksum(out->stamp, out->payload.label, out->payload.word);
 }
 
 static void range_widen(struct share_range *range, const struct share_claim *claim)
@@ -47,9 +47,9 @@ static void range_widen(struct share_range *range, const struct share_claim *cla
 static void claims_take(const struct segment *s, uint32_t seat, const struct muster_wire_slot *slot,
                         struct share *share)
 {
-    struct share_claim label = { slot->cargo.label & MUSTER_WIRE_LABEL_MASK,
-                                 abroad_job_rank(s, seat), "" };
-    struct share_claim call = { muster_wire_call_after(slot->stamp, slot->cargo.label),
+    struct share_claim label = { slot->payload.label & MUSTER_WIRE_LABEL_MASK,
+                                 seat_to_rank(s, seat), "" };
+    struct share_claim call = { muster_wire_call_id(slot->stamp, slot->payload.label),
                                 label.job_rank, "" };
     struct segment_site site;
     if ((label.key != share->labels.highest.key || call.key != share->calls.highest.key) &&
@@ -64,28 +64,28 @@ static void claims_take(const struct segment *s, uint32_t seat, const struct mus
     range_widen(&share->calls, &call);
 }
 
-bool share_gather(const struct segment *s, uint64_t generation, struct rank_set *members,
+bool share_gather(const struct segment *s, uint64_t generation, struct seat_set *members,
                   struct share *out)
 {
-    struct rank_set staying = *members;
+    struct seat_set staying = *members;
     *out = (struct share){ 0 };
-    RANK_SET_FOR_EACH (seat, members) {
+    SEAT_SET_FOR_EACH (seat, members) {
         struct muster_wire_slot slot;
         if (!slot_take(&segment_record(s, 0, seat)->slot[generation & 1], generation, &slot))
             return false;
         out->stamp = MAX(out->stamp, slot.stamp & MUSTER_WIRE_STAMP_MASK);
         claims_take(s, seat, &slot, out);
         if (slot.stamp & MUSTER_WIRE_DROPS) {
-            rank_set_remove(&staying, seat);
+            seat_set_remove(&staying, seat);
             continue;
         }
-        out->folds.sum += slot.cargo.word;
+        out->reductions.sum += slot.payload.word;
         for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++)
-            out->folds.largest[order] =
-                MAX(out->folds.largest[order], slot.cargo.word ^ muster_wire_flip(order));
+            out->reductions.largest[order] =
+                MAX(out->reductions.largest[order], slot.payload.word ^ muster_wire_flip(order));
     }
     *members = staying;
-    out->hosts_staying = !rank_set_is_empty(&staying);
+    out->hosts_staying = !seat_set_is_empty(&staying);
     return true;
 }
 
@@ -123,9 +123,10 @@ void share_write(const struct share *share, char text[SHARE_TEXT_SIZE])
 {
     char *at = text;
     at += sprintf(at, "%" PRIu64 " %" PRIu64 " %" PRIu64 " %0*" PRIu64, share->hosts_staying,
-                  share->folds.sum >> 32, share->folds.sum & UINT32_MAX, WORD_DIGITS, share->stamp);
+                  share->reductions.sum >> 32, share->reductions.sum & UINT32_MAX, WORD_DIGITS,
+                  share->stamp);
     for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++)
-        at += sprintf(at, " %0*" PRIu64, WORD_DIGITS, share->folds.largest[order]);
+        at += sprintf(at, " %0*" PRIu64, WORD_DIGITS, share->reductions.largest[order]);
     at = range_write(at, &share->labels, WORD_DIGITS, UINT64_MAX);
     range_write(at, &share->calls, CALL_DIGITS, CALL_MOST);
 }
@@ -174,9 +175,9 @@ bool share_read(const char *text, struct share *out)
         digits_read(&text, WORD_DIGITS, &high) && digits_read(&text, WORD_DIGITS, &low) &&
         digits_read(&text, WORD_DIGITS, &out->stamp);
     for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++)
-        is_sound = is_sound && digits_read(&text, WORD_DIGITS, &out->folds.largest[order]);
+        is_sound = is_sound && digits_read(&text, WORD_DIGITS, &out->reductions.largest[order]);
     is_sound = is_sound && range_read(&text, &out->labels, WORD_DIGITS, UINT64_MAX) &&
                range_read(&text, &out->calls, CALL_DIGITS, CALL_MOST);
-    out->folds.sum = (high << 32) + low;
+    out->reductions.sum = (high << 32) + low;
     return is_sound && !*text && out->stamp <= MUSTER_WIRE_STAMP_MASK;
 }

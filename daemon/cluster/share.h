@@ -22,9 +22,9 @@ struct share_range {
 struct share {
     uint64_t hosts_staying; /* Those with a rank that has not dropped. */
     uint64_t stamp;
-    struct muster_wire_folds folds;
+    struct muster_wire_reductions reductions;
     struct share_range labels; /* The hash, and the label. */
-    struct share_range calls;  /* As muster_wire_call_after() gives it, and the call site. */
+    struct share_range calls;  /* As muster_wire_call_id() gives it, and the call site. */
 };
 
 static inline bool share_range_is_one(const struct share_range *range)
@@ -33,7 +33,7 @@ static inline bool share_range_is_one(const struct share_range *range)
 }
 
 /* False while a member has not arrived. If all have, those that drop are taken out of *members. */
-bool share_gather(const struct segment *s, uint64_t generation, struct rank_set *members,
+bool share_gather(const struct segment *s, uint64_t generation, struct seat_set *members,
                   struct share *out);
 
 void share_write(const struct share *share, char text[SHARE_TEXT_SIZE]);

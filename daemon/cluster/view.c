@@ -17,7 +17,7 @@ struct rank_view {
 uint64_t view_news(struct envoy *envoy)
 {
     uint64_t digest = verdict_is_set(&envoy->segment);
-    RANK_SET_FOR_EACH (seat, &envoy->origin.seated) {
+    SEAT_SET_FOR_EACH (seat, &envoy->origin.seated) {
         bool is_gone = observe_seat(&envoy->segment, seat) > SEAT_OPEN;
         digest += is_gone ? 4 : 2;
         if (!is_gone && !envoy->dismissed_ns)
@@ -45,7 +45,7 @@ char *view_ranks_text(const struct envoy *envoy, char text[VIEW_RANKS_TEXT_SIZE]
 {
     char *at = text;
     *at = '\0';
-    RANK_SET_FOR_EACH (seat, &envoy->origin.seated)
+    SEAT_SET_FOR_EACH (seat, &envoy->origin.seated)
         at += sprintf(at, "%u ", envoy->origin.job_rank[seat]);
     return text;
 }
@@ -66,7 +66,7 @@ static Muster__RankView *rank_view_fill(const struct envoy *envoy, uint32_t seat
     muster__rank_view__init(rank);
     /* The seat first and its arrival second, as in every wait. */
     rank->state = state_of(observe_seat(s, seat), envoy->origin.holder[seat]);
-    struct sighting latest = observe_latest(s, 0, seat);
+    struct event latest = observe_latest(s, 0, seat);
     rank->rank = envoy->origin.job_rank[seat];
     rank->pid = (uint32_t)envoy->origin.holder[seat].pid;
     rank->generation = latest.number;
@@ -85,15 +85,15 @@ bool view_pack(const struct envoy *envoy, uint64_t beat, struct view *out)
 {
     const struct segment_shape *shape = &envoy->segment.shape;
     const struct config_store *config = envoy->store->config;
-    struct rank_view rank_views[LIMIT_RANKS];
-    Muster__RankView *ranks[LIMIT_RANKS];
+    struct rank_view rank_views[LIMIT_SEATS];
+    Muster__RankView *ranks[LIMIT_SEATS];
     Muster__HostView view = MUSTER__HOST_VIEW__INIT;
     view.daemon_id = envoy->store->daemon_id;
     view.token = envoy->origin.token;
     view.beat = beat;
     view.host = (char *)config->host_name;
     view.job_ranks = shape->job_ranks;
-    view.host_ranks = abroad_envoy(shape);
+    view.host_ranks = shape_proxy_seat(shape);
     view.first_generation = shape->first_generation;
     view.clock_offset_ns = envoy->clock_offset_ns;
     view.clock_error_ns = envoy->clock_error_ns;
@@ -103,10 +103,10 @@ bool view_pack(const struct envoy *envoy, uint64_t beat, struct view *out)
     char *at = out->arrivals;
     *at = '\0';
     out->kind = roster_skew_ns(&view, config->max_clock_skew_ms * NS_PER_MS) != 0;
-    RANK_SET_FOR_EACH (seat, &envoy->origin.seated) {
+    SEAT_SET_FOR_EACH (seat, &envoy->origin.seated) {
         Muster__RankView *rank = rank_view_fill(envoy, seat, &rank_views[seat]);
         ranks[view.n_ranks++] = rank;
-        out->kind = muster_wire_seal(out->kind, rank->rank, 2ULL * rank->state + !!rank->drops);
+        out->kind = muster_wire_checksum(out->kind, rank->rank, 2ULL * rank->state + !!rank->drops);
         if (rank->generation > envoy->done)
             at += sprintf(at, "%u ", rank->rank);
     }

@@ -4,7 +4,7 @@
 
 #include "daemon/cluster/envoy.h"
 
-#define VIEW_RANKS_TEXT_SIZE (6 * LIMIT_RANKS + 1)
+#define VIEW_RANKS_TEXT_SIZE (6 * LIMIT_SEATS + 1)
 
 struct view {
     uint8_t *packed; /* The caller frees it. */

@@ -255,7 +255,7 @@ bool vendor_stream_is_per_thread(const void *stream)
 
 muster_code vendor_stream_wait(void *stream, uint64_t *const *words, uint32_t count, uint64_t value)
 {
-    _Static_assert(LIMIT_RANKS - 1 <= WAITS_AT_ONCE, "one batch must hold all peers");
+    _Static_assert(LIMIT_SEATS - 1 <= WAITS_AT_ONCE, "one batch must hold all peers");
     CUstreamBatchMemOpParams waits[WAITS_AT_ONCE];
     for (uint32_t i = 0; i < count; i++)
         waits[i] = (CUstreamBatchMemOpParams){ .waitValue = {

@@ -168,7 +168,7 @@ uint32_t vendor_queue_count(const char **variable)
     *variable = "GPU_MAX_HW_QUEUES";
     const char *value = getenv(*variable);
     long count = value ? strtol(value, NULL, 10) : 0;
-    return count < 1 || count > LIMIT_RANKS ? DEFAULT_QUEUES : (uint32_t)count;
+    return count < 1 || count > LIMIT_SEATS ? DEFAULT_QUEUES : (uint32_t)count;
 }
 
 bool vendor_can_access(int device, int peer)

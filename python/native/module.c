@@ -18,8 +18,8 @@ static PyObject *user_socket(PyObject *module, PyObject *unused)
 {
     (void)module;
     (void)unused;
-    char path[CALL_PATH_SIZE];
-    call_user_socket(path);
+    char path[SOCKET_PATH_SIZE];
+    socket_user_path(path);
     return PyUnicode_DecodeFSDefault(path);
 }
 

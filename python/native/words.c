@@ -12,11 +12,11 @@ static PyObject *handle_exchange(struct handle *self, PyObject *arguments, PyObj
                                      &word, &label, to_timeout, &timeout_ms) ||
         !use_begin_word(&use, self, timeout_ms))
         return NULL;
-    uint64_t words[LIMIT_RANKS];
+    uint64_t words[LIMIT_SEATS];
     muster_info info = { 0 };
     muster_code code = muster_info_get(use.barrier, &info);
     if (code == MUSTER_OK)
-        code = WITHOUT_GIL(muster_exchange(use.barrier, label, word, words, LIMIT_RANKS, NULL));
+        code = WITHOUT_GIL(muster_exchange(use.barrier, label, word, words, LIMIT_SEATS, NULL));
     return use_end(&use, code) ? tuple_of(words, (size_t)info.ranks) : NULL;
 }
 
@@ -70,12 +70,12 @@ static PyObject *handle_ballot(struct handle *self, PyObject *arguments, PyObjec
                                      to_timeout, &timeout_ms) ||
         !use_begin_word(&use, self, timeout_ms))
         return NULL;
-    uint64_t bits[LIMIT_RANKS / 64];
-    if (!use_end(&use, WITHOUT_GIL(muster_ballot(use.barrier, vote, bits, LIMIT_RANKS / 64))))
+    uint64_t bits[LIMIT_SEATS / 64];
+    if (!use_end(&use, WITHOUT_GIL(muster_ballot(use.barrier, vote, bits, LIMIT_SEATS / 64))))
         return NULL;
-    uint64_t ranks[LIMIT_RANKS];
+    uint64_t ranks[LIMIT_SEATS];
     size_t count = 0;
-    for (uint64_t rank = 0; rank < LIMIT_RANKS; rank++)
+    for (uint64_t rank = 0; rank < LIMIT_SEATS; rank++)
         if ((bits[rank / 64] >> (rank % 64)) & 1)
             ranks[count++] = rank;
     return tuple_of(ranks, count);

@@ -28,15 +28,15 @@ static void arrival_forge(const struct segment *s, uint32_t rank, struct stroke 
 
 static void stroke_apply(const struct segment *s, struct stroke stroke)
 {
-    uint32_t rank = stroke.rank % s->shape.ranks;
+    uint32_t rank = stroke.rank % s->shape.seats;
     const struct {
         void *start;
         size_t size;
     } parts[] = {
         { &s->header->verdict, sizeof s->header->verdict },
-        { &s->pulse[rank], sizeof *s->pulse },
+        { &s->liveness[rank], sizeof *s->liveness },
         { segment_record(s, 0, rank), sizeof *s->records },
-        { &s->proposal[stroke.rank % (s->shape.ranks + 1)], sizeof *s->proposal },
+        { &s->proposal[stroke.rank % (s->shape.seats + 1)], sizeof *s->proposal },
         { &s->seat[rank].profile, sizeof s->seat->profile },
         { s->seat[rank].site, 4 * sizeof *s->seat->site },
         { s->base, s->size },
@@ -53,15 +53,15 @@ static void stroke_apply(const struct segment *s, struct stroke stroke)
         words[(stroke.place + i) % count] = stroke.value;
 }
 
-static void ranks_check(const struct segment *s, const struct rank_set *ranks)
+static void ranks_check(const struct segment *s, const struct seat_set *ranks)
 {
-    REQUIRE(rank_set_next(ranks, s->shape.ranks) == LIMIT_RANKS);
+    REQUIRE(seat_set_next(ranks, s->shape.seats) == LIMIT_SEATS);
 }
 
 static void seat_read(const struct segment *s, uint32_t rank)
 {
     struct segment_profile profile;
-    struct sighting mark;
+    struct event mark;
     observe_seat(s, rank);
     observe_profile(s, rank, &profile);
     REQUIRE(memchr(profile.note, 0, sizeof profile.note));
@@ -73,10 +73,10 @@ static void seat_read(const struct segment *s, uint32_t rank)
 static void channel_read(const struct segment *s, uint32_t channel)
 {
     struct snapshot now;
-    observe_snapshot(s, channel, &now);
+    snapshot_take(s, channel, &now);
     ranks_check(s, &now.members);
     ranks_check(s, &now.missing);
-    for (uint32_t rank = 0; rank < s->shape.ranks; rank++) {
+    for (uint32_t rank = 0; rank < s->shape.seats; rank++) {
         struct segment_site site;
         observe_is_enqueued(s, channel, rank);
         REQUIRE(!now.arrival[rank].stamp || now.arrival[rank].number == now.generation);
@@ -92,8 +92,8 @@ static void verdict_check(const struct segment *s)
     char text[VERDICT_TEXT_SIZE];
     if (!verdict_read(s, &verdict))
         return;
-    REQUIRE(verdict.code != MUSTER_OK && verdict.scene.channel < s->shape.channels);
-    REQUIRE(job_set_next(&verdict.missing, abroad_job_ranks(&s->shape)) == LIMIT_JOB_RANKS);
+    REQUIRE(verdict.code != MUSTER_OK && verdict.failure.channel < s->shape.channels);
+    REQUIRE(rank_set_next(&verdict.missing, shape_ranks(&s->shape)) == LIMIT_RANKS);
     for (const char *at = verdict_text(s, &verdict, "job", "name", text); *at; at++)
         REQUIRE((unsigned char)*at >= ' ');
 }
@@ -102,10 +102,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     if (size == 0)
         return 0;
-    struct segment_shape shape = { .ranks = 1 + (data[0] & 3U),
+    struct segment_shape shape = { .seats = 1 + (data[0] & 3U),
                                    .channels = 1 + (data[0] >> 2 & 1U),
                                    .first_generation = data[0] & 8 ? LIMIT_FIRST_GENERATION : 1 };
-    if (data[0] & 16 && shape.ranks > 1 && shape.channels == 1)
+    if (data[0] & 16 && shape.seats > 1 && shape.channels == 1)
         shape.job_ranks = 300;
     /* From the heap, where AddressSanitizer guards both ends. */
     void *base = aligned_alloc(64, segment_size(&shape));
@@ -119,7 +119,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         stroke_apply(&s, stroke);
     }
     REQUIRE(observe_mode(&s) <= MUSTER_MODE_MIXED);
-    for (uint32_t rank = 0; rank < shape.ranks; rank++)
+    for (uint32_t rank = 0; rank < shape.seats; rank++)
         seat_read(&s, rank);
     for (uint32_t channel = 0; channel < shape.channels; channel++)
         channel_read(&s, channel);

@@ -36,8 +36,8 @@ void must(cudaError_t error)
 
 gpu_rank &rank_at(uint64_t handle)
 {
-    static gpu_rank ranks[MUSTER_WIRE_RANKS_MAX];
-    if (handle >= MUSTER_WIRE_RANKS_MAX)
+    static gpu_rank ranks[MUSTER_WIRE_SEATS_MAX];
+    if (handle >= MUSTER_WIRE_SEATS_MAX)
         puppet_die("h is too large");
     return ranks[handle];
 }

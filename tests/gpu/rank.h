@@ -12,7 +12,7 @@
 #include "tests/programs/puppet.h"
 
 constexpr int payload_words = 1024;
-constexpr int report_values = MUSTER_WIRE_RANKS_MAX;
+constexpr int report_values = MUSTER_WIRE_SEATS_MAX;
 
 /* In device memory, zeroed before each kernel that reports. */
 struct report {
@@ -76,7 +76,7 @@ __device__ inline bool note(report *reported, muster_code code)
 /* Spins for up to longest_ns, one time in eight, by a seeded choice. */
 __device__ inline void pause_at_random(const muster_device &d, uint64_t seed, uint64_t longest_ns)
 {
-    uint64_t random = muster_wire_seal(seed, muster_device_rank(d), seed >> 3);
+    uint64_t random = muster_wire_checksum(seed, muster_device_rank(d), seed >> 3);
     random = (random ^ random >> 31) * 0x9e3779b97f4a7c15ULL;
     uint64_t until_ns = muster_detail::timer_ns(d.timer_scale) + (random >> 20) % (longest_ns + 1);
     while (longest_ns && random >> 61 == 0 && muster_detail::timer_ns(d.timer_scale) < until_ns)

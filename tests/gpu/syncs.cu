@@ -27,7 +27,7 @@ __device__ inline void syncs_run(muster_device d, muster_unit unit, sync_run run
         if (result.arrival <= last.release || result.release < result.arrival ||
             (i > 0 && result.generation != last.generation + 1))
             atomicAdd(&reported->faults, 1);
-        digest = muster_wire_seal(result.release, digest, result.generation);
+        digest = muster_wire_checksum(result.release, digest, result.generation);
         last = result;
     }
     if (tells)

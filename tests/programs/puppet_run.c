@@ -26,7 +26,7 @@ static uint64_t random_below(struct run *run, uint64_t limit)
 static void dawdle(struct run *run)
 {
     if (run->delay_ns && random_below(run, run->delay_every) == 0)
-        clock_nap(random_below(run, run->delay_ns));
+        clock_sleep(random_below(run, run->delay_ns));
     if (run->jitter_ns)
         fake_clock_set_thread((int64_t)(random_below(run, 2 * run->jitter_ns) - run->jitter_ns));
 }

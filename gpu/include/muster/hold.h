@@ -76,7 +76,7 @@ MUSTER_DEVICE_COLD held_outcome run_held_in_full(Team team, muster_device d, boo
         found = turn_finish_in_full(team, d.shared, d.channel, own,
                                     { fold_none, kind, 0, no_limit, 0, nullptr, nullptr });
     } else {
-        asked.keeps_turn = is_direct(team, d) && !has_cargo(d, asked);
+        asked.keeps_turn = is_direct(team, d) && !has_payload(d, asked);
         own = turn_take(team, d, asked);
         found = turn_use(team, d, asked, own, kind);
         if (asked.keeps_turn && found.is_in_inbox) {

@@ -165,7 +165,7 @@ MUSTER_MUST_CHECK muster_code launch(const grid_launch *launches, int count,
                                      typename muster_detail::given<Arguments>::type... arguments)
 {
     using namespace muster_detail;
-    if (!launches || count < 1 || count > MUSTER_WIRE_RANKS_MAX)
+    if (!launches || count < 1 || count > MUSTER_WIRE_SEATS_MAX)
         return muster_gpu_refuse(MUSTER_E_INVALID, "there is no launch to make; pass 1 to 256");
     muster_code code = MUSTER_OK;
     for (int i = 0; i < count && code == MUSTER_OK; i++)
@@ -173,7 +173,7 @@ MUSTER_MUST_CHECK muster_code launch(const grid_launch *launches, int count,
     if (code != MUSTER_OK)
         return code;
 
-    muster_device handles[MUSTER_WIRE_RANKS_MAX];
+    muster_device handles[MUSTER_WIRE_SEATS_MAX];
     int prepared = 0;
     for (; prepared < count && code == MUSTER_OK; prepared += code == MUSTER_OK) {
         const grid_launch &own = launches[prepared];

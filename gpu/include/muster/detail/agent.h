@@ -20,12 +20,12 @@ MUSTER_DEVICE bool is_verdict_due(uint64_t token)
 /* Some 20 us in device memory. */
 constexpr uint32_t quick_polls = 128;
 
-MUSTER_DEVICE bool has_cargo(const muster_device &d, const request &asked)
+MUSTER_DEVICE bool has_payload(const muster_device &d, const request &asked)
 {
     return asked.has_word || d.label != 0;
 }
 
-MUSTER_DEVICE uint64_t cargo_label(const muster_device &d, const request &asked)
+MUSTER_DEVICE uint64_t payload_label(const muster_device &d, const request &asked)
 {
     return d.label | (uint64_t)asked.call << MUSTER_WIRE_CALL_SHIFT;
 }
@@ -47,7 +47,7 @@ template <class Team> MUSTER_DEVICE bool is_direct(const Team &team, const muste
 template <class Team>
 MUSTER_DEVICE bool is_wide(const Team &team, const muster_device &d, const request &asked)
 {
-    return (d.inboxes != nullptr) & !is_direct(team, d) & !has_cargo(d, asked);
+    return (d.inboxes != nullptr) & !is_direct(team, d) & !has_payload(d, asked);
 }
 
 /* Agents of two launches get their turns one after the other. Two of one launch would each stand
@@ -93,7 +93,7 @@ MUSTER_DEVICE turn turn_take(const Team &team, const muster_device &d, const req
     if (asked.arrives) {
         own.time_ns = now_ns + offset_ns;
         own.stamp = muster_wire_stamp(own.time_ns, larger(got.release, floor)) |
-                    (has_cargo(d, asked) ? MUSTER_WIRE_HAS_CARGO : 0) |
+                    (has_payload(d, asked) ? MUSTER_WIRE_HAS_PAYLOAD : 0) |
                     (asked.drops ? MUSTER_WIRE_DROPS : 0);
         own.token = got.generation + (got.generation != MUSTER_DETAIL_TAKEN);
     } else {
@@ -210,19 +210,21 @@ MUSTER_DEVICE void publish(const Team &team, const muster_device &d, const reque
                         team.width(), d.ranks, own.stamp);
         else
             push_by_table({ d.shared, d.channel, own.generation(), 0 }, team.lane(), team.width(),
-                          own.stamp, cargo_label(d, asked), asked.word);
+                          own.stamp, payload_label(d, asked), asked.word);
     }
-    if (has_cargo(d, asked)) {
-        const uint64_t label = cargo_label(d, asked);
-        const muster_wire_cargo cargo = { label, asked.word,
-                                          muster_wire_seal(own.stamp, label, asked.word), 0 };
+    if (has_payload(d, asked)) {
+        const uint64_t label = payload_label(d, asked);
+        const muster_wire_payload payload = { label, asked.word,
+                                              muster_wire_checksum(own.stamp, label, asked.word),
+                                              0 };
 #pragma unroll 1
         for (uint32_t peer = team.lane(); peer < (Team::is_alone ? d.ranks : team.lane() + 1);
              peer++)
-            cargo_store_if(
+            payload_store_if(
                 is_direct(team, d) & (peer < d.ranks),
-                inbox_cargo(d.inboxes + peer * d.inbox_stride, d.ranks, own.token, d.rank), cargo);
-        cargo_store_if(team.lane() == 0, &d.record->slot[own.token & 1].cargo, cargo);
+                inbox_payload(d.inboxes + peer * d.inbox_stride, d.ranks, own.token, d.rank),
+                payload);
+        payload_store_if(team.lane() == 0, &d.record->slot[own.token & 1].payload, payload);
     }
     record_write(team, d, own);
     count_if(team.lane() == 0, &d.shared->costs[kind].count + unknown_zero());
@@ -312,27 +314,28 @@ MUSTER_DEVICE_COLD uint64_t await_widely(Team team, const uint64_t *stamps, uint
     return await_several(team, stamps, ranks, release, true, has_clash);
 }
 
-/* As await_bare(), where this rank has cargo, and all others have the like. */
+/* As await_bare(), where this rank has payload, and all others have the like. */
 template <class Team>
 MUSTER_DEVICE bool await_laden(const Team &team, const muster_device &d, const request &asked,
                                const turn &own, uint32_t &furthest, uint64_t &value)
 {
     uint64_t *inbox = d.inboxes + d.rank * d.inbox_stride;
-    const uint64_t base = own.release + 1 + MUSTER_WIRE_HAS_CARGO;
+    const uint64_t base = own.release + 1 + MUSTER_WIRE_HAS_PAYLOAD;
     uint32_t own_peer = team.lane();
 #pragma unroll 1
     for (uint32_t polls = 0; polls < quick_polls; polls++) {
         const uint32_t peer = min(own_peer, d.ranks - 1);
-        const muster_wire_cargo cargo = cargo_load(inbox_cargo(inbox, d.ranks, own.token, peer));
+        const muster_wire_payload payload =
+            payload_load(inbox_payload(inbox, d.ranks, own.token, peer));
         const uint64_t seen = poll(inbox_stamp(inbox, d.ranks, own.token, peer));
         const uint32_t clash = clash_poll(asked.can_clash, &d.state->has_clash);
-        if (team.all(((seen - base) >> 32 == 0) & cargo_fits(cargo, seen) &
-                     (cargo.label == cargo_label(d, asked)) & !clash)) {
+        if (team.all(((seen - base) >> 32 == 0) & payload_fits(payload, seen) &
+                     (payload.label == payload_label(d, asked)) & !clash)) {
             furthest = max(furthest, (uint32_t)(seen - base));
-            value = peer == own_peer ? fold_in(asked.how, asked.choice, value, peer, cargo.word)
+            value = peer == own_peer ? fold_in(asked.how, asked.choice, value, peer, payload.word)
                                      : value;
             if (asked.words)
-                asked.words[peer] = cargo.word;
+                asked.words[peer] = payload.word;
             if (!Team::is_alone || ++own_peer == d.ranks)
                 return true;
         } else if (polls % 4 == 3 && !team.all(!is_other_arrival(seen, base, own.release))) {
@@ -356,7 +359,7 @@ MUSTER_DEVICE tally turn_finish(const Team &team, const muster_device &d, const 
     uint32_t furthest = 0;
     uint64_t value = 0;
     if (MUSTER_RARELY(!(is_usual & is_direct(team, d)) ||
-                      !(has_cargo(d, asked)
+                      !(has_payload(d, asked)
                             ? await_laden(team, d, asked, own, furthest, value)
                             : await_bare(team, d, own, asked.can_clash, furthest)))) {
         if (!asked.awaits)

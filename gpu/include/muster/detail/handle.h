@@ -80,12 +80,12 @@ struct muster_detail_rank {
     uint64_t timer_scale;
     struct muster_detail_channel *channels;
     struct muster_wire_record *records;
-    struct muster_wire_pulse *pulses;
+    struct muster_wire_liveness *liveness;
     const uint32_t *verdict;
-    const struct muster_wire_folds *folds; /* By parity. Null on one host. */
+    const struct muster_wire_reductions *reductions; /* By parity. Null on one host. */
     uint64_t *own_inbox[MUSTER_DETAIL_ROUTES];
-    uint64_t *inbox_of[MUSTER_WIRE_RANKS_MAX]; /* Null for a rank that reads records. */
-    uint8_t route[MUSTER_WIRE_RANKS_MAX];
+    uint64_t *inbox_of[MUSTER_WIRE_SEATS_MAX]; /* Null for a rank that reads records. */
+    uint8_t route[MUSTER_WIRE_SEATS_MAX];
     void *stop_line; /* Only for the library's own kernels. */
 };
 

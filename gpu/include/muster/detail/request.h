@@ -111,28 +111,29 @@ MUSTER_DEVICE uint64_t *inbox_stamp(uint64_t *inbox, uint32_t ranks, uint64_t ge
     return inbox + ((uint32_t)(generation & 1) * muster_wire_inbox_row(ranks) + rank);
 }
 
-MUSTER_DEVICE muster_wire_cargo *inbox_cargo(uint64_t *inbox, uint32_t ranks, uint64_t generation,
-                                             uint32_t rank)
+MUSTER_DEVICE muster_wire_payload *inbox_payload(uint64_t *inbox, uint32_t ranks,
+                                                 uint64_t generation, uint32_t rank)
 {
     uint32_t row = muster_wire_inbox_row(ranks);
-    return (muster_wire_cargo *)(inbox + 2 * row) + ((uint32_t)(generation & 1) * row + rank);
+    return (muster_wire_payload *)(inbox + 2 * row) + ((uint32_t)(generation & 1) * row + rank);
 }
 
 /* The seal makes order needless. */
-MUSTER_DEVICE muster_wire_cargo cargo_load(const muster_wire_cargo *cargo)
+MUSTER_DEVICE muster_wire_payload payload_load(const muster_wire_payload *payload)
 {
-    return { load(&cargo->label), load(&cargo->word), load(&cargo->seal), 0 };
+    return { load(&payload->label), load(&payload->word), load(&payload->checksum), 0 };
 }
 
-MUSTER_DEVICE void cargo_store_if(bool does, muster_wire_cargo *to, const muster_wire_cargo &cargo)
+MUSTER_DEVICE void payload_store_if(bool does, muster_wire_payload *to,
+                                    const muster_wire_payload &payload)
 {
-    store_pair_if(does, &to->label, cargo.label, cargo.word);
-    store_if(does, &to->seal, cargo.seal);
+    store_pair_if(does, &to->label, payload.label, payload.word);
+    store_if(does, &to->checksum, payload.checksum);
 }
 
-MUSTER_DEVICE bool cargo_fits(const muster_wire_cargo &cargo, uint64_t stamp)
+MUSTER_DEVICE bool payload_fits(const muster_wire_payload &payload, uint64_t stamp)
 {
-    return cargo.seal == muster_wire_seal(stamp, cargo.label, cargo.word);
+    return payload.checksum == muster_wire_checksum(stamp, payload.label, payload.word);
 }
 
 /* Each token is whole in one word, and only the holder of both gives them back. So two that are

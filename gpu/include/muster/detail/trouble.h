@@ -53,7 +53,8 @@ MUSTER_DEVICE_COLD void push_by_table(place at, uint32_t first, uint32_t step, u
                                       uint64_t label, uint64_t word)
 {
     const uint32_t ranks = at.shared->ranks;
-    const muster_wire_cargo cargo = { label, word, muster_wire_seal(stamp, label, word), 0 };
+    const muster_wire_payload payload = { label, word, muster_wire_checksum(stamp, label, word),
+                                          0 };
 #pragma unroll 1
     for (uint32_t peer = first; peer < ranks; peer += step) {
         uint64_t *inbox = at.shared->inbox_of[peer];
@@ -61,8 +62,8 @@ MUSTER_DEVICE_COLD void push_by_table(place at, uint32_t first, uint32_t step, u
             continue;
         inbox += at.channel * muster_wire_inbox_words(ranks);
         store(inbox_stamp(inbox, ranks, at.generation, at.shared->rank), stamp);
-        cargo_store_if(stamp & MUSTER_WIRE_HAS_CARGO,
-                       inbox_cargo(inbox, ranks, at.generation, at.shared->rank), cargo);
+        payload_store_if(stamp & MUSTER_WIRE_HAS_PAYLOAD,
+                         inbox_payload(inbox, ranks, at.generation, at.shared->rank), payload);
     }
 }
 
@@ -77,30 +78,30 @@ MUSTER_DEVICE_COLD sight look(const place &at, uint32_t rank, uint32_t route)
 {
     const muster_wire_slot *slot = &at.record(rank)->slot[at.generation & 1];
     const uint64_t *stamp_word = &slot->stamp;
-    const muster_wire_cargo *cargo_words = &slot->cargo;
+    const muster_wire_payload *payload_words = &slot->payload;
     if (route != MUSTER_DETAIL_BY_RECORD) {
         uint32_t ranks = at.shared->ranks;
         uint64_t *inbox = at.shared->own_inbox[route] + at.channel * muster_wire_inbox_words(ranks);
         stamp_word = inbox_stamp(inbox, ranks, at.generation, rank);
-        cargo_words = inbox_cargo(inbox, ranks, at.generation, rank);
+        payload_words = inbox_payload(inbox, ranks, at.generation, rank);
     }
     uint64_t stamp = load(stamp_word);
     if ((stamp & MUSTER_WIRE_STAMP_MASK) <= at.threshold)
         return {};
-    if (!(stamp & MUSTER_WIRE_HAS_CARGO))
+    if (!(stamp & MUSTER_WIRE_HAS_PAYLOAD))
         return { stamp, 0, 0 };
-    muster_wire_cargo cargo = cargo_load(cargo_words);
-    return cargo_fits(cargo, stamp) ? sight{ stamp, cargo.label, cargo.word } : sight{};
+    muster_wire_payload payload = payload_load(payload_words);
+    return payload_fits(payload, stamp) ? sight{ stamp, payload.label, payload.word } : sight{};
 }
 
 /* Why this rank will never arrive, or MUSTER_OK. The caller's acquire() pairs with the writes that
  * end a seat, and with complaint_end(), so that it then sees the rank's last arrival. */
 MUSTER_DEVICE muster_code pulse_read(const muster_detail_rank *shared, uint32_t rank)
 {
-    const muster_wire_pulse *pulse = &shared->pulses[rank];
+    const muster_wire_liveness *pulse = &shared->liveness[rank];
     uint32_t futex = load(&pulse->mutex[0]);
     uint32_t presence = load(&pulse->presence);
-    if (load(&pulse->complaint))
+    if (load(&pulse->device_error))
         return MUSTER_E_BROKEN;
     if (presence == MUSTER_WIRE_LEFT)
         return MUSTER_E_LEFT;
@@ -162,7 +163,7 @@ MUSTER_DEVICE void complaint_end(const place &at, muster_code cause)
 {
     /* Pairs with the acquire load in verdict_collect(), and with acquire() in other agents. */
     release();
-    store(&at.shared->pulses[at.shared->rank].complaint, at.channel << 8 | (uint32_t)cause);
+    store(&at.shared->liveness[at.shared->rank].device_error, at.channel << 8 | (uint32_t)cause);
     if (at.shared->is_fatal) {
         __threadfence_system(); /* The complaint must be out before the context dies. */
         trap();
@@ -284,7 +285,7 @@ MUSTER_DEVICE_COLD bool advance(progress &lane, bool reads_records)
                 lane.value =
                     fold_in(lane.asked.how, lane.asked.choice, lane.value, lane.next, seen.word);
             const uint64_t label = seen.label & MUSTER_WIRE_LABEL_MASK;
-            const uint32_t call = muster_wire_call_after(seen.stamp, seen.label);
+            const uint32_t call = muster_wire_call_id(seen.stamp, seen.label);
             lane.disagrees |= (label && lane.label && label != lane.label) ||
                               (call && lane.call && call != lane.call);
             lane.label |= label;
@@ -420,10 +421,10 @@ MUSTER_DEVICE muster_code arrivals_compare(const Team &team, const progress &lan
 template <class Team> MUSTER_DEVICE uint64_t words_fold(const Team &team, const progress &lane)
 {
     const wanted &asked = lane.asked;
-    if (!lane.at.shared->folds || asked.how == fold_none)
+    if (!lane.at.shared->reductions || asked.how == fold_none)
         return fold_lanes(team, asked.how, lane.value);
-    const muster_wire_folds *folds = &lane.at.shared->folds[lane.at.generation & 1];
-    return asked.how == fold_sum ? folds->sum : muster_wire_largest(folds, asked.choice);
+    const muster_wire_reductions *reductions = &lane.at.shared->reductions[lane.at.generation & 1];
+    return asked.how == fold_sum ? reductions->sum : muster_wire_largest(reductions, asked.choice);
 }
 
 /* The whole wait, with nothing assumed. */

@@ -11,15 +11,15 @@
 #define MUSTER_WIRE_INLINE static inline
 #endif
 
-#define MUSTER_WIRE_RANKS_MAX 256
-#define MUSTER_WIRE_SET_WORDS (MUSTER_WIRE_RANKS_MAX / 64)
+#define MUSTER_WIRE_SEATS_MAX 256
+#define MUSTER_WIRE_SET_WORDS (MUSTER_WIRE_SEATS_MAX / 64)
 
 /* A stamp is Unix nanoseconds whose low five bits are the logical counter. 62 bits last until the
  * year 2116, which leaves two for an arrival to say more. */
 #define MUSTER_WIRE_COUNTER_MASK 31ULL
 #define MUSTER_WIRE_STAMP_MASK ((1ULL << 62) - 1)
-#define MUSTER_WIRE_HAS_CARGO (1ULL << 62) /* A label or a word came with this arrival. */
-#define MUSTER_WIRE_DROPS (1ULL << 63)     /* This is the rank's last arrival. */
+#define MUSTER_WIRE_HAS_PAYLOAD (1ULL << 62) /* A label or a word came with this arrival. */
+#define MUSTER_WIRE_DROPS (1ULL << 63)       /* This is the rank's last arrival. */
 
 #define MUSTER_WIRE_SITE_MASK 0xffffULL
 #define MUSTER_WIRE_OWNER_DIED 0x40000000U /* Linux's mark in a robust futex word. */
@@ -56,24 +56,24 @@ enum muster_wire_call {
 #define MUSTER_WIRE_CALL_SHIFT 48
 #define MUSTER_WIRE_LABEL_MASK ((1ULL << MUSTER_WIRE_CALL_SHIFT) - 1)
 
-/* Only meant where the stamp has HAS_CARGO. It is written beside the stamp, in no order, and taken
- * once its seal fits that stamp. Writing it before the fence would make the fence wait for it. */
-struct muster_wire_cargo {
-    uint64_t
-        label; /* The call, above the label's hash. A hash of 0 is no label, and matches any. */
+/* Valid only if the stamp has HAS_PAYLOAD. It is written beside the stamp, in no order, and a
+ * reader accepts it once its checksum fits that stamp. Writing it before the fence would need no
+ * checksum, but would make the fence wait for it. */
+struct muster_wire_payload {
+    uint64_t label; /* The call, above the label's hash. A hash of 0 matches any label. */
     uint64_t word;
-    uint64_t seal;
+    uint64_t checksum;
     uint64_t unused;
 };
 
-/* One arrival. A waiter needs only the stamp. The rest is for observers, who accept stamp and
- * generation as a pair when the check fits them, because a GPU's stores land in any order. */
+/* One arrival. A waiter needs only the stamp. Observers also need the generation, and accept the
+ * two together when the check word fits them, because a GPU's stores land in any order. */
 struct muster_wire_slot {
     uint64_t stamp;
-    uint64_t bell; /* The generation again, as a hint for parked streams. Others may raise it. */
+    uint64_t doorbell; /* The generation again, for parked streams. See gpu/parked.c. */
     uint64_t generation;
     uint64_t check;
-    struct muster_wire_cargo cargo;
+    struct muster_wire_payload payload;
 };
 
 enum muster_wire_misuse {
@@ -81,22 +81,22 @@ enum muster_wire_misuse {
     MUSTER_WIRE_TWO_AT_ONCE = 1 /* Two blocks, warps or threads of one launch. */
 };
 
-/* One rank on one channel. The rank's CPU or its GPU writes the slots, never both. */
+/* One seat on one channel. The rank's CPU or its GPU writes the slots, never both. */
 struct muster_wire_record {
     struct muster_wire_slot slot[2]; /* By the generation's parity. */
 
     /* The rank's agents write these. */
-    uint64_t served;    /* How many of the enqueued steps have got their turn. */
-    uint64_t failed_at; /* With missing: where and why an agent gave up. */
+    uint64_t served;    /* How many of the enqueued steps have run. */
+    uint64_t failed_at; /* The generation at which an agent gave up, and who was missing there. */
     uint64_t missing[MUSTER_WIRE_SET_WORDS];
-    uint64_t dropped[MUSTER_WIRE_SET_WORDS]; /* The members that they have seen drop. */
+    uint64_t dropped[MUSTER_WIRE_SET_WORDS]; /* The seats that agents have seen drop out. */
     uint32_t outcome;         /* The code of the last step that the host waited for. */
-    uint32_t misuse;          /* With a complaint of INVALID: a muster_wire_misuse. */
+    uint32_t misuse;          /* With a device error of INVALID: a muster_wire_misuse. */
     uint64_t failed_after_ms; /* With one of TIMEOUT: the wait's timeout, or 0 for the open's. */
 
     /* The rank's CPU writes these. The first three are used on channel 0 only. */
     uint64_t timeout_ms;         /* For waits in users' kernels. */
-    uint64_t longest_timeout_ms; /* That any wait of this rank has had. */
+    uint64_t longest_timeout_ms; /* The longest that any wait of this rank has had. */
     uint32_t ticks;              /* Counts up while the rank's process runs. */
     uint32_t paused_ms;          /* How long that process stood still since the newest arrival. */
     uint64_t enqueued;           /* Steps put on streams, not counting those captured in graphs. */
@@ -111,12 +111,12 @@ struct muster_wire_entry {
 };
 
 /* Whether a seat's rank can still arrive. Waiters only read it. */
-struct muster_wire_pulse {
+struct muster_wire_liveness {
     uint32_t mutex[12]; /* A robust pthread mutex, whose first word is the futex. */
     uint32_t presence;
-    uint32_t complaint;   /* From the rank's agent: 0, or channel << 8 | code. */
-    uint32_t joining;     /* The rank would arrive, but first waits for the others to open. */
-    uint32_t probe_stage; /* How far a GPU rank's host is with the test of peer writes. */
+    uint32_t device_error; /* Why the rank's agent gave up: 0, or channel << 8 | code. */
+    uint32_t joining;      /* The rank would arrive, but first waits for the others to open. */
+    uint32_t probe_stage;  /* How far a GPU rank's host is with the test of peer writes. */
 };
 
 /* The hybrid logical clock: the next stamp after `last`, the newest one made or seen. */
@@ -126,46 +126,46 @@ MUSTER_WIRE_INLINE uint64_t muster_wire_stamp(uint64_t now_ns, uint64_t last)
     return tick > last ? tick : last + 1;
 }
 
-/* An arrival's call plus one, or 0 if it goes with any: a drop, or cargo that names nothing.
- * `label` is the cargo's, and 0 without. So a plain wait says what it is by sending nothing. */
-MUSTER_WIRE_INLINE uint32_t muster_wire_call_after(uint64_t stamp, uint64_t label)
+/* An arrival's muster_wire_call plus one, or 0 if it matches any call, as a drop and an empty
+ * payload do. `label` is the payload's, or 0 without one, which is how a plain wait is known. */
+MUSTER_WIRE_INLINE uint32_t muster_wire_call_id(uint64_t stamp, uint64_t label)
 {
-    if ((stamp & MUSTER_WIRE_DROPS) || ((stamp & MUSTER_WIRE_HAS_CARGO) && !label))
+    if ((stamp & MUSTER_WIRE_DROPS) || ((stamp & MUSTER_WIRE_HAS_PAYLOAD) && !label))
         return 0;
     return (uint32_t)(label >> MUSTER_WIRE_CALL_SHIFT) + 1;
 }
 
-/* The factors are odd, so a change in any one word always changes the seal. */
-MUSTER_WIRE_INLINE uint64_t muster_wire_seal(uint64_t stamp, uint64_t second, uint64_t third)
+/* The factors are odd, so a change in any one word always changes the checksum. */
+MUSTER_WIRE_INLINE uint64_t muster_wire_checksum(uint64_t stamp, uint64_t second, uint64_t third)
 {
     return stamp * 0x9e3779b97f4a7c15ULL + second * 0xc2b2ae3d27d4eb4fULL +
            third * 0xd6e8feb86659fd93ULL;
 }
 
-/* Ties the words of a slot (time_ns is 0) or an entry together, and carries the call site's id. */
+/* The check word of a slot (time_ns is 0) or an entry: a checksum above the call site's id. */
 MUSTER_WIRE_INLINE uint64_t muster_wire_check(uint64_t stamp, uint64_t time_ns, uint64_t number,
                                               uint32_t site)
 {
-    return (muster_wire_seal(stamp, time_ns, number) & ~MUSTER_WIRE_SITE_MASK) | site;
+    return (muster_wire_checksum(stamp, time_ns, number) & ~MUSTER_WIRE_SITE_MASK) | site;
 }
 
-/* An inbox holds one channel's stamps by parity and rank, then its cargo in the same order.
+/* An inbox holds one channel's stamps by parity and seat, then its payloads in the same order.
  * Stamps lie side by side so that a warp polls them in one read. Sizes are in words. */
-MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_row(uint32_t ranks)
+MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_row(uint32_t seats)
 {
-    return (ranks + 15) & ~15U;
+    return (seats + 15) & ~15U;
 }
 
-MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_words(uint32_t ranks)
+MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_words(uint32_t seats)
 {
-    return 10 * muster_wire_inbox_row(ranks);
+    return 10 * muster_wire_inbox_row(seats);
 }
 
 /* Every reduction of one generation's words across hosts, since the daemon cannot tell which is
  * wanted. The orders are the unsigned maximum and minimum, and then the signed ones. */
 #define MUSTER_WIRE_ORDERS 4
 
-struct muster_wire_folds {
+struct muster_wire_reductions {
     uint64_t sum;
     uint64_t largest[MUSTER_WIRE_ORDERS]; /* Of word ^ muster_wire_flip(order). */
 };
@@ -176,15 +176,15 @@ MUSTER_WIRE_INLINE uint64_t muster_wire_flip(uint32_t order)
     return (order & 1 ? ~0ULL : 0) ^ (order & 2 ? 1ULL << 63 : 0);
 }
 
-/* The largest word ^ flip. For a flip of none of the orders, it is only right in whether it is 0.
- */
-MUSTER_WIRE_INLINE uint64_t muster_wire_largest(const struct muster_wire_folds *folds,
+/* The largest of all words ^ flip. For any other flip than the four above, the result only tells
+ * whether all words equal it: then it is 0. */
+MUSTER_WIRE_INLINE uint64_t muster_wire_largest(const struct muster_wire_reductions *reductions,
                                                 uint64_t flip)
 {
     for (uint32_t order = 0; order < MUSTER_WIRE_ORDERS; order++)
         if (muster_wire_flip(order) == flip)
-            return folds->largest[order];
-    return (folds->largest[0] ^ flip) | (~folds->largest[1] ^ flip);
+            return reductions->largest[order];
+    return (reductions->largest[0] ^ flip) | (~reductions->largest[1] ^ flip);
 }
 
 /* Sync costs are kept in buckets, four to each doubling, for a sample of the syncs. */
