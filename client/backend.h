@@ -76,13 +76,6 @@ struct arrival_request {
     bool drops;
 };
 
-/* A member's arrival, as a waiter read it. */
-struct arrival {
-    uint64_t stamp; /* With its flags. */
-    uint64_t label;
-    uint64_t word;
-};
-
 enum phase {
     PHASE_BETWEEN, /* It may arrive. */
     PHASE_ARRIVED, /* It must await. */

@@ -48,39 +48,9 @@ static void record_arrive(muster_barrier *b, const struct arrival_request *reque
     bool has_payload = request->tag.label || request->has_word;
     uint64_t stamp = b->arrival | (has_payload ? MUSTER_WIRE_HAS_PAYLOAD : 0) |
                      (request->drops ? MUSTER_WIRE_DROPS : 0);
-    uint64_t checksum = muster_wire_checksum(stamp, request->tag.label, request->word);
-    uint64_t check = muster_wire_check(stamp, 0, generation, request->tag.site);
-
-    /* Only this rank writes the slot. The release store pairs with the acquire loads of
-     * arrivals_poll() and of the agents: whoever reads this stamp also sees the payload, and all
-     * that this rank wrote before. Observers check the other words against each other. */
-    if (has_payload) {
-        __atomic_store_n(&slot->payload.label, request->tag.label, __ATOMIC_RELAXED);
-        __atomic_store_n(&slot->payload.word, request->word, __ATOMIC_RELAXED);
-        __atomic_store_n(&slot->payload.checksum, checksum, __ATOMIC_RELAXED);
-    }
-    __atomic_store_n(&slot->generation, generation, __ATOMIC_RELAXED);
-    __atomic_store_n(&slot->check, check, __ATOMIC_RELAXED);
-    __atomic_store_n(&slot->doorbell, generation, __ATOMIC_RELAXED);
-    __atomic_store_n(&slot->stamp, stamp, __ATOMIC_RELEASE); /* Last, or the line moves twice. */
-
-    check = muster_wire_check(stamp, now_ns, generation, request->tag.site);
-    __atomic_store_n(&entry->stamp, stamp, __ATOMIC_RELAXED);
-    __atomic_store_n(&entry->time_ns, now_ns, __ATOMIC_RELAXED);
-    __atomic_store_n(&entry->number, generation, __ATOMIC_RELAXED);
-    __atomic_store_n(&entry->check, check, __ATOMIC_RELAXED);
-}
-
-/* A GPU's payload may land after its stamp. The checksum tells, so no order is needed. */
-static inline bool payload_take(const struct muster_wire_payload *payload, struct arrival *seen)
-{
-    seen->label = seen->word = 0;
-    if (!(seen->stamp & MUSTER_WIRE_HAS_PAYLOAD))
-        return true;
-    seen->label = __atomic_load_n(&payload->label, __ATOMIC_RELAXED);
-    seen->word = __atomic_load_n(&payload->word, __ATOMIC_RELAXED);
-    return __atomic_load_n(&payload->checksum, __ATOMIC_RELAXED) ==
-           muster_wire_checksum(seen->stamp, seen->label, seen->word);
+    slot_write(slot, generation, (struct arrival){ stamp, request->tag.label, request->word },
+               request->tag.site);
+    entry_write(entry, generation, stamp, now_ns, request->tag.site);
 }
 
 /* Reads the records of those still missing at this generation. True once nobody is. */
@@ -94,14 +64,12 @@ static inline bool arrivals_poll(muster_barrier *b, uint64_t generation, struct 
     for (uint32_t word = 0; word < words; word++) {
         for (uint64_t bits = progress->missing.word[word]; bits; bits &= bits - 1) {
             seat_id seat = 64 * word + (uint32_t)__builtin_ctzll(bits);
-            /* Pairs with the release in record_arrive(), or with an agent's fence. A stamp above
-             * the threshold means that the peer has arrived, and that its earlier writes are
-             * visible here. It cannot be of a later generation before this rank arrives again. */
-            const struct muster_wire_slot *slot = &records[seat].slot[generation & 1];
-            struct arrival seen = { .stamp = __atomic_load_n(&slot->stamp, __ATOMIC_ACQUIRE) };
-            muster_stamp stamp = seen.stamp & MUSTER_WIRE_STAMP_MASK;
-            if (stamp <= threshold || !payload_take(&slot->payload, &seen))
+            /* A stamp above the threshold is of this generation: it cannot be of a later one before
+             * this rank arrives again. */
+            struct arrival seen;
+            if (!slot_read(&records[seat].slot[generation & 1], threshold, &seen))
                 continue;
+            muster_stamp stamp = seen.stamp & MUSTER_WIRE_STAMP_MASK;
             b->arrivals[seat] = seen;
             progress->release = stamp > progress->release ? stamp : progress->release;
             progress->flags |= seen.stamp;
@@ -195,8 +163,8 @@ static muster_code failure_find(muster_barrier *b, const struct progress *progre
         failure_collect(b->member);
     if (verdict_is_set(&b->member->segment))
         return MUSTER_E_BROKEN;
-    muster_code gone = failure_find_gone(&b->member->segment, &progress->missing);
-    return gone == MUSTER_OK && is_overdue ? MUSTER_E_TIMEOUT : gone;
+    return muster_wire_first_cause(observe_gone(&b->member->segment, &progress->missing),
+                                   is_overdue ? MUSTER_E_TIMEOUT : MUSTER_OK);
 }
 
 static muster_code sleep_until_complete(muster_barrier *b, struct progress *progress,

@@ -45,11 +45,6 @@ static inline bool wait_policy_spins(enum wait_policy policy)
     return policy & WAIT_POLICY_HAS_ROOM;
 }
 
-/* failure.c */
-
-/* DIED or LEFT if the rank of one of these seats is gone, else MUSTER_OK. */
-muster_code failure_find_gone(const struct segment *s, const struct seat_set *seats);
-
 /* stamp.c and site.c */
 
 /* Makes a stamp that is later than `seen` and than all of this rank's so far. Any thread. */

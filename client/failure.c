@@ -15,19 +15,6 @@ void failure_collect(struct member *m)
     pthread_mutex_unlock(&m->proposal_lock);
 }
 
-muster_code failure_find_gone(const struct segment *s, const struct seat_set *seats)
-{
-    muster_code code = MUSTER_OK;
-    SEAT_SET_FOR_EACH (seat, seats) {
-        enum seat_state state = observe_seat(s, seat);
-        if (state == SEAT_DEAD)
-            return MUSTER_E_DIED;
-        if (state == SEAT_LEFT)
-            code = MUSTER_E_LEFT;
-    }
-    return code;
-}
-
 static muster_code verdict_report(const struct member *m, struct verdict *verdict)
 {
     char text[VERDICT_TEXT_SIZE];

@@ -28,11 +28,7 @@ muster_code muster_mark_at(muster_barrier *barrier, const char *label, muster_st
     uint64_t number = __atomic_add_fetch(&ring->count, 1, __ATOMIC_RELAXED);
     struct muster_wire_entry *entry = &ring->entry[number % SEGMENT_MARKS];
     __atomic_thread_fence(__ATOMIC_RELEASE);
-    __atomic_store_n(&entry->stamp, made, __ATOMIC_RELAXED);
-    __atomic_store_n(&entry->time_ns, now_ns, __ATOMIC_RELAXED);
-    __atomic_store_n(&entry->number, number, __ATOMIC_RELAXED);
-    __atomic_store_n(&entry->check, muster_wire_check(made, now_ns, number, tag.site),
-                     __ATOMIC_RELAXED);
+    entry_write(entry, number, made, now_ns, tag.site);
     futex_wake_sleepers(&m->segment.header->mark_futex);
     if (stamp)
         *stamp = made;
@@ -185,7 +181,7 @@ static muster_code search_step(struct search *search, muster_barrier *b, bool is
     /* Marks are read after the failures, so one that a rank made before it died is found. */
     bool is_broken = verdict_is_set(&m->segment);
     enum lookup_state remote = remote_step(search, m);
-    muster_code status = failure_merge(
+    muster_code status = mark_status_merge(
         search->remote, mark_scan_status(&search->scan.query, &m->segment, m->settings.seat));
     mark_scan_step(&search->scan, &m->segment);
 

@@ -240,7 +240,7 @@ static bool wait_find(const struct barrier *barrier, uint32_t *channel, struct s
 {
     uint64_t oldest = UINT64_MAX;
     for (uint32_t index = 0; index < barrier->shape.channels; index++) {
-        if (!progress_snapshot(barrier, index, out))
+        if (!snapshot_take_with_joining(&barrier->segment, index, out))
             continue;
         for (uint32_t rank = 0; rank < shape_local_seats(&barrier->shape); rank++) {
             const struct event *arrival = &out->arrival[rank];
@@ -252,7 +252,7 @@ static bool wait_find(const struct barrier *barrier, uint32_t *channel, struct s
             }
         }
     }
-    progress_snapshot(barrier, *channel, out);
+    snapshot_take_with_joining(&barrier->segment, *channel, out);
     return oldest != UINT64_MAX;
 }
 
@@ -263,8 +263,7 @@ static void missing_find(const struct barrier *barrier, const struct snapshot *n
     const struct segment *s = &barrier->segment;
     if (is_waiting) {
         out->generation = now->generation;
-        out->missing =
-            s->cluster ? snapshot_missing(s, now->generation) : seats_to_ranks(s, &now->missing);
+        out->missing = snapshot_missing(s, now->generation, &now->missing);
         return;
     }
     out->generation =

@@ -18,22 +18,6 @@
 
 #define STALL_FROM_NS (50 * NS_PER_MS)
 
-bool progress_snapshot(const struct barrier *barrier, uint32_t channel, struct snapshot *out)
-{
-    const struct segment *segment = &barrier->segment;
-    snapshot_take(segment, channel, out);
-    if (out->is_complete)
-        return false;
-    if (channel == 0 && out->generation <= barrier->shape.first_generation) {
-        struct seat_set joining = observe_joining(segment);
-        SEAT_SET_FOR_EACH (rank, &joining) {
-            out->generation = barrier->shape.first_generation;
-            seat_set_remove(&out->missing, rank);
-        }
-    }
-    return out->generation >= barrier->shape.first_generation;
-}
-
 /* A wait began after the last look. Within that, the first arrival's time says when. */
 static uint64_t wait_start_ns(const struct barrier *barrier, const struct snapshot *now)
 {
@@ -81,8 +65,7 @@ static void lateness_log(const struct barrier *barrier, uint32_t channel,
     }
     char who[3 * RANK_SET_TEXT_SIZE] = "";
     const struct segment *s = &barrier->segment;
-    struct rank_set ranks =
-        s->cluster ? snapshot_missing(s, now->generation) : seats_to_ranks(s, &now->missing);
+    struct rank_set ranks = snapshot_missing(s, now->generation, &now->missing);
     ranks_append(who, sizeof who, &ranks, "missing");
     ranks = seats_to_ranks(s, &unopened);
     ranks_append(who, sizeof who, &ranks, "never joined");
@@ -145,7 +128,8 @@ static void stall_note(struct barrier *barrier, uint32_t channel, const struct s
         return;
     barrier->stall = stall;
     if (barrier->stall_missing)
-        *barrier->stall_missing = snapshot_missing(&barrier->segment, now->generation);
+        *barrier->stall_missing =
+            snapshot_missing(&barrier->segment, now->generation, &now->missing);
 }
 
 void progress_look(struct barrier *barrier, uint64_t warn_after_ms)
@@ -160,7 +144,7 @@ void progress_look(struct barrier *barrier, uint64_t warn_after_ms)
     for (uint32_t index = 0; index < barrier->shape.channels; index++) {
         struct channel *channel = &barrier->channel[index];
         struct snapshot now;
-        if (!progress_snapshot(barrier, index, &now))
+        if (!snapshot_take_with_joining(&barrier->segment, index, &now))
             *channel = (struct channel){ 0 };
         else if (channel->generation != now.generation)
             *channel = (struct channel){ now.generation, wait_start_ns(barrier, &now), false };

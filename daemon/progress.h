@@ -8,8 +8,4 @@
  * warn_after, once. */
 void progress_look(struct barrier *barrier, uint64_t warn_after_ms);
 
-/* As snapshot_take(), but GPU ranks that wait for the others to open count as waiting at the
- * first generation. Returns whether anyone waits. */
-bool progress_snapshot(const struct barrier *barrier, uint32_t channel, struct snapshot *out);
-
 #endif

@@ -155,7 +155,7 @@ static bool channel_describe(struct report *report, const struct barrier *barrie
                              struct job_snapshot *now)
 {
     struct snapshot here;
-    progress_snapshot(barrier, index, &here);
+    snapshot_take_with_joining(&barrier->segment, index, &here);
     snapshot_job(&barrier->segment, &here, now, report->seen);
     bool is_waiting = !now->is_complete && now->generation >= barrier->shape.first_generation;
     Muster__Generation *out = &report->channel[index];

@@ -190,8 +190,7 @@ static void view_update(muster_barrier *b)
     b->arrival = own.stamp;
     /* This rank's arrival before this one serves as the threshold. It came after the release before
      * it, and no later than the last release. step_served() has ordered these loads. */
-    b->threshold = __atomic_load_n(&record->slot[(own.number - 1) & 1].stamp, __ATOMIC_RELAXED) &
-                   MUSTER_WIRE_STAMP_MASK;
+    b->threshold = slot_stamp(&record->slot[(own.number - 1) & 1]);
     for (size_t i = 0; i < MUSTER_WIRE_SET_WORDS; i++)
         b->members.word[i] &= ~__atomic_load_n(&record->dropped[i], __ATOMIC_RELAXED);
 }

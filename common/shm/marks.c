@@ -91,14 +91,10 @@ void mark_scan_step(struct mark_scan *scan, const struct segment *s)
     }
 }
 
-muster_code failure_merge(muster_code a, muster_code b)
+muster_code mark_status_merge(muster_code a, muster_code b)
 {
-    const muster_code by_precedence[] = { MUSTER_PENDING, MUSTER_E_BROKEN, MUSTER_E_DIED,
-                                          MUSTER_E_LEFT };
-    for (size_t i = 0; i < sizeof by_precedence / sizeof *by_precedence; i++)
-        if (a == by_precedence[i] || b == by_precedence[i])
-            return by_precedence[i];
-    return MUSTER_OK;
+    return a == MUSTER_PENDING || b == MUSTER_PENDING ? MUSTER_PENDING
+                                                      : muster_wire_first_cause(a, b);
 }
 
 muster_code mark_scan_status(const struct mark_query *query, const struct segment *s, seat_id own)
@@ -107,10 +103,8 @@ muster_code mark_scan_status(const struct mark_query *query, const struct segmen
     for (seat_id seat = 0; seat < shape_local_seats(&s->shape); seat++) {
         if (!is_about(query, s, seat) || (query->rank == MARK_ANY_RANK && seat == own))
             continue;
-        enum seat_state state = observe_seat(s, seat);
-        if (state <= SEAT_OPEN)
-            return MUSTER_PENDING;
-        status = failure_merge(status, state == SEAT_DEAD ? MUSTER_E_DIED : MUSTER_E_LEFT);
+        muster_code gone = seat_state_failure(observe_seat(s, seat));
+        status = mark_status_merge(status, gone == MUSTER_OK ? MUSTER_PENDING : gone);
     }
     return status;
 }

@@ -8,8 +8,7 @@
  * they need to go round a journal, so only a scribbled segment uses them all. */
 #define RECORD_TRIES 16
 
-/* For words that are checked against each other after reading, or that stand alone. No order is
- * needed for either. */
+/* For words that stand alone, and so need no order. */
 static uint64_t peek(const uint64_t *word)
 {
     return __atomic_load_n(word, __ATOMIC_RELAXED);
@@ -39,6 +38,14 @@ enum seat_state observe_seat(const struct segment *s, seat_id seat)
     if (presence == MUSTER_WIRE_OPEN)
         return SEAT_OPEN;
     return futex ? SEAT_OPENING : SEAT_UNUSED;
+}
+
+muster_code observe_gone(const struct segment *s, const struct seat_set *seats)
+{
+    muster_code code = MUSTER_OK;
+    SEAT_SET_FOR_EACH (seat, seats)
+        code = muster_wire_first_cause(code, seat_state_failure(observe_seat(s, seat)));
+    return code;
 }
 
 bool observe_all_opened(const struct segment *s)
@@ -90,32 +97,6 @@ muster_mode observe_mode(const struct segment *s)
     return common;
 }
 
-static bool event_accept(uint64_t stamp, uint64_t time_ns, uint64_t number, uint64_t check,
-                         struct event *out)
-{
-    uint32_t site = (uint32_t)(check & MUSTER_WIRE_SITE_MASK);
-    if (!(stamp & MUSTER_WIRE_STAMP_MASK) ||
-        check != muster_wire_check(stamp, time_ns, number, site))
-        return false;
-    *out = (struct event){ .number = number,
-                           .stamp = stamp & MUSTER_WIRE_STAMP_MASK,
-                           .time_ns = time_ns,
-                           .site = site,
-                           .drops = (stamp & MUSTER_WIRE_DROPS) != 0 };
-    return true;
-}
-
-static bool slot_read(const struct muster_wire_slot *slot, struct event *out)
-{
-    return event_accept(peek(&slot->stamp), 0, peek(&slot->generation), peek(&slot->check), out);
-}
-
-static bool entry_read(const struct muster_wire_entry *entry, uint64_t number, struct event *out)
-{
-    return event_accept(peek(&entry->stamp), peek(&entry->time_ns), number, peek(&entry->check),
-                        out);
-}
-
 struct event observe_latest(const struct segment *s, uint32_t channel, seat_id seat)
 {
     const struct muster_wire_slot *slot = segment_record(s, channel, seat)->slot;
@@ -123,10 +104,10 @@ struct event observe_latest(const struct segment *s, uint32_t channel, seat_id s
     for (int tries = 0; tries < RECORD_TRIES && !latest.stamp; tries++) {
         for (int parity = 0; parity < 2; parity++) {
             struct event seen;
-            if (slot_read(&slot[parity], &seen) && seen.number > latest.number)
+            if (slot_observe(&slot[parity], &seen) && seen.number > latest.number)
                 latest = seen;
         }
-        if (!peek(&slot[s->shape.first_generation & 1].stamp))
+        if (!slot_stamp(&slot[s->shape.first_generation & 1]))
             break;
     }
     return latest;
@@ -137,26 +118,26 @@ bool observe_arrival(const struct segment *s, uint32_t channel, seat_id seat, ui
 {
     const struct muster_wire_entry *entry =
         &segment_journal(s, channel, seat)[generation & (s->journal_length - 1)];
-    if (entry_read(entry, generation, out))
+    if (entry_observe(entry, generation, out))
         return true;
     /* The record is written first. If it has moved on since, the journal has caught up. */
     struct event seen;
-    if (slot_read(&segment_record(s, channel, seat)->slot[generation & 1], &seen) &&
+    if (slot_observe(&segment_record(s, channel, seat)->slot[generation & 1], &seen) &&
         seen.number == generation) {
         *out = seen;
         return true;
     }
-    return entry_read(entry, generation, out);
+    return entry_observe(entry, generation, out);
 }
 
 uint32_t observe_call(const struct segment *s, uint32_t channel, seat_id seat, uint64_t generation)
 {
     const struct muster_wire_slot *slot = &segment_record(s, channel, seat)->slot[generation & 1];
-    uint64_t stamp = peek(&slot->stamp);
-    if (peek(&slot->generation) != generation)
-        return 0;
-    return muster_wire_call_id(stamp,
-                               stamp & MUSTER_WIRE_HAS_PAYLOAD ? peek(&slot->payload.label) : 0);
+    struct arrival arrival;
+    uint32_t site;
+    return slot_read_generation(slot, generation, &arrival, &site)
+               ? muster_wire_call_id(arrival.stamp, arrival.label)
+               : 0;
 }
 
 char *observe_bad_end(const struct segment *s, seat_id seat, char text[SEGMENT_END_TEXT_SIZE])
@@ -190,7 +171,7 @@ uint64_t observe_mark_count(const struct segment *s, seat_id seat, enum segment_
 bool observe_mark(const struct segment *s, seat_id seat, enum segment_mark_source source,
                   uint64_t number, struct event *out)
 {
-    return entry_read(&s->seat[seat].marks[source].entry[number % SEGMENT_MARKS], number, out);
+    return entry_observe(&s->seat[seat].marks[source].entry[number % SEGMENT_MARKS], number, out);
 }
 
 bool observe_has_marks(const struct segment *s, seat_id seat)

@@ -1,4 +1,5 @@
 #include <stdio.h>
+#include <string.h>
 
 #include "common/shm/ranks.h"
 
@@ -68,5 +69,11 @@ char *rank_set_text(const struct rank_set *set, char text[RANK_SET_TEXT_SIZE])
             rank = last;
         }
     }
+    return text;
+}
+
+char *rank_set_phrase(const struct rank_set *set, char text[RANK_SET_PHRASE_SIZE])
+{
+    rank_set_text(set, stpcpy(text, rank_set_count(set) == 1 ? "rank " : "ranks "));
     return text;
 }

@@ -107,4 +107,8 @@ struct rank_set rank_set_of_list(const uint32_t *list, size_t count);
  * Returns text. */
 char *rank_set_text(const struct rank_set *set, char text[RANK_SET_TEXT_SIZE]);
 
+/* The same after its noun: "rank 3" or "ranks 0-5,7". Returns text. */
+#define RANK_SET_PHRASE_SIZE (RANK_SET_TEXT_SIZE + 8)
+char *rank_set_phrase(const struct rank_set *set, char text[RANK_SET_PHRASE_SIZE]);
+
 #endif

@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "common/shm/ranks.h"
+#include "common/shm/slot.h"
 #include "common/util/clock.h"
 
 /* segment.c: making and mapping a segment */
@@ -160,16 +161,16 @@ enum seat_state {
     SEAT_DEAD
 };
 
-/* An arrival or a mark. */
-struct event {
-    uint64_t number;  /* The generation, or the mark's count. */
-    uint64_t stamp;   /* 0: there is none. */
-    uint64_t time_ns; /* Physical time, or 0 where only the record was read. */
-    uint32_t site;    /* For observe_site(). 0: none. */
-    bool drops;
-};
+/* What a wait that misses such a seat fails with, or MUSTER_OK if its rank may still arrive. */
+static inline muster_code seat_state_failure(enum seat_state state)
+{
+    return state == SEAT_DEAD ? MUSTER_E_DIED : state == SEAT_LEFT ? MUSTER_E_LEFT : MUSTER_OK;
+}
 
 enum seat_state observe_seat(const struct segment *s, seat_id seat);
+
+/* seat_state_failure() for a wait that misses all of these seats. */
+muster_code observe_gone(const struct segment *s, const struct seat_set *seats);
 
 /* Whether every seat has been opened, though its rank may have gone since. */
 bool observe_all_opened(const struct segment *s);
@@ -235,12 +236,18 @@ struct job_snapshot {
 
 void snapshot_take(const struct segment *s, uint32_t channel, struct snapshot *out);
 
+/* The same, but GPU ranks that wait for the others to open count as waiting at the first
+ * generation. Returns whether anyone waits. */
+bool snapshot_take_with_joining(const struct segment *s, uint32_t channel, struct snapshot *out);
+
 /* Unless arrival is NULL, it has room for each of the job's ranks. */
 void snapshot_job(const struct segment *s, const struct snapshot *local, struct job_snapshot *out,
                   struct event *arrival);
 
-/* The job's ranks that are not known to have arrived at a generation, or to have dropped. */
-struct rank_set snapshot_missing(const struct segment *s, uint64_t generation);
+/* The job's ranks that are missing at a generation: those of `seats`, and those of other hosts that
+ * are not known to have arrived or dropped. Across hosts, NULL looks up this host's seats too. */
+struct rank_set snapshot_missing(const struct segment *s, uint64_t generation,
+                                 const struct seat_set *seats);
 
 /* The daemon copies other hosts' heartbeats into the segment, so that a rank can name who is
  * missing without it. */
@@ -266,7 +273,7 @@ void mark_scan_step(struct mark_scan *scan, const struct segment *s);
 muster_code mark_scan_status(const struct mark_query *query, const struct segment *s, seat_id own);
 
 /* The same for two groups of ranks together. BROKEN stands for ranks that cannot be asked. */
-muster_code failure_merge(muster_code a, muster_code b);
+muster_code mark_status_merge(muster_code a, muster_code b);
 
 /* Keeps the earlier mark and the later loss, and leaves the code alone. */
 void mark_match_merge(struct mark_match *into, const struct mark_match *other);

@@ -54,6 +54,21 @@ void snapshot_take(const struct segment *s, uint32_t channel, struct snapshot *o
             return;
 }
 
+bool snapshot_take_with_joining(const struct segment *s, uint32_t channel, struct snapshot *out)
+{
+    snapshot_take(s, channel, out);
+    if (out->is_complete)
+        return false;
+    if (channel == 0 && out->generation <= s->shape.first_generation) {
+        struct seat_set joining = observe_joining(s);
+        SEAT_SET_FOR_EACH (seat, &joining) {
+            out->generation = s->shape.first_generation;
+            seat_set_remove(&out->missing, seat);
+        }
+    }
+    return out->generation >= s->shape.first_generation;
+}
+
 /* Only reports depend on the remote ranks, and no wait does, so their accesses are relaxed. */
 uint64_t remote_rank_generation(const struct segment *s, rank_id rank)
 {
@@ -106,13 +121,26 @@ static struct event latest_of(const struct directory *directory, rank_id rank)
                                                                           : directory->release;
 }
 
-struct rank_set snapshot_missing(const struct segment *s, uint64_t generation)
+static bool has_arrived(struct event latest, uint64_t generation)
 {
+    return latest.stamp && latest.number >= generation;
+}
+
+struct rank_set snapshot_missing(const struct segment *s, uint64_t generation,
+                                 const struct seat_set *seats)
+{
+    if (!s->cluster)
+        return seats_to_ranks(s, seats);
     struct directory directory = directory_of(s);
     struct rank_set missing = { 0 };
     for (rank_id rank = 0; rank < s->shape.job_ranks; rank++) {
         struct event latest = latest_of(&directory, rank);
-        rank_set_put(&missing, rank, !latest.drops && latest.number < generation);
+        rank_set_put(&missing, rank, !has_arrived(latest, generation) && !latest.drops);
+    }
+    for (seat_id seat = 0; seats && seat < shape_local_seats(&s->shape); seat++) {
+        rank_id rank = seat_to_rank(s, seat);
+        if (rank < NO_RANK)
+            rank_set_put(&missing, rank, seat_set_has(seats, seat));
     }
     return missing;
 }
@@ -127,7 +155,7 @@ static void hosts_snapshot(const struct segment *s, struct job_snapshot *out, st
             out->generation = release->number + 1;
     for (rank_id rank = 0; rank < s->shape.job_ranks; rank++) {
         struct event latest = latest_of(&directory, rank);
-        bool is_behind = latest.number < out->generation || !latest.stamp;
+        bool is_behind = !has_arrived(latest, out->generation);
         rank_set_put(&out->members, rank, !is_behind || !latest.drops);
         rank_set_put(&out->missing, rank, is_behind && !latest.drops);
         if (arrival)

@@ -62,22 +62,6 @@ static void failure_complete(const struct segment *s, muster_code code,
         seat_set_remove(&failure->missing, seat);
 }
 
-/* Adds the ranks of other hosts. The proxy has done that for its own proposal. */
-static void failure_complete_across_hosts(const struct segment *s, seat_id proposer,
-                                          muster_code code, struct failure_info *failure)
-{
-    if (failure->reporter == shape_proxy_seat(&s->shape))
-        return;
-    failure_complete(s, code, failure);
-    struct rank_set missing = snapshot_missing(s, failure->generation);
-    for (seat_id seat = 0; seat < shape_proxy_seat(&s->shape); seat++) {
-        rank_id rank = seat_to_rank(s, seat);
-        if (rank < NO_RANK)
-            rank_set_put(&missing, rank, seat_set_has(&failure->missing, seat));
-    }
-    s->missing_ranks[proposer] = missing;
-}
-
 void verdict_propose(const struct segment *s, seat_id proposer, muster_code code,
                      const struct failure_info *failure)
 {
@@ -87,10 +71,12 @@ void verdict_propose(const struct segment *s, seat_id proposer, muster_code code
         if (word >> FAILURE_SHIFT)
             return;
         struct failure_info whole = *failure;
-        if (s->cluster)
-            failure_complete_across_hosts(s, proposer, code, &whole);
-        else
+        /* The proxy brings its own missing ranks. */
+        if (!s->cluster || whole.reporter != shape_proxy_seat(&s->shape)) {
             failure_complete(s, code, &whole);
+            if (s->cluster)
+                s->missing_ranks[proposer] = snapshot_missing(s, whole.generation, &whole.missing);
+        }
         s->proposal[proposer].failure = whole;
         uint32_t cause = word ? word : (uint32_t)code | proposer << CAUSE_SHIFT;
         if (word_swap(s, word, cause | (proposer + 1) << FAILURE_SHIFT))

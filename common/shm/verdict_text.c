@@ -1,6 +1,5 @@
 /* Puts a verdict into words. */
 #include <inttypes.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -8,27 +7,16 @@
 #include "common/util/clock.h"
 #include "common/util/text.h"
 
-struct line {
-    char text[VERDICT_TEXT_SIZE];
-    size_t used;
-};
+/* In this file, `line` always has VERDICT_TEXT_SIZE bytes. */
+#define say(line, ...) text_append(line, VERDICT_TEXT_SIZE, __VA_ARGS__)
 
-__attribute__((format(printf, 2, 3))) static void say(struct line *line, const char *format, ...)
+static void say_ranks(char *line, const struct rank_set *ranks)
 {
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(line->text + line->used, sizeof line->text - line->used, format, arguments);
-    va_end(arguments);
-    line->used += strlen(line->text + line->used);
+    char phrase[RANK_SET_PHRASE_SIZE];
+    say(line, "%s", rank_set_phrase(ranks, phrase));
 }
 
-static void say_ranks(struct line *line, const struct rank_set *ranks)
-{
-    char text[RANK_SET_TEXT_SIZE];
-    say(line, "%s %s", rank_set_count(ranks) == 1 ? "rank" : "ranks", rank_set_text(ranks, text));
-}
-
-static void say_gone(struct line *line, const struct segment *s, const struct verdict *v)
+static void say_gone(char *line, const struct segment *s, const struct verdict *v)
 {
     struct rank_set gone = seats_to_ranks(s, &v->failure.gone);
     if (s->cluster && rank_set_is_empty(&gone)) {
@@ -97,7 +85,7 @@ static bool what_write(const struct segment *s, const struct failure_info *failu
     return is_about_calls ? call != 0 : site.label[0] != '\0';
 }
 
-static void say_who_did_what(struct line *line, const struct segment *s,
+static void say_who_did_what(char *line, const struct segment *s,
                              const struct failure_info *failure)
 {
     struct seat_set remaining = seat_set_full(s->shape.seats);
@@ -119,7 +107,7 @@ static void say_who_did_what(struct line *line, const struct segment *s,
         say_ranks(line, &ranks);
         say(line, " %s", what);
         separator = ", ";
-        if (line->used + 1 == sizeof line->text)
+        if (strlen(line) + 1 == VERDICT_TEXT_SIZE)
             return;
     }
 }
@@ -136,8 +124,7 @@ static const char *what_happened(const struct segment *s, const struct verdict *
     return "broke";
 }
 
-static void say_misuse(struct line *line, const struct segment *s,
-                       const struct failure_info *failure)
+static void say_misuse(char *line, const struct segment *s, const struct failure_info *failure)
 {
     rank_id rank = seat_to_rank(s, failure->reporter);
     if (segment_record(s, failure->channel, failure->reporter)->misuse == MUSTER_WIRE_TWO_AT_ONCE)
@@ -150,7 +137,7 @@ static void say_misuse(struct line *line, const struct segment *s,
         say(line, ": rank %u's stream arrived or waited out of turn", rank);
 }
 
-static void say_cause(struct line *line, const struct segment *s, const struct verdict *v)
+static void say_cause(char *line, const struct segment *s, const struct verdict *v)
 {
     char duration[TEXT_DURATION_SIZE];
     if (s->cluster && v->proposer == shape_proxy_seat(&s->shape)) {
@@ -191,25 +178,25 @@ static void say_cause(struct line *line, const struct segment *s, const struct v
 char *verdict_cause_text(const struct segment *s, const struct verdict *v,
                          char text[SEGMENT_CAUSE_TEXT_SIZE])
 {
-    struct line line = { 0 };
-    say_cause(&line, s, v);
-    snprintf(text, SEGMENT_CAUSE_TEXT_SIZE, "%.*s", SEGMENT_CAUSE_TEXT_SIZE - 1, line.text);
+    char line[VERDICT_TEXT_SIZE] = "";
+    say_cause(line, s, v);
+    snprintf(text, SEGMENT_CAUSE_TEXT_SIZE, "%.*s", SEGMENT_CAUSE_TEXT_SIZE - 1, line);
     return text;
 }
 
 char *verdict_text(const struct segment *s, const struct verdict *v, const char *job,
                    const char *name, char text[VERDICT_TEXT_SIZE])
 {
-    struct line line = { 0 };
-    say(&line, "%s/%s %s at generation %" PRIu64, job, name, what_happened(s, v),
+    char line[VERDICT_TEXT_SIZE] = "";
+    say(line, "%s/%s %s at generation %" PRIu64, job, name, what_happened(s, v),
         v->failure.generation);
     if (s->shape.channels > 1)
-        say(&line, " of channel %u", v->failure.channel);
-    say_cause(&line, s, v);
+        say(line, " of channel %u", v->failure.channel);
+    say_cause(line, s, v);
     if (!rank_set_is_empty(&v->missing)) {
-        say(&line, v->code == MUSTER_E_TIMEOUT ? ": " : "; ");
-        say_ranks(&line, &v->missing);
-        say(&line, " missing");
+        say(line, v->code == MUSTER_E_TIMEOUT ? ": " : "; ");
+        say_ranks(line, &v->missing);
+        say(line, " missing");
     }
-    return text_escape(line.text, text, VERDICT_TEXT_SIZE);
+    return text_escape(line, text, VERDICT_TEXT_SIZE);
 }

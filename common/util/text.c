@@ -1,6 +1,8 @@
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "common/util/clock.h"
 #include "common/util/text.h"
@@ -56,6 +58,15 @@ char *text_escape(const char *text, char *out, size_t size)
     }
     out[used] = '\0';
     return out;
+}
+
+void text_append(char *text, size_t size, const char *format, ...)
+{
+    size_t used = strlen(text);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text + used, size - used, format, arguments);
+    va_end(arguments);
 }
 
 char *text_duration(uint64_t ns, char out[TEXT_DURATION_SIZE])

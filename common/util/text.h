@@ -14,6 +14,10 @@
  * character. Escaping twice changes nothing more. Returns out. */
 char *text_escape(const char *text, char *out, size_t size);
 
+/* Adds to the text in a buffer of `size` bytes. What does not fit is cut. */
+void text_append(char *text, size_t size, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
 /* Writes a duration for people, as in "850 ns", "1.5 ms", "60 s" or "10 min". Returns out. */
 #define TEXT_DURATION_SIZE 32
 char *text_duration(uint64_t ns, char out[TEXT_DURATION_SIZE]);

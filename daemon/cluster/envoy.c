@@ -15,16 +15,9 @@ static void seat_arrive(const struct segment *s, uint64_t generation, const stru
     uint64_t stamp = result->stamp | MUSTER_WIRE_HAS_PAYLOAD; /* Empty, it goes with any call. */
     uint64_t now_ns = clock_wall_ns();
 
-    /* The release store pairs with the waiters' acquire loads, and publishes the reductions.
-     * Observers check the other words against each other. */
-    s->cluster->reductions[generation & 1] = result->reductions;
-    __atomic_store_n(&slot->payload.checksum, muster_wire_checksum(stamp, 0, 0), __ATOMIC_RELAXED);
-    __atomic_store_n(&slot->generation, generation, __ATOMIC_RELAXED);
-    __atomic_store_n(&slot->check, muster_wire_check(stamp, 0, generation, 0), __ATOMIC_RELAXED);
-    __atomic_store_n(&slot->stamp, stamp, __ATOMIC_RELEASE);
-    __atomic_store_n(&slot->doorbell, generation, __ATOMIC_RELAXED);
-    *entry = (struct muster_wire_entry){ stamp, now_ns, generation,
-                                         muster_wire_check(stamp, now_ns, generation, 0) };
+    s->cluster->reductions[generation & 1] = result->reductions; /* The slot publishes them. */
+    slot_write(slot, generation, (struct arrival){ .stamp = stamp }, 0);
+    entry_write(entry, generation, stamp, now_ns, 0);
     futex_wake_sleepers(&s->sleepers[0].futex[generation & 1]);
 }
 

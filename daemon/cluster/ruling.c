@@ -28,7 +28,7 @@ static void ruling_enter(const struct envoy *envoy, muster_code code, const char
 {
     struct rank_set missing = { 0 };
     if (!have_all_arrived && !verdict_is_set(&envoy->segment))
-        missing = snapshot_missing(&envoy->segment, envoy->done + 1);
+        missing = snapshot_missing(&envoy->segment, envoy->done + 1, NULL);
     verdict_enter(&envoy->segment, code, envoy->done + 1, &missing, cause, "");
 }
 

@@ -100,7 +100,7 @@ static muster_code prospect_by_view(const struct mark_query *query, const Muster
             continue;
         if (!roster_rank_is_gone(rank) || rank->has_marks)
             return MUSTER_PENDING;
-        prospect = failure_merge(
+        prospect = mark_status_merge(
             prospect, rank->state == MUSTER__SEAT__STATE__DEAD ? MUSTER_E_DIED : MUSTER_E_LEFT);
     }
     return prospect;
@@ -147,7 +147,7 @@ static void lead_follow(struct envoy *envoy, struct quest *quest, const struct r
         else
             quest->is_surveyed &= lead->has_answered;
     }
-    quest->find.code = failure_merge((muster_code)quest->find.code, prospect);
+    quest->find.code = mark_status_merge((muster_code)quest->find.code, prospect);
 }
 
 static void quest_pursue(struct envoy *envoy, struct quest *quest)

@@ -16,26 +16,6 @@
 #define CALL_MOST 99999
 #define FILE_SHOWN 32 /* Every generation carries a call site, so only the end of its path. */
 
-static bool slot_take(const struct muster_wire_slot *slot, uint64_t generation,
-                      struct muster_wire_slot *out)
-{
-    /* Pairs with the release in the library's record_arrive(), or with an agent's fence. The check
-     * and the seal tie the other words to this stamp, so they need no order. */
-    *out = (struct muster_wire_slot){ .stamp = __atomic_load_n(&slot->stamp, __ATOMIC_ACQUIRE) };
-    out->check = __atomic_load_n(&slot->check, __ATOMIC_RELAXED);
-    uint32_t site = (uint32_t)(out->check & MUSTER_WIRE_SITE_MASK);
-    if (!(out->stamp & MUSTER_WIRE_STAMP_MASK) ||
-        __atomic_load_n(&slot->generation, __ATOMIC_RELAXED) != generation ||
-        out->check != muster_wire_check(out->stamp, 0, generation, site))
-        return false;
-    if (!(out->stamp & MUSTER_WIRE_HAS_PAYLOAD))
-        return true;
-    out->payload.label = __atomic_load_n(&slot->payload.label, __ATOMIC_RELAXED);
-    out->payload.word = __atomic_load_n(&slot->payload.word, __ATOMIC_RELAXED);
-    return __atomic_load_n(&slot->payload.checksum, __ATOMIC_RELAXED) ==
-           muster_wire_checksum(out->stamp, out->payload.label, out->payload.word);
-}
-
 static void range_widen(struct share_range *range, const struct share_claim *claim)
 {
     if (claim->key > range->highest.key)
@@ -44,16 +24,16 @@ static void range_widen(struct share_range *range, const struct share_claim *cla
         range->lowest = *claim;
 }
 
-static void claims_take(const struct segment *s, uint32_t seat, const struct muster_wire_slot *slot,
-                        struct share *share)
+static void claims_take(const struct segment *s, uint32_t seat, const struct arrival *arrival,
+                        uint32_t site_id, struct share *share)
 {
-    struct share_claim label = { slot->payload.label & MUSTER_WIRE_LABEL_MASK,
-                                 seat_to_rank(s, seat), "" };
-    struct share_claim call = { muster_wire_call_id(slot->stamp, slot->payload.label),
-                                label.job_rank, "" };
+    struct share_claim label = { arrival->label & MUSTER_WIRE_LABEL_MASK, seat_to_rank(s, seat),
+                                 "" };
+    struct share_claim call = { muster_wire_call_id(arrival->stamp, arrival->label), label.job_rank,
+                                "" };
     struct segment_site site;
     if ((label.key != share->labels.highest.key || call.key != share->calls.highest.key) &&
-        observe_site(s, seat, (uint32_t)(slot->check & MUSTER_WIRE_SITE_MASK), &site)) {
+        observe_site(s, seat, site_id, &site)) {
         size_t length = strlen(site.file);
         memcpy(label.text, site.label, sizeof label.text);
         if (length)
@@ -70,19 +50,21 @@ bool share_gather(const struct segment *s, uint64_t generation, struct seat_set 
     struct seat_set staying = *members;
     *out = (struct share){ 0 };
     SEAT_SET_FOR_EACH (seat, members) {
-        struct muster_wire_slot slot;
-        if (!slot_take(&segment_record(s, 0, seat)->slot[generation & 1], generation, &slot))
+        struct arrival arrival;
+        uint32_t site;
+        if (!slot_read_generation(&segment_record(s, 0, seat)->slot[generation & 1], generation,
+                                  &arrival, &site))
             return false;
-        out->stamp = MAX(out->stamp, slot.stamp & MUSTER_WIRE_STAMP_MASK);
-        claims_take(s, seat, &slot, out);
-        if (slot.stamp & MUSTER_WIRE_DROPS) {
+        out->stamp = MAX(out->stamp, arrival.stamp & MUSTER_WIRE_STAMP_MASK);
+        claims_take(s, seat, &arrival, site, out);
+        if (arrival.stamp & MUSTER_WIRE_DROPS) {
             seat_set_remove(&staying, seat);
             continue;
         }
-        out->reductions.sum += slot.payload.word;
+        out->reductions.sum += arrival.word;
         for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++)
             out->reductions.largest[order] =
-                MAX(out->reductions.largest[order], slot.payload.word ^ muster_wire_flip(order));
+                MAX(out->reductions.largest[order], arrival.word ^ muster_wire_flip(order));
     }
     *members = staying;
     out->hosts_staying = !seat_set_is_empty(&staying);

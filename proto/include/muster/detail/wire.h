@@ -135,6 +135,17 @@ MUSTER_WIRE_INLINE uint32_t muster_wire_call_id(uint64_t stamp, uint64_t label)
     return (uint32_t)(label >> MUSTER_WIRE_CALL_SHIFT) + 1;
 }
 
+/* The order of precedence among a wait's failures: a verdict that stands (BROKEN), a death, a
+ * close, and then a timeout. Gives the one of the two that is reported. MUSTER_OK is no failure. */
+MUSTER_WIRE_INLINE muster_code muster_wire_first_cause(muster_code a, muster_code b)
+{
+    if (a == MUSTER_E_BROKEN || b == MUSTER_E_BROKEN)
+        return MUSTER_E_BROKEN;
+    if (a == MUSTER_E_DIED || b == MUSTER_E_DIED)
+        return MUSTER_E_DIED;
+    return a == MUSTER_OK || b == MUSTER_E_LEFT ? b : a;
+}
+
 /* The factors are odd, so a change in any one word always changes the checksum. */
 MUSTER_WIRE_INLINE uint64_t muster_wire_checksum(uint64_t stamp, uint64_t second, uint64_t third)
 {
