@@ -1,3 +1,4 @@
 subdir('programs')
 subdir('fuzz')
 subdir('gpu')
+subdir('unit')

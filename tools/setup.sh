@@ -10,7 +10,7 @@
         libhiredis-dev libmicrohttpd-dev libssl-dev libsystemd-dev
     )
     TEST_PACKAGES=(
-        patchelf python3-dev python3-pytest python3-pytest-xdist
+        libcmocka-dev patchelf python3-dev python3-protobuf python3-pytest python3-pytest-xdist
         libopenmpi-dev openmpi-bin redis-tools libfaketime iproute2 openssl
         clang cmake groff-base libboost-context-dev libclang-rt-dev protobuf-compiler spin strace
     )

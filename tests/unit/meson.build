@@ -1,0 +1,22 @@
+# Each program tests one piece of pure logic. test_unit.py runs them all.
+cmocka = dependency('cmocka', required: false)
+if not cmocka.found()
+  subdir_done()
+endif
+
+# The library's inner functions are hidden, so tests link its objects.
+library_objects = libmuster.extract_all_objects(recursive: false)
+
+foreach name, needs : {
+  'failures': {},
+  'launchers': {'objects': library_objects},
+  'ranks': {},
+  'slots': {},
+  'stamps': {'objects': library_objects},
+  'text': {},
+}
+  executable('unit-' + name, name + '.c', needs.get('sources', []),
+    objects: needs.get('objects', []),
+    include_directories: [client_include, gpu_include],
+    dependencies: [cmocka, common, nvtx, needs.get('dependencies', [])])
+endforeach
