@@ -5,6 +5,8 @@
 #   installed  the same for all the library's cards
 #   runtime    what a program with such objects links
 #   image      a command that turns a .cu file into a module for the library's cards
+#   embedded   a generator that compiles a .cu file for the library's cards, and embeds the module in
+#              a C file: vendor['embedded'].process('kernels.cu', extra_args: 'SYMBOL')
 #   layer      what a program needs to use vendor.h itself
 gpu_include = include_directories('include')
 device_includes = []
@@ -12,6 +14,11 @@ foreach folder : ['.', 'proto/include', 'client/include', 'gpu/include']
   device_includes += '-I' + meson.project_source_root() / folder
 endforeach
 device_files = ['-MD', '-MF', '@DEPFILE@', '@INPUT@', '-o', '@OUTPUT@']
+
+# A generator runs one command, so a shell joins the two. Its arguments: EMBED SYMBOL OUTPUT COMPILE...
+compile_and_embed = ['-c', 'embed=$1 symbol=$2 output=$3; shift 3; "$@" -o "$output.bin" && ' +
+                           '"$embed" --align=4096 "$symbol" "$output" "$output.bin"',
+                     'sh', embed.full_path(), '@EXTRA_ARGS@', '@OUTPUT@']
 
 if not get_option('emulator')
   toolchains = {}
@@ -36,23 +43,20 @@ gpu_vendors = {}
 gpu_libraries = []
 foreach name, toolchain : toolchains
   image_command = [toolchain['compiler']] + toolchain['image_flags'] + device_includes + device_files
-  image = custom_target('kernels-' + name,
-    input: 'kernels.cu',
-    output: 'kernels-@0@.bin'.format(name),
-    depfile: 'kernels-@0@.d'.format(name),
-    depends: toolchain.get('depends', []),
-    command: image_command)
-  embedded = custom_target('embed-' + name,
-    input: image,
-    output: 'kernels-@0@.c'.format(name),
-    command: [embed, '--align=4096', 'kernels_image', '@OUTPUT@', '@INPUT@'])
+  embedded = generator(find_program('sh'),
+    arguments: compile_and_embed + toolchain['compiler'].full_path() + toolchain['image_flags'] +
+               device_includes + ['-MD', '-MF', '@DEPFILE@', '@INPUT@'],
+    output: '@BASENAME@.c',
+    depfile: '@BASENAME@.d',
+    depends: toolchain.get('depends', []))
 
   layer = declare_dependency(
     link_with: static_library('vendor-' + name, toolchain['source'],
       dependencies: [common, muster_dep, toolchain['host']],
       gnu_symbol_visibility: 'hidden'),
     dependencies: common)
-  library = shared_library('muster-' + name, gpu_sources, embedded,
+  library = shared_library('muster-' + name, gpu_sources,
+    embedded.process('kernels.cu', extra_args: 'kernels_image'),
     include_directories: gpu_include,
     dependencies: [layer, muster_dep],
     gnu_symbol_visibility: 'hidden',
@@ -73,6 +77,7 @@ foreach name, toolchain : toolchains
                               dependencies: muster_dep),
     'runtime': toolchain['runtime'],
     'image': image_command,
+    'embedded': embedded,
     'layer': layer,
   }
   foreach use, flags : {'compiler': toolchain['flags'], 'installed': toolchain['installed_flags']}
