@@ -87,7 +87,7 @@ configure() {
 
 # Prints the user's own Python if it has pytest, else the one that the packages are for.
 test_python() {
-    if python3 -c 'import pytest, xdist' 2>/dev/null || [[ ! -x /usr/bin/python3 ]]; then
+    if python3 -c 'import pytest, xdist, google.protobuf' 2>/dev/null || [[ ! -x /usr/bin/python3 ]]; then
         echo python3
     else
         echo /usr/bin/python3

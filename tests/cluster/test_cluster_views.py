@@ -371,7 +371,7 @@ def test_nobody_is_late_within_the_bound_of_that_generation(folder, errors_us, n
     [
         {"host": "surplus"},
         {"ranks": [3]},
-        {"ranks": [2, 2], "seats": [{}] * 2, "arrivals": [{}] * 2, "history": []},
+        {"ranks": [2, 2], "seats": [{}] * 2, "arrivals": [{}] * 2, "history": None},
         {"seats": []},
         {"stall": {"waiting": [3]}},
         {"history": {"generations": [1], "channels": [0], "releases": [1], "tracks": [{}]}},

@@ -200,13 +200,14 @@ def test_why_reads_little_of_other_jobs(daemon, open_ranks, new_ledger, folder):
     assert read < others / 4
 
 
-def mutate(value, rng):
+def mutate(value, rng, key=""):
     if isinstance(value, dict):
-        return {key: mutate(each, rng) for key, each in value.items() if rng.random() > 0.02}
+        return {k: mutate(each, rng, k) for k, each in value.items() if rng.random() > 0.02}
     if isinstance(value, list):
-        return [mutate(each, rng) for each in value if rng.random() > 0.005]
+        return [mutate(each, rng, key) for each in value if rng.random() > 0.005]
     if isinstance(value, int) and rng.random() < 0.1:
-        return rng.choice([0, 1, 7, 2**31, 2**64 - 1])
+        bits = 64 if re.search("_ns|stamp|generation|complete", key) else 32 - (key == "state")
+        return rng.choice([0, 1, 7, 2 ** (bits - 1), 2**bits - 1])
     return value
 
 

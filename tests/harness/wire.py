@@ -5,29 +5,22 @@ import os
 import re
 import socket
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .build import ROOT
+from google.protobuf import message_factory
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.message import Message
+
+from .build import BUILD, ROOT
 from .puppet import Reply
 from .waiting import DEADLINE_S, wait_until
 
-Field = tuple[str, str, bool]  # Name, type, and whether it is repeated.
-
-
-def _read_schema() -> tuple[dict[str, dict[int, Field]], dict[str, list[str]]]:
-    text = (ROOT / "proto" / "muster.proto").read_text()
-    messages, states = {}, {}
-    for name, body in re.findall(r"^message (\w+) \{(\}|.*?^\})", text, re.M | re.S):
-        fields = re.findall(r"^ +(repeated )?(\w+) (\w+) = (\d+);", body, re.M)
-        messages[name] = {int(n): (field, kind, bool(many)) for many, kind, field, n in fields}
-        states[name] = re.findall(r"^ +([A-Z_]+) = \d+;", body, re.M)
-    return messages, states
-
-
-MESSAGES, STATES = _read_schema()
+_SCHEMA = FileDescriptorSet.FromString((BUILD / "tests" / "muster.descriptors").read_bytes())
+_MESSAGES = message_factory.GetMessages(_SCHEMA.file)
 CODES = {
     int(number): name
     for name, number in re.findall(
@@ -36,67 +29,48 @@ CODES = {
 }
 
 
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
+def _to_fields(values: dict[str, Any], descriptor: Descriptor) -> dict[str, Any]:
+    """Users' text is `bytes` in the schema, and tests write it as str."""
+
+    def convert(field: FieldDescriptor, value: Any) -> Any:
+        if isinstance(value, list):
+            return [convert(field, each) for each in value]
+        if isinstance(value, dict):
+            return _to_fields(value, field.message_type)
+        return os.fsencode(value) if field.type == field.TYPE_BYTES else value
+
+    return {name: convert(descriptor.fields_by_name[name], v) for name, v in values.items()}
 
 
-def _take_varint(data: Iterator[int]) -> int | None:
-    value = 0
-    for place, byte in enumerate(data):
-        value |= (byte & 127) << 7 * place
-        if byte < 128:
-            return value
-    return None
+def _to_reply(message: Message) -> Reply:
+    """Gives every field: None for an absent message, and an enum by its name."""
 
+    def convert(field: FieldDescriptor, value: Any) -> Any:
+        if field.message_type:
+            return _to_reply(value)
+        if field.enum_type:
+            return field.enum_type.values_by_number[value].name
+        return os.fsdecode(value) if field.type == field.TYPE_BYTES else value
 
-def _encode_field(number: int, kind: str, value: Any) -> bytes:
-    if kind == "fixed64":
-        return _varint(number << 3 | 1) + struct.pack("<Q", value)
-    if isinstance(value, int):
-        return _varint(number << 3) + _varint(value)
-    body = encode(kind, value) if kind in MESSAGES else os.fsencode(value)
-    return _varint(number << 3 | 2) + _varint(len(body)) + body
+    reply = Reply()
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if isinstance(value, MutableSequence):
+            reply[field.name] = [convert(field, each) for each in value]
+        elif field.message_type and not message.HasField(field.name):
+            reply[field.name] = None
+        else:
+            reply[field.name] = convert(field, value)
+    return reply
 
 
 def encode(message: str, values: dict[str, Any]) -> bytes:
-    fields = {name: (number, kind) for number, (name, kind, _) in MESSAGES[message].items()}
-    return b"".join(
-        _encode_field(*fields[name], each)
-        for name, value in values.items()
-        for each in (value if isinstance(value, list) else [value])
-    )
+    kind = _MESSAGES[f"muster.{message}"]
+    return kind(**_to_fields(values, kind.DESCRIPTOR)).SerializeToString()
 
 
-def _decode_value(message: str, kind: str, raw: Any) -> Any:
-    if kind in MESSAGES:
-        return _decode(kind, raw) if raw != 0 else None
-    if kind in ("string", "bytes"):
-        return os.fsdecode(raw or b"")
-    if kind == "State":
-        return STATES[message][raw]
-    return (raw >> 1) ^ -(raw & 1) if kind == "sint64" else raw
-
-
-def _decode(message: str, body: bytes) -> Reply:
-    found: dict[int, list[Any]] = {number: [] for number in MESSAGES[message]}
-    data = iter(body)
-    while tag := _take_varint(data):
-        if tag & 7 == 0:
-            found[tag >> 3].append(_take_varint(data))
-            continue
-        raw = bytes(next(data) for _ in range(8 if tag & 7 == 1 else _take_varint(data) or 0))
-        if tag & 7 == 1:
-            found[tag >> 3].append(int.from_bytes(raw, "little"))
-        elif MESSAGES[message][tag >> 3][1] == "uint32":
-            packed = iter(raw)
-            found[tag >> 3] += iter(lambda packed=packed: _take_varint(packed), None)
-        else:
-            found[tag >> 3].append(raw)
-    out = Reply()
-    for number, (name, kind, many) in MESSAGES[message].items():
-        values = [_decode_value(message, kind, raw) for raw in found[number] or [0] * (not many)]
-        out[name] = values if many else values[-1]
-    return out
+def decode(message: str, body: bytes) -> Reply:
+    return _to_reply(_MESSAGES[f"muster.{message}"].FromString(body))
 
 
 def frame(**request: Any) -> bytes:
@@ -162,7 +136,7 @@ class Wire:
         return self._read(struct.unpack("<I", self._read(4))[0])
 
     def receive(self) -> Reply:
-        reply = _decode("Reply", self.receive_bytes())
+        reply = decode("Reply", self.receive_bytes())
         reply.update(code=CODES[reply.code], error=reply.message)
         return reply
 
