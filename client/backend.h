@@ -163,7 +163,7 @@ struct backend {
 
 static inline uint64_t handle_timeout_ms(const muster_barrier *b)
 {
-    /* The word stands alone. */
+    /* Relaxed: the word publishes no other data. */
     return b->timeout_ms ? b->timeout_ms
                          : __atomic_load_n(&b->member->timeout_ms, __ATOMIC_RELAXED);
 }

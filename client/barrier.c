@@ -41,7 +41,8 @@ static void record_arrive(muster_barrier *b, const struct arrival_request *reque
 
     prefetch_for_write(slot); /* The line is on its way while the clock is read. */
 
-    /* The floor stands alone, and a merge that must come first is ordered by its caller. */
+    /* The floor publishes no other data, and a merge that must come first is ordered by its caller.
+     */
     muster_stamp floor = __atomic_load_n(&m->floor, __ATOMIC_RELAXED);
     uint64_t now_ns = clock_wall_ns();
     b->arrival = muster_wire_stamp(now_ns, floor > b->threshold ? floor : b->threshold);
@@ -116,7 +117,7 @@ static muster_code generation_pass(muster_barrier *b, const struct progress *pro
                 seat_set_remove(&b->members, seat);
     }
     b->threshold = progress->release;
-    /* Read by merges, for which it stands alone. */
+    /* Read by stamp_next(). It publishes no other data. */
     __atomic_store_n(&b->last, progress->release, __ATOMIC_RELAXED);
     b->phase = PHASE_BETWEEN;
     if (b->member->backend)
@@ -271,7 +272,7 @@ muster_code barrier_arrive(muster_barrier *b, const struct arrival_request *requ
     } else {
         record_arrive(b, request);
     }
-    /* Read by merges, for which it stands alone. */
+    /* Read by stamp_next(). It publishes no other data. */
     __atomic_store_n(&b->last, b->arrival, __ATOMIC_RELAXED);
     b->phase = request->drops ? PHASE_DROPPED : PHASE_ARRIVED;
     b->arrived_ns = b->arrived_uptime_ms = 0;

@@ -56,7 +56,7 @@ muster_code site_hash(const char *label, uint64_t *out);
 /* MUSTER_E_UNSUPPORTED if NVTX ranges are asked for and this build has none. */
 muster_code nvtx_is_wanted(bool *is_wanted);
 
-/* metrics.c. Every word of the costs stands alone, so all access is relaxed. */
+/* metrics.c. No word of the costs publishes other data, so all access is relaxed. */
 
 void metrics_time_pass(muster_barrier *b);
 

@@ -12,7 +12,7 @@
 
 #define ANSWER_NS (10 * NS_PER_S)
 #define RESTART_NS (5 * NS_PER_S) /* How long an open that was cut off waits for a new daemon. */
-#define HELD_MS 600000            /* How long a held open waits, if it has no timeout of its own. */
+#define HELD_MS 600000            /* How long an open with no timeout waits for a PENDING to end. */
 #define PAUSE_LEAST_MS 30000      /* How long an open with a short timeout waits for an answer. */
 #define RETRY_NS (2 * NS_PER_MS)
 #define SERVICE_NS NS_PER_MS /* The service thread only ever meets a socket that is ready. */
@@ -90,7 +90,7 @@ static muster_code opened_take(struct connection *connection, struct settings *s
     return MUSTER_OK;
 }
 
-/* A daemon that is paused is only late. As socket_receive(). */
+/* As socket_receive(), but waits long enough for a daemon that is paused. */
 static int reply_await(int fd, uint64_t timeout_ms, Muster__Reply **reply, int *passed_fd)
 {
     uint64_t until_ms = uptime_ms() + (timeout_ms ? MAX(timeout_ms, PAUSE_LEAST_MS) : HELD_MS);

@@ -119,7 +119,7 @@ static muster_code slurm_finish(struct launch *launch)
                      list);
 }
 
-/* Kubeflow gives each pod one rank, unless that is to start more. */
+/* Kubeflow gives each pod one rank, unless the pod runs a launcher of its own. */
 static muster_code kubeflow_finish(struct launch *launch)
 {
     launch->nodes = variable_count("PET_NNODES"); /* It may be a range. */
@@ -164,7 +164,7 @@ static void name_by_port(const struct launch *launch, const char *socket, struct
     uint64_t id = is_here ? port_id(network_id()) : by_address;
     snprintf(out->name, sizeof out->name, "torch-%.16s-%08" PRIx32, getenv("MASTER_PORT"),
              (uint32_t)id);
-    /* Under a name of the user's, each rank may have a container of its own. */
+    /* If the user names the job, ranks in different containers meet by the master's address. */
     out->family = (struct family){ { id | 1, is_here && !is_master_here() ? by_address | 1 : 0 } };
 }
 
@@ -297,7 +297,7 @@ static const struct launcher launchers[] = {
       .is_copied = true,
       .name_job = name_by_port },
     { .name = "lightning",
-      .rank = "LOCAL_RANK", /* That is the rank on the first node. On another it cannot be known. */
+      .rank = "LOCAL_RANK", /* Right on the first node. On others the rank cannot be known. */
       .ranks = "WORLD_SIZE",
       .node = "NODE_RANK",
       .is_copied = true,
@@ -331,18 +331,18 @@ static const struct launcher launchers[] = {
       .name_job = name_by_variables },
 };
 
-/* It takes the place of the first row, and comes after all that were started inside it. */
+/* Under `muster run` this replaces the table's first row, and counts as the outermost launcher. */
 static const struct launcher muster_run = {
     .name = "muster", .rank = "MUSTER_RANK", .ranks = "MUSTER_RANKS", .name_job = name_by_muster_run
 };
 
-/* Sizes that launchers outside the table, or half of a row, may leave. */
+/* Other variables that give a job's size. They only serve to cast doubt on a size of 1. */
 static const char *const other_sizes[] = { "LOCAL_WORLD_SIZE", "MV2_COMM_WORLD_SIZE",
                                            "HOROVOD_SIZE", "FLUX_JOB_SIZE" };
 
 /* What `muster run` inherited */
 
-/* Empty if text is NULL. Returns out. */
+/* A short hash of a variable and its value, or empty if text is NULL. Returns out. */
 static char *fingerprint(const char *variable, const char *text, char out[FINGERPRINT_SIZE])
 {
     out[0] = '\0';
@@ -352,7 +352,7 @@ static char *fingerprint(const char *variable, const char *text, char out[FINGER
     return out;
 }
 
-/* Whether it is set, and not by a launcher outside `muster run`. */
+/* Whether the variable is set, other than by a launcher outside `muster run`. */
 static bool is_set_inside(const char *variable)
 {
     char print[FINGERPRINT_SIZE];
@@ -460,7 +460,7 @@ static const char *multi_host_hint_find(const struct launch *launch, const struc
                : NULL;
 }
 
-/* Completes a launch from the `count` that it is inside of. */
+/* Fills in what a launch lacks from the `count` outer launches, the nearest first. */
 static void launch_nest(struct launch *launch, const struct launch *outer, size_t count)
 {
     const struct launch *original = NULL;
@@ -481,7 +481,8 @@ static void launch_nest(struct launch *launch, const struct launch *outer, size_
     if (original) {
         launch->conflict[0] = launch->launcher->rank;
         launch->conflict[1] = original->launcher->rank;
-        launch->job_source = NULL; /* As for the rank whose two numbers happen to agree. */
+        launch->job_source =
+            NULL; /* All ranks take the outer job, also one whose two numbers agree. */
         outer = original;
     }
     if (!launch->job_source && count) {

@@ -51,8 +51,8 @@ struct launch_job {
     struct family family;      /* Tells the launch from others, where the user names the job. */
     bool is_unique;            /* No later launch gets this name or family. */
     bool is_shared;            /* All hosts give this name, and no other job does. */
-    bool lacks_daemon;         /* It had to be asked, and did not answer. */
-    char error[256];           /* Why it is not, or why there is no name where one should be. */
+    bool lacks_daemon;         /* The daemon had to be asked for the name, and did not answer. */
+    char error[256];           /* Why the name is not shared, or is missing. */
 };
 
 /* It may ask torchrun's store, or the daemon at `socket`, which may be NULL. given_ranks is the
@@ -63,7 +63,7 @@ void launcher_job(const struct launch *launch, int32_t given_ranks, const char *
 /* Whether MUSTER_JOB is as `muster run` set it, and so is no name of the user's. */
 bool launcher_gave_job(const struct launch *launch);
 
-/* The family of ranks that nothing names: this process, and its parent. */
+/* The family of a rank whose job nothing names: its process, and that one's parent. */
 struct family launcher_family_by_parent(void);
 
 /* Reads a count from a variable, and leaves *out alone if that is unset or empty. */

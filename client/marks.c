@@ -88,8 +88,8 @@ static struct mark_lookup *lookup_find(struct member *m, const struct mark_query
 static enum lookup_state lookup_read(struct mark_lookup *lookup, uint64_t now_ns,
                                      struct mark_match *answer)
 {
-    /* Pairs with the daemon's release store, which publishes the match. The other words stand
-     * alone. */
+    /* Pairs with the daemon's release store, which publishes the match. The other words publish
+     * nothing. */
     if (__atomic_load_n(&lookup->answered_id, __ATOMIC_ACQUIRE) == lookup->id) {
         shm_copy_out(answer, &lookup->match, sizeof *answer);
         __atomic_store_n(&lookup->id, 0, __ATOMIC_RELAXED);

@@ -189,7 +189,7 @@ static void profile_write(const struct member *m)
         memset(profile->cpus, 0xff, sizeof profile->cpus); /* More cores than fit the set. */
 }
 
-/* Agents read the record's words, each of which stands alone. */
+/* Agents read the record's words, which publish no other data. */
 static void timeout_note(const struct member *m, uint64_t timeout_ms)
 {
     uint64_t *longest = &segment_record(&m->segment, 0, m->settings.seat)->longest_timeout_ms;
@@ -284,7 +284,8 @@ static muster_code host_open(const struct settings *settings, muster_barrier **o
 struct settings member_settings(const struct member *m)
 {
     struct settings settings = m->settings;
-    settings.timeout_ms = __atomic_load_n(&m->timeout_ms, __ATOMIC_RELAXED); /* It stands alone. */
+    settings.timeout_ms =
+        __atomic_load_n(&m->timeout_ms, __ATOMIC_RELAXED); /* Publishes nothing. */
     return settings;
 }
 
@@ -400,7 +401,7 @@ muster_code muster_info_get(const muster_barrier *barrier, muster_info *info)
         .group = m->settings.group,
         .groups = m->settings.groups,
         .host_ranks = (int32_t)shape_local_seats(&m->settings.shape),
-        .timeout_ms = __atomic_load_n(&m->timeout_ms, __ATOMIC_RELAXED), /* It stands alone. */
+        .timeout_ms = __atomic_load_n(&m->timeout_ms, __ATOMIC_RELAXED), /* Publishes nothing. */
         .clock_error_ns = profile.clock_error_ns,
     };
     return MUSTER_OK;

@@ -50,9 +50,9 @@ struct identity {
     struct launch_job launch_job;
     struct family family;
     uint32_t node;
-    bool is_launchers_size; /* And not only equal to it. */
+    bool is_launchers_size; /* The size was taken from the launcher, and is not only equal to it. */
     bool is_rank_given;
-    bool is_runs_job; /* `muster run` named it. */
+    bool is_runs_job; /* `muster run` named the job. */
     bool is_one_launch;
 };
 
@@ -125,7 +125,7 @@ static muster_code job_take(struct identity *id)
     bool repeats_launcher = !o->this_host && o->rank == launch->rank && o->ranks == launch->ranks;
     if (o->job && !is_launchers && !repeats_launcher && !id->is_runs_job)
         return MUSTER_OK;
-    /* Under a name of the user's, a rank that is given goes with any port. */
+    /* If the user gives both the job and the rank, MASTER_PORT does not keep ranks apart. */
     bool may_be_inner = id->is_rank_given && (!o->job || id->is_runs_job);
     launcher_job(launch, may_be_inner ? o->ranks : 0, o->socket, job);
     if (job->lacks_daemon)
@@ -133,7 +133,8 @@ static muster_code job_take(struct identity *id)
             MUSTER_E_NO_DAEMON,
             "cannot reach musterd; start it, or set MUSTER_SOCKET to a daemon's socket");
 
-    /* A name in a script or a program is the same for all its runs, also for those that overlap. */
+    /* A job name that is written in a program is the same for all its runs, so the family must keep
+     * overlapping runs apart. */
     if (o->job) {
         if (launch->job_source && job->name[0] && (job->is_shared || !spans) &&
             (launch->job_source_ranks == launch->ranks || id->is_runs_job)) {

@@ -28,7 +28,7 @@ char *muster_stamp_text(muster_stamp stamp, char text[MUSTER_STAMP_TEXT_SIZE])
 
 muster_stamp stamp_next(muster_barrier *b, uint64_t now_ns, muster_stamp seen)
 {
-    /* Both words stand alone: events that must be in order are ordered by the caller. */
+    /* Neither word publishes other data: events that must be in order are ordered by the caller. */
     muster_stamp last = __atomic_load_n(&b->last, __ATOMIC_RELAXED);
     muster_stamp floor = __atomic_load_n(&b->member->floor, __ATOMIC_RELAXED);
     muster_stamp stamp;

@@ -8,7 +8,7 @@
  * they need to go round a journal, so only a scribbled segment uses them all. */
 #define RECORD_TRIES 16
 
-/* For words that stand alone, and so need no order. */
+/* For words that publish no other data, and so need no order. */
 static uint64_t peek(const uint64_t *word)
 {
     return __atomic_load_n(word, __ATOMIC_RELAXED);

@@ -23,7 +23,7 @@ def made_up(
     """A Barrier whose last rank timed out after generations with these arrivals."""
     ranks, generation, end_ns = len(times_ns[0]), len(times_ns) + 1, max(times_ns[-1])
     arrival = {"stamp": end_ns + 10**6, "time_ns": end_ns + 10**6}
-    scene = {"generation": generation, "missing": [ranks - 1]}
+    failure = {"generation": generation, "missing": [ranks - 1]}
     tracks = [
         {"stamps": column, "times_ns": column, "sites": [0] * len(column)}
         for column in map(list, zip(*times_ns, strict=True))
@@ -36,8 +36,8 @@ def made_up(
             {"state": 1, "pid": 100 + rank, "clock_error_ns": (errors or {}).get(rank, 0)}
             for rank in range(ranks)
         ],
-        "current": {**scene, "total_count": ranks, "arrivals": [arrival] * (ranks - 1) + [{}]},
-        "verdict": {**scene, "code": TIMEOUT, "text": "made/up timed out"},
+        "current": {**failure, "total_count": ranks, "arrivals": [arrival] * (ranks - 1) + [{}]},
+        "verdict": {**failure, "code": TIMEOUT, "text": "made/up timed out"},
         "broken_ns": end_ns + 10**9,
         "history": {
             "complete_count": len(times_ns),

@@ -15,10 +15,10 @@ def wait_until(
 ) -> T:
     """Polls until condition() gives something true, and returns that."""
     deadline = time.monotonic() + timeout
-    nap = 0.001
+    pause = 0.001
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise AssertionError(f"waited {timeout:g} s for {what}")
-        time.sleep(nap)
-        nap = min(2 * nap, 0.05)
+        time.sleep(pause)
+        pause = min(2 * pause, 0.05)
     return value
