@@ -14,7 +14,7 @@ static bool start(const struct bench *bench)
     return true;
 }
 
-static bool meet(void *unused)
+static bool barrier(void *unused)
 {
     (void)unused;
     return MPI_Barrier(MPI_COMM_WORLD) == MPI_SUCCESS;
@@ -33,4 +33,4 @@ static bool finish(void)
     return MPI_Finalize() == MPI_SUCCESS;
 }
 
-const struct mpi_peers mpi_peers = { start, meet, sum_one_word, finish };
+const struct mpi_peers mpi_peers = { start, barrier, sum_one_word, finish };

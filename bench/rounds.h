@@ -136,24 +136,24 @@ static inline bool bench_run(const struct bench *bench, const struct bench_form 
 {
     size_t stride = (size_t)bench->rounds + 1;
     double *samples = (double *)calloc((size_t)count * stride + 1, sizeof *samples);
-    bool is_fine = samples != NULL;
-    for (int round = 0; is_fine && round <= bench->rounds; round++) {
-        for (int turn = 0; is_fine && turn < count; turn++) {
+    bool succeeded = samples != NULL;
+    for (int round = 0; succeeded && round <= bench->rounds; round++) {
+        for (int turn = 0; succeeded && turn < count; turn++) {
             int i = (round + turn) % count;
             if (!bench_wants(bench, forms[i].suite))
                 continue;
             double sample = forms[i].batch(forms[i].context);
             samples[(size_t)i * stride + (size_t)round] = sample;
-            is_fine = sample >= 0;
+            succeeded = sample >= 0;
         }
     }
-    for (int i = 0; is_fine && i < count; i++) {
+    for (int i = 0; succeeded && i < count; i++) {
         if (bench_wants(bench, forms[i].suite))
             bench_print_form(bench, &forms[i], NULL, &samples[(size_t)i * stride + 1],
                              bench->rounds);
     }
     free(samples);
-    return is_fine;
+    return succeeded;
 }
 
 #endif

@@ -14,14 +14,14 @@ static uint32_t user_id(const char *user)
     if (entry)
         return entry->pw_uid;
     if (user[strspn(user, "0123456789")])
-        command_misuse("there is no user '%s'", user);
+        command_usage_error("there is no user '%s'", user);
     return (uint32_t)command_number("--user", user, 0, INT_MAX);
 }
 
 static void check_length(const char *what, const char *text, size_t limit)
 {
     if (strlen(text) > limit)
-        command_misuse("the %s has %zu bytes, and at most %zu fit", what, strlen(text), limit);
+        command_usage_error("the %s has %zu bytes, and at most %zu fit", what, strlen(text), limit);
 }
 
 static int abort_main(int argc, char **argv)
@@ -45,25 +45,25 @@ static int abort_main(int argc, char **argv)
             socket = optarg;
         }
     }
-    abort.job = command_word(argc, argv);
-    char *name = command_word(argc, argv);
+    abort.job = command_argument(argc, argv);
+    char *name = command_argument(argc, argv);
     command_end(argc, argv);
     if (!abort.job || !*abort.job)
-        command_misuse("name the job to abort, as 'muster status' shows it");
+        command_usage_error("name the job to abort, as 'muster status' shows it");
     if (name && !*name)
-        command_misuse("the barrier's name is empty; leave it out to abort the whole job");
+        command_usage_error("the barrier's name is empty; leave it out to abort the whole job");
     if (name)
         abort.name = name;
     check_length("job", abort.job, LIMIT_NAME);
     check_length("name", abort.name, LIMIT_NAME);
     check_length("reason", abort.reason, LIMIT_REASON);
 
-    struct answer answer;
-    muster_code code = ask_abort(socket, &abort, &answer);
+    struct response response;
+    muster_code code = request_abort(socket, &abort, &response);
     if (code != MUSTER_OK)
-        return answer_fail(&answer, code);
+        return response_fail(&response, code);
     print_line(COLOUR_NONE, "Aborted %s%s%s.", abort.job, name ? "/" : "", abort.name);
-    return EXIT_FINE;
+    return EXIT_OK;
 }
 
 const struct command abort_command = {

@@ -5,7 +5,7 @@
 
 #include "common/ipc/socket.h"
 
-/* Returns an exit status. After EXIT_FINE, the connection *fd keeps the daemon from idling. */
+/* Returns an exit status. After EXIT_OK, the connection *fd keeps the daemon from idling. */
 int autostart_connect(int *fd, char socket[SOCKET_PATH_SIZE]);
 
 #endif

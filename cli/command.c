@@ -15,7 +15,7 @@ int command_run(const struct command *command, int argc, char **argv)
     return command->run(argc, argv);
 }
 
-void command_misuse(const char *format, ...)
+void command_usage_error(const char *format, ...)
 {
     char cause[PRINT_LINE_SIZE];
     va_list arguments;
@@ -32,14 +32,14 @@ int command_option(int argc, char **argv, const char *letters, const struct opti
     const char *word = argv[optind - 1];
     if (option == 'h') {
         fputs(current->help, stdout);
-        exit(print_finish(EXIT_FINE));
+        exit(print_finish(EXIT_OK));
     }
     if (option == ':')
-        command_misuse("%s needs a value", word);
+        command_usage_error("%s needs a value", word);
     if (option == '?' && optopt && strncmp(word, "--", 2) != 0)
-        command_misuse("there is no option -%c", optopt);
+        command_usage_error("there is no option -%c", optopt);
     if (option == '?')
-        command_misuse("there is no option %s", word);
+        command_usage_error("there is no option %s", word);
     return option;
 }
 
@@ -48,11 +48,11 @@ int command_number(const char *option, const char *text, int least, int most)
     char *end;
     long number = strtol(text, &end, 10);
     if (end == text || *end || number < least || number > most)
-        command_misuse("%s takes a number from %d to %d, not '%s'", option, least, most, text);
+        command_usage_error("%s takes a number from %d to %d, not '%s'", option, least, most, text);
     return (int)number;
 }
 
-char *command_word(int argc, char **argv)
+char *command_argument(int argc, char **argv)
 {
     return optind < argc ? argv[optind++] : NULL;
 }
@@ -60,5 +60,5 @@ char *command_word(int argc, char **argv)
 void command_end(int argc, char **argv)
 {
     if (optind < argc)
-        command_misuse("'%s' is one word too many", argv[optind]);
+        command_usage_error("'%s' is one word too many", argv[optind]);
 }

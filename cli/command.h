@@ -6,7 +6,7 @@
 #include <stdbool.h>
 
 enum exit_status {
-    EXIT_FINE = 0,
+    EXIT_OK = 0,
     EXIT_FAILED = 1, /* A barrier is broken or late, or the work itself failed. */
     EXIT_USAGE = 2,
     EXIT_NO_DAEMON = 3,
@@ -38,13 +38,13 @@ int command_run(const struct command *command, int argc, char **argv);
 int command_option(int argc, char **argv, const char *letters, const struct option *options);
 
 /* Exits with EXIT_USAGE, saying what is wrong and where the help is. */
-__attribute__((format(printf, 1, 2), noreturn)) void command_misuse(const char *format, ...);
+__attribute__((format(printf, 1, 2), noreturn)) void command_usage_error(const char *format, ...);
 
 /* The whole number that `option` was given. Any other text is a misuse. */
 int command_number(const char *option, const char *text, int least, int most);
 
 /* The next word after the options, or NULL. A word beyond the last is a misuse. */
-char *command_word(int argc, char **argv);
+char *command_argument(int argc, char **argv);
 void command_end(int argc, char **argv);
 
 #endif

@@ -17,10 +17,10 @@
 #include "cli/process.h"
 #include "common/util/clock.h"
 
-static int from_front = -1; /* A pipe of guard_signal. Its end means that the front is gone. */
+static int from_parent = -1; /* A pipe of guard_signal. Its end means that the front is gone. */
 static int child_events = -1;
 static int stop_signal;
-static pid_t front_group;
+static pid_t terminal_group;
 
 static sigset_t signals_to_pass_on(void)
 {
@@ -35,7 +35,7 @@ static sigset_t signals_to_pass_on(void)
     return set;
 }
 
-static int be_guard(int (*work)(void *), void *context)
+static int supervisor_main(int (*work)(void *), void *context)
 {
     sigset_t set;
     sigfillset(&set); /* With SIGTTOU, so that it can write to a terminal from the background. */
@@ -52,7 +52,7 @@ static int be_guard(int (*work)(void *), void *context)
     int connection;
     char socket[SOCKET_PATH_SIZE];
     int status = autostart_connect(&connection, socket);
-    if (status == EXIT_FINE) {
+    if (status == EXIT_OK) {
         setenv("MUSTER_SOCKET", socket, 1);
         status = work(context);
         close(connection);
@@ -60,24 +60,24 @@ static int be_guard(int (*work)(void *), void *context)
     return print_finish(status);
 }
 
-static int be_front(pid_t guard, int to_guard, const sigset_t *awaited)
+static int parent_main(pid_t supervisor, int to_supervisor, const sigset_t *awaited)
 {
     bool was_interrupted = false;
     int wait_status;
-    while (waitpid(guard, &wait_status, WNOHANG) != guard) {
+    while (waitpid(supervisor, &wait_status, WNOHANG) != supervisor) {
         siginfo_t info;
         int number = sigwaitinfo(awaited, &info);
         if (number < 0 || number == SIGCHLD || number == SIGPIPE)
             continue;
-        struct guard_signal message = { 0 };
+        struct forwarded_signal message = { 0 };
         message.number = number;
         message.is_for_whole_group =
             info.si_code == SI_KERNEL && (number == SIGINT || number == SIGQUIT);
-        if (write(to_guard, &message, sizeof message) > 0)
+        if (write(to_supervisor, &message, sizeof message) > 0)
             was_interrupted |= number == SIGINT;
     }
 
-    int status = process_status(wait_status);
+    int status = child_status(wait_status);
     if (was_interrupted && status == EXIT_SIGNAL_BASE + SIGINT) {
         /* A shell stops its loop or script only if the command died of the interrupt. */
         sigprocmask(SIG_UNBLOCK, awaited, NULL);
@@ -103,46 +103,46 @@ static bool has_terminal(void)
     return fd >= 0 && close(fd) == 0;
 }
 
-int guard_run(int (*work)(void *context), void *context)
+int supervisor_run(int (*work)(void *context), void *context)
 {
     sigset_t awaited = signals_to_pass_on();
     sigaddset(&awaited, SIGCHLD);
     sigaddset(&awaited, SIGPIPE);
     signal(SIGCHLD, SIG_DFL); /* Ignoring it, as a parent may have, would lose exit statuses. */
     sigprocmask(SIG_BLOCK, &awaited, NULL);
-    front_group = has_terminal() ? getpgrp() : 0;
+    terminal_group = has_terminal() ? getpgrp() : 0;
     fflush(stdout);
     fill_closed_streams();
 
     int ends[2];
-    pid_t guard = pipe2(ends, O_CLOEXEC) < 0 ? -1 : fork();
-    if (guard < 0) {
+    pid_t supervisor = pipe2(ends, O_CLOEXEC) < 0 ? -1 : fork();
+    if (supervisor < 0) {
         print_error("cannot start a process: %s", strerror(errno));
         return EXIT_FAILED;
     }
-    if (guard == 0) {
+    if (supervisor == 0) {
         close(ends[1]);
-        from_front = ends[0];
-        exit(be_guard(work, context));
+        from_parent = ends[0];
+        exit(supervisor_main(work, context));
     }
     close(ends[0]);
-    return be_front(guard, ends[1], &awaited);
+    return parent_main(supervisor, ends[1], &awaited);
 }
 
-struct guard_signal guard_wait(uint64_t deadline_ns)
+struct forwarded_signal supervisor_wait(uint64_t deadline_ns)
 {
     uint64_t now = clock_monotonic_ns();
     uint64_t left_ms = deadline_ns > now ? (deadline_ns - now) / NS_PER_MS + 1 : 0;
-    struct pollfd sources[] = { { from_front, POLLIN, 0 }, { child_events, POLLIN, 0 } };
+    struct pollfd sources[] = { { from_parent, POLLIN, 0 }, { child_events, POLLIN, 0 } };
     poll(sources, 2, left_ms > INT_MAX ? -1 : (int)left_ms);
 
     struct signalfd_siginfo event;
     while (read(child_events, &event, sizeof event) > 0)
         continue;
-    struct guard_signal got = { 0 };
-    if (sources[0].revents && read(from_front, &got, sizeof got) <= 0) {
-        close(from_front);
-        from_front = -1;
+    struct forwarded_signal got = { 0 };
+    if (sources[0].revents && read(from_parent, &got, sizeof got) <= 0) {
+        close(from_parent);
+        from_parent = -1;
         got.number = SIGKILL;
     }
     if (got.number && got.number != SIGUSR1 && got.number != SIGUSR2)
@@ -150,14 +150,14 @@ struct guard_signal guard_wait(uint64_t deadline_ns)
     return got;
 }
 
-int guard_stop_signal(void)
+int supervisor_stop_signal(void)
 {
-    while (guard_wait(0).number)
+    while (supervisor_wait(0).number)
         continue;
     return stop_signal;
 }
 
-pid_t guard_front_group(void)
+pid_t supervisor_terminal_group(void)
 {
-    return front_group;
+    return terminal_group;
 }

@@ -52,10 +52,10 @@ struct launch launch_of(const char *const *argv, const char *job, int ranks)
 
 char *launch_name_job(const char *stem, char job[LAUNCH_JOB_SIZE])
 {
-    uint32_t chance; /* Pids repeat, over time and across containers. */
-    if (getrandom(&chance, sizeof chance, GRND_NONBLOCK) != sizeof chance)
-        chance = (uint32_t)clock_wall_ns();
-    snprintf(job, LAUNCH_JOB_SIZE, "%.32s-%d-%06" PRIx32, stem, getppid(), chance & 0xffffff);
+    uint32_t nonce; /* Pids repeat, over time and across containers. */
+    if (getrandom(&nonce, sizeof nonce, GRND_NONBLOCK) != sizeof nonce)
+        nonce = (uint32_t)clock_wall_ns();
+    snprintf(job, LAUNCH_JOB_SIZE, "%.32s-%d-%06" PRIx32, stem, getppid(), nonce & 0xffffff);
     return job;
 }
 
@@ -77,11 +77,11 @@ static pid_t start_rank(const struct launch *launch, int rank)
     snprintf(inherited_is, sizeof inherited_is, BINDING_INHERITED "=%s",
              binding_list_inherited(launch->job, inherited));
     bool gets_input = rank == 0 && !launch->is_under_mps;
-    return process_start(&(struct process_setup){
+    return child_start(&(struct child_setup){
         .argv = launch->argv,
         .env = { (const char *[]){ rank_is, ranks_is, job_is, inherited_is, NULL }, launch->env },
-        .streams = { gets_input ? STDIN_FILENO : PROCESS_NULL, launch->out_fd, launch->error_fd },
-        .group = launch->is_under_mps ? 0 : guard_front_group(),
+        .streams = { gets_input ? STDIN_FILENO : CHILD_DEV_NULL, launch->out_fd, launch->error_fd },
+        .group = launch->is_under_mps ? 0 : supervisor_terminal_group(),
         .dies_with_parent = !launch->is_under_mps,
     });
 }
@@ -114,7 +114,7 @@ static void note_failure(struct ranks *ranks, int rank, int wait_status)
                  WEXITSTATUS(wait_status));
 
     /* A rank that reports another's death can be gone first, and most such ranks exit with 1. */
-    int status = process_status(wait_status);
+    int status = child_status(wait_status);
     bool is_first = ranks->status == 0;
     if (!is_first && (ranks->status != 1 || status == 1 || ranks->were_signalled))
         return;
@@ -145,11 +145,11 @@ static void take_next_step(struct ranks *ranks)
 {
     const struct launch *launch = ranks->launch;
     if (ranks->next_step == ABORT_BARRIERS) {
-        struct answer answer;
+        struct response response;
         Muster__Abort abort = MUSTER__ABORT__INIT;
         abort.job = (char *)launch->job;
         abort.reason = ranks->failure;
-        ask_abort(NULL, &abort, &answer); /* Fails if no barrier is open, which is as good. */
+        request_abort(NULL, &abort, &response); /* Fails if no barrier is open, which is as good. */
         ranks->next_step = SEND_SIGTERM;
         ranks->next_step_ns =
             launch->is_under_mps ? NEVER : clock_monotonic_ns() + launch->grace_ns / 2;
@@ -166,7 +166,7 @@ static void take_next_step(struct ranks *ranks)
     }
 }
 
-static void pass_on(struct ranks *ranks, struct guard_signal got)
+static void pass_on(struct ranks *ranks, struct forwarded_signal got)
 {
     if (ranks->launch->is_under_mps)
         print_error("waiting for the ranks to finish, since a kill under MPS can hang the card");
@@ -177,23 +177,23 @@ static void pass_on(struct ranks *ranks, struct guard_signal got)
 
 int launch_run(const struct launch *launch)
 {
-    if (guard_stop_signal())
-        return EXIT_SIGNAL_BASE + guard_stop_signal();
+    if (supervisor_stop_signal())
+        return EXIT_SIGNAL_BASE + supervisor_stop_signal();
     struct ranks ranks = { .launch = launch, .next_step_ns = NEVER };
-    struct strays strays;
+    struct orphans orphans;
     fflush(stdout);
-    strays_adopt(&strays);
+    orphans_adopt(&orphans);
     start_all(&ranks);
     for (reap(&ranks); ranks.running; reap(&ranks)) {
         if (clock_monotonic_ns() >= ranks.next_step_ns)
             take_next_step(&ranks);
         if (launch->watch)
             launch->watch(launch->context, ranks.pids);
-        struct guard_signal got =
-            guard_wait(launch->watch ? clock_monotonic_ns() + WATCH_EVERY_NS : ranks.next_step_ns);
+        struct forwarded_signal got = supervisor_wait(
+            launch->watch ? clock_monotonic_ns() + WATCH_EVERY_NS : ranks.next_step_ns);
         if (got.number)
             pass_on(&ranks, got);
     }
-    strays_finish(&strays, !launch->is_under_mps);
+    orphans_finish(&orphans, !launch->is_under_mps);
     return ranks.status;
 }

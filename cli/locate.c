@@ -7,7 +7,7 @@
 #include "cli/print.h"
 #include "cli/process.h"
 
-bool locate_program(const char *built, char path[PATH_MAX])
+bool program_find(const char *built, char path[PATH_MAX])
 {
     char folder[PATH_MAX];
     if (!realpath("/proc/self/exe", folder))
@@ -26,21 +26,21 @@ bool locate_program(const char *built, char path[PATH_MAX])
     return false;
 }
 
-bool locate_needed(const char *built, char path[PATH_MAX])
+bool program_require(const char *built, char path[PATH_MAX])
 {
-    if (locate_program(built, path))
+    if (program_find(built, path))
         return true;
     print_error("cannot find %s near this program; build or install all of Muster",
                 strrchr(built, '/') + 1);
     return false;
 }
 
-int locate_worker(const char *built, char path[PATH_MAX])
+int worker_count_cards(const char *built, char path[PATH_MAX])
 {
-    if (!locate_program(built, path))
+    if (!program_find(built, path))
         return -1;
     char output[64];
-    if (process_ask((const char *[]){ path, "--cards", NULL }, NULL, "", output, sizeof output))
+    if (child_capture((const char *[]){ path, "--cards", NULL }, NULL, "", output, sizeof output))
         return -1;
     char *end;
     long cards = strtol(output, &end, 10);

@@ -6,12 +6,12 @@
 #include <stdbool.h>
 
 /* built is the program's path in the build folder, such as "daemon/musterd". */
-bool locate_program(const char *built, char path[PATH_MAX]);
+bool program_find(const char *built, char path[PATH_MAX]);
 
-/* As locate_program(), but says so on stderr if the program is not there. */
-bool locate_needed(const char *built, char path[PATH_MAX]);
+/* As program_find(), but says so on stderr if the program is not there. */
+bool program_require(const char *built, char path[PATH_MAX]);
 
 /* Asks a worker how many cards it can use. Returns -1 if it is not there or does not load. */
-int locate_worker(const char *built, char path[PATH_MAX]);
+int worker_count_cards(const char *built, char path[PATH_MAX]);
 
 #endif

@@ -38,11 +38,11 @@ int main(int argc, char **argv)
     }
     if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help")) {
         print_help(stdout);
-        return print_finish(EXIT_FINE);
+        return print_finish(EXIT_OK);
     }
     if (!strcmp(argv[1], "--version")) {
         puts("muster " MUSTER_VERSION);
-        return print_finish(EXIT_FINE);
+        return print_finish(EXIT_OK);
     }
     for (const struct command *const *command = commands; *command; command++) {
         if (!strcmp(argv[1], (*command)->name))

@@ -14,7 +14,7 @@ static void sample_add(json_t *samples, const char *line)
     json_t *value = fields >= 1 && space ? json_loads(space, JSON_DECODE_ANY, NULL) : NULL;
     if (!value)
         return;
-    json_t *labels = fields == 3 ? json_pack("{so}", key, print_json_text(label)) : json_object();
+    json_t *labels = fields == 3 ? json_pack("{so}", key, text_json(label)) : json_object();
     json_array_append_new(samples,
                           json_pack("{ss so so}", "name", name, "labels", labels, "value", value));
 }
@@ -50,13 +50,13 @@ static int metrics_main(int argc, char **argv)
     }
     command_end(argc, argv);
 
-    struct answer answer;
-    muster_code code = ask_metrics(socket, &answer);
+    struct response response;
+    muster_code code = request_metrics(socket, &response);
     if (code != MUSTER_OK)
-        return answer_fail(&answer, code);
-    metrics_print(answer.metrics, as_json);
-    answer_free(&answer);
-    return EXIT_FINE;
+        return response_fail(&response, code);
+    metrics_print(response.metrics, as_json);
+    response_free(&response);
+    return EXIT_OK;
 }
 
 const struct command metrics_command = {

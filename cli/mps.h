@@ -9,9 +9,9 @@
 #define MPS_CONTROL "nvidia-cuda-mps-control"
 
 struct mps {
-    char folder[SCRATCH_FOLDER_SIZE];
-    char pipe_is[SCRATCH_FOLDER_SIZE + 32]; /* The variables for its clients, as NAME=VALUE. */
-    char log_is[SCRATCH_FOLDER_SIZE + 32];
+    char folder[TEMP_DIR_SIZE];
+    char pipe_is[TEMP_DIR_SIZE + 32]; /* The variables for its clients, as NAME=VALUE. */
+    char log_is[TEMP_DIR_SIZE + 32];
 };
 
 /* Whether CUDA processes that start now might join someone's MPS. Those must never be killed. */

@@ -65,7 +65,7 @@ void print_json(json_t *document)
     json_decref(document);
 }
 
-json_t *print_json_text(const char *text)
+json_t *text_json(const char *text)
 {
     char escaped[ESCAPED_SIZE];
     json_t *exact = json_string(text);
@@ -77,7 +77,7 @@ int print_finish(int status)
     if (fflush(stdout) == 0 && !ferror(stdout))
         return status;
     print_error("cannot write the output: %s", strerror(errno));
-    return status == EXIT_FINE ? EXIT_FAILED : status;
+    return status == EXIT_OK ? EXIT_FAILED : status;
 }
 
 void *allocated(void *memory)

@@ -27,7 +27,7 @@ void print_coloured(enum colour colour, const char *escaped);
 void print_json(json_t *document);
 
 /* A JSON string that is exact where the text is UTF-8, and escaped where it is not. */
-json_t *print_json_text(const char *text);
+json_t *text_json(const char *text);
 
 /* Flushes stdout. Returns status, or EXIT_FAILED if output was lost. */
 int print_finish(int status);

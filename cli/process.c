@@ -17,23 +17,23 @@
 #include "cli/scratch.h"
 #include "common/util/clock.h"
 
-#define ASK_PATIENCE_NS (120 * NS_PER_S) /* A cold GPU driver can take many seconds. */
+#define CAPTURE_TIMEOUT_NS (120 * NS_PER_S) /* A cold GPU driver can take many seconds. */
 
 static void keep_descriptors_from_exec(void)
 {
-    DIR *open_ones = opendir("/proc/self/fd");
-    if (!open_ones)
+    DIR *descriptors = opendir("/proc/self/fd");
+    if (!descriptors)
         return;
-    for (const struct dirent *entry; (entry = readdir(open_ones));) {
+    for (const struct dirent *entry; (entry = readdir(descriptors));) {
         long fd = strtol(entry->d_name, NULL, 10);
         if (fd > STDERR_FILENO)
             fcntl((int)fd, F_SETFD, FD_CLOEXEC);
     }
-    closedir(open_ones);
+    closedir(descriptors);
 }
 
 /* In the child. Returns only on failure, with errno set. */
-static void become(const struct process_setup *setup, pid_t parent)
+static void child_exec(const struct child_setup *setup, pid_t parent)
 {
     if (setup->dies_with_parent && (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != parent))
         return;
@@ -45,7 +45,7 @@ static void become(const struct process_setup *setup, pid_t parent)
     }
     for (int stream = 0; stream < 3; stream++) {
         int fd = setup->streams[stream];
-        if (fd == PROCESS_NULL)
+        if (fd == CHILD_DEV_NULL)
             fd = open("/dev/null", O_RDWR | O_CLOEXEC);
         if (fd != stream && (fd < 0 || dup2(fd, stream) < 0))
             return;
@@ -62,7 +62,7 @@ static void become(const struct process_setup *setup, pid_t parent)
     execvp(setup->argv[0], (char *const *)setup->argv);
 }
 
-pid_t process_start(const struct process_setup *setup)
+pid_t child_start(const struct child_setup *setup)
 {
     int report[2]; /* Carries errno, or is closed by a successful exec. */
     if (pipe2(report, O_CLOEXEC) < 0)
@@ -70,7 +70,7 @@ pid_t process_start(const struct process_setup *setup)
     pid_t parent = getpid(), pid = fork();
     int err = pid < 0 ? errno : 0;
     if (pid == 0) {
-        become(setup, parent);
+        child_exec(setup, parent);
         err = errno;
         _exit(write(report[1], &err, sizeof err) < 0 ? 126 : 127);
     }
@@ -81,7 +81,7 @@ pid_t process_start(const struct process_setup *setup)
     return err ? -err : pid;
 }
 
-int process_status(int wait_status)
+int child_status(int wait_status)
 {
     return WIFSIGNALED(wait_status) ? EXIT_SIGNAL_BASE + WTERMSIG(wait_status)
                                     : WEXITSTATUS(wait_status);
@@ -92,21 +92,21 @@ static pid_t parent_of(pid_t pid)
 {
     char path[64], stat[256];
     snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    scratch_read_path(path, stat, sizeof stat);
+    path_read_start(path, stat, sizeof stat);
     const char *rest = strrchr(stat, ')'); /* "PID (NAME) STATE PARENT", with any bytes in NAME. */
     if (!rest || strlen(rest) < 5 || rest[2] == 'Z' || rest[2] == 'X')
         return -1;
     return (pid_t)strtol(rest + 4, NULL, 10);
 }
 
-bool process_await(pid_t pid, uint64_t deadline_ns, int *status)
+bool child_await(pid_t pid, uint64_t deadline_ns, int *status)
 {
     for (;; clock_sleep(NS_PER_MS)) {
         int wait_status = 0;
         pid_t ended = waitpid(pid, &wait_status, WNOHANG);
         if (ended == pid || (ended < 0 && parent_of(pid) < 0)) {
             if (status)
-                *status = process_status(wait_status);
+                *status = child_status(wait_status);
             return true;
         }
         if (clock_monotonic_ns() >= deadline_ns)
@@ -114,22 +114,22 @@ bool process_await(pid_t pid, uint64_t deadline_ns, int *status)
     }
 }
 
-int process_ask(const char *const *argv, const char *const *env, const char *input, char *output,
-                size_t size)
+int child_capture(const char *const *argv, const char *const *env, const char *input, char *output,
+                  size_t size)
 {
     int in = memfd_create("input", MFD_CLOEXEC), out = memfd_create("output", MFD_CLOEXEC);
     int status = -ETIMEDOUT;
     if (in < 0 || out < 0 || pwrite(in, input, strlen(input), 0) < 0) {
         status = -errno;
     } else {
-        pid_t pid = process_start(&(struct process_setup){
+        pid_t pid = child_start(&(struct child_setup){
             .argv = argv, .env = { env }, .streams = { in, out, out }, .is_detached = true });
         if (pid < 0)
             status = pid;
-        else if (!process_await(pid, clock_monotonic_ns() + ASK_PATIENCE_NS, &status))
+        else if (!child_await(pid, clock_monotonic_ns() + CAPTURE_TIMEOUT_NS, &status))
             kill(pid, SIGKILL);
     }
-    scratch_read(out, output, size);
+    file_read_start(out, output, size);
     if (in >= 0)
         close(in);
     if (out >= 0)
@@ -137,7 +137,7 @@ int process_ask(const char *const *argv, const char *const *env, const char *inp
     return status;
 }
 
-size_t process_children(pid_t *children, size_t room)
+size_t children_list(pid_t *children, size_t room)
 {
     siginfo_t any;
     if (waitid(P_ALL, 0, &any, WEXITED | WNOHANG | WNOWAIT) < 0)
@@ -156,7 +156,7 @@ size_t process_children(pid_t *children, size_t room)
     return count;
 }
 
-int process_cores(void)
+int cores_allowed(void)
 {
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed) < 0)

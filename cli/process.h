@@ -7,9 +7,9 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-#define PROCESS_NULL (-1) /* As a stream: /dev/null. */
+#define CHILD_DEV_NULL (-1) /* As a stream: /dev/null. */
 
-struct process_setup {
+struct child_setup {
     const char *const *argv;
     const char *const *env[2]; /* Changes, in order: "NAME=VALUE" sets, "NAME" unsets. Or NULL. */
     int streams[3];            /* Its stdin, stdout and stderr. */
@@ -19,24 +19,24 @@ struct process_setup {
 };
 
 /* Returns the pid, or -errno if the program could not be started. */
-pid_t process_start(const struct process_setup *setup);
+pid_t child_start(const struct child_setup *setup);
 
 /* The exit status, or 128 plus the signal, as a shell gives it. */
-int process_status(int wait_status);
+int child_status(int wait_status);
 
 /* Waits for any process to end, and reaps it if it is a child. Then *status, unless status is NULL,
- * is as process_status() gives it. Returns false at the deadline. */
-bool process_await(pid_t pid, uint64_t deadline_ns, int *status);
+ * is as child_status() gives it. Returns false at the deadline. */
+bool child_await(pid_t pid, uint64_t deadline_ns, int *status);
 
 /* Runs a short program on the given input, and keeps the start of its stdout and stderr. Returns
  * its status, or -errno. */
-int process_ask(const char *const *argv, const char *const *env, const char *input, char *output,
-                size_t size);
+int child_capture(const char *const *argv, const char *const *env, const char *input, char *output,
+                  size_t size);
 
 /* Stores up to `room` of this process's living children. Returns how many it stored. */
-size_t process_children(pid_t *children, size_t room);
+size_t children_list(pid_t *children, size_t room);
 
 /* How many hardware threads this process may run on. */
-int process_cores(void);
+int cores_allowed(void);
 
 #endif

@@ -37,11 +37,11 @@ static int run_main(int argc, char **argv)
             launch.grace_ns = UINT64_MAX;
     }
     if (!launch.ranks)
-        command_misuse("say how many ranks to start, as in -n 4");
+        command_usage_error("say how many ranks to start, as in -n 4");
     if (optind == argc)
-        command_misuse("give the command to run, as in 'muster run -n 4 -- ./solver'");
+        command_usage_error("give the command to run, as in 'muster run -n 4 -- ./solver'");
     launch.argv = (const char *const *)argv + optind;
-    return guard_run(run_ranks, &launch);
+    return supervisor_run(run_ranks, &launch);
 }
 
 const struct command run_command = {

@@ -9,14 +9,14 @@
 
 #include "cli/print.h"
 
-#define PATTERN "/muster-XXXXXX"
+#define TEMP_DIR_PATTERN "/muster-XXXXXX"
 
-bool scratch_create(char folder[SCRATCH_FOLDER_SIZE])
+bool temp_dir_create(char folder[TEMP_DIR_SIZE])
 {
     const char *parent = getenv("TMPDIR");
-    if (!parent || parent[0] != '/' || strlen(parent) + sizeof PATTERN > SCRATCH_FOLDER_SIZE)
+    if (!parent || parent[0] != '/' || strlen(parent) + sizeof TEMP_DIR_PATTERN > TEMP_DIR_SIZE)
         parent = "/tmp";
-    snprintf(folder, SCRATCH_FOLDER_SIZE, "%s" PATTERN, parent);
+    snprintf(folder, TEMP_DIR_SIZE, "%s" TEMP_DIR_PATTERN, parent);
     if (mkdtemp(folder))
         return true;
     print_error("cannot make a folder in %s: %s; set TMPDIR to another", parent, strerror(errno));
@@ -30,28 +30,28 @@ static int remove_entry(const char *path, const struct stat *about, int kind, st
     return 0;
 }
 
-void scratch_remove(const char *folder)
+void temp_dir_remove(const char *folder)
 {
     nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
 }
 
-char *scratch_read(int fd, char *text, size_t size)
+char *file_read_start(int fd, char *text, size_t size)
 {
     ssize_t length = fd < 0 ? 0 : pread(fd, text, size - 1, 0);
     text[length < 0 ? 0 : length] = '\0';
     return text;
 }
 
-char *scratch_read_path(const char *path, char *text, size_t size)
+char *path_read_start(const char *path, char *text, size_t size)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC);
-    scratch_read(fd, text, size);
+    file_read_start(fd, text, size);
     if (fd >= 0)
         close(fd);
     return text;
 }
 
-char *scratch_first_line(char *text)
+char *first_line(char *text)
 {
     text[strcspn(text, "\n")] = '\0';
     return text;

@@ -4,21 +4,21 @@
 #include "cli/view.h"
 
 static void print_details(const Muster__Barrier *barrier, const char *what,
-                          void (*view)(const Muster__Barrier *))
+                          void (*print_table)(const Muster__Barrier *))
 {
     putchar('\n');
     print_line(COLOUR_BOLD, "%s of %s/%s", what, barrier->job, barrier->name);
-    view(barrier);
+    print_table(barrier);
 }
 
-static void print_tables(const struct answer *answer, bool with_seats, bool with_channels)
+static void print_tables(const struct response *response, bool with_ranks, bool with_channels)
 {
-    view_barriers(answer);
-    for (size_t i = 0; i < answer->count; i++) {
-        if (with_seats)
-            print_details(answer->barriers[i], "Ranks", view_seats);
-        if (with_channels && answer->barriers[i]->n_channels)
-            print_details(answer->barriers[i], "Channels", view_channels);
+    status_print_table(response);
+    for (size_t i = 0; i < response->count; i++) {
+        if (with_ranks)
+            print_details(response->barriers[i], "Ranks", print_rank_table);
+        if (with_channels && response->barriers[i]->n_channels)
+            print_details(response->barriers[i], "Channels", print_channel_table);
     }
 }
 
@@ -32,30 +32,30 @@ static int status_main(int argc, char **argv)
         COMMAND_HELP_OPTION,
         { 0 },
     };
-    bool as_json = false, with_seats = false, with_channels = false;
+    bool as_json = false, with_ranks = false, with_channels = false;
     const char *socket = NULL;
     for (int option; (option = command_option(argc, argv, ":h", options)) != -1;) {
         as_json |= option == 'j';
-        with_seats |= option == 'r';
+        with_ranks |= option == 'r';
         with_channels |= option == 'c';
         if (option == 's')
             socket = optarg;
     }
-    const char *job = command_word(argc, argv);
+    const char *job = command_argument(argc, argv);
     command_end(argc, argv);
 
-    struct answer answer;
-    muster_code code = ask_status(socket, job ? job : "", &answer);
+    struct response response;
+    muster_code code = request_status(socket, job ? job : "", &response);
     if (code != MUSTER_OK)
-        return answer_fail(&answer, code);
+        return response_fail(&response, code);
     if (as_json)
-        print_json(view_json(&answer));
-    else if (answer.count)
-        print_tables(&answer, with_seats, with_channels);
+        print_json(status_json(&response));
+    else if (response.count)
+        print_tables(&response, with_ranks, with_channels);
     else
         print_line(COLOUR_NONE, "No barrier is open%s%s.", job ? " in job " : "", job ? job : "");
-    answer_free(&answer);
-    return EXIT_FINE;
+    response_free(&response);
+    return EXIT_OK;
 }
 
 const struct command status_command = {

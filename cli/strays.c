@@ -7,25 +7,26 @@
 #include "cli/process.h"
 #include "common/util/clock.h"
 
-#define AT_A_TIME 1024
+#define ORPHANS_AT_A_TIME 1024
 
-void strays_adopt(struct strays *strays)
+void orphans_adopt(struct orphans *orphans)
 {
-    strays->other_count = process_children(strays->others, sizeof strays->others / sizeof(pid_t));
+    orphans->earlier_count =
+        children_list(orphans->earlier_children, sizeof orphans->earlier_children / sizeof(pid_t));
     prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 
 /* Returns whether there were any. */
-static bool signal_strays(const struct strays *strays, int number)
+static bool orphans_signal(const struct orphans *orphans, int number)
 {
-    pid_t children[AT_A_TIME];
-    size_t count = process_children(children, AT_A_TIME);
+    pid_t children[ORPHANS_AT_A_TIME];
+    size_t count = children_list(children, ORPHANS_AT_A_TIME);
     bool found = false;
     for (size_t i = 0; i < count; i++) {
-        bool is_stray = true;
-        for (size_t other = 0; other < strays->other_count; other++)
-            is_stray &= children[i] != strays->others[other];
-        found |= is_stray && kill(children[i], number) == 0;
+        bool is_orphan = true;
+        for (size_t other = 0; other < orphans->earlier_count; other++)
+            is_orphan &= children[i] != orphans->earlier_children[other];
+        found |= is_orphan && kill(children[i], number) == 0;
     }
     while (waitpid(-1, NULL, WNOHANG) > 0)
         found = true; /* Its own children may have come to us since we looked. */
@@ -33,10 +34,10 @@ static bool signal_strays(const struct strays *strays, int number)
 }
 
 /* Returns whether all have ended in time. */
-static bool end_with(const struct strays *strays, int first, int again, uint64_t patience_ns)
+static bool orphans_end(const struct orphans *orphans, int first, int again, uint64_t timeout_ns)
 {
-    uint64_t deadline_ns = clock_monotonic_ns() + patience_ns;
-    for (int number = first; signal_strays(strays, number); number = again) {
+    uint64_t deadline_ns = clock_monotonic_ns() + timeout_ns;
+    for (int number = first; orphans_signal(orphans, number); number = again) {
         if (clock_monotonic_ns() > deadline_ns)
             return false;
         clock_sleep(10 * NS_PER_MS);
@@ -44,11 +45,11 @@ static bool end_with(const struct strays *strays, int first, int again, uint64_t
     return true;
 }
 
-void strays_finish(const struct strays *strays, bool may_kill)
+void orphans_finish(const struct orphans *orphans, bool may_kill)
 {
     /* A moment's peace comes first, in which a `tee` on a rank's output can finish. */
-    if (may_kill && !end_with(strays, 0, 0, 500 * NS_PER_MS) &&
-        !end_with(strays, SIGTERM, 0, 2 * NS_PER_S))
-        end_with(strays, SIGKILL, SIGKILL, 10 * NS_PER_S);
+    if (may_kill && !orphans_end(orphans, 0, 0, 500 * NS_PER_MS) &&
+        !orphans_end(orphans, SIGTERM, 0, 2 * NS_PER_S))
+        orphans_end(orphans, SIGKILL, SIGKILL, 10 * NS_PER_S);
     prctl(PR_SET_CHILD_SUBREAPER, 0);
 }

@@ -5,15 +5,15 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
-struct strays {
-    pid_t others[8]; /* Children from before the ranks, such as a private daemon. */
-    size_t other_count;
+struct orphans {
+    pid_t earlier_children[8]; /* Children from before the ranks, such as a private daemon. */
+    size_t earlier_count;
 };
 
 /* From now on, orphans among this process's descendants become its children. */
-void strays_adopt(struct strays *strays);
+void orphans_adopt(struct orphans *orphans);
 
 /* Stops adopting. With may_kill, first ends all that were adopted. */
-void strays_finish(const struct strays *strays, bool may_kill);
+void orphans_finish(const struct orphans *orphans, bool may_kill);
 
 #endif

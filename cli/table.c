@@ -9,7 +9,7 @@
 
 #include "common/util/text.h"
 
-#define GAP 2
+#define COLUMN_GAP 2
 
 struct table_cell {
     char *text;
@@ -68,7 +68,7 @@ static size_t cut_to(char *text, size_t width)
     return used + 1;
 }
 
-void table_line_within(enum colour colour, size_t width, const char *text)
+void print_line_within(enum colour colour, size_t width, const char *text)
 {
     char escaped[PRINT_LINE_SIZE];
     cut_to(text_escape(text, escaped, sizeof escaped), width);
@@ -80,8 +80,8 @@ void table_line_within(enum colour colour, size_t width, const char *text)
 static size_t columns_fit(size_t *widths, size_t columns, size_t width)
 {
     size_t least = MIN(widths[0], MAX(width / 3, 1)), others = 0, count = 1;
-    for (; count < columns && least + others + GAP + widths[count] <= width; count++)
-        others += GAP + widths[count];
+    for (; count < columns && least + others + COLUMN_GAP + widths[count] <= width; count++)
+        others += COLUMN_GAP + widths[count];
     widths[0] = MIN(widths[0], width - others);
     return count;
 }
@@ -102,7 +102,7 @@ size_t table_finish_within(struct table *table, size_t width, size_t lines)
             size_t used = cut_to(cell->text, widths[column]);
             print_coloured(cell->colour, cell->text);
             if (column + 1 < columns)
-                printf("%*s", (int)(widths[column] - used + GAP), "");
+                printf("%*s", (int)(widths[column] - used + COLUMN_GAP), "");
             else
                 putchar('\n');
         }
@@ -113,7 +113,7 @@ size_t table_finish_within(struct table *table, size_t width, size_t lines)
     if (shown < rows && shown < lines) {
         char more[32];
         snprintf(more, sizeof more, "and %zu more", rows - shown);
-        table_line_within(COLOUR_NONE, width, more);
+        print_line_within(COLOUR_NONE, width, more);
     }
     return MIN(rows, lines);
 }

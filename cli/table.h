@@ -28,6 +28,6 @@ void table_finish(struct table *table);
 size_t table_finish_within(struct table *table, size_t width, size_t lines);
 
 /* One line on stdout, escaped and cut to that width. */
-void table_line_within(enum colour colour, size_t width, const char *text);
+void print_line_within(enum colour colour, size_t width, const char *text);
 
 #endif

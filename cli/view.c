@@ -2,7 +2,7 @@
 
 #include <pwd.h>
 
-const char *view_state_name(const Muster__Barrier *barrier)
+const char *barrier_state_name(const Muster__Barrier *barrier)
 {
     static const char *const names[] = {
         [MUSTER__BARRIER__STATE__IDLE] = "idle",
@@ -14,7 +14,7 @@ const char *view_state_name(const Muster__Barrier *barrier)
     return state < sizeof names / sizeof *names ? names[state] : "unknown";
 }
 
-const char *view_seat_state_name(const Muster__Seat *seat)
+const char *rank_state_name(const Muster__Seat *seat)
 {
     static const char *const names[] = {
         [MUSTER__SEAT__STATE__NEVER_JOINED] = "never_joined",
@@ -27,7 +27,7 @@ const char *view_seat_state_name(const Muster__Seat *seat)
     return state < sizeof names / sizeof *names ? names[state] : "unknown";
 }
 
-const char *view_user_name(uint32_t uid)
+const char *user_name(uint32_t uid)
 {
     /* A look-up may cross the network, and most barriers have the same owner. */
     static char name[256];
@@ -43,7 +43,7 @@ const char *view_user_name(uint32_t uid)
     return name;
 }
 
-const Muster__Arrival *view_arrival(const Muster__Barrier *barrier, size_t rank)
+const Muster__Arrival *barrier_arrival(const Muster__Barrier *barrier, size_t rank)
 {
     const Muster__Generation *current = barrier->current;
     return rank < current->n_arrivals && current->arrivals[rank]->stamp ? current->arrivals[rank]

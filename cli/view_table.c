@@ -9,7 +9,7 @@
 
 #define GENERATION_TITLES "GENERATION", "ARRIVED", "MISSING", "WAITED"
 
-enum colour view_state_colour(const Muster__Barrier *barrier)
+enum colour barrier_state_colour(const Muster__Barrier *barrier)
 {
     if (barrier->state == MUSTER__BARRIER__STATE__BROKEN)
         return COLOUR_RED;
@@ -69,25 +69,25 @@ static void print_channel_summary(const Muster__Barrier *barrier)
                barrier->current->channel);
 }
 
-void view_barriers(const struct answer *answer)
+void status_print_table(const struct response *response)
 {
     struct table table;
     table_init(&table, (const char *[]){ "JOB", "NAME", "USER", "STATE", "MODE", GENERATION_TITLES,
                                          "LAST STAMP", NULL });
-    for (size_t i = 0; i < answer->count; i++) {
-        const Muster__Barrier *barrier = answer->barriers[i];
+    for (size_t i = 0; i < response->count; i++) {
+        const Muster__Barrier *barrier = response->barriers[i];
         table_add(&table, COLOUR_NONE, "%s", barrier->job);
         table_add(&table, COLOUR_NONE, "%s", barrier->name);
-        table_add(&table, COLOUR_NONE, "%s", view_user_name(barrier->uid));
-        table_add(&table, view_state_colour(barrier), "%s", view_state_name(barrier));
+        table_add(&table, COLOUR_NONE, "%s", user_name(barrier->uid));
+        table_add(&table, barrier_state_colour(barrier), "%s", barrier_state_name(barrier));
         table_add(&table, COLOUR_NONE, "%s", mode_name((muster_mode)barrier->mode));
         add_generation(&table, barrier->current);
         add_stamp(&table, newest_stamp(barrier->current));
     }
     table_finish(&table);
 
-    for (size_t i = 0; i < answer->count; i++) {
-        const Muster__Barrier *barrier = answer->barriers[i];
+    for (size_t i = 0; i < response->count; i++) {
+        const Muster__Barrier *barrier = response->barriers[i];
         if (barrier->verdict)
             print_line(COLOUR_RED, "%s", barrier->verdict->text);
         print_skews(barrier);
@@ -96,7 +96,7 @@ void view_barriers(const struct answer *answer)
     }
 }
 
-void view_seats(const Muster__Barrier *barrier)
+void print_rank_table(const Muster__Barrier *barrier)
 {
     struct table table;
     const char *titles[] = { "HOST",    "RANK",  "STATE",     "PID",  "MODE", "GPU",
@@ -104,12 +104,12 @@ void view_seats(const Muster__Barrier *barrier)
     table_init(&table, titles + !barrier->spans_hosts);
     for (size_t rank = 0; rank < barrier->n_seats; rank++) {
         const Muster__Seat *seat = barrier->seats[rank];
-        const Muster__Arrival *arrival = view_arrival(barrier, rank);
+        const Muster__Arrival *arrival = barrier_arrival(barrier, rank);
         bool is_gone = seat->state == MUSTER__SEAT__STATE__DEAD;
         if (barrier->spans_hosts)
             table_add(&table, COLOUR_NONE, "%s", seat->host);
         table_add(&table, COLOUR_NONE, "%zu", rank);
-        table_add(&table, is_gone ? COLOUR_RED : COLOUR_NONE, "%s", view_seat_state_name(seat));
+        table_add(&table, is_gone ? COLOUR_RED : COLOUR_NONE, "%s", rank_state_name(seat));
         table_add(&table, COLOUR_NONE, "%.0u", seat->pid); /* Nothing for 0. */
         table_add(&table, COLOUR_NONE, "%s", mode_name((muster_mode)seat->mode));
         table_add(&table, COLOUR_NONE, "%s", seat->gpu_pci);
@@ -124,7 +124,7 @@ void view_seats(const Muster__Barrier *barrier)
     table_finish(&table);
 }
 
-void view_channels(const Muster__Barrier *barrier)
+void print_channel_table(const Muster__Barrier *barrier)
 {
     struct table table;
     table_init(&table, (const char *[]){ "CHANNEL", GENERATION_TITLES, NULL });

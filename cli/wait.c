@@ -20,19 +20,18 @@
 static uint64_t timeout_read(const char *text)
 {
     uint64_t timeout_ms = 0;
-    const char *complaint = quantity_parse(text, QUANTITY_MS, &timeout_ms);
-    if (complaint)
-        command_misuse("--timeout '%s' %s", text, complaint);
+    const char *error = quantity_parse(text, QUANTITY_MS, &timeout_ms);
+    if (error)
+        command_usage_error("--timeout '%s' %s", text, error);
     if (timeout_ms < 1 || timeout_ms > LIMIT_TIMEOUT_MS)
-        command_misuse("--timeout takes from 1ms to 365d, not '%s'", text);
+        command_usage_error("--timeout takes from 1ms to 365d, not '%s'", text);
     return timeout_ms;
 }
 
 static void print_result(const muster_result *result)
 {
-    print_json(json_pack("{so so sI}", "release", view_json_wide(result->release), "arrival",
-                         view_json_wide(result->arrival), "waited_ns",
-                         (json_int_t)result->waited_ns));
+    print_json(json_pack("{so so sI}", "release", wide_json(result->release), "arrival",
+                         wide_json(result->arrival), "waited_ns", (json_int_t)result->waited_ns));
 }
 
 /* The script that is the rank, and the processes through which it started this one. */
@@ -121,7 +120,7 @@ static muster_code wait_for_script(muster_barrier *barrier, const char *label,
     return muster_check(barrier);
 }
 
-static int meet(const muster_options *options, const char *label, bool as_json)
+static int open_and_wait(const muster_options *options, const char *label, bool as_json)
 {
     muster_barrier *barrier;
     muster_result result = { 0 };
@@ -134,7 +133,7 @@ static int meet(const muster_options *options, const char *label, bool as_json)
     else if (as_json)
         print_result(&result);
     muster_close(barrier);
-    return code == MUSTER_OK ? EXIT_FINE : exit_status_of(code);
+    return code == MUSTER_OK ? EXIT_OK : exit_status_of(code);
 }
 
 static int wait_main(int argc, char **argv)
@@ -150,28 +149,28 @@ static int wait_main(int argc, char **argv)
         COMMAND_HELP_OPTION,
         { 0 },
     };
-    muster_options seat = MUSTER_OPTIONS_INIT;
+    muster_options open_options = MUSTER_OPTIONS_INIT;
     const char *label = NULL;
     bool as_json = false;
     for (int option; (option = command_option(argc, argv, ":hn:", options)) != -1;) {
         if (option == 'r')
-            seat.rank = command_number("--rank", optarg, 0, LIMIT_RANKS - 1);
+            open_options.rank = command_number("--rank", optarg, 0, LIMIT_RANKS - 1);
         else if (option == 'n')
-            seat.ranks = command_number("--ranks", optarg, 1, LIMIT_RANKS);
+            open_options.ranks = command_number("--ranks", optarg, 1, LIMIT_RANKS);
         else if (option == 'J')
-            seat.job = optarg;
+            open_options.job = optarg;
         else if (option == 'l')
             label = optarg;
         else if (option == 't')
-            seat.timeout_ms = timeout_read(optarg);
+            open_options.timeout_ms = timeout_read(optarg);
         else if (option == 's')
-            seat.socket = optarg;
+            open_options.socket = optarg;
         else
             as_json = true;
     }
-    seat.name = command_word(argc, argv);
+    open_options.name = command_argument(argc, argv);
     command_end(argc, argv);
-    return meet(&seat, label, as_json);
+    return open_and_wait(&open_options, label, as_json);
 }
 
 const struct command wait_command = {

@@ -10,13 +10,13 @@ extern "C" {
 
 constexpr size_t device_bytes = 2ULL << 30; /* Every rank holds this much on the card. */
 
-static __global__ void wait_and_tell(muster_device d, uint32_t *has_returned)
+static __global__ void wait_and_report(muster_device d, uint32_t *has_returned)
 {
     [[maybe_unused]] const muster_code code = muster_sync_block(d); /* The host asks for it. */
     muster_detail::store(has_returned, 1U);
 }
 
-static muster_barrier *rank_open(const char *socket, const char *name, int rank, int ranks)
+static muster_barrier *gpu_rank_open(const char *socket, const char *name, int rank, int ranks)
 {
     muster_barrier *barrier;
     muster_options options = MUSTER_OPTIONS_INIT;
@@ -40,7 +40,7 @@ static muster_code kernel_wait(muster_barrier *barrier)
     must(cudaHostAlloc((void **)&has_returned, sizeof *has_returned, cudaHostAllocMapped));
     must(muster_gpu_device(barrier, &d));
     *has_returned = 0;
-    wait_and_tell<<<1, 128>>>(d, has_returned);
+    wait_and_report<<<1, 128>>>(d, has_returned);
     must(cudaGetLastError());
     /* Pairs with nothing: the word is all that is read. */
     while (!__atomic_load_n(has_returned, __ATOMIC_RELAXED))
@@ -65,6 +65,6 @@ static void print_card(const struct bench &bench)
 bool death_suite_run(const struct bench &bench)
 {
     print_card(bench);
-    static const death_ranks in_kernels = { "gpu-death", rank_open, kernel_wait };
+    static const death_ranks in_kernels = { "gpu-death", gpu_rank_open, kernel_wait };
     return suite_death_of(&bench, &in_kernels);
 }

@@ -27,7 +27,7 @@ static __device__ lane_flags lane_flags_of(const flags &all)
              threadIdx.x < all.ranks && peer != all.rank };
 }
 
-static __device__ void flags_meet(const lane_flags &lane, uint64_t generation)
+static __device__ void flags_sync(const lane_flags &lane, uint64_t generation)
 {
     if (lane.has_peer) {
         release();
@@ -44,7 +44,7 @@ static __global__ void flags_in_kernel(flags all, uint64_t first)
 {
     const lane_flags lane = lane_flags_of(all);
     for (uint64_t generation = first; generation < first + batch_in_kernel; generation++)
-        flags_meet(lane, generation);
+        flags_sync(lane, generation);
 }
 
 /* A graph replays its arguments, so the rank's flag at itself counts the generations. */
@@ -54,7 +54,7 @@ static __global__ void flags_on_stream(flags all)
     uint64_t *count = all.of_rank[all.rank] + all.rank;
     stream_order_keep();
     const uint64_t generation = load_near(count) + 1;
-    flags_meet(lane, generation);
+    flags_sync(lane, generation);
     store_near(count, generation);
 }
 

@@ -54,7 +54,7 @@ static void settings_choose(const job &own)
 }
 
 /* NVSHMEM mostly exits by itself when it cannot start. `muster bench` then goes on without it. */
-static void give_way()
+static void exit_as_cannot_run()
 {
     if (!is_starting)
         return;
@@ -71,7 +71,7 @@ static void start(const job &own)
         nvshmemx_get_uniqueid(&id);
     id = job_gather(own, id)[0];
     nvshmemx_set_attr_uniqueid_args(own.rank, own.ranks, &id, &attributes);
-    is_starting = atexit(give_way) == 0;
+    is_starting = atexit(exit_as_cannot_run) == 0;
     if (nvshmemx_init_attr(NVSHMEMX_INIT_WITH_UNIQUEID, &attributes) != 0)
         exit(1);
     is_starting = false;

@@ -7,14 +7,14 @@
 #include "worker.h"
 
 /* The slowest rank's times. The first wait maps the peers' inboxes. */
-struct life {
+struct lifetime {
     double open_ns;
     double wait_ns;
     double close_ns;
     double whole_ns;
 };
 
-static life life_measure(worker &w, int serial, bool waits)
+static lifetime lifetime_measure(worker &w, int serial, bool waits)
 {
     const std::string name = "open-" + std::to_string(serial);
     const muster_options options = worker_options(name.c_str(), MUSTER_MODE_AUTO);
@@ -26,17 +26,17 @@ static life life_measure(worker &w, int serial, bool waits)
     const double opened_ns = w.slowest_ns(started_ns);
     if (waits)
         must(muster_wait(barrier, NULL, NULL));
-    const double met_ns = w.slowest_ns(started_ns);
+    const double waited_ns = w.slowest_ns(started_ns);
     muster_close(barrier);
     const double whole_ns = w.slowest_ns(started_ns);
-    return { opened_ns, met_ns - opened_ns, whole_ns - met_ns, whole_ns };
+    return { opened_ns, waited_ns - opened_ns, whole_ns - waited_ns, whole_ns };
 }
 
-static void print(const worker &w, const char *name, const std::vector<life> &lives,
-                  double life::*part)
+static void print(const worker &w, const char *name, const std::vector<lifetime> &lifetimes,
+                  double lifetime::*part)
 {
     std::vector<double> samples;
-    for (const life &each : lives)
+    for (const lifetime &each : lifetimes)
         samples.push_back(each.*part);
     const bench_form form = { "gpu-open", name, BENCH_MUSTER, NULL, NULL, {} };
     bench_print_form(&w.bench, &form, NULL, samples.data(), (int)samples.size());
@@ -47,17 +47,18 @@ void open_suite_run(worker &w)
     if (!bench_wants(&w.bench, "gpu-open"))
         return;
     int serial = 0;
-    const life first = life_measure(w, serial++, true); /* It loads the library's kernels. */
-    std::vector<life> unused;
-    std::vector<life> used;
+    const lifetime first =
+        lifetime_measure(w, serial++, true); /* It loads the library's kernels. */
+    std::vector<lifetime> unused;
+    std::vector<lifetime> used;
     for (int round = 0; round < w.bench.rounds; round++) {
-        unused.push_back(life_measure(w, serial++, false));
-        used.push_back(life_measure(w, serial++, true));
+        unused.push_back(lifetime_measure(w, serial++, false));
+        used.push_back(lifetime_measure(w, serial++, true));
     }
-    print(w, "open and close", unused, &life::whole_ns);
-    print(w, "open, first wait and close", used, &life::whole_ns);
-    print(w, "of that, the open", used, &life::open_ns);
-    print(w, "of that, the first wait", used, &life::wait_ns);
-    print(w, "of that, the close", used, &life::close_ns);
-    print(w, "all three, first in the process", { first }, &life::whole_ns);
+    print(w, "open and close", unused, &lifetime::whole_ns);
+    print(w, "open, first wait and close", used, &lifetime::whole_ns);
+    print(w, "of that, the open", used, &lifetime::open_ns);
+    print(w, "of that, the first wait", used, &lifetime::wait_ns);
+    print(w, "of that, the close", used, &lifetime::close_ns);
+    print(w, "all three, first in the process", { first }, &lifetime::whole_ns);
 }

@@ -14,28 +14,28 @@
 #define SETTLE_NS (150 * NS_PER_MS) /* The waiters' naps have then grown to their full length. */
 #define JITTER_NS (20 * NS_PER_MS)  /* So that the kill comes anywhere in a nap. */
 
-struct scene {
+struct scenario {
     const char *name;
     const char *peer_name;
     size_t victim_bytes;
     bool has_daemon;
 };
 
-static const struct scene scenes[] = {
+static const struct scenario scenarios[] = {
     { "small victim", "waitpid, small victim", 0, true },
     { "small victim, no daemon", NULL, 0, false },
     { "2 GiB victim", "waitpid, 2 GiB victim", LARGE_BYTES, true },
     { "2 GiB victim, no daemon", NULL, LARGE_BYTES, false },
 };
 
-#define SCENES (sizeof scenes / sizeof *scenes)
+#define SCENARIOS (sizeof scenarios / sizeof *scenarios)
 
 /* Rank 0 is the victim. Each rank writes a byte once all have met. */
-static int be_rank(const struct death_ranks *kind, const struct scene *scene, const char *socket,
-                   int rank, int ranks, int ready_fd, uint64_t *returned_ns)
+static int rank_main(const struct death_ranks *kind, const struct scenario *scenario,
+                     const char *socket, int rank, int ranks, int ready_fd, uint64_t *returned_ns)
 {
-    if (rank == 0 && scene->victim_bytes &&
-        mmap(NULL, scene->victim_bytes, PROT_READ | PROT_WRITE,
+    if (rank == 0 && scenario->victim_bytes &&
+        mmap(NULL, scenario->victim_bytes, PROT_READ | PROT_WRITE,
              MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0) == MAP_FAILED) {
         perror("the victim's memory");
         return 1;
@@ -54,7 +54,7 @@ static int be_rank(const struct death_ranks *kind, const struct scene *scene, co
 }
 
 /* Returns whether all are ready. */
-static bool start_ranks(const struct death_ranks *kind, const struct scene *scene,
+static bool start_ranks(const struct death_ranks *kind, const struct scenario *scenario,
                         const char *socket, int ranks, pid_t *pids, uint64_t *returned_ns)
 {
     int ready[2], count = 0;
@@ -65,7 +65,7 @@ static bool start_ranks(const struct death_ranks *kind, const struct scene *scen
     for (int rank = 0; rank < ranks; rank++) {
         pids[rank] = child_fork();
         if (pids[rank] == 0)
-            _exit(be_rank(kind, scene, socket, rank, ranks, ready[1], &returned_ns[rank]));
+            _exit(rank_main(kind, scenario, socket, rank, ranks, ready[1], &returned_ns[rank]));
     }
     close(ready[1]);
     for (char byte; read(ready[0], &byte, 1) == 1;)
@@ -74,15 +74,15 @@ static bool start_ranks(const struct death_ranks *kind, const struct scene *scen
     return count == ranks;
 }
 
-static bool play(const struct death_ranks *kind, const struct scene *scene, int ranks,
-                 uint64_t *returned_ns, double *muster_ns, double *peer_ns)
+static bool scenario_run(const struct death_ranks *kind, const struct scenario *scenario, int ranks,
+                         uint64_t *returned_ns, double *muster_ns, double *peer_ns)
 {
     struct test_daemon daemon;
     pid_t pids[LIMIT_SEATS] = { 0 };
     if (!test_daemon_start(&daemon))
         return false;
-    bool is_fine = start_ranks(kind, scene, daemon.socket, ranks, pids, returned_ns);
-    if (!scene->has_daemon) {
+    bool succeeded = start_ranks(kind, scenario, daemon.socket, ranks, pids, returned_ns);
+    if (!scenario->has_daemon) {
         child_kill(daemon.pid);
         daemon.pid = 0;
     }
@@ -93,29 +93,29 @@ static bool play(const struct death_ranks *kind, const struct scene *scene, int 
     *peer_ns = (double)(clock_monotonic_ns() - killed_ns);
     for (int rank = 1; rank < ranks; rank++) {
         int status;
-        is_fine &= waitpid(pids[rank], &status, 0) > 0 && status == 0;
+        succeeded &= waitpid(pids[rank], &status, 0) > 0 && status == 0;
         if (returned_ns[rank] > last_ns)
             last_ns = returned_ns[rank];
     }
     *muster_ns = (double)(last_ns - killed_ns);
     test_daemon_stop(&daemon);
-    return is_fine;
+    return succeeded;
 }
 
 /* samples has a row of rounds for each scene, and then one for each scene's peer. */
-static void print_scenes(const struct bench *bench, const char *suite, const double *samples)
+static void print_scenarios(const struct bench *bench, const char *suite, const double *samples)
 {
     size_t rounds = (size_t)bench->rounds;
-    for (size_t i = 0; i < SCENES; i++) {
+    for (size_t i = 0; i < SCENARIOS; i++) {
         struct bench_form form = { .suite = suite,
-                                   .name = scenes[i].name,
-                                   .against = { scenes[i].peer_name } };
+                                   .name = scenarios[i].name,
+                                   .against = { scenarios[i].peer_name } };
         struct bench_form peer = { .suite = suite,
-                                   .name = scenes[i].peer_name,
+                                   .name = scenarios[i].peer_name,
                                    .role = BENCH_PEER };
         bench_print_form(bench, &form, NULL, &samples[i * rounds], bench->rounds);
         if (peer.name)
-            bench_print_form(bench, &peer, NULL, &samples[(SCENES + i) * rounds], bench->rounds);
+            bench_print_form(bench, &peer, NULL, &samples[(SCENARIOS + i) * rounds], bench->rounds);
     }
 }
 
@@ -124,19 +124,20 @@ bool suite_death_of(const struct bench *bench, const struct death_ranks *kind)
     size_t rounds = (size_t)bench->rounds, size = LIMIT_SEATS * sizeof(uint64_t);
     uint64_t *returned_ns =
         mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    double *samples = calloc(2 * SCENES * rounds, sizeof *samples);
-    bool is_fine =
+    double *samples = calloc(2 * SCENARIOS * rounds, sizeof *samples);
+    bool succeeded =
         samples && returned_ns != MAP_FAILED && bench->ranks > 1 && bench->ranks <= LIMIT_SEATS;
     for (size_t round = 0; round < rounds; round++) {
-        for (size_t i = 0; is_fine && i < SCENES; i++)
-            is_fine = play(kind, &scenes[i], bench->ranks, returned_ns,
-                           &samples[i * rounds + round], &samples[(SCENES + i) * rounds + round]);
+        for (size_t i = 0; succeeded && i < SCENARIOS; i++)
+            succeeded = scenario_run(kind, &scenarios[i], bench->ranks, returned_ns,
+                                     &samples[i * rounds + round],
+                                     &samples[(SCENARIOS + i) * rounds + round]);
     }
-    if (is_fine)
-        print_scenes(bench, kind->suite, samples);
+    if (succeeded)
+        print_scenarios(bench, kind->suite, samples);
     free(samples);
     munmap(returned_ns, size);
-    return is_fine;
+    return succeeded;
 }
 
 static muster_code host_wait(muster_barrier *barrier)
@@ -146,6 +147,6 @@ static muster_code host_wait(muster_barrier *barrier)
 
 bool suite_death(const struct bench *bench)
 {
-    static const struct death_ranks on_host = { "death", seat_open, host_wait };
+    static const struct death_ranks on_host = { "death", rank_open, host_wait };
     return suite_death_of(bench, &on_host);
 }

@@ -23,7 +23,7 @@ bool suite_watch(const struct bench *bench);
 bool is_ok(muster_code code);
 
 /* Takes a seat, with the default options. socket may be NULL. Returns NULL, having said why. */
-muster_barrier *seat_open(const char *socket, const char *name, int rank, int ranks);
+muster_barrier *rank_open(const char *socket, const char *name, int rank, int ranks);
 
 /* Does what mpirun's "--bind-to hwthread" does, and changes nothing where that was done. */
 void bind_to_core(int rank);
@@ -35,7 +35,7 @@ void child_kill(pid_t pid);
 /* A daemon for a suite to kill or to weigh. */
 struct test_daemon {
     pid_t pid;
-    char folder[SCRATCH_FOLDER_SIZE];
+    char folder[TEMP_DIR_SIZE];
     char socket[SOCKET_PATH_SIZE];
 };
 

@@ -4,7 +4,7 @@
 #include "bench/host/host.h"
 #include "common/util/clock.h"
 
-#define WATCH_MS 2000
+#define IDLE_MS 2000
 #define SETTLE_MS 500
 
 enum figure {
@@ -19,7 +19,7 @@ enum figure {
 static double status_field(const char *path, const char *key)
 {
     char text[8192];
-    const char *line = strstr(scratch_read_path(path, text, sizeof text), key);
+    const char *line = strstr(path_read_start(path, text, sizeof text), key);
     return line ? strtod(line + strlen(key), NULL) : 0;
 }
 
@@ -40,40 +40,40 @@ static double context_switches(pid_t pid)
 
 static double percent_since(clockid_t clock, uint64_t start_ns)
 {
-    return 100.0 * (double)(clock_read_ns(clock) - start_ns) / (WATCH_MS * NS_PER_MS);
+    return 100.0 * (double)(clock_read_ns(clock) - start_ns) / (IDLE_MS * NS_PER_MS);
 }
 
 /* This process holds both seats, and arrives at only one. The library's thread is counted too. */
-static bool weigh_wait(const struct test_daemon *daemon, double figures[FIGURES])
+static bool measure_wait(const struct test_daemon *daemon, double figures[FIGURES])
 {
     clockid_t daemon_clock;
     muster_token token;
-    muster_barrier *waiter = seat_open(daemon->socket, "idle", 0, 2);
-    muster_barrier *absent = seat_open(daemon->socket, "idle", 1, 2);
-    bool is_fine = waiter && absent && clock_getcpuclockid(daemon->pid, &daemon_clock) == 0 &&
-                   is_ok(muster_arrive(waiter, NULL, &token));
-    if (is_fine) {
+    muster_barrier *waiter = rank_open(daemon->socket, "idle", 0, 2);
+    muster_barrier *absent = rank_open(daemon->socket, "idle", 1, 2);
+    bool succeeded = waiter && absent && clock_getcpuclockid(daemon->pid, &daemon_clock) == 0 &&
+                     is_ok(muster_arrive(waiter, NULL, &token));
+    if (succeeded) {
         uint64_t own_ns = clock_read_ns(CLOCK_PROCESS_CPUTIME_ID);
         uint64_t daemon_ns = clock_read_ns(daemon_clock);
-        is_fine = muster_try_await(waiter, token, WATCH_MS, NULL) == MUSTER_PENDING;
+        succeeded = muster_try_await(waiter, token, IDLE_MS, NULL) == MUSTER_PENDING;
         figures[WAITER_CPU] = percent_since(CLOCK_PROCESS_CPUTIME_ID, own_ns);
         figures[DAEMON_CPU] = percent_since(daemon_clock, daemon_ns);
-        is_fine = is_fine && is_ok(muster_wait(absent, NULL, NULL)) &&
-                  is_ok(muster_await(waiter, token, NULL));
+        succeeded = succeeded && is_ok(muster_wait(absent, NULL, NULL)) &&
+                    is_ok(muster_await(waiter, token, NULL));
     }
     muster_close(waiter);
     muster_close(absent);
-    return is_fine;
+    return succeeded;
 }
 
-static void weigh_daemon(pid_t pid, double figures[FIGURES])
+static void measure_idle_daemon(pid_t pid, double figures[FIGURES])
 {
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/status", pid);
     clock_sleep(SETTLE_MS * NS_PER_MS);
     double before = context_switches(pid);
-    clock_sleep(WATCH_MS * NS_PER_MS);
-    figures[DAEMON_WAKES] = (context_switches(pid) - before) * 1000 / WATCH_MS;
+    clock_sleep(IDLE_MS * NS_PER_MS);
+    figures[DAEMON_WAKES] = (context_switches(pid) - before) * 1000 / IDLE_MS;
     figures[DAEMON_MEMORY] = status_field(path, "\nVmRSS:") / 1024;
 }
 
@@ -90,18 +90,18 @@ bool suite_idle(const struct bench *bench)
     if (!test_daemon_start(&daemon))
         return false;
     double *samples = calloc(FIGURES * rounds, sizeof *samples);
-    bool is_fine = samples;
-    for (size_t round = 0; is_fine && round < rounds; round++) {
+    bool succeeded = samples;
+    for (size_t round = 0; succeeded && round < rounds; round++) {
         double figures[FIGURES] = { 0 };
-        is_fine = weigh_wait(&daemon, figures);
-        weigh_daemon(daemon.pid, figures);
+        succeeded = measure_wait(&daemon, figures);
+        measure_idle_daemon(daemon.pid, figures);
         for (size_t i = 0; i < FIGURES; i++)
             samples[i * rounds + round] = figures[i];
     }
-    for (size_t i = 0; is_fine && i < FIGURES; i++)
+    for (size_t i = 0; succeeded && i < FIGURES; i++)
         bench_print_form(bench, &(struct bench_form){ .suite = "idle", .name = names[i][0] },
                          names[i][1], &samples[i * rounds], bench->rounds);
     free(samples);
     test_daemon_stop(&daemon);
-    return is_fine;
+    return succeeded;
 }

@@ -18,7 +18,7 @@
 #define MPI_FORMS 2
 
 struct loop {
-    bool (*meet)(void *barrier);
+    bool (*call)(void *barrier);
     void *barrier;
     int count;
 };
@@ -28,34 +28,34 @@ struct barriers {
     pthread_barrier_t *pthread;
 };
 
-static bool meet_muster(void *barrier)
+static bool call_wait(void *barrier)
 {
     return is_ok(muster_wait(barrier, NULL, NULL));
 }
 
-static bool meet_labelled(void *barrier)
+static bool call_labelled_wait(void *barrier)
 {
     return is_ok(muster_wait(barrier, "step", NULL));
 }
 
-static bool meet_any(void *barrier)
+static bool call_any(void *barrier)
 {
     int any;
     return is_ok(muster_any(barrier, 0, &any));
 }
 
-static bool meet_sum(void *barrier)
+static bool call_sum(void *barrier)
 {
     int64_t sum;
     return is_ok(muster_sum(barrier, 1, &sum));
 }
 
-static bool only_mark(void *barrier)
+static bool call_mark(void *barrier)
 {
     return is_ok(muster_mark(barrier, "step", NULL));
 }
 
-static bool meet_pthread(void *barrier)
+static bool call_pthread(void *barrier)
 {
     int result = pthread_barrier_wait(barrier);
     return result == 0 || result == PTHREAD_BARRIER_SERIAL_THREAD;
@@ -64,7 +64,7 @@ static bool meet_pthread(void *barrier)
 static bool repeat(const struct loop *loop, int count)
 {
     while (count-- > 0) {
-        if (!loop->meet(loop->barrier))
+        if (!loop->call(loop->barrier))
             return false;
     }
     return true;
@@ -99,7 +99,7 @@ static pthread_barrier_t *share_pthread_barrier(const struct bench *bench, muste
 {
     char name[NAME_MAX];
     muster_info info;
-    if (!is_ok(muster_info_get(muster, &info)) || !meet_muster(muster))
+    if (!is_ok(muster_info_get(muster, &info)) || !call_wait(muster))
         return NULL;
     snprintf(name, sizeof name, "/muster-%s", info.job);
 
@@ -113,9 +113,9 @@ static pthread_barrier_t *share_pthread_barrier(const struct bench *bench, muste
             return NULL;
         pthread_barrier_init(barrier, &shared, (unsigned)bench->ranks);
     }
-    if (meet_muster(muster) && !barrier)
+    if (call_wait(muster) && !barrier)
         barrier = map_pthread_barrier(name, 0);
-    bool all_have_it = barrier && meet_muster(muster);
+    bool all_have_it = barrier && call_wait(muster);
     if (bench->rank == 0)
         shm_unlink(name);
     return all_have_it ? barrier : NULL;
@@ -123,7 +123,7 @@ static pthread_barrier_t *share_pthread_barrier(const struct bench *bench, muste
 
 static bool barriers_open(const struct bench *bench, const char *name, struct barriers *barriers)
 {
-    barriers->muster = seat_open(NULL, name, bench->rank, bench->ranks);
+    barriers->muster = rank_open(NULL, name, bench->rank, bench->ranks);
     barriers->pthread = barriers->muster ? share_pthread_barrier(bench, barriers->muster) : NULL;
     return barriers->pthread;
 }
@@ -134,14 +134,14 @@ bool suite_host(const struct bench *bench, const struct mpi_peers *peers)
     bind_to_core(bench->rank);
     if (!barriers_open(bench, "host", &barriers))
         return false;
-    struct loop plain = { meet_muster, barriers.muster, SPINNING_BATCH };
-    struct loop labelled = { meet_labelled, barriers.muster, SPINNING_BATCH };
-    struct loop pthread = { meet_pthread, barriers.pthread, SLEEPING_BATCH };
+    struct loop plain = { call_wait, barriers.muster, SPINNING_BATCH };
+    struct loop labelled = { call_labelled_wait, barriers.muster, SPINNING_BATCH };
+    struct loop pthread = { call_pthread, barriers.pthread, SLEEPING_BATCH };
     struct loop mpi = { peers ? peers->barrier : NULL, NULL, SPINNING_BATCH };
     struct loop allreduce = { peers ? peers->allreduce : NULL, NULL, SPINNING_BATCH };
-    struct loop any = { meet_any, barriers.muster, SPINNING_BATCH };
-    struct loop sum = { meet_sum, barriers.muster, SPINNING_BATCH };
-    struct loop mark = { only_mark, barriers.muster, SPINNING_BATCH };
+    struct loop any = { call_any, barriers.muster, SPINNING_BATCH };
+    struct loop sum = { call_sum, barriers.muster, SPINNING_BATCH };
+    struct loop mark = { call_mark, barriers.muster, SPINNING_BATCH };
     const struct bench_form forms[] = {
         { "host", "muster", BENCH_MUSTER, batch, &plain, { MPI, PTHREAD } },
         { "host", "muster with a label", BENCH_MUSTER, batch, &labelled, { MPI, "muster" } },
@@ -152,17 +152,17 @@ bool suite_host(const struct bench *bench, const struct mpi_peers *peers)
         { "host", MPI, BENCH_PEER, batch, &mpi, { 0 } }, /* The MPI_FORMS stay last. */
         { "host", ALLREDUCE, BENCH_PEER, batch, &allreduce, { 0 } },
     };
-    bool is_fine =
+    bool succeeded =
         bench_run(bench, forms, (int)(sizeof forms / sizeof *forms) - (peers ? 0 : MPI_FORMS));
     muster_close(barriers.muster);
-    return is_fine;
+    return succeeded;
 }
 
 static bool run_crowd(const struct bench *bench, const struct barriers *barriers, const char *suite,
                       int count, const char *name, const char *peer_name)
 {
-    struct loop muster = { meet_muster, barriers->muster, count };
-    struct loop pthread = { meet_pthread, barriers->pthread, count };
+    struct loop muster = { call_wait, barriers->muster, count };
+    struct loop pthread = { call_pthread, barriers->pthread, count };
     const struct bench_form forms[] = {
         { suite, name, BENCH_MUSTER, batch, &muster, { peer_name } },
         { suite, peer_name, BENCH_PEER, batch, &pthread, { 0 } },
@@ -175,10 +175,10 @@ bool suite_scale(const struct bench *bench)
     struct barriers barriers;
     if (!barriers_open(bench, "scale", &barriers))
         return false;
-    bool is_fine =
+    bool succeeded =
         run_crowd(bench, &barriers, "scale", SCALE_ARRIVALS / bench->ranks, "muster", PTHREAD);
     muster_close(barriers.muster);
-    return is_fine;
+    return succeeded;
 }
 
 static void spin(void)
@@ -192,16 +192,16 @@ bool suite_crowded(const struct bench *bench)
     struct barriers barriers;
     if (!barriers_open(bench, "crowded", &barriers))
         return false;
-    bool is_fine = run_crowd(bench, &barriers, "crowded", SLEEPING_BATCH, "muster", PTHREAD);
+    bool succeeded = run_crowd(bench, &barriers, "crowded", SLEEPING_BATCH, "muster", PTHREAD);
 
     /* Every fourth rank starts a busy process, which makes one for each core. */
     pid_t neighbour = bench->rank % 4 == 0 ? child_fork() : -1;
     if (neighbour == 0)
         spin();
-    is_fine = is_fine && run_crowd(bench, &barriers, "crowded", SLEEPING_BATCH,
-                                   "muster, busy cores", PTHREAD ", busy cores");
+    succeeded = succeeded && run_crowd(bench, &barriers, "crowded", SLEEPING_BATCH,
+                                       "muster, busy cores", PTHREAD ", busy cores");
     if (neighbour > 0)
         child_kill(neighbour);
     muster_close(barriers.muster);
-    return is_fine;
+    return succeeded;
 }

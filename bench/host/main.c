@@ -15,8 +15,8 @@ static bool run_host(const struct bench *bench)
 static void print_processor(const struct bench *bench)
 {
     char about[4096];
-    char *name = strstr(scratch_read_path("/proc/cpuinfo", about, sizeof about), "model name\t: ");
-    bench_print_hardware(bench, name ? scratch_first_line(strchr(name, ':') + 2) : "unknown", 0);
+    char *name = strstr(path_read_start("/proc/cpuinfo", about, sizeof about), "model name\t: ");
+    bench_print_hardware(bench, name ? first_line(strchr(name, ':') + 2) : "unknown", 0);
 }
 
 int main(int argc, char **argv)

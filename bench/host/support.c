@@ -18,7 +18,7 @@ bool is_ok(muster_code code)
     return code == MUSTER_OK;
 }
 
-muster_barrier *seat_open(const char *socket, const char *name, int rank, int ranks)
+muster_barrier *rank_open(const char *socket, const char *name, int rank, int ranks)
 {
     muster_options options = MUSTER_OPTIONS_INIT;
     options.socket = socket;
@@ -71,23 +71,23 @@ static bool is_listening(const char *socket)
 bool test_daemon_start(struct test_daemon *daemon)
 {
     const char *musterd = getenv(BENCH_DAEMON_VARIABLE);
-    if (!scratch_create(daemon->folder))
+    if (!temp_dir_create(daemon->folder))
         return false;
     snprintf(daemon->socket, sizeof daemon->socket, "%s/muster.sock", daemon->folder);
     /* A service manager's variables are meant for another daemon. */
-    daemon->pid = process_start(&(struct process_setup){
+    daemon->pid = child_start(&(struct child_setup){
         .argv = (const char *[]){ musterd ? musterd : "musterd", "--socket", daemon->socket, NULL },
         .env = { (const char *[]){ "NOTIFY_SOCKET", "LISTEN_FDS", "JOURNAL_STREAM", NULL } },
-        .streams = { PROCESS_NULL, PROCESS_NULL, PROCESS_NULL },
+        .streams = { CHILD_DEV_NULL, CHILD_DEV_NULL, CHILD_DEV_NULL },
         .is_detached = true,
         .dies_with_parent = true,
     });
     while (daemon->pid > 0 && !is_listening(daemon->socket))
-        if (process_await(daemon->pid, clock_monotonic_ns() + NS_PER_MS, NULL))
+        if (child_await(daemon->pid, clock_monotonic_ns() + NS_PER_MS, NULL))
             daemon->pid = -1;
     if (daemon->pid < 0) {
         print_error("cannot start musterd in %s", daemon->folder);
-        scratch_remove(daemon->folder);
+        temp_dir_remove(daemon->folder);
     }
     return daemon->pid > 0;
 }
@@ -96,5 +96,5 @@ void test_daemon_stop(struct test_daemon *daemon)
 {
     if (daemon->pid > 0)
         child_kill(daemon->pid);
-    scratch_remove(daemon->folder);
+    temp_dir_remove(daemon->folder);
 }

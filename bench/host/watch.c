@@ -12,7 +12,7 @@
 
 #define UNWATCHED "daemon stopped"
 
-struct race {
+struct full_speed {
     muster_barrier *barrier;
     pid_t daemon;
     int signal; /* For the daemon, before the batch. */
@@ -20,99 +20,101 @@ struct race {
 
 static double batch(void *context)
 {
-    const struct race *race = context;
-    kill(race->daemon, race->signal);
+    const struct full_speed *full_speed = context;
+    kill(full_speed->daemon, full_speed->signal);
     uint64_t start_ns = clock_monotonic_ns(), count = 0;
     for (; count % 100 || clock_monotonic_ns() < start_ns + BATCH_NS; count++)
-        if (!is_ok(muster_wait(race->barrier, "step", NULL)))
+        if (!is_ok(muster_wait(full_speed->barrier, "step", NULL)))
             return -1;
     return (double)(clock_monotonic_ns() - start_ns) / (double)count;
 }
 
-static bool meet_all(muster_barrier *const *seats)
+static bool wait_all(muster_barrier *const *barriers)
 {
     muster_token tokens[PACED_RANKS];
-    bool is_fine = true;
+    bool succeeded = true;
     for (size_t rank = 0; rank < PACED_RANKS; rank++)
-        is_fine = is_fine && is_ok(muster_arrive(seats[rank], "step", &tokens[rank]));
+        succeeded = succeeded && is_ok(muster_arrive(barriers[rank], "step", &tokens[rank]));
     for (size_t rank = 0; rank < PACED_RANKS; rank++)
-        is_fine = is_fine && is_ok(muster_await(seats[rank], tokens[rank], NULL));
-    return is_fine;
+        succeeded = succeeded && is_ok(muster_await(barriers[rank], tokens[rank], NULL));
+    return succeeded;
 }
 
-static bool paced_round(void *seats)
+static bool paced_round(void *barriers)
 {
     uint64_t start_ns = clock_monotonic_ns();
     for (uint64_t count = 1; count <= PACED_BARRIERS; count++) {
         struct timespec due = clock_timespec(start_ns + count * PACE_NS);
         clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &due, NULL);
-        if (!meet_all(seats))
+        if (!wait_all(barriers))
             return false;
     }
     return true;
 }
 
-static bool racing_round(void *race)
+static bool full_speed_round(void *full_speed)
 {
-    return batch(race) >= 0;
+    return batch(full_speed) >= 0;
 }
 
 /* Prints the share of a core that the daemon takes during each round. */
-static bool weigh_daemon(const struct bench *bench, pid_t daemon, const char *name,
-                         bool (*run_round)(void *context), void *context)
+static bool measure_daemon_cpu(const struct bench *bench, pid_t daemon, const char *name,
+                               bool (*run_round)(void *context), void *context)
 {
     clockid_t clock;
     double *samples = calloc((size_t)bench->rounds, sizeof *samples);
-    bool is_fine = samples && clock_getcpuclockid(daemon, &clock) == 0;
-    for (int round = 0; is_fine && round < bench->rounds; round++) {
+    bool succeeded = samples && clock_getcpuclockid(daemon, &clock) == 0;
+    for (int round = 0; succeeded && round < bench->rounds; round++) {
         uint64_t start_ns = clock_monotonic_ns(), used_ns = clock_read_ns(clock);
-        is_fine = run_round(context);
+        succeeded = run_round(context);
         samples[round] = 100.0 * (double)(clock_read_ns(clock) - used_ns) /
                          (double)(clock_monotonic_ns() - start_ns);
     }
-    if (is_fine)
+    if (succeeded)
         bench_print_form(bench, &(struct bench_form){ .suite = "watch", .name = name },
                          "% of a core", samples, bench->rounds);
     free(samples);
-    return is_fine;
+    return succeeded;
 }
 
-static bool weigh_full_speed(const struct bench *bench, const struct test_daemon *daemon)
+static bool measure_full_speed(const struct bench *bench, const struct test_daemon *daemon)
 {
     pid_t peer = child_fork();
     bind_to_core(peer == 0);
-    muster_barrier *barrier = seat_open(daemon->socket, "full speed", peer == 0, 2);
+    muster_barrier *barrier = rank_open(daemon->socket, "full speed", peer == 0, 2);
     if (peer == 0) {
         while (barrier && muster_wait(barrier, "step", NULL) == MUSTER_OK)
             continue;
         _exit(0);
     }
-    struct race watched = { barrier, daemon->pid, SIGCONT };
-    struct race unwatched = { barrier, daemon->pid, SIGSTOP };
+    struct full_speed watched = { barrier, daemon->pid, SIGCONT };
+    struct full_speed unwatched = { barrier, daemon->pid, SIGSTOP };
     const struct bench_form forms[] = {
         { "watch", "watched", BENCH_MUSTER, batch, &watched, { UNWATCHED } },
         { "watch", UNWATCHED, BENCH_PEER, batch, &unwatched, { 0 } },
     };
-    bool is_fine =
-        barrier && is_ok(muster_wait(barrier, NULL, NULL)) && bench_run(bench, forms, 2) &&
-        weigh_daemon(bench, daemon->pid, "daemon, 2 ranks, full speed", racing_round, &watched);
+    bool succeeded = barrier && is_ok(muster_wait(barrier, NULL, NULL)) &&
+                     bench_run(bench, forms, 2) &&
+                     measure_daemon_cpu(bench, daemon->pid, "daemon, 2 ranks, full speed",
+                                        full_speed_round, &watched);
     kill(daemon->pid, SIGCONT);
     child_kill(peer);
     muster_close(barrier);
-    return is_fine;
+    return succeeded;
 }
 
-static bool weigh_paced(const struct bench *bench, const struct test_daemon *daemon)
+static bool measure_paced(const struct bench *bench, const struct test_daemon *daemon)
 {
-    muster_barrier *seats[PACED_RANKS] = { 0 };
-    bool is_fine = true;
-    for (int rank = 0; is_fine && rank < PACED_RANKS; rank++)
-        is_fine = (seats[rank] = seat_open(daemon->socket, "paced", rank, PACED_RANKS));
-    is_fine = is_fine && weigh_daemon(bench, daemon->pid, "daemon, 8 ranks, 1000 barriers/s",
-                                      paced_round, seats);
+    muster_barrier *barriers[PACED_RANKS] = { 0 };
+    bool succeeded = true;
+    for (int rank = 0; succeeded && rank < PACED_RANKS; rank++)
+        succeeded = (barriers[rank] = rank_open(daemon->socket, "paced", rank, PACED_RANKS));
+    succeeded =
+        succeeded && measure_daemon_cpu(bench, daemon->pid, "daemon, 8 ranks, 1000 barriers/s",
+                                        paced_round, barriers);
     for (size_t rank = 0; rank < PACED_RANKS; rank++)
-        muster_close(seats[rank]);
-    return is_fine;
+        muster_close(barriers[rank]);
+    return succeeded;
 }
 
 bool suite_watch(const struct bench *bench)
@@ -120,7 +122,7 @@ bool suite_watch(const struct bench *bench)
     struct test_daemon daemon;
     if (!test_daemon_start(&daemon))
         return false;
-    bool is_fine = weigh_full_speed(bench, &daemon) && weigh_paced(bench, &daemon);
+    bool succeeded = measure_full_speed(bench, &daemon) && measure_paced(bench, &daemon);
     test_daemon_stop(&daemon);
-    return is_fine;
+    return succeeded;
 }

@@ -5,7 +5,7 @@
 #include "cli/bench/worker.h"
 #include "cli/print.h"
 
-#define ATTEMPT_WORDS 24
+#define WORDS_MAX 24
 
 enum outcome {
     OUTCOME_RAN,
@@ -13,23 +13,23 @@ enum outcome {
     OUTCOME_FAILED
 };
 
-struct attempt {
-    const char *launcher[ATTEMPT_WORDS]; /* The words before the program's. */
-    const char *env[ATTEMPT_WORDS];
+struct invocation {
+    const char *launcher[WORDS_MAX]; /* The words before the program's. */
+    const char *env[WORDS_MAX];
     bool starts_own_ranks;
     bool is_under_mps;
     bool hides_failures; /* The launcher exits with 0 whatever its ranks do. */
 };
 
 /* Any outcome but OUTCOME_RAN leaves its cause in workers->reason. */
-enum outcome attempt_run(struct workers *workers, const struct run *run, const char *program,
-                         struct attempt attempt);
+enum outcome invocation_run(struct runner *runner, const struct run *run, const char *program,
+                            struct invocation invocation);
 
 /* Sets workers->reason. Returns outcome. */
-enum outcome attempt_give_up(struct workers *workers, enum outcome outcome, const char *reason);
+enum outcome give_up(struct runner *runner, enum outcome outcome, const char *reason);
 
 /* Adds words to the end of a launcher or env. They are not copied. */
-#define ATTEMPT_ADD(words, ...) attempt_add(words, (const char *[]){ __VA_ARGS__, NULL })
-void attempt_add(const char *words[ATTEMPT_WORDS], const char *const *more);
+#define WORDS_ADD(words, ...) words_add(words, (const char *[]){ __VA_ARGS__, NULL })
+void words_add(const char *words[WORDS_MAX], const char *const *more);
 
 #endif

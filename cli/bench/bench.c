@@ -13,21 +13,21 @@
 
 #define ROUNDS_MAX 100000
 
-struct wishes {
+struct bench_options {
     const char *only;             /* NULL: the suites that need not be named. */
     int ranks[SUITE_RANK_COUNTS]; /* Up to the first 0. None: each suite's own. */
     int rounds;                   /* 0: each suite's own. */
     bool as_json;
 };
 
-static bool runs_at(const struct wishes *wishes, const struct suite *suite, int ranks)
+static bool runs_at(const struct bench_options *chosen, const struct suite *suite, int ranks)
 {
-    if (wishes->only ? !bench_list_has(wishes->only, suite->name)
+    if (chosen->only ? !bench_list_has(chosen->only, suite->name)
                      : suite->flags & SUITE_ONLY_IF_NAMED)
         return false;
-    bool is_own = !wishes->ranks[0] || (suite->flags & SUITE_FIXED_RANKS);
-    for (const int *count = is_own ? suite->ranks : wishes->ranks; *count; count++) {
-        int wanted = *count == SUITE_CROWD ? 4 * process_cores() : *count;
+    bool is_own = !chosen->ranks[0] || (suite->flags & SUITE_FIXED_RANKS);
+    for (const int *count = is_own ? suite->ranks : chosen->ranks; *count; count++) {
+        int wanted = *count == SUITE_CROWD ? 4 * cores_allowed() : *count;
         if (ranks == (wanted < LIMIT_SEATS ? wanted : LIMIT_SEATS))
             return true;
     }
@@ -35,60 +35,60 @@ static bool runs_at(const struct wishes *wishes, const struct suite *suite, int 
 }
 
 /* Gathers suites into one run, since starting GPU ranks takes longer than most suites do. */
-static struct run plan(const struct wishes *wishes, enum setting setting, int ranks)
+static struct run plan(const struct bench_options *chosen, enum setting setting, int ranks)
 {
-    struct run run = { .setting = setting, .ranks = ranks, .rounds = wishes->rounds };
+    struct run run = { .setting = setting, .ranks = ranks, .rounds = chosen->rounds };
     for (const struct suite *suite = suites; suite->name; suite++) {
-        if (suite->setting != setting || !runs_at(wishes, suite, ranks))
+        if (suite->setting != setting || !runs_at(chosen, suite, ranks))
             continue;
         size_t used = strlen(run.suite_names);
         snprintf(run.suite_names + used, sizeof run.suite_names - used, "%s%s", used ? "," : "",
                  suite->name);
 
-        if (!wishes->rounds && suite->rounds > run.rounds)
+        if (!chosen->rounds && suite->rounds > run.rounds)
             run.rounds = suite->rounds;
     }
     return run;
 }
 
-static bool run_all(const struct wishes *wishes, struct workers *workers)
+static bool run_all(const struct bench_options *chosen, struct runner *runner)
 {
-    bool is_fine = true;
+    bool succeeded = true;
     for (enum setting setting = 0; setting <= SETTING_GPU; setting++) {
         for (int ranks = 1; ranks <= LIMIT_SEATS; ranks++) {
-            struct run run = plan(wishes, setting, ranks);
-            if (!*run.suite_names || guard_stop_signal())
+            struct run run = plan(chosen, setting, ranks);
+            if (!*run.suite_names || supervisor_stop_signal())
                 continue;
             if (isatty(STDERR_FILENO))
                 print_error("measuring %s at %d ranks", run.suite_names, ranks);
-            is_fine &= workers_run(workers, &run);
+            succeeded &= runner_run(runner, &run);
         }
     }
-    return is_fine;
+    return succeeded;
 }
 
 static int measure(void *context)
 {
-    const struct wishes *wishes = context;
-    struct workers workers;
+    const struct bench_options *chosen = context;
+    struct runner runner;
     json_t *report = report_new();
-    if (!workers_init(&workers, report)) {
+    if (!runner_init(&runner, report)) {
         json_decref(report);
         return EXIT_FAILED;
     }
-    bool is_fine = run_all(wishes, &workers);
-    workers_finish(&workers);
+    bool succeeded = run_all(chosen, &runner);
+    runner_finish(&runner);
 
-    is_fine &= json_array_size(json_object_get(report, "results")) > 0;
+    succeeded &= json_array_size(json_object_get(report, "results")) > 0;
     report_sort(report);
-    if (wishes->as_json)
+    if (chosen->as_json)
         print_json(json_incref(report));
     else
         report_print_table(report);
     json_decref(report);
-    if (guard_stop_signal())
-        return EXIT_SIGNAL_BASE + guard_stop_signal();
-    return is_fine ? EXIT_FINE : EXIT_FAILED;
+    if (supervisor_stop_signal())
+        return EXIT_SIGNAL_BASE + supervisor_stop_signal();
+    return succeeded ? EXIT_OK : EXIT_FAILED;
 }
 
 static void parse_ranks(char *list, int ranks[SUITE_RANK_COUNTS])
@@ -96,7 +96,7 @@ static void parse_ranks(char *list, int ranks[SUITE_RANK_COUNTS])
     size_t count = 0;
     for (const char *word; (word = strsep(&list, ","));) {
         if (count == SUITE_RANK_COUNTS - 1)
-            command_misuse("--ranks takes at most %zu numbers", count);
+            command_usage_error("--ranks takes at most %zu numbers", count);
         ranks[count++] = command_number("--ranks", word, 1, LIMIT_SEATS);
     }
     ranks[count] = 0;
@@ -110,7 +110,7 @@ static const char *check_suites(const char *list)
         while (suite->name && (strlen(suite->name) != length || strncmp(suite->name, at, length)))
             suite++;
         if (!suite->name)
-            command_misuse("there is no suite '%.*s'", (int)length, at);
+            command_usage_error("there is no suite '%.*s'", (int)length, at);
         at += length;
         if (!*at)
             return list;
@@ -134,22 +134,22 @@ static int bench_main(int argc, char **argv)
         COMMAND_HELP_OPTION,
         { 0 },
     };
-    struct wishes wishes = { 0 };
+    struct bench_options chosen = { 0 };
     for (int option; (option = command_option(argc, argv, ":h", options)) != -1;) {
         if (option == 'n')
-            parse_ranks(optarg, wishes.ranks);
+            parse_ranks(optarg, chosen.ranks);
         if (option == 'o')
-            wishes.only = check_suites(optarg);
+            chosen.only = check_suites(optarg);
         if (option == 'r')
-            wishes.rounds = command_number("--rounds", optarg, 1, ROUNDS_MAX);
-        wishes.as_json |= option == 'j';
+            chosen.rounds = command_number("--rounds", optarg, 1, ROUNDS_MAX);
+        chosen.as_json |= option == 'j';
         if (option == 'l') {
             list_suites();
-            return EXIT_FINE;
+            return EXIT_OK;
         }
     }
     command_end(argc, argv);
-    return guard_run(measure, &wishes);
+    return supervisor_run(measure, &chosen);
 }
 
 const struct command bench_command = {

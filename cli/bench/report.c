@@ -12,7 +12,7 @@
 json_t *report_new(void)
 {
     return allocated(json_pack("{s:i, s:s, s:i, s:{}, s:[], s:[]}", "version", REPORT_VERSION,
-                               "muster", MUSTER_VERSION, "cores", process_cores(), "versions",
+                               "muster", MUSTER_VERSION, "cores", cores_allowed(), "versions",
                                "results", "skipped"));
 }
 
@@ -108,7 +108,7 @@ void report_add_skip(json_t *report, const char *suite_names, int ranks, const c
 {
     json_array_append_new(json_object_get(report, "skipped"),
                           json_pack("{s:s, s:i, s:o}", "suites", suite_names, "ranks", ranks,
-                                    "reason", print_json_text(reason)));
+                                    "reason", text_json(reason)));
 }
 
 void report_sort(json_t *report)

@@ -14,10 +14,10 @@ const struct suite suites[] = {
     { "scale", SETTING_HOST, SUITE_ONLY_IF_NAMED, 11, { 32, 64, 128, 256 } },
     { "gpu-scale", SETTING_GPU, NAMED_AND_FIXED, 9, { 8 } }, /* Processes, each with many ranks. */
     { "crowded", SETTING_HOST, NAMED_AND_FIXED, 21, { SUITE_CROWD } },
-    { "death", SETTING_SELF_MADE, NAMED_AND_FIXED, 11, { 4 } },
-    { "idle", SETTING_SELF_MADE, NAMED_AND_FIXED, 3, { 2 } },
-    { "watch", SETTING_SELF_MADE, NAMED_AND_FIXED, 21, { 2 } },
+    { "death", SETTING_OWN_DAEMON, NAMED_AND_FIXED, 11, { 4 } },
+    { "idle", SETTING_OWN_DAEMON, NAMED_AND_FIXED, 3, { 2 } },
+    { "watch", SETTING_OWN_DAEMON, NAMED_AND_FIXED, 21, { 2 } },
     { "shared", SETTING_WITHOUT_MPS, SUITE_ONLY_IF_NAMED, 5, { 2, 4 } },
-    { "gpu-death", SETTING_SELF_MADE_ON_GPU, NAMED_AND_FIXED, 3, { 2 } },
+    { "gpu-death", SETTING_OWN_DAEMON_ON_GPU, NAMED_AND_FIXED, 3, { 2 } },
     { 0 },
 };

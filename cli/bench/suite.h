@@ -7,12 +7,12 @@
 
 /* How a suite's ranks are run. Suites that agree in this, in ranks and in rounds share one run. */
 enum setting {
-    SETTING_OWN_CORES, /* Host ranks, each on a core of its own; by mpirun if MPI is there. */
-    SETTING_HOST,      /* Host ranks, wherever the system puts them. */
-    SETTING_SELF_MADE, /* One host process, which starts its own ranks and daemon. */
-    SETTING_SELF_MADE_ON_GPU, /* The same with GPU ranks, never under MPS. */
-    SETTING_WITHOUT_MPS,      /* GPU ranks, never under MPS. */
-    SETTING_GPU               /* GPU ranks, under a private MPS if they share an NVIDIA card. */
+    SETTING_OWN_CORES,  /* Host ranks, each on a core of its own; by mpirun if MPI is there. */
+    SETTING_HOST,       /* Host ranks, wherever the system puts them. */
+    SETTING_OWN_DAEMON, /* One host process, which starts its own ranks and daemon. */
+    SETTING_OWN_DAEMON_ON_GPU, /* The same with GPU ranks, never under MPS. */
+    SETTING_WITHOUT_MPS,       /* GPU ranks, never under MPS. */
+    SETTING_GPU                /* GPU ranks, under a private MPS if they share an NVIDIA card. */
 };
 
 enum suite_flags {

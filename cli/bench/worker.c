@@ -13,173 +13,174 @@
 #define PATH_IS_SIZE (PATH_MAX + 32)
 #define THREAD_SHARE "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 
-bool workers_init(struct workers *workers, json_t *report)
+bool runner_init(struct runner *runner, json_t *report)
 {
-    *workers = (struct workers){ .report = report };
-    return scratch_create(workers->folder);
+    *runner = (struct runner){ .report = report };
+    return temp_dir_create(runner->folder);
 }
 
-void workers_finish(struct workers *workers)
+void runner_finish(struct runner *runner)
 {
-    if (workers->has_tried_mps && !workers->mps_error)
-        mps_stop(&workers->mps);
-    scratch_remove(workers->folder);
+    if (runner->has_tried_mps && !runner->mps_error)
+        mps_stop(&runner->mps);
+    temp_dir_remove(runner->folder);
 }
 
 /* The major version of Open MPI, or 0 if this build or this machine lacks it. */
 static int find_open_mpi(char host_worker[PATH_MAX])
 {
-    char said[256];
-    if (locate_worker("bench/muster-bench-mpi", host_worker) != 0 ||
-        process_ask((const char *[]){ "mpirun", "--version", NULL }, NULL, "", said, sizeof said) ||
-        !(strstr(said, "Open MPI") || strstr(said, "OpenRTE")))
+    char output[256];
+    if (worker_count_cards("bench/muster-bench-mpi", host_worker) != 0 ||
+        child_capture((const char *[]){ "mpirun", "--version", NULL }, NULL, "", output,
+                      sizeof output) ||
+        !(strstr(output, "Open MPI") || strstr(output, "OpenRTE")))
         return 0;
-    return (int)strtol(said + strcspn(said, "0123456789"), NULL, 10);
+    return (int)strtol(output + strcspn(output, "0123456789"), NULL, 10);
 }
 
-static void leave_ranks_to_mpirun(struct attempt *attempt, const char *ranks, const char *binding)
+static void leave_ranks_to_mpirun(struct invocation *invocation, const char *ranks,
+                                  const char *binding)
 {
-    ATTEMPT_ADD(attempt->launcher, "mpirun", "--allow-run-as-root", "--use-hwthread-cpus",
-                "--bind-to", binding, "-n", ranks);
-    ATTEMPT_ADD(attempt->env, "MUSTER_RANK", "MUSTER_RANKS");
-    attempt->starts_own_ranks = true;
+    WORDS_ADD(invocation->launcher, "mpirun", "--allow-run-as-root", "--use-hwthread-cpus",
+              "--bind-to", binding, "-n", ranks);
+    WORDS_ADD(invocation->env, "MUSTER_RANK", "MUSTER_RANKS");
+    invocation->starts_own_ranks = true;
 }
 
 /* For a worker that starts its own ranks and daemon. musterd_is is room for one variable. */
-static bool leave_ranks_to_worker(struct attempt *attempt, const char *ranks_is,
+static bool leave_ranks_to_worker(struct invocation *invocation, const char *ranks_is,
                                   char musterd_is[PATH_IS_SIZE])
 {
     char musterd[PATH_MAX];
-    if (!locate_program("daemon/musterd", musterd))
+    if (!program_find("daemon/musterd", musterd))
         return false;
     snprintf(musterd_is, PATH_IS_SIZE, BENCH_DAEMON_VARIABLE "=%s", musterd);
-    ATTEMPT_ADD(attempt->env, ranks_is, musterd_is);
-    attempt->starts_own_ranks = true;
+    WORDS_ADD(invocation->env, ranks_is, musterd_is);
+    invocation->starts_own_ranks = true;
     return true;
 }
 
-static enum outcome run_on_host(struct workers *workers, const struct run *run)
+static enum outcome run_on_host(struct runner *runner, const struct run *run)
 {
     char program[PATH_MAX], musterd_is[PATH_IS_SIZE], ranks_is[32];
-    struct attempt attempt = { 0 };
+    struct invocation invocation = { 0 };
     snprintf(ranks_is, sizeof ranks_is, "MUSTER_RANKS=%d", run->ranks);
 
-    if (run->setting == SETTING_OWN_CORES && run->ranks > process_cores())
-        return attempt_give_up(workers, OUTCOME_CANNOT_RUN,
-                               "each rank needs a core; the suite 'crowded' measures sharing");
+    if (run->setting == SETTING_OWN_CORES && run->ranks > cores_allowed())
+        return give_up(runner, OUTCOME_CANNOT_RUN,
+                       "each rank needs a core; the suite 'crowded' measures sharing");
     if (run->setting == SETTING_OWN_CORES && find_open_mpi(program)) {
-        leave_ranks_to_mpirun(&attempt, strchr(ranks_is, '=') + 1, "hwthread");
-        return attempt_run(workers, run, program, attempt);
+        leave_ranks_to_mpirun(&invocation, strchr(ranks_is, '=') + 1, "hwthread");
+        return invocation_run(runner, run, program, invocation);
     }
-    if (!locate_program("bench/muster-bench-host", program) ||
-        (run->setting == SETTING_SELF_MADE &&
-         !leave_ranks_to_worker(&attempt, ranks_is, musterd_is)))
-        return attempt_give_up(workers, OUTCOME_FAILED, "muster-bench-host or musterd is missing");
-    return attempt_run(workers, run, program, attempt);
+    if (!program_find("bench/muster-bench-host", program) ||
+        (run->setting == SETTING_OWN_DAEMON &&
+         !leave_ranks_to_worker(&invocation, ranks_is, musterd_is)))
+        return give_up(runner, OUTCOME_FAILED, "muster-bench-host or musterd is missing");
+    return invocation_run(runner, run, program, invocation);
 }
 
-static void look_for_gpu(struct workers *workers)
+static void look_for_gpu(struct runner *runner)
 {
-    workers->has_looked_for_gpu = true;
-    workers->cards = locate_worker("bench/gpu/muster-bench-nvshmem", workers->with_peers);
-    if (workers->cards > 0) {
-        if (!locate_program("bench/gpu/muster-bench-cuda", workers->gpu))
-            memcpy(workers->gpu, workers->with_peers, sizeof workers->gpu);
+    runner->has_looked_for_gpu = true;
+    runner->cards = worker_count_cards("bench/gpu/muster-bench-nvshmem", runner->gpu_with_nvshmem);
+    if (runner->cards > 0) {
+        if (!program_find("bench/gpu/muster-bench-cuda", runner->gpu))
+            memcpy(runner->gpu, runner->gpu_with_nvshmem, sizeof runner->gpu);
     } else {
-        *workers->with_peers = '\0';
-        workers->cards = locate_worker("bench/gpu/muster-bench-cuda", workers->gpu);
+        *runner->gpu_with_nvshmem = '\0';
+        runner->cards = worker_count_cards("bench/gpu/muster-bench-cuda", runner->gpu);
     }
-    workers->is_cuda = workers->cards > 0;
-    if (!workers->is_cuda)
-        workers->cards = locate_worker("bench/gpu/muster-bench-hip", workers->gpu);
+    runner->is_cuda = runner->cards > 0;
+    if (!runner->is_cuda)
+        runner->cards = worker_count_cards("bench/gpu/muster-bench-hip", runner->gpu);
 }
 
 /* share_is is room for one variable. */
-static enum outcome join_mps(struct workers *workers, const struct run *run,
-                             struct attempt *attempt, char share_is[64])
+static enum outcome join_mps(struct runner *runner, const struct run *run,
+                             struct invocation *invocation, char share_is[64])
 {
-    if (!workers->has_tried_mps)
-        workers->mps_error = mps_start(&workers->mps);
-    workers->has_tried_mps = true;
-    if (workers->mps_error == -ENOENT)
-        return attempt_give_up(workers, OUTCOME_CANNOT_RUN,
-                               "ranks that share a card need " MPS_CONTROL);
-    if (workers->mps_error)
-        return attempt_give_up(workers, OUTCOME_FAILED, "MPS did not start");
+    if (!runner->has_tried_mps)
+        runner->mps_error = mps_start(&runner->mps);
+    runner->has_tried_mps = true;
+    if (runner->mps_error == -ENOENT)
+        return give_up(runner, OUTCOME_CANNOT_RUN, "ranks that share a card need " MPS_CONTROL);
+    if (runner->mps_error)
+        return give_up(runner, OUTCOME_FAILED, "MPS did not start");
 
-    attempt->is_under_mps = true;
-    ATTEMPT_ADD(attempt->env, workers->mps.pipe_is, workers->mps.log_is);
+    invocation->is_under_mps = true;
+    WORDS_ADD(invocation->env, runner->mps.pipe_is, runner->mps.log_is);
     /* NVSHMEM shares a card only among ranks whose shares add up to at most the whole. */
-    int sharers = (run->ranks + workers->cards - 1) / workers->cards;
+    int sharers = (run->ranks + runner->cards - 1) / runner->cards;
     snprintf(share_is, 64, THREAD_SHARE "=%d", sharers < 100 ? 100 / sharers : 1);
     if (!getenv(THREAD_SHARE))
-        ATTEMPT_ADD(attempt->env, share_is);
+        WORDS_ADD(invocation->env, share_is);
     return OUTCOME_RAN;
 }
 
 /* Only the suite "jacobi" has a form with MPI. module_is is room for one variable. */
-static void offer_mpi(const struct run *run, struct attempt *attempt, const char *ranks,
+static void offer_mpi(const struct run *run, struct invocation *invocation, const char *ranks,
                       char module_is[PATH_IS_SIZE])
 {
     char path[PATH_MAX];
-    if (!bench_list_has(run->suite_names, "jacobi") || run->ranks > process_cores())
+    if (!bench_list_has(run->suite_names, "jacobi") || run->ranks > cores_allowed())
         return;
     /* When a rank fails, mpirun kills the rest, which under MPS can hang the card. The option
      * below stops that, and later versions lack it. */
     int version = find_open_mpi(path);
-    if (!version || (attempt->is_under_mps && version > 4) ||
-        !locate_program("bench/muster-bench-mpi.so", path))
+    if (!version || (invocation->is_under_mps && version > 4) ||
+        !program_find("bench/muster-bench-mpi.so", path))
         return;
     snprintf(module_is, PATH_IS_SIZE, BENCH_MPI_VARIABLE "=%s", path);
-    ATTEMPT_ADD(attempt->env, module_is);
-    leave_ranks_to_mpirun(attempt, ranks, "none");
-    attempt->hides_failures = attempt->is_under_mps;
-    if (attempt->is_under_mps)
-        ATTEMPT_ADD(attempt->launcher, "--enable-recovery");
+    WORDS_ADD(invocation->env, module_is);
+    leave_ranks_to_mpirun(invocation, ranks, "none");
+    invocation->hides_failures = invocation->is_under_mps;
+    if (invocation->is_under_mps)
+        WORDS_ADD(invocation->launcher, "--enable-recovery");
 }
 
-static enum outcome run_on_gpu(struct workers *workers, const struct run *run)
+static enum outcome run_on_gpu(struct runner *runner, const struct run *run)
 {
-    if (!workers->has_looked_for_gpu)
-        look_for_gpu(workers);
-    if (workers->cards <= 0)
-        return attempt_give_up(workers, OUTCOME_CANNOT_RUN, "no GPU that this build can use");
+    if (!runner->has_looked_for_gpu)
+        look_for_gpu(runner);
+    if (runner->cards <= 0)
+        return give_up(runner, OUTCOME_CANNOT_RUN, "no GPU that this build can use");
 
-    struct attempt attempt = { .is_under_mps = workers->is_cuda && mps_may_be_on() };
-    if (run->setting != SETTING_GPU && attempt.is_under_mps)
-        return attempt_give_up(workers, OUTCOME_CANNOT_RUN,
-                               "MPS may be on; stop it, and unset CUDA_MPS_PIPE_DIRECTORY");
+    struct invocation invocation = { .is_under_mps = runner->is_cuda && mps_may_be_on() };
+    if (run->setting != SETTING_GPU && invocation.is_under_mps)
+        return give_up(runner, OUTCOME_CANNOT_RUN,
+                       "MPS may be on; stop it, and unset CUDA_MPS_PIPE_DIRECTORY");
     char ranks_is[32], musterd_is[PATH_IS_SIZE];
     snprintf(ranks_is, sizeof ranks_is, "MUSTER_RANKS=%d", run->ranks);
-    if (run->setting == SETTING_SELF_MADE_ON_GPU &&
-        !leave_ranks_to_worker(&attempt, ranks_is, musterd_is))
-        return attempt_give_up(workers, OUTCOME_FAILED, "musterd is missing");
+    if (run->setting == SETTING_OWN_DAEMON_ON_GPU &&
+        !leave_ranks_to_worker(&invocation, ranks_is, musterd_is))
+        return give_up(runner, OUTCOME_FAILED, "musterd is missing");
     if (run->setting != SETTING_GPU)
-        return attempt_run(workers, run, workers->gpu, attempt);
+        return invocation_run(runner, run, runner->gpu, invocation);
 
     char share_is[64], module_is[PATH_IS_SIZE];
     enum outcome outcome = OUTCOME_RAN;
-    if (workers->is_cuda && run->ranks > workers->cards)
-        outcome = join_mps(workers, run, &attempt, share_is);
+    if (runner->is_cuda && run->ranks > runner->cards)
+        outcome = join_mps(runner, run, &invocation, share_is);
     if (outcome != OUTCOME_RAN)
         return outcome;
-    offer_mpi(run, &attempt, strchr(ranks_is, '=') + 1, module_is);
-    if (*workers->with_peers) {
-        outcome = attempt_run(workers, run, workers->with_peers, attempt);
+    offer_mpi(run, &invocation, strchr(ranks_is, '=') + 1, module_is);
+    if (*runner->gpu_with_nvshmem) {
+        outcome = invocation_run(runner, run, runner->gpu_with_nvshmem, invocation);
         if (outcome != OUTCOME_CANNOT_RUN)
             return outcome;
-        print_error("going on without NVSHMEM: %s", workers->reason);
-        *workers->with_peers = '\0';
+        print_error("going on without NVSHMEM: %s", runner->reason);
+        *runner->gpu_with_nvshmem = '\0';
     }
-    return attempt_run(workers, run, workers->gpu, attempt);
+    return invocation_run(runner, run, runner->gpu, invocation);
 }
 
-bool workers_run(struct workers *workers, const struct run *run)
+bool runner_run(struct runner *runner, const struct run *run)
 {
     bool is_on_gpu = run->setting == SETTING_GPU || run->setting == SETTING_WITHOUT_MPS ||
-                     run->setting == SETTING_SELF_MADE_ON_GPU;
-    enum outcome outcome = is_on_gpu ? run_on_gpu(workers, run) : run_on_host(workers, run);
+                     run->setting == SETTING_OWN_DAEMON_ON_GPU;
+    enum outcome outcome = is_on_gpu ? run_on_gpu(runner, run) : run_on_host(runner, run);
     if (outcome != OUTCOME_RAN)
-        report_add_skip(workers->report, run->suite_names, run->ranks, workers->reason);
+        report_add_skip(runner->report, run->suite_names, run->ranks, runner->reason);
     return outcome != OUTCOME_FAILED;
 }

@@ -19,26 +19,26 @@ struct run {
 };
 
 /* What the runs of one `muster bench` share. Each part is set up when a run first needs it. */
-struct workers {
+struct runner {
     json_t *report;
-    char folder[SCRATCH_FOLDER_SIZE];
+    char folder[TEMP_DIR_SIZE];
     bool has_looked_for_gpu;
     int cards;
     bool is_cuda;
-    char gpu[PATH_MAX];        /* The GPU worker, */
-    char with_peers[PATH_MAX]; /* and the same with NVSHMEM, or "". */
+    char gpu[PATH_MAX];              /* The GPU worker, */
+    char gpu_with_nvshmem[PATH_MAX]; /* and the same with NVSHMEM, or "". */
     bool has_tried_mps;
     int mps_error;
     struct mps mps;
     char reason[1024]; /* Why the last run has no results. */
 };
 
-/* Returns false, having said why; or true, and the caller calls workers_finish(). */
-bool workers_init(struct workers *workers, json_t *report);
-void workers_finish(struct workers *workers);
+/* Returns false, having said why; or true, and the caller calls runner_finish(). */
+bool runner_init(struct runner *runner, json_t *report);
+void runner_finish(struct runner *runner);
 
 /* Adds the run's results to the report, or why it has none. Returns false if it failed. A private
  * MPS stays up from its first use, so runs must come in order of setting, and then of ranks. */
-bool workers_run(struct workers *workers, const struct run *run);
+bool runner_run(struct runner *runner, const struct run *run);
 
 #endif

@@ -7,7 +7,7 @@
 
 #include "cli/demo/story.h"
 
-#define PATIENCE_S 60
+#define TIMEOUT_S 60
 
 #ifdef ON_GPU
 #include <muster/gpu.h>
@@ -23,7 +23,7 @@ static muster_code open_barrier(const muster_options *options, muster_barrier **
     return muster_gpu_open(options, MUSTER_GPU_BY_RANK, barrier);
 }
 
-static muster_code meet(muster_barrier *barrier)
+static muster_code step_wait(muster_barrier *barrier)
 {
     muster_code code = muster_gpu_wait(barrier, NULL, "step");
     return code == MUSTER_OK ? muster_gpu_drain(barrier) : code;
@@ -39,7 +39,7 @@ static muster_code open_barrier(const muster_options *options, muster_barrier **
     return muster_open(options, barrier);
 }
 
-static muster_code meet(muster_barrier *barrier)
+static muster_code step_wait(muster_barrier *barrier)
 {
     return muster_wait(barrier, "step", NULL);
 }
@@ -56,25 +56,25 @@ int main(int argc, char **argv)
         fputs("This is a part of 'muster demo'.\n", stderr);
         return 2;
     }
-    sigset_t go_on; /* Blocked before the GPU's driver starts threads that could take it. */
-    sigemptyset(&go_on);
-    sigaddset(&go_on, STORY_GO_ON);
-    sigprocmask(SIG_BLOCK, &go_on, NULL);
+    sigset_t resume; /* Blocked before the GPU's driver starts threads that could take it. */
+    sigemptyset(&resume);
+    sigaddset(&resume, DEMO_RESUME_SIGNAL);
+    sigprocmask(SIG_BLOCK, &resume, NULL);
 
     muster_options options = MUSTER_OPTIONS_INIT;
     options.name = "step";
     options.rank = (int32_t)strtol(rank_text, NULL, 10);
-    options.timeout_ms = PATIENCE_S * 1000;
+    options.timeout_ms = TIMEOUT_S * 1000;
     options.recover = 1; /* Under MPS, a fault would take other programs on the card with it. */
     muster_barrier *barrier;
     muster_code code = open_barrier(&options, &barrier);
-    for (int step = 1; code == MUSTER_OK && step <= STORY_STEPS; step++) {
-        if (step == STORY_STALL_STEP && strcmp(argv[1], rank_text) == 0)
-            sigtimedwait(&go_on, NULL, &(struct timespec){ .tv_sec = PATIENCE_S });
-        code = meet(barrier);
+    for (int step = 1; code == MUSTER_OK && step <= DEMO_STEPS; step++) {
+        if (step == DEMO_STALL_STEP && strcmp(argv[1], rank_text) == 0)
+            sigtimedwait(&resume, NULL, &(struct timespec){ .tv_sec = TIMEOUT_S });
+        code = step_wait(barrier);
     }
     if (code == MUSTER_OK)
-        printf("  rank %d: passed all %d steps\n", options.rank, STORY_STEPS);
+        printf("  rank %d: passed all %d steps\n", options.rank, DEMO_STEPS);
     else
         printf("  rank %d: %s: %s\n", options.rank, muster_code_name(code), muster_last_error());
     muster_close(barrier);

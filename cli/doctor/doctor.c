@@ -45,63 +45,63 @@ static const struct vendor vendors[] = {
       "hipMalloc, check the IOMMU and PCI access control (ACS)" },
 };
 
-struct visit {
+struct doctor {
     struct findings findings;
     bool wants_only_host;
 };
 
-struct trial {
+struct test_result {
     int status;
-    char said[PRINT_LINE_SIZE / 2];
+    char output[PRINT_LINE_SIZE / 2];
 };
 
 /* The worker's line. A driver may chatter on stderr, which counts only if there is no such line. */
-static void trial_hear(struct trial *trial, int out, int error)
+static void test_read_output(struct test_result *result, int out, int error)
 {
-    char last_words[512];
-    if (scratch_first_line(scratch_read(out, trial->said, sizeof trial->said))[0])
+    char first_error[512];
+    if (first_line(file_read_start(out, result->output, sizeof result->output))[0])
         return;
-    scratch_first_line(scratch_read(error, last_words, sizeof last_words));
-    if (trial->status == EXIT_SIGNAL_BASE + SIGALRM)
-        snprintf(trial->said, sizeof trial->said, "the test hung for %d s", TRIAL_PATIENCE_S);
+    first_line(file_read_start(error, first_error, sizeof first_error));
+    if (result->status == EXIT_SIGNAL_BASE + SIGALRM)
+        snprintf(result->output, sizeof result->output, "the test hung for %d s", TEST_TIMEOUT_S);
     else
-        snprintf(trial->said, sizeof trial->said, "the test ended with status %d%s%s",
-                 trial->status, last_words[0] ? ": " : "", last_words);
-    trial->status = TRIAL_FAILED;
+        snprintf(result->output, sizeof result->output, "the test ended with status %d%s%s",
+                 result->status, first_error[0] ? ": " : "", first_error);
+    result->status = TEST_FAILED;
 }
 
-static struct trial trial_run(const char *const *argv)
+static struct test_result test_run(const char *const *argv)
 {
-    struct trial trial = { .status = TRIAL_FAILED };
+    struct test_result result = { .status = TEST_FAILED };
     char job[LAUNCH_JOB_SIZE];
     int ranks = strcmp(argv[1], "pair") == 0 ? 2 : 1;
-    if (guard_stop_signal())
-        return trial;
+    if (supervisor_stop_signal())
+        return result;
     struct launch launch = launch_of(argv, launch_name_job("doctor", job), ranks);
     launch.out_fd = memfd_create("out", MFD_CLOEXEC);
     launch.error_fd = memfd_create("error", MFD_CLOEXEC);
     launch.is_quiet = true;
     launch.is_under_mps = mps_may_be_on();
-    trial.status = launch_run(&launch);
-    trial_hear(&trial, launch.out_fd, launch.error_fd);
+    result.status = launch_run(&launch);
+    test_read_output(&result, launch.out_fd, launch.error_fd);
     close(launch.error_fd);
     close(launch.out_fd);
-    return trial;
+    return result;
 }
 
-static bool check_by_trial(struct findings *findings, const char *check, const char *const *argv,
-                           const char *fix_failure, const char *fix_lack)
+static bool check_by_worker(struct findings *findings, const char *check, const char *const *argv,
+                            const char *fix_failure, const char *fix_unsupported)
 {
-    struct trial trial = trial_run(argv);
-    if (guard_stop_signal())
+    struct test_result result = test_run(argv);
+    if (supervisor_stop_signal())
         return false;
-    if (trial.status == TRIAL_PASSED)
-        findings_add(findings, check, GRADE_OK, NULL, "%s", trial.said);
-    else if (trial.status == TRIAL_UNSUPPORTED)
-        findings_add(findings, check, GRADE_WARNING, fix_lack, "%s", trial.said);
+    if (result.status == TEST_PASSED)
+        findings_add(findings, check, GRADE_OK, NULL, "%s", result.output);
+    else if (result.status == TEST_UNSUPPORTED)
+        findings_add(findings, check, GRADE_WARNING, fix_unsupported, "%s", result.output);
     else
-        findings_add(findings, check, GRADE_FAILED, fix_failure, "%s", trial.said);
-    return trial.status == TRIAL_PASSED;
+        findings_add(findings, check, GRADE_FAILED, fix_failure, "%s", result.output);
+    return result.status == TEST_PASSED;
 }
 
 /* With no cards, a finding says why. That is a fault only if the vendor's driver is there. */
@@ -109,25 +109,25 @@ static int cards_count(struct findings *findings, const struct vendor *vendor,
                        char worker[PATH_MAX])
 {
     bool has_driver = access(vendor->device, F_OK) == 0;
-    if (!locate_program(vendor->worker, worker)) {
+    if (!program_find(vendor->worker, worker)) {
         findings_add(findings, vendor->name, has_driver ? GRADE_WARNING : GRADE_SKIPPED,
                      has_driver ? vendor->fix_build : NULL,
                      "Muster was built without it, and %s %s", vendor->device,
                      has_driver ? "is there" : "is absent");
         return 0;
     }
-    struct trial trial = trial_run((const char *[]){ worker, "count", NULL });
-    if (trial.status == TRIAL_PASSED)
-        return (int)strtol(trial.said, NULL, 10);
-    if (guard_stop_signal())
+    struct test_result result = test_run((const char *[]){ worker, "count", NULL });
+    if (result.status == TEST_PASSED)
+        return (int)strtol(result.output, NULL, 10);
+    if (supervisor_stop_signal())
         return 0;
     if (!has_driver)
-        findings_add(findings, vendor->name, GRADE_SKIPPED, NULL, "no card: %s", trial.said);
+        findings_add(findings, vendor->name, GRADE_SKIPPED, NULL, "no card: %s", result.output);
     else if (access(vendor->device, R_OK | W_OK) < 0)
         findings_add(findings, vendor->name, GRADE_FAILED, vendor->fix_access, "cannot use %s: %s",
                      vendor->device, strerror(errno));
     else
-        findings_add(findings, vendor->name, GRADE_FAILED, vendor->fix_driver, "%s", trial.said);
+        findings_add(findings, vendor->name, GRADE_FAILED, vendor->fix_driver, "%s", result.output);
     return 0;
 }
 
@@ -140,10 +140,11 @@ static void check_vendor(struct findings *findings, const struct vendor *vendor)
     for (int card = 0; card < cards; card++) {
         snprintf(check, sizeof check, "%s card %d", vendor->name, card);
         snprintf(first, sizeof first, "%d", card);
-        all_work &= check_by_trial(findings, check, (const char *[]){ worker, "card", first, NULL },
-                                   vendor->fix_driver, NULL);
+        all_work &=
+            check_by_worker(findings, check, (const char *[]){ worker, "card", first, NULL },
+                            vendor->fix_driver, NULL);
     }
-    if (!all_work && !guard_stop_signal())
+    if (!all_work && !supervisor_stop_signal())
         findings_add(findings, vendor->name, GRADE_SKIPPED, NULL,
                      "pairs and modes are tested once every visible card works");
     if (!all_work || cards <= 0)
@@ -153,42 +154,44 @@ static void check_vendor(struct findings *findings, const struct vendor *vendor)
             snprintf(check, sizeof check, "%s pair %d-%d", vendor->name, card, other);
             snprintf(first, sizeof first, "%d", card);
             snprintf(second, sizeof second, "%d", other);
-            check_by_trial(findings, check, (const char *[]){ worker, "pair", first, second, NULL },
-                           vendor->fix_data, vendor->fix_peers);
+            check_by_worker(findings, check,
+                            (const char *[]){ worker, "pair", first, second, NULL },
+                            vendor->fix_data, vendor->fix_peers);
         }
     }
     for (size_t i = 0; i < sizeof modes / sizeof *modes; i++) {
         snprintf(check, sizeof check, "%s mode %s", vendor->name, modes[i]);
-        check_by_trial(findings, check, (const char *[]){ worker, "mode", modes[i], NULL },
-                       FIX_TEST, "none is needed: mode auto avoids it");
+        check_by_worker(findings, check, (const char *[]){ worker, "mode", modes[i], NULL },
+                        FIX_TEST, "none is needed: mode auto avoids it");
     }
 }
 
 static int check_barriers(void *context)
 {
-    struct visit *visit = context;
+    struct doctor *doctor = context;
     char worker[PATH_MAX];
-    if (!locate_needed("cli/doctor/muster-doctor-host", worker))
+    if (!program_require("cli/doctor/muster-doctor-host", worker))
         return EXIT_FAILED;
-    check_by_trial(&visit->findings, "mode host", (const char *[]){ worker, "mode", "host", NULL },
-                   "if the line above names no cause, report this output as a bug", NULL);
-    for (size_t i = 0; !visit->wants_only_host && i < sizeof vendors / sizeof *vendors; i++)
-        check_vendor(&visit->findings, &vendors[i]);
-    if (guard_stop_signal())
-        return EXIT_SIGNAL_BASE + guard_stop_signal();
-    return findings_finish(&visit->findings);
+    check_by_worker(&doctor->findings, "mode host",
+                    (const char *[]){ worker, "mode", "host", NULL },
+                    "if the line above names no cause, report this output as a bug", NULL);
+    for (size_t i = 0; !doctor->wants_only_host && i < sizeof vendors / sizeof *vendors; i++)
+        check_vendor(&doctor->findings, &vendors[i]);
+    if (supervisor_stop_signal())
+        return EXIT_SIGNAL_BASE + supervisor_stop_signal();
+    return findings_finish(&doctor->findings);
 }
 
 /* In a folder of its own, since the usual place may be what is wrong. */
-static int check_barriers_privately(struct visit *visit)
+static int check_barriers_privately(struct doctor *doctor)
 {
-    char folder[SCRATCH_FOLDER_SIZE], socket[PATH_MAX];
-    if (!scratch_create(folder))
+    char folder[TEMP_DIR_SIZE], socket[PATH_MAX];
+    if (!temp_dir_create(folder))
         return EXIT_FAILED;
     snprintf(socket, sizeof socket, "%s/muster.sock", folder);
     setenv("MUSTER_SOCKET", socket, true);
-    int status = guard_run(check_barriers, visit);
-    scratch_remove(folder);
+    int status = supervisor_run(check_barriers, doctor);
+    temp_dir_remove(folder);
     return status;
 }
 
@@ -201,10 +204,10 @@ static int doctor_main(int argc, char **argv)
         COMMAND_HELP_OPTION,
         { 0 },
     };
-    struct visit visit = { 0 };
+    struct doctor doctor = { 0 };
     bool as_json = false;
     for (int option; (option = command_option(argc, argv, ":h", options)) != -1;) {
-        visit.wants_only_host |= option == 'H';
+        doctor.wants_only_host |= option == 'H';
         as_json |= option == 'j';
         if (option == 's')
             setenv("MUSTER_SOCKET", optarg, true);
@@ -212,11 +215,12 @@ static int doctor_main(int argc, char **argv)
     command_end(argc, argv);
 
     json_t *checks = as_json ? allocated(json_array()) : NULL;
-    visit.findings.checks = checks;
-    bool has_daemon = host_check_daemon(&visit.findings);
-    host_check_limits(&visit.findings);
-    host_check_clock(&visit.findings);
-    int status = has_daemon ? guard_run(check_barriers, &visit) : check_barriers_privately(&visit);
+    doctor.findings.checks = checks;
+    bool has_daemon = check_daemon(&doctor.findings);
+    check_limits(&doctor.findings);
+    check_clock(&doctor.findings);
+    int status =
+        has_daemon ? supervisor_run(check_barriers, &doctor) : check_barriers_privately(&doctor);
     json_decref(checks);
     return status;
 }

@@ -26,9 +26,9 @@ void findings_add(struct findings *findings, const char *check, enum grade grade
     findings->failures += grade == GRADE_FAILED;
     findings->warnings += grade == GRADE_WARNING;
     if (findings->checks) {
-        json_array_append_new(findings->checks, json_pack("{ss ss so ss?}", "check", check,
-                                                          "result", grades[grade].word, "text",
-                                                          print_json_text(text), "fix", fix));
+        json_array_append_new(findings->checks,
+                              json_pack("{ss ss so ss?}", "check", check, "result",
+                                        grades[grade].word, "text", text_json(text), "fix", fix));
         return;
     }
     char word[16];
@@ -54,5 +54,5 @@ int findings_finish(struct findings *findings)
             print_line(COLOUR_GREEN, "Nothing failed%s.",
                        findings->warnings ? ", but see the warnings" : "");
     }
-    return findings->failures ? EXIT_FAILED : EXIT_FINE;
+    return findings->failures ? EXIT_FAILED : EXIT_OK;
 }

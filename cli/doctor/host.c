@@ -12,10 +12,10 @@
 #include "cli/scratch.h"
 #include "common/util/clock.h"
 
-#define CONNECT_PATIENCE_NS (2 * NS_PER_S)
-#define STORE_PATIENCE_NS (10 * NS_PER_S)
-#define STORE_NAP_NS (20 * NS_PER_MS)
-#define VERSION_MARK "muster_build_info{version=\""
+#define CONNECT_TIMEOUT_NS (2 * NS_PER_S)
+#define STORE_TIMEOUT_NS (10 * NS_PER_S)
+#define STORE_RETRY_NS (20 * NS_PER_MS)
+#define VERSION_PREFIX "muster_build_info{version=\""
 #define LOCKED_BYTES_WANTED (8U << 20) /* Enough for the segments of a few barriers. */
 #define OPEN_FILES_WANTED 1024
 #define RESOLUTION_WANTED_NS 1000
@@ -36,10 +36,10 @@ static void check_permissions(struct findings *findings, char *socket)
 
 static void check_version(struct findings *findings, const char *socket, const char *metrics)
 {
-    const char *mark = metrics ? strstr(metrics, VERSION_MARK) : NULL;
+    const char *line = metrics ? strstr(metrics, VERSION_PREFIX) : NULL;
     char version[32] = "?";
-    if (mark)
-        sscanf(mark, VERSION_MARK "%31[^\"]", version);
+    if (line)
+        sscanf(line, VERSION_PREFIX "%31[^\"]", version);
     if (strcmp(version, MUSTER_VERSION) == 0)
         findings_add(findings, "daemon", GRADE_OK, NULL, "musterd %s answers at %s", version,
                      socket);
@@ -51,29 +51,29 @@ static void check_version(struct findings *findings, const char *socket, const c
 
 static void check_store(struct findings *findings, const char *socket)
 {
-    struct answer answer;
-    uint64_t deadline_ns = clock_monotonic_ns() + STORE_PATIENCE_NS;
+    struct response response;
+    uint64_t deadline_ns = clock_monotonic_ns() + STORE_TIMEOUT_NS;
     muster_code code;
-    while ((code = ask_probe(socket, &answer)) == MUSTER_PENDING &&
+    while ((code = request_probe(socket, &response)) == MUSTER_PENDING &&
            clock_monotonic_ns() < deadline_ns)
-        clock_sleep(STORE_NAP_NS);
+        clock_sleep(STORE_RETRY_NS);
     if (code != MUSTER_OK)
         findings_add(findings, "store", GRADE_FAILED,
                      "start it, or mend the section 'store' of musterd's config; until then no "
                      "barrier can span hosts",
-                     "%s%s", answer.error, code == MUSTER_PENDING ? " does not answer" : "");
-    else if (answer.error[0])
+                     "%s%s", response.error, code == MUSTER_PENDING ? " does not answer" : "");
+    else if (response.error[0])
         findings_add(findings, "store", GRADE_OK, NULL, "%s answers, and runs scripts",
-                     answer.error);
+                     response.error);
 }
 
-bool host_check_daemon(struct findings *findings)
+bool check_daemon(struct findings *findings)
 {
     char socket[SOCKET_PATH_SIZE] = "";
-    struct answer answer;
+    struct response response;
     int fd;
-    muster_code code =
-        socket_connect(NULL, clock_monotonic_ns() + CONNECT_PATIENCE_NS, &fd, socket, answer.error);
+    muster_code code = socket_connect(NULL, clock_monotonic_ns() + CONNECT_TIMEOUT_NS, &fd, socket,
+                                      response.error);
     const char *named = getenv("MUSTER_SOCKET");
     if (code == MUSTER_E_NO_DAEMON && !(named && named[0])) {
         findings_add(findings, "daemon", GRADE_WARNING,
@@ -83,17 +83,17 @@ bool host_check_daemon(struct findings *findings)
     }
     if (code == MUSTER_OK) {
         close(fd);
-        code = ask_metrics(socket, &answer);
+        code = request_metrics(socket, &response);
     }
     if (code != MUSTER_OK) {
         findings_add(findings, code == MUSTER_E_DENIED ? "permissions" : "daemon", GRADE_FAILED,
-                     NULL, "%s", answer.error);
+                     NULL, "%s", response.error);
         return false;
     }
-    check_version(findings, socket, answer.metrics);
+    check_version(findings, socket, response.metrics);
     check_store(findings, socket);
     check_permissions(findings, socket);
-    answer_free(&answer);
+    response_free(&response);
     return true;
 }
 
@@ -108,7 +108,7 @@ static void check_limit(struct findings *findings, const char *check, rlim_t lim
                      unit);
 }
 
-void host_check_limits(struct findings *findings)
+void check_limits(struct findings *findings)
 {
     struct rlimit locked = { 0 }, files = { 0 };
     getrlimit(RLIMIT_MEMLOCK, &locked);
@@ -120,14 +120,14 @@ void host_check_limits(struct findings *findings)
                 "each open barrier takes two; raise 'ulimit -n'");
 }
 
-void host_check_clock(struct findings *findings)
+void check_clock(struct findings *findings)
 {
     char source[64];
     struct timespec tick = { 0 };
     struct timex state = { 0 };
-    scratch_first_line(scratch_read_path(CLOCK_SOURCE, source, sizeof source));
+    first_line(path_read_start(CLOCK_SOURCE, source, sizeof source));
     clock_getres(CLOCK_REALTIME, &tick);
-    int kept = adjtimex(&state);
+    int sync_state = adjtimex(&state);
     if (tick.tv_sec || tick.tv_nsec > RESOLUTION_WANTED_NS || !strcmp(source, "hpet") ||
         !strcmp(source, "acpi_pm"))
         findings_add(findings, "clock", GRADE_WARNING,
@@ -136,5 +136,5 @@ void host_check_clock(struct findings *findings)
     else
         findings_add(
             findings, "clock", GRADE_OK, NULL, "source %s%s", source[0] ? source : "unknown",
-            kept == TIME_ERROR ? "; not synchronized, which matters only across hosts" : "");
+            sync_state == TIME_ERROR ? "; not synchronized, which matters only across hosts" : "");
 }

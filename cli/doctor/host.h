@@ -5,9 +5,9 @@
 #include "cli/doctor/findings.h"
 
 /* Returns whether a daemon answers where clients look for one. */
-bool host_check_daemon(struct findings *findings);
+bool check_daemon(struct findings *findings);
 
-void host_check_limits(struct findings *findings);
-void host_check_clock(struct findings *findings);
+void check_limits(struct findings *findings);
+void check_clock(struct findings *findings);
 
 #endif

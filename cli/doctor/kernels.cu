@@ -3,61 +3,61 @@
 
 #include "cli/doctor/kernels.h"
 
-static MUSTER_DEVICE void round_write(const payload_launch &launch, uint32_t round)
+static MUSTER_DEVICE void round_write(const kernel_arguments &arguments, uint32_t round)
 {
-    for (uint32_t i = threadIdx.x; i < PAYLOAD_WORDS; i += blockDim.x)
-        launch.own->by_owner[i] = launch.others->by_other[i] = round;
+    for (uint32_t i = threadIdx.x; i < VISIBILITY_WORDS; i += blockDim.x)
+        arguments.own->by_owner[i] = arguments.others->by_other[i] = round;
 }
 
-static MUSTER_DEVICE void round_check(const payload_launch &launch, uint32_t round)
+static MUSTER_DEVICE void round_check(const kernel_arguments &arguments, uint32_t round)
 {
-    for (uint32_t i = threadIdx.x; i < PAYLOAD_WORDS; i += blockDim.x) {
-        if (launch.others->by_owner[i] != round)
-            launch.report->has_stale_read = 1;
-        if (launch.own->by_other[i] != round)
-            launch.report->has_lost_write = 1;
+    for (uint32_t i = threadIdx.x; i < VISIBILITY_WORDS; i += blockDim.x) {
+        if (arguments.others->by_owner[i] != round)
+            arguments.report->has_stale_read = 1;
+        if (arguments.own->by_other[i] != round)
+            arguments.report->has_lost_write = 1;
     }
 }
 
-extern "C" __global__ void doctor_write(payload_launch launch)
+extern "C" __global__ void doctor_write(kernel_arguments arguments)
 {
-    round_write(launch, launch.round);
+    round_write(arguments, arguments.round);
 }
 
-extern "C" __global__ void doctor_check(payload_launch launch)
+extern "C" __global__ void doctor_check(kernel_arguments arguments)
 {
-    round_check(launch, launch.round);
+    round_check(arguments, arguments.round);
 }
 
-extern "C" __global__ void doctor_rounds(payload_launch launch)
+extern "C" __global__ void doctor_rounds(kernel_arguments arguments)
 {
-    for (uint32_t half = 0; half < 2 * launch.count; half++) {
+    for (uint32_t half = 0; half < 2 * arguments.count; half++) {
         if (half % 2 == 0)
-            round_write(launch, launch.round + half / 2);
+            round_write(arguments, arguments.round + half / 2);
         else
-            round_check(launch, launch.round + half / 2);
-        if (muster_sync_block(launch.device) != MUSTER_OK)
+            round_check(arguments, arguments.round + half / 2);
+        if (muster_sync_block(arguments.device) != MUSTER_OK)
             return;
     }
 }
 
 /* The first wait takes up the ranks' different starts. */
-extern "C" __global__ void doctor_latency(payload_launch launch)
+extern "C" __global__ void doctor_latency(kernel_arguments arguments)
 {
     uint64_t started_ns = 0;
-    for (uint32_t i = 0; i <= launch.count; i++) {
-        if (muster_sync_block(launch.device) != MUSTER_OK)
+    for (uint32_t i = 0; i <= arguments.count; i++) {
+        if (muster_sync_block(arguments.device) != MUSTER_OK)
             return;
         if (i == 0)
-            started_ns = muster_detail::timer_ns(launch.device.timer_scale);
+            started_ns = muster_detail::timer_ns(arguments.device.timer_scale);
     }
-    const uint64_t elapsed_ns = muster_detail::timer_ns(launch.device.timer_scale) - started_ns;
+    const uint64_t elapsed_ns = muster_detail::timer_ns(arguments.device.timer_scale) - started_ns;
     if (threadIdx.x == 0)
-        launch.report->ns = elapsed_ns / launch.count;
+        arguments.report->ns = elapsed_ns / arguments.count;
 }
 
-extern "C" __global__ void doctor_timer(payload_launch launch)
+extern "C" __global__ void doctor_timer(kernel_arguments arguments)
 {
     if (threadIdx.x == 0)
-        launch.report->ns = muster_detail::timer_ns(launch.device.timer_scale);
+        arguments.report->ns = muster_detail::timer_ns(arguments.device.timer_scale);
 }

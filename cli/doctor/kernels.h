@@ -4,39 +4,39 @@
 
 #include <muster/detail/handle.h>
 
-#define PAYLOAD_WORDS 1024
-#define PAYLOAD_THREADS 128
+#define VISIBILITY_WORDS 1024
+#define KERNEL_THREADS 128
 
-enum payload_kernel {
-    PAYLOAD_WRITE,
-    PAYLOAD_CHECK,
-    PAYLOAD_ROUNDS,  /* Both, with waits between them, from `round` on. */
-    PAYLOAD_LATENCY, /* Reports the time of one wait. */
-    PAYLOAD_TIMER,   /* Reports the card's own time. */
-    PAYLOAD_KERNELS
+enum kernel_id {
+    KERNEL_WRITE,
+    KERNEL_CHECK,
+    KERNEL_ROUNDS,  /* Both, with waits between them, from `round` on. */
+    KERNEL_LATENCY, /* Reports the time of one wait. */
+    KERNEL_TIMER,   /* Reports the card's own time. */
+    KERNEL_COUNT
 };
 
-#define PAYLOAD_KERNEL_NAMES                                                                       \
+#define KERNEL_NAMES                                                                               \
     "doctor_write", "doctor_check", "doctor_rounds", "doctor_latency", "doctor_timer"
 
 /* Every word holds the number of the round. */
-struct payload_area {
-    uint32_t by_owner[PAYLOAD_WORDS];
-    uint32_t by_other[PAYLOAD_WORDS];
+struct visibility_area {
+    uint32_t by_owner[VISIBILITY_WORDS];
+    uint32_t by_other[VISIBILITY_WORDS];
 };
 
 /* In pinned memory. */
-struct payload_report {
+struct kernel_report {
     uint32_t has_stale_read; /* Of what the other wrote to its own area. */
     uint32_t has_lost_write; /* Of the other, to this rank's area. */
     uint64_t ns;
 };
 
-struct payload_launch {
+struct kernel_arguments {
     muster_device device;
-    struct payload_area *own;
-    struct payload_area *others;
-    struct payload_report *report;
+    struct visibility_area *own;
+    struct visibility_area *others;
+    struct kernel_report *report;
     uint32_t round;
     uint32_t count; /* Of rounds or waits. */
 };

@@ -10,7 +10,7 @@ foreach place, vendor : {'host': {'dep': muster_dep}} + gpu_vendors
     embedded = custom_target('doctor-embed-' + place,
       input: image,
       output: 'kernels-@0@.c'.format(place),
-      command: [embed, '--align=4096', 'payload_image', '@OUTPUT@', '@INPUT@'])
+      command: [embed, '--align=4096', 'doctor_kernels_image', '@OUTPUT@', '@INPUT@'])
     on_gpu = declare_dependency(compile_args: '-DON_GPU',
                                 sources: [files('pair.c', 'payload.c'), embedded],
                                 dependencies: vendor['layer'])

@@ -16,29 +16,29 @@ struct pair {
     int card[2];
     muster_barrier *host; /* For set-up, and for what the ranks have found. */
     muster_barrier *barrier;
-    struct payload payload;
+    struct kernels kernels;
     char fault[256]; /* The first, or empty. It is the same in both ranks. */
 };
 
 static muster_code pair_open(struct pair *pair)
 {
     muster_info info;
-    muster_options options = team_options();
-    options.timeout_ms = TRIAL_SET_UP_MS;
+    muster_options options = test_options();
+    options.timeout_ms = SET_UP_TIMEOUT_MS;
     muster_code code = muster_open(&options, &pair->host);
     if (code == MUSTER_OK)
         code = muster_info_get(pair->host, &info);
     if (code != MUSTER_OK)
         return code;
     pair->rank = info.rank % 2;
-    options = team_options();
+    options = test_options();
     options.name = "pair";
-    code = payload_open(&pair->payload, pair->card[pair->rank]);
+    code = kernels_open(&pair->kernels, pair->card[pair->rank]);
     if (code == MUSTER_OK)
         code = muster_gpu_open(&options, pair->card[pair->rank], &pair->barrier);
     if (code == MUSTER_OK)
         code = muster_wait(pair->host, "opened", NULL);
-    return code == MUSTER_OK ? muster_gpu_device(pair->barrier, &pair->payload.launch.device)
+    return code == MUSTER_OK ? muster_gpu_device(pair->barrier, &pair->kernels.arguments.device)
                              : code;
 }
 
@@ -49,26 +49,26 @@ static muster_code words_swap(struct pair *pair, uint64_t own, uint64_t both[2])
 
 static muster_code areas_share(struct pair *pair, muster_code (*allocate)(size_t, void **))
 {
-    struct payload_launch *launch = &pair->payload.launch;
+    struct kernel_arguments *arguments = &pair->kernels.arguments;
     uint64_t handle[VENDOR_HANDLE_WORDS];
-    muster_code code = allocate(sizeof *launch->own, (void **)&launch->own);
+    muster_code code = allocate(sizeof *arguments->own, (void **)&arguments->own);
     if (code == MUSTER_OK)
-        code = vendor_zero(launch->own, sizeof *launch->own, pair->payload.stream);
+        code = vendor_zero(arguments->own, sizeof *arguments->own, pair->kernels.stream);
     if (code == MUSTER_OK)
-        code = vendor_stream_finish(pair->payload.stream);
+        code = vendor_stream_finish(pair->kernels.stream);
     if (code == MUSTER_OK)
-        code = vendor_share(launch->own, handle);
+        code = vendor_share(arguments->own, handle);
     for (int i = 0; i < VENDOR_HANDLE_WORDS && code == MUSTER_OK; i++) {
         uint64_t both[2] = { 0 };
         code = words_swap(pair, handle[i], both);
         handle[i] = both[!pair->rank];
     }
-    return code == MUSTER_OK ? vendor_share_open(handle, (void **)&launch->others) : code;
+    return code == MUSTER_OK ? vendor_share_open(handle, (void **)&arguments->others) : code;
 }
 
 static muster_code faults_gather(struct pair *pair, const char *memory, const char *place)
 {
-    const struct payload_report *report = pair->payload.report;
+    const struct kernel_report *report = pair->kernels.report;
     uint64_t both[2] = { 0 };
     muster_code code = muster_check(pair->barrier);
     if (code == MUSTER_OK)
@@ -85,17 +85,17 @@ static muster_code faults_gather(struct pair *pair, const char *memory, const ch
 static muster_code memory_test(struct pair *pair, muster_code (*allocate)(size_t, void **),
                                const char *memory)
 {
-    struct payload *payload = &pair->payload;
+    struct kernels *kernels = &pair->kernels;
     muster_code code = areas_share(pair, allocate);
     for (uint32_t round = 1; round <= ROUNDS && code == MUSTER_OK; round++) {
-        code = payload_stream_round(payload, pair->barrier, round);
+        code = visibility_round(kernels, pair->barrier, round);
         if (code == MUSTER_OK)
             code = faults_gather(pair, memory, "on a stream");
     }
-    payload->launch.round = ROUNDS + 1;
-    payload->launch.count = ROUNDS;
+    kernels->arguments.round = ROUNDS + 1;
+    kernels->arguments.count = ROUNDS;
     if (code == MUSTER_OK)
-        code = payload_run(payload, PAYLOAD_ROUNDS);
+        code = kernel_run(kernels, KERNEL_ROUNDS);
     return code == MUSTER_OK ? faults_gather(pair, memory, "in a kernel") : code;
 }
 
@@ -103,7 +103,7 @@ static muster_code memory_test(struct pair *pair, muster_code (*allocate)(size_t
 static muster_code memories_test(struct pair *pair)
 {
     muster_code code = memory_test(pair, vendor_allocate_coherent, "memory");
-    if (code == MUSTER_OK && pair->payload.card.vendor == SEGMENT_GPU_AMD)
+    if (code == MUSTER_OK && pair->kernels.card.vendor == SEGMENT_GPU_AMD)
         code = memory_test(pair, vendor_allocate, "hipMalloc's memory");
     return code;
 }
@@ -112,17 +112,17 @@ static int pair_judge(const struct pair *pair, const muster_info *info, bool has
 {
     if (pair->rank == 0) {
         printf("mode %s, %.1f us a wait in a kernel; %s%s%s\n", muster_mode_name(info->mode),
-               (double)pair->payload.report->ns / NS_PER_US,
+               (double)pair->kernels.report->ns / NS_PER_US,
                pair->fault[0] ? pair->fault
                : has_access   ? "data arrives both ways"
                               : "kernels cannot use each other's memory",
                info->note[0] ? "; " : "", info->note);
     }
     if (pair->fault[0] || strstr(info->note, SEGMENT_NOTE_LOST_WRITE))
-        return TRIAL_FAILED;
-    bool could_be_peer = pair->payload.card.inboxes && pair->card[0] != pair->card[1];
+        return TEST_FAILED;
+    bool could_be_peer = pair->kernels.card.inboxes && pair->card[0] != pair->card[1];
     bool is_slow = !has_access || (could_be_peer && info->mode != MUSTER_MODE_PEER);
-    return is_slow ? TRIAL_UNSUPPORTED : TRIAL_PASSED;
+    return is_slow ? TEST_UNSUPPORTED : TEST_PASSED;
 }
 
 int pair_test(int first_card, int second_card)
@@ -134,19 +134,19 @@ int pair_test(int first_card, int second_card)
                       vendor_can_access(second_card, first_card);
     if (has_access)
         code = memories_test(&pair);
-    pair.payload.launch.count = TIMED_WAITS;
+    pair.kernels.arguments.count = TIMED_WAITS;
     if (code == MUSTER_OK)
-        code = payload_run(&pair.payload, PAYLOAD_LATENCY);
+        code = kernel_run(&pair.kernels, KERNEL_LATENCY);
     if (code == MUSTER_OK)
         code = muster_check(pair.barrier);
     if (code == MUSTER_OK)
         code = muster_info_get(pair.barrier, &info);
     if (code != MUSTER_OK)
-        team_fail(code);
-    int status = code == MUSTER_OK ? pair_judge(&pair, &info, has_access) : TRIAL_FAILED;
+        test_error(code);
+    int status = code == MUSTER_OK ? pair_judge(&pair, &info, has_access) : TEST_FAILED;
     fflush(stdout); /* Before the other rank can tell of this one's leaving. */
     if (code == MUSTER_OK && muster_wait(pair.host, "told", NULL) != MUSTER_OK)
-        status = TRIAL_FAILED;
+        status = TEST_FAILED;
     muster_close(pair.barrier);
     muster_close(pair.host);
     return status;

@@ -2,7 +2,7 @@
 #ifndef CLI_DOCTOR_PAIR_H
 #define CLI_DOCTOR_PAIR_H
 
-/* Returns a trial_status. Rank 0 prints the line, unless only the other knows of a failure. */
+/* Returns a test_status. Rank 0 prints the line, unless only the other knows of a failure. */
 int pair_test(int first_card, int second_card);
 
 #endif

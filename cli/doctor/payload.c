@@ -4,9 +4,9 @@
 #include <muster/gpu.h>
 #include <sys/mman.h>
 
-extern const char payload_image[];
+extern const char doctor_kernels_image[];
 
-muster_code payload_pin(size_t size, void **host)
+muster_code pinned_allocate(size_t size, void **host)
 {
     *host = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (*host == MAP_FAILED)
@@ -14,55 +14,55 @@ muster_code payload_pin(size_t size, void **host)
     return vendor_pin(*host, size);
 }
 
-muster_code payload_open(struct payload *payload, int device)
+muster_code kernels_open(struct kernels *kernels, int device)
 {
-    static const char *const names[] = { PAYLOAD_KERNEL_NAMES };
+    static const char *const names[] = { KERNEL_NAMES };
     struct vendor_visit visit;
     void *report = NULL;
     int cards;
-    *payload = (struct payload){ 0 };
+    *kernels = (struct kernels){ 0 };
     muster_code code = vendor_count(&cards); /* It loads the driver. */
     if (code == MUSTER_OK)
-        code = vendor_card_open(device, &payload->card);
+        code = vendor_card_open(device, &kernels->card);
     if (code == MUSTER_OK)
-        code = vendor_enter(&payload->card, false, &visit);
+        code = vendor_enter(&kernels->card, false, &visit);
     if (code == MUSTER_OK)
-        code = vendor_module_load(payload_image, names, PAYLOAD_KERNELS, payload->functions);
+        code = vendor_module_load(doctor_kernels_image, names, KERNEL_COUNT, kernels->functions);
     if (code == MUSTER_OK)
-        code = vendor_stream_create(&payload->stream);
+        code = vendor_stream_create(&kernels->stream);
     if (code == MUSTER_OK)
-        code = payload_pin(sizeof *payload->report, &report);
+        code = pinned_allocate(sizeof *kernels->report, &report);
     if (code == MUSTER_OK)
-        code = vendor_pinned_address(report, (void **)&payload->launch.report);
-    payload->report = report;
+        code = vendor_pinned_address(report, (void **)&kernels->arguments.report);
+    kernels->report = report;
     return code;
 }
 
-static muster_code payload_enqueue(struct payload *payload, enum payload_kernel kernel)
+static muster_code kernel_enqueue(struct kernels *kernels, enum kernel_id kernel)
 {
     struct vendor_visit visit;
-    muster_code code = vendor_enter(&payload->card, false, &visit);
+    muster_code code = vendor_enter(&kernels->card, false, &visit);
     if (code != MUSTER_OK)
         return code;
-    code = vendor_launch(payload->functions[kernel], PAYLOAD_THREADS, payload->stream,
-                         &payload->launch, false);
+    code = vendor_launch(kernels->functions[kernel], KERNEL_THREADS, kernels->stream,
+                         &kernels->arguments, false);
     vendor_leave(&visit);
     return code;
 }
 
-muster_code payload_run(struct payload *payload, enum payload_kernel kernel)
+muster_code kernel_run(struct kernels *kernels, enum kernel_id kernel)
 {
-    muster_code code = payload_enqueue(payload, kernel);
-    return code == MUSTER_OK ? vendor_stream_finish(payload->stream) : code;
+    muster_code code = kernel_enqueue(kernels, kernel);
+    return code == MUSTER_OK ? vendor_stream_finish(kernels->stream) : code;
 }
 
-muster_code payload_stream_round(struct payload *payload, muster_barrier *barrier, uint32_t round)
+muster_code visibility_round(struct kernels *kernels, muster_barrier *barrier, uint32_t round)
 {
-    payload->launch.round = round;
-    muster_code code = payload_enqueue(payload, PAYLOAD_WRITE);
+    kernels->arguments.round = round;
+    muster_code code = kernel_enqueue(kernels, KERNEL_WRITE);
     if (code == MUSTER_OK)
-        code = muster_gpu_wait(barrier, payload->stream, "stream");
+        code = muster_gpu_wait(barrier, kernels->stream, "stream");
     if (code == MUSTER_OK)
-        code = payload_run(payload, PAYLOAD_CHECK);
+        code = kernel_run(kernels, KERNEL_CHECK);
     return code == MUSTER_OK ? muster_gpu_drain(barrier) : code;
 }

@@ -24,9 +24,9 @@
 struct test {
     const struct team *team;
     int rounds;
-    struct payload *payloads;     /* By rank. */
-    int entered[TRIAL_RANKS_MAX]; /* The round at whose host wait each rank is about to arrive. */
-    muster_result *results;       /* [rounds][ranks] */
+    struct kernels *kernels;     /* By rank. */
+    int entered[TEST_RANKS_MAX]; /* The round at whose host wait each rank is about to arrive. */
+    muster_result *results;      /* [rounds][ranks] */
     bool has_failed;
 };
 
@@ -36,10 +36,10 @@ struct player {
     int rank;
 };
 
-int team_fail(muster_code code)
+int test_error(muster_code code)
 {
     puts(muster_last_error());
-    return code == MUSTER_E_UNSUPPORTED ? TRIAL_UNSUPPORTED : TRIAL_FAILED;
+    return code == MUSTER_E_UNSUPPORTED ? TEST_UNSUPPORTED : TEST_FAILED;
 }
 
 /* Prints only the first cause, and frees the other ranks from their waits. Returns false. */
@@ -80,20 +80,20 @@ static muster_code seat_connect(muster_barrier *barrier)
 /* The ranks form a ring. Their areas are in host memory, which every card reaches in every mode. */
 static bool streams_open(struct test *test)
 {
-    static struct payload payloads[TRIAL_RANKS_MAX];
+    static struct kernels kernels[TEST_RANKS_MAX];
     const int ranks = test->team->ranks;
-    struct payload_area *areas = NULL;
+    struct visibility_area *areas = NULL;
     muster_code code = MUSTER_OK;
-    test->payloads = payloads;
+    test->kernels = kernels;
     for (int rank = 0; rank < ranks && code == MUSTER_OK; rank++) {
-        struct payload_launch *launch = &payloads[rank].launch;
-        code = payload_open(&payloads[rank], test->team->card[rank]);
+        struct kernel_arguments *arguments = &kernels[rank].arguments;
+        code = kernels_open(&kernels[rank], test->team->card[rank]);
         if (code == MUSTER_OK && !areas)
-            code = payload_pin((size_t)ranks * sizeof *areas, (void **)&areas);
+            code = pinned_allocate((size_t)ranks * sizeof *areas, (void **)&areas);
         if (code == MUSTER_OK)
-            code = vendor_pinned_address(&areas[rank], (void **)&launch->own);
+            code = vendor_pinned_address(&areas[rank], (void **)&arguments->own);
         if (code == MUSTER_OK)
-            code = vendor_pinned_address(&areas[(rank + 1) % ranks], (void **)&launch->others);
+            code = vendor_pinned_address(&areas[(rank + 1) % ranks], (void **)&arguments->others);
     }
     return code == MUSTER_OK ||
            test_fail(test, "cannot set up the test's kernels: %s", muster_last_error());
@@ -101,11 +101,11 @@ static bool streams_open(struct test *test)
 
 static bool stream_round(struct test *test, int rank, int round)
 {
-    struct payload *payload = &test->payloads[rank];
+    struct kernels *kernels = &test->kernels[rank];
     rank_dawdle(test, rank, round);
-    if (payload_stream_round(payload, test->team->barrier[rank], (uint32_t)round) != MUSTER_OK)
+    if (visibility_round(kernels, test->team->barrier[rank], (uint32_t)round) != MUSTER_OK)
         return test_fail(test, "rank %d in round %d: %s", rank, round, muster_last_error());
-    if (payload->report->has_stale_read || payload->report->has_lost_write)
+    if (kernels->report->has_stale_read || kernels->report->has_lost_write)
         return test_fail(test,
                          "the stream of rank %d passed round %d and did not see what its "
                          "neighbours wrote",
@@ -137,18 +137,18 @@ static bool stream_round(struct test *test, int rank, int round)
 }
 #endif
 
-muster_options team_options(void)
+muster_options test_options(void)
 {
     muster_options options = MUSTER_OPTIONS_INIT;
     options.name = "test";
-    options.timeout_ms = TRIAL_TIMEOUT_MS;
+    options.timeout_ms = WAIT_TIMEOUT_MS;
     options.recover = 1; /* Under MPS, a fault would take other programs on the card with it. */
     return options;
 }
 
 int team_open(struct team *team, muster_mode mode)
 {
-    muster_options options = team_options();
+    muster_options options = test_options();
     options.ranks = team->ranks;
     options.mode = mode;
     muster_code code = MUSTER_OK;
@@ -156,7 +156,7 @@ int team_open(struct team *team, muster_mode mode)
         code = seat_open(&options, team->card[options.rank], &team->barrier[options.rank]);
     for (int rank = 0; code == MUSTER_OK && rank < team->ranks; rank++)
         code = seat_connect(team->barrier[rank]);
-    return code == MUSTER_OK ? TRIAL_PASSED : team_fail(code);
+    return code == MUSTER_OK ? TEST_PASSED : test_error(code);
 }
 
 void team_close(struct team *team)
@@ -196,7 +196,7 @@ static void *rank_play(void *context)
 
 static void ranks_play(struct test *test)
 {
-    struct player players[TRIAL_RANKS_MAX];
+    struct player players[TEST_RANKS_MAX];
     int started = 0;
     for (; started < test->team->ranks; started++) {
         players[started] = (struct player){ .test = test, .rank = started };
@@ -234,12 +234,12 @@ int team_test(const struct team *team, int rounds)
     test.results = calloc((size_t)rounds * (size_t)team->ranks, sizeof *test.results);
     if (!test.results) {
         puts("out of memory");
-        return TRIAL_FAILED;
+        return TEST_FAILED;
     }
     if (streams_open(&test))
         ranks_play(&test);
     for (int round = 1; !test.has_failed && round <= rounds; round++)
         round_agrees(&test, round);
     free(test.results);
-    return test.has_failed ? TRIAL_FAILED : TRIAL_PASSED;
+    return test.has_failed ? TEST_FAILED : TEST_PASSED;
 }

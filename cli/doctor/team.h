@@ -9,15 +9,15 @@
 
 struct team {
     int ranks;
-    int card[TRIAL_RANKS_MAX];
-    muster_barrier *barrier[TRIAL_RANKS_MAX];
+    int card[TEST_RANKS_MAX];
+    muster_barrier *barrier[TEST_RANKS_MAX];
 };
 
 /* What all of the doctor's barriers start from. */
-muster_options team_options(void);
+muster_options test_options(void);
 
 /* Opens every seat. On GPUs it also connects the ranks, which probes their peer writes. Returns a
- * trial_status, having printed the cause of any but TRIAL_PASSED. Either way, close the team. */
+ * test_status, having printed the cause of any but TEST_PASSED. Either way, close the team. */
 int team_open(struct team *team, muster_mode mode);
 void team_close(struct team *team);
 
@@ -25,7 +25,7 @@ void team_close(struct team *team);
  * as team_open(). */
 int team_test(const struct team *team, int rounds);
 
-/* Prints the library's last error, and returns the trial_status for the code. */
-int team_fail(muster_code code);
+/* Prints the library's last error, and returns the test_status for the code. */
+int test_error(muster_code code);
 
 #endif

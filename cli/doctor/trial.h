@@ -8,15 +8,15 @@
 #ifndef CLI_DOCTOR_TRIAL_H
 #define CLI_DOCTOR_TRIAL_H
 
-enum trial_status {
-    TRIAL_PASSED = 0,
-    TRIAL_FAILED = 1,
-    TRIAL_UNSUPPORTED = 77 /* This cannot work here, or only slowly. */
+enum test_status {
+    TEST_PASSED = 0,
+    TEST_FAILED = 1,
+    TEST_UNSUPPORTED = 77 /* This cannot work here, or only slowly. */
 };
 
-#define TRIAL_RANKS_MAX 16
-#define TRIAL_TIMEOUT_MS 10000 /* For each wait. */
-#define TRIAL_SET_UP_MS 60000  /* For a driver to start in another process. */
-#define TRIAL_PATIENCE_S 120   /* For the whole worker, in case a driver hangs. */
+#define TEST_RANKS_MAX 16
+#define WAIT_TIMEOUT_MS 10000   /* For each wait. */
+#define SET_UP_TIMEOUT_MS 60000 /* For a driver to start in another process. */
+#define TEST_TIMEOUT_S 120      /* For the whole worker, in case a driver hangs. */
 
 #endif

@@ -4,32 +4,32 @@
 
 #include "cli/inquiry/record.h"
 
-#define CHAIN_MOST 16
+#define WAIT_GRAPH_NODES_MAX 16
 
-enum absence_state {
-    ABSENCE_DEAD,
-    ABSENCE_LEFT,
-    ABSENCE_STOPPED,
-    ABSENCE_NEVER_JOINED,
-    ABSENCE_WAITING_ELSEWHERE,
-    ABSENCE_ENQUEUED,
-    ABSENCE_NOT_ENQUEUED,
-    ABSENCE_NOT_ARRIVED /* A host rank that runs. */
+enum missing_state {
+    MISSING_DEAD,
+    MISSING_LEFT,
+    MISSING_STOPPED,
+    MISSING_NEVER_JOINED,
+    MISSING_WAITING_ELSEWHERE,
+    MISSING_ENQUEUED,
+    MISSING_NOT_ENQUEUED,
+    MISSING_NOT_ARRIVED /* A host rank that runs. */
 };
 
-struct absence {
+struct missing_rank {
     uint32_t rank;
-    enum absence_state state;
+    enum missing_state state;
     const Muster__Barrier *elsewhere; /* Where its process waits, or NULL. */
 };
 
 /* The wait at one barrier: the present one, or the one at the time of a break. */
-struct blockage {
+struct wait_node {
     const Muster__Barrier *barrier;
     uint32_t channel;
     uint64_t generation;
     uint64_t since_ns; /* 0: nobody waited. */
-    struct absence *absences;
+    struct missing_rank *missing;
     size_t count;
 };
 
@@ -38,25 +38,25 @@ struct cycle_step {
     uint32_t rank; /* Is missing there, and waits at the next step's barrier. */
 };
 
-struct chain {
+struct wait_graph {
     uint64_t since_error_ns; /* Of the first one's since_ns, if that is by another host's clock. */
-    struct blockage blockages[CHAIN_MOST]; /* The first is the record's own. */
+    struct wait_node nodes[WAIT_GRAPH_NODES_MAX]; /* The first is the record's own. */
     size_t count;
-    struct cycle_step cycle[CHAIN_MOST];
+    struct cycle_step cycle[WAIT_GRAPH_NODES_MAX];
     size_t cycle_length;
 };
 
 /* Whether the barrier is broken, or open with someone waiting. Only then it has a chain. */
-bool record_is_blocked(const struct record *record);
+bool info_is_blocked(const struct barrier_info *info);
 
-void chain_follow(struct chain *chain, const struct record *record);
-void chain_free(struct chain *chain);
+void wait_graph_build(struct wait_graph *graph, const struct barrier_info *info);
+void wait_graph_free(struct wait_graph *graph);
 
 /* The rank's arrival at the blockage's generation, or NULL. */
-const Muster__Arrival *blockage_arrival(const struct blockage *blockage, size_t rank);
+const Muster__Arrival *wait_node_arrival(const struct wait_node *node, size_t rank);
 
 /* As JSON has it, and as people read it. */
-const char *absence_name(enum absence_state state);
-const char *absence_words(enum absence_state state);
+const char *missing_state_name(enum missing_state state);
+const char *missing_state_text(enum missing_state state);
 
 #endif

@@ -9,122 +9,122 @@
 #include "common/util/clock.h"
 #include "proto/limit.h"
 
-#define PATIENCE_NS (3 * NS_PER_S) /* Since the last piece. */
-#define PATIENCE_WITH_SILENT_NS (100 * NS_PER_MS)
-#define LONGEST_NS (30 * NS_PER_S)
-#define NAP_NS NS_PER_MS
+#define PIECE_TIMEOUT_NS (3 * NS_PER_S) /* Since the last piece. */
+#define SILENT_HOST_TIMEOUT_NS (100 * NS_PER_MS)
+#define QUERY_TIMEOUT_NS (30 * NS_PER_S)
+#define POLL_EVERY_NS NS_PER_MS
 
 /* A part that is on its way. */
-struct parcel {
+struct partial {
     uint64_t sender;
     uint8_t *bytes;
     size_t size;
 };
 
-struct canvass {
+struct query {
     int fd;
     struct parts *parts;
-    struct parcel *parcels;
+    struct partial *partials;
     size_t count;
     size_t bytes;
-    struct phrase trouble;
+    struct string error;
 };
 
-/* NULL, with the trouble noted, unless all went well. */
-static Muster__Reply *call(struct canvass *canvass, Muster__Request *request)
+/* NULL, with the error noted, unless all went well. */
+static Muster__Reply *query_call(struct query *query, Muster__Request *request)
 {
-    uint64_t deadline_ns = clock_monotonic_ns() + PATIENCE_NS;
+    uint64_t deadline_ns = clock_monotonic_ns() + PIECE_TIMEOUT_NS;
     Muster__Reply *reply;
-    socket_send(canvass->fd, request, -1, deadline_ns); /* A refusal can be read all the same. */
-    int err = socket_receive(canvass->fd, &reply, NULL, deadline_ns);
+    socket_send(query->fd, request, -1, deadline_ns); /* A refusal can be read all the same. */
+    int err = socket_receive(query->fd, &reply, NULL, deadline_ns);
     if (err < 0) {
-        canvass->trouble = phrase("musterd did not answer: %s", strerror(-err));
+        query->error = string_format("musterd did not answer: %s", strerror(-err));
         return NULL;
     }
     if (reply->code == MUSTER_OK)
         return reply;
-    canvass->trouble = phrase("%s", reply->message);
+    query->error = string_format("%s", reply->message);
     muster__reply__free_unpacked(reply, NULL);
     return NULL;
 }
 
 /* NULL: there are more senders than ranks. */
-static struct parcel *parcel_of(struct canvass *canvass, uint64_t sender)
+static struct partial *partial_of(struct query *query, uint64_t sender)
 {
-    for (size_t i = 0; i < canvass->count; i++)
-        if (canvass->parcels[i].sender == sender)
-            return &canvass->parcels[i];
-    if (canvass->count == canvass->parts->barrier->n_seats)
+    for (size_t i = 0; i < query->count; i++)
+        if (query->partials[i].sender == sender)
+            return &query->partials[i];
+    if (query->count == query->parts->barrier->n_seats)
         return NULL;
-    canvass->parcels =
-        allocated(reallocarray(canvass->parcels, canvass->count + 1, sizeof *canvass->parcels));
-    canvass->parcels[canvass->count] = (struct parcel){ .sender = sender };
-    return &canvass->parcels[canvass->count++];
+    query->partials =
+        allocated(reallocarray(query->partials, query->count + 1, sizeof *query->partials));
+    query->partials[query->count] = (struct partial){ .sender = sender };
+    return &query->partials[query->count++];
 }
 
 /* After a gap, the sender's other pieces are passed over. */
-static void piece_take(struct canvass *canvass, const Muster__Piece *piece)
+static void piece_add(struct query *query, const Muster__Piece *piece)
 {
     size_t length = piece->data.len;
-    canvass->bytes += length;
-    struct parcel *parcel = parcel_of(canvass, piece->sender);
-    if (!parcel || !length || piece->offset != parcel->size || piece->size > LIMIT_REPLY_BYTES ||
-        parcel->size + length > piece->size)
+    query->bytes += length;
+    struct partial *partial = partial_of(query, piece->sender);
+    if (!partial || !length || piece->offset != partial->size || piece->size > LIMIT_REPLY_BYTES ||
+        partial->size + length > piece->size)
         return;
-    parcel->bytes = allocated(realloc(parcel->bytes, parcel->size + length));
-    memcpy(parcel->bytes + parcel->size, piece->data.data, length);
-    parcel->size += length;
-    if (parcel->size < piece->size)
+    partial->bytes = allocated(realloc(partial->bytes, partial->size + length));
+    memcpy(partial->bytes + partial->size, piece->data.data, length);
+    partial->size += length;
+    if (partial->size < piece->size)
         return;
-    parts_add_packed(canvass->parts, parcel->bytes, parcel->size);
-    free(parcel->bytes);
-    *parcel = canvass->parcels[--canvass->count];
+    parts_add_packed(query->parts, partial->bytes, partial->size);
+    free(partial->bytes);
+    *partial = query->partials[--query->count];
 }
 
 /* How long the missing parts are worth waiting for. */
-static uint64_t patience_ns(const struct parts *parts, const json_t *silent)
+static uint64_t parts_timeout_ns(const struct parts *parts, const json_t *silent)
 {
-    uint64_t patience = 0;
+    uint64_t timeout_ns = 0;
     for (size_t rank = 0; rank < parts->barrier->n_seats; rank++) {
         if (!parts_lack(parts, rank))
             continue;
         if (!json_object_get(silent, parts->barrier->seats[rank]->host))
-            return PATIENCE_NS;
-        patience = PATIENCE_WITH_SILENT_NS;
+            return PIECE_TIMEOUT_NS;
+        timeout_ns = SILENT_HOST_TIMEOUT_NS;
     }
-    return patience;
+    return timeout_ns;
 }
 
-static void pieces_collect(struct canvass *canvass, const json_t *silent)
+static void pieces_collect(struct query *query, const json_t *silent)
 {
     Muster__Collect collect = MUSTER__COLLECT__INIT;
     Muster__Request request = MUSTER__REQUEST__INIT;
     request.body_case = MUSTER__REQUEST__BODY_COLLECT;
     request.collect = &collect;
     uint64_t start_ns = clock_monotonic_ns();
-    uint64_t until_ns = start_ns + patience_ns(canvass->parts, silent);
-    for (uint64_t now_ns = start_ns; now_ns < until_ns && now_ns - start_ns < LONGEST_NS &&
-                                     canvass->bytes < LIMIT_CANVASS_BYTES;
+    uint64_t until_ns = start_ns + parts_timeout_ns(query->parts, silent);
+    for (uint64_t now_ns = start_ns; now_ns < until_ns && now_ns - start_ns < QUERY_TIMEOUT_NS &&
+                                     query->bytes < LIMIT_CANVASS_BYTES;
          now_ns = clock_monotonic_ns()) {
-        Muster__Reply *reply = call(canvass, &request);
+        Muster__Reply *reply = query_call(query, &request);
         if (!reply)
             return;
         const Muster__Pieces none = MUSTER__PIECES__INIT;
         const Muster__Pieces *pieces =
             reply->body_case == MUSTER__REPLY__BODY_PIECES ? reply->pieces : &none;
-        canvass->trouble =
-            phrase("%s%s", *pieces->trouble ? "the store fails: " : "", pieces->trouble);
+        query->error =
+            string_format("%s%s", *pieces->trouble ? "the store fails: " : "", pieces->trouble);
         for (size_t i = 0; i < pieces->n_pieces; i++)
-            piece_take(canvass, pieces->pieces[i]);
+            piece_add(query, pieces->pieces[i]);
         if (pieces->n_pieces)
-            until_ns = clock_monotonic_ns() + patience_ns(canvass->parts, silent);
+            until_ns = clock_monotonic_ns() + parts_timeout_ns(query->parts, silent);
         else
-            clock_sleep(NAP_NS);
+            clock_sleep(POLL_EVERY_NS);
         muster__reply__free_unpacked(reply, NULL);
     }
 }
 
-static void silent_note(const struct parts *parts, json_t *silent)
+static void silent_hosts_update(const struct parts *parts, json_t *silent)
 {
     for (size_t i = 0; i < parts->count; i++)
         json_object_del(silent, parts->all[i]->host);
@@ -133,27 +133,27 @@ static void silent_note(const struct parts *parts, json_t *silent)
             json_object_set_new_nocheck(silent, parts->barrier->seats[rank]->host, json_true());
 }
 
-struct phrase canvass_run(const char *socket, Muster__Canvass *asked, struct parts *parts,
+struct string parts_query(const char *socket, Muster__Canvass *asked, struct parts *parts,
                           json_t *silent)
 {
     char path[SOCKET_PATH_SIZE], error[SOCKET_ERROR_SIZE];
-    struct canvass canvass = { .parts = parts };
-    if (!patience_ns(parts, silent))
-        return canvass.trouble;
-    if (socket_connect(socket, clock_monotonic_ns() + PATIENCE_NS, &canvass.fd, path, error))
-        return phrase("%s", error);
+    struct query query = { .parts = parts };
+    if (!parts_timeout_ns(parts, silent))
+        return query.error;
+    if (socket_connect(socket, clock_monotonic_ns() + PIECE_TIMEOUT_NS, &query.fd, path, error))
+        return string_format("%s", error);
     Muster__Request request = MUSTER__REQUEST__INIT;
     request.body_case = MUSTER__REQUEST__BODY_CANVASS;
     request.canvass = asked;
-    Muster__Reply *reply = call(&canvass, &request);
+    Muster__Reply *reply = query_call(&query, &request);
     if (reply) {
-        pieces_collect(&canvass, silent);
-        silent_note(parts, silent);
+        pieces_collect(&query, silent);
+        silent_hosts_update(parts, silent);
     }
     muster__reply__free_unpacked(reply, NULL);
-    close(canvass.fd);
-    for (size_t i = 0; i < canvass.count; i++)
-        free(canvass.parcels[i].bytes);
-    free(canvass.parcels);
-    return canvass.trouble;
+    close(query.fd);
+    for (size_t i = 0; i < query.count; i++)
+        free(query.partials[i].bytes);
+    free(query.partials);
+    return query.error;
 }

@@ -9,7 +9,7 @@
 
 /* Adds those that come. `silent` has as keys the hosts that did not answer last time, which are
  * hardly waited for, and is brought up to date. Gives what kept the daemon from asking, if any. */
-struct phrase canvass_run(const char *socket, Muster__Canvass *asked, struct parts *parts,
+struct string parts_query(const char *socket, Muster__Canvass *asked, struct parts *parts,
                           json_t *silent);
 
 #endif

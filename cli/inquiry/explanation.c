@@ -12,7 +12,7 @@
 #define RANKS_LISTED 4
 #define SITES_LISTED 4
 
-__attribute__((format(printf, 2, 3))) static void say(json_t *lines, const char *format, ...)
+__attribute__((format(printf, 2, 3))) static void line_add(json_t *lines, const char *format, ...)
 {
     char line[PRINT_LINE_SIZE], escaped[PRINT_LINE_SIZE];
     va_list arguments;
@@ -22,41 +22,41 @@ __attribute__((format(printf, 2, 3))) static void say(json_t *lines, const char 
     json_array_append_new(lines, json_string(text_escape(line, escaped, sizeof escaped)));
 }
 
-static struct phrase place_phrase(const struct blockage *blockage)
+static struct string generation_string(const struct wait_node *node)
 {
-    struct phrase out = phrase("generation %" PRIu64, blockage->generation);
-    if (blockage->barrier->n_channels)
-        phrase_add(&out, " of channel %u", blockage->channel);
+    struct string out = string_format("generation %" PRIu64, node->generation);
+    if (node->barrier->n_channels)
+        string_append(&out, " of channel %u", node->channel);
     return out;
 }
 
-static struct phrase time_since(uint64_t from_ns, uint64_t to_ns)
+static struct string time_since(uint64_t from_ns, uint64_t to_ns)
 {
-    return phrase_duration(to_ns > from_ns ? to_ns - from_ns : 0);
+    return string_duration(to_ns > from_ns ? to_ns - from_ns : 0);
 }
 
-static void say_headline(json_t *lines, const struct blockage *blockage, uint64_t error_ns)
+static void explain_headline(json_t *lines, const struct wait_node *node, uint64_t error_ns)
 {
-    const Muster__Barrier *barrier = blockage->barrier;
-    struct phrase since = phrase_time(blockage->since_ns);
+    const Muster__Barrier *barrier = node->barrier;
+    struct string since = string_time(node->since_ns);
     if (error_ns)
-        phrase_add(&since, " (give or take %s)", phrase_duration(error_ns).text);
+        string_append(&since, " (give or take %s)", string_duration(error_ns).text);
     if (!barrier->verdict) {
-        say(lines, "%s/%s is %s at %s, for %s since %s", barrier->job, barrier->name,
-            barrier->state == MUSTER__BARRIER__STATE__LATE ? "stuck" : "waiting",
-            place_phrase(blockage).text, time_since(blockage->since_ns, barrier->described_ns).text,
-            since.text);
+        line_add(lines, "%s/%s is %s at %s, for %s since %s", barrier->job, barrier->name,
+                 barrier->state == MUSTER__BARRIER__STATE__LATE ? "stuck" : "waiting",
+                 generation_string(node).text,
+                 time_since(node->since_ns, barrier->described_ns).text, since.text);
         return;
     }
-    say(lines, "%s", barrier->verdict->text);
-    struct phrase waited = { "" };
-    if (barrier->stall && barrier->stall->since_ns == blockage->since_ns)
-        waited = phrase("; the wait began at %s", since.text);
-    say(lines, "  broken since %s%s", phrase_time(barrier->broken_ns).text, waited.text);
+    line_add(lines, "%s", barrier->verdict->text);
+    struct string waited = { "" };
+    if (barrier->stall && barrier->stall->since_ns == node->since_ns)
+        waited = string_format("; the wait began at %s", since.text);
+    line_add(lines, "  broken since %s%s", string_time(barrier->broken_ns).text, waited.text);
     const Muster__Departure *first = barrier->first_to_go;
     if (first && !barrier->verdict->is_ending) /* An ending's text has it. */
-        say(lines, "  %s went first%s%s", record_rank_phrase(barrier, first->rank).text,
-            *first->how ? ", with " : "", first->how);
+        line_add(lines, "  %s went first%s%s", barrier_rank_string(barrier, first->rank).text,
+                 *first->how ? ", with " : "", first->how);
 }
 
 static bool is_same_site(const Muster__Arrival *a, const Muster__Arrival *b)
@@ -64,125 +64,127 @@ static bool is_same_site(const Muster__Arrival *a, const Muster__Arrival *b)
     return a->line == b->line && !strcmp(a->label, b->label) && !strcmp(a->file, b->file);
 }
 
-static void say_arrivals(json_t *lines, const struct blockage *blockage, uint32_t *alike,
-                         bool *told)
+static void explain_arrivals(json_t *lines, const struct wait_node *node, uint32_t *alike,
+                             bool *told)
 {
-    size_t ranks = blockage->barrier->n_seats, sites = 0;
+    size_t ranks = node->barrier->n_seats, sites = 0;
     for (uint32_t rank = 0; rank < ranks; rank++) {
-        const Muster__Arrival *arrival = blockage_arrival(blockage, rank);
+        const Muster__Arrival *arrival = wait_node_arrival(node, rank);
         if (!arrival || told[rank])
             continue;
         bool takes_rest = ++sites > SITES_LISTED;
         size_t count = 0;
         for (uint32_t peer = rank; peer < ranks; peer++) {
-            const Muster__Arrival *other = blockage_arrival(blockage, peer);
+            const Muster__Arrival *other = wait_node_arrival(node, peer);
             if (other && !told[peer] && (takes_rest || is_same_site(arrival, other))) {
                 alike[count++] = peer;
                 told[peer] = true;
             }
         }
-        struct phrase site = takes_rest ? phrase("other call sites")
-                                        : phrase_site(arrival->label, arrival->file, arrival->line);
-        say(lines, "  %s arrived%s%s", phrase_ranks(alike, count).text, *site.text ? " at " : "",
-            site.text);
+        struct string site = takes_rest ? string_format("other call sites")
+                                        : string_site(arrival->label, arrival->file, arrival->line);
+        line_add(lines, "  %s arrived%s%s", string_ranks(alike, count).text,
+                 *site.text ? " at " : "", site.text);
     }
 }
 
-static struct phrase state_phrase(const struct absence *absence)
+static struct string state_string(const struct missing_rank *missing)
 {
-    const Muster__Barrier *elsewhere = absence->elsewhere;
-    return elsewhere ? phrase("waiting at %s/%s", elsewhere->job, elsewhere->name)
-                     : phrase("%s", absence_words(absence->state));
+    const Muster__Barrier *elsewhere = missing->elsewhere;
+    return elsewhere ? string_format("waiting at %s/%s", elsewhere->job, elsewhere->name)
+                     : string_format("%s", missing_state_text(missing->state));
 }
 
-static void say_absence(json_t *lines, const Muster__Barrier *barrier,
-                        const struct absence *absence)
+static void explain_missing_rank(json_t *lines, const Muster__Barrier *barrier,
+                                 const struct missing_rank *missing)
 {
-    const Muster__Seat *seat = barrier->seats[absence->rank];
+    const Muster__Seat *seat = barrier->seats[missing->rank];
     const Muster__Arrival *last = seat->last_seen;
-    struct phrase who = seat->pid ? phrase("pid %u", seat->pid) : phrase("pid unknown");
+    struct string who =
+        seat->pid ? string_format("pid %u", seat->pid) : string_format("pid unknown");
     if (seat->host[0])
-        who = phrase("%s on host %s", who.text, seat->host);
-    struct phrase seen = { "" };
+        who = string_format("%s on host %s", who.text, seat->host);
+    struct string seen = { "" };
     if (*seat->gpu_uuid)
-        phrase_add(&who, ", %s at %s", seat->gpu_uuid, seat->gpu_pci);
-    if (last && (*last->label || *last->file) && !absence->elsewhere)
-        seen = phrase("; last seen at %s", phrase_site(last->label, last->file, last->line).text);
-    say(lines, "  rank %u (%s): %s%s", absence->rank, who.text, state_phrase(absence).text,
-        seen.text);
+        string_append(&who, ", %s at %s", seat->gpu_uuid, seat->gpu_pci);
+    if (last && (*last->label || *last->file) && !missing->elsewhere)
+        seen = string_format("; last seen at %s",
+                             string_site(last->label, last->file, last->line).text);
+    line_add(lines, "  rank %u (%s): %s%s", missing->rank, who.text, state_string(missing).text,
+             seen.text);
 }
 
-static bool is_alike(const struct absence *a, const struct absence *b)
+static bool is_alike(const struct missing_rank *a, const struct missing_rank *b)
 {
     return a->state == b->state && a->elsewhere == b->elsewhere;
 }
 
-static void say_absences(json_t *lines, const struct blockage *blockage, bool lists_all,
-                         uint32_t *alike, bool *told)
+static void explain_missing(json_t *lines, const struct wait_node *node, bool lists_all,
+                            uint32_t *alike, bool *told)
 {
-    const struct absence *end = blockage->absences + blockage->count;
-    for (const struct absence *first = blockage->absences; first < end; first++) {
+    const struct missing_rank *end = node->missing + node->count;
+    for (const struct missing_rank *first = node->missing; first < end; first++) {
         if (told[first->rank])
             continue;
         size_t count = 0;
-        for (const struct absence *other = first; other < end; other++) {
+        for (const struct missing_rank *other = first; other < end; other++) {
             if (!told[other->rank] && is_alike(first, other)) {
                 alike[count++] = other->rank;
                 told[other->rank] = true;
             }
         }
-        bool has_details = first->state != ABSENCE_NEVER_JOINED;
+        bool has_details = first->state != MISSING_NEVER_JOINED;
         if (!has_details || (count > RANKS_LISTED && !lists_all)) {
-            say(lines, "  %s: %s%s", phrase_ranks(alike, count).text, state_phrase(first).text,
-                has_details ? " (--all lists each)" : "");
+            line_add(lines, "  %s: %s%s", string_ranks(alike, count).text, state_string(first).text,
+                     has_details ? " (--all lists each)" : "");
             continue;
         }
-        for (const struct absence *other = first; other < end; other++)
+        for (const struct missing_rank *other = first; other < end; other++)
             if (is_alike(first, other))
-                say_absence(lines, blockage->barrier, other);
+                explain_missing_rank(lines, node->barrier, other);
     }
 }
 
-static void say_ranks(json_t *lines, const struct blockage *blockage, bool lists_all)
+static void explain_node(json_t *lines, const struct wait_node *node, bool lists_all)
 {
-    size_t ranks = blockage->barrier->n_seats;
+    size_t ranks = node->barrier->n_seats;
     uint32_t *alike = allocated(calloc(ranks, sizeof *alike));
     bool *told = allocated(calloc(ranks, sizeof *told));
     /* One that came after the break still counts as missing. */
-    for (size_t i = 0; i < blockage->count; i++)
-        told[blockage->absences[i].rank] = true;
-    say_arrivals(lines, blockage, alike, told);
+    for (size_t i = 0; i < node->count; i++)
+        told[node->missing[i].rank] = true;
+    explain_arrivals(lines, node, alike, told);
     memset(told, 0, ranks * sizeof *told);
-    say_absences(lines, blockage, lists_all, alike, told);
+    explain_missing(lines, node, lists_all, alike, told);
     free(alike);
     free(told);
 }
 
-static void say_cycle(json_t *lines, const struct chain *chain)
+static void explain_cycle(json_t *lines, const struct wait_graph *graph)
 {
-    const struct cycle_step *cycle = chain->cycle;
-    struct phrase steps = phrase("%s/%s", cycle->barrier->job, cycle->barrier->name);
-    for (size_t i = 0; i < chain->cycle_length; i++) {
-        const Muster__Barrier *next = cycle[(i + 1) % chain->cycle_length].barrier;
-        phrase_add(&steps, " -> rank %u -> %s/%s", cycle[i].rank, next->job, next->name);
+    const struct cycle_step *cycle = graph->cycle;
+    struct string steps = string_format("%s/%s", cycle->barrier->job, cycle->barrier->name);
+    for (size_t i = 0; i < graph->cycle_length; i++) {
+        const Muster__Barrier *next = cycle[(i + 1) % graph->cycle_length].barrier;
+        string_append(&steps, " -> rank %u -> %s/%s", cycle[i].rank, next->job, next->name);
     }
-    say(lines, "The waits form a cycle: %s", steps.text);
-    say(lines, "  Make every rank reach these barriers in the same order.");
+    line_add(lines, "The waits form a cycle: %s", steps.text);
+    line_add(lines, "  Make every rank reach these barriers in the same order.");
 }
 
-json_t *explanation_lines(const struct chain *chain, bool lists_all)
+json_t *wait_graph_explain(const struct wait_graph *graph, bool lists_all)
 {
     json_t *lines = allocated(json_array());
-    say_headline(lines, &chain->blockages[0], chain->since_error_ns);
-    for (size_t i = 0; i < chain->count; i++) {
-        const struct blockage *blockage = &chain->blockages[i];
+    explain_headline(lines, &graph->nodes[0], graph->since_error_ns);
+    for (size_t i = 0; i < graph->count; i++) {
+        const struct wait_node *node = &graph->nodes[i];
         if (i)
-            say(lines, "%s/%s in turn %s at %s", blockage->barrier->job, blockage->barrier->name,
-                chain->blockages[0].barrier->verdict ? "waited" : "waits",
-                place_phrase(blockage).text);
-        say_ranks(lines, blockage, lists_all);
+            line_add(lines, "%s/%s in turn %s at %s", node->barrier->job, node->barrier->name,
+                     graph->nodes[0].barrier->verdict ? "waited" : "waits",
+                     generation_string(node).text);
+        explain_node(lines, node, lists_all);
     }
-    if (chain->cycle_length)
-        say_cycle(lines, chain);
+    if (graph->cycle_length)
+        explain_cycle(lines, graph);
     return lines;
 }

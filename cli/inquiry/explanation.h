@@ -6,6 +6,6 @@
 
 /* An array of strings, which the caller owns. The first says what is wrong. Unless it lists_all,
  * many ranks in one state fold into one line. */
-json_t *explanation_lines(const struct chain *chain, bool lists_all);
+json_t *wait_graph_explain(const struct wait_graph *graph, bool lists_all);
 
 #endif

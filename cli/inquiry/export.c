@@ -5,62 +5,62 @@
 
 #include "cli/print.h"
 
-static int export_write(const struct export_format *format, const struct inquiry *inquiry,
+static int export_write(const struct export_format *format, const struct selection *selection,
                         const char *path)
 {
-    if (!inquiry->count) {
-        print_error("%s", inquiry_nothing_text(inquiry));
+    if (!selection->count) {
+        print_error("%s", selection_empty_text(selection));
         return EXIT_FAILED;
     }
-    for (size_t i = 0; i < inquiry->count; i++) {
-        const struct record *record = &inquiry->records[i];
-        struct phrase gap = gathering_gap(record->gathering);
-        if (*gap.text)
-            print_error("%s/%s: %s", record->barrier->job, record->barrier->name, gap.text);
+    for (size_t i = 0; i < selection->count; i++) {
+        const struct barrier_info *info = &selection->infos[i];
+        struct string silent = remote_silent_text(info->remote);
+        if (*silent.text)
+            print_error("%s/%s: %s", info->barrier->job, info->barrier->name, silent.text);
     }
     if (strcmp(path, "-") == 0) {
-        format->write(stdout, inquiry);
-        return EXIT_FINE;
+        format->write(stdout, selection);
+        return EXIT_OK;
     }
     FILE *out = fopen(path, "we");
     if (out)
-        format->write(out, inquiry);
+        format->write(out, selection);
     bool has_failed = !out || ferror(out);
     if ((out && fclose(out) != 0) || has_failed) {
         print_error("cannot write %s: %s; choose another file with -o", path, strerror(errno));
         return EXIT_FAILED;
     }
-    print_line(COLOUR_NONE, "Wrote %s, with %zu barrier%s. %s", path, inquiry->count,
-               inquiry->count == 1 ? "" : "s", format->how_to_open);
-    return EXIT_FINE;
+    print_line(COLOUR_NONE, "Wrote %s, with %zu barrier%s. %s", path, selection->count,
+               selection->count == 1 ? "" : "s", format->how_to_open);
+    return EXIT_OK;
 }
 
 int export_main(const struct export_format *format, int argc, char **argv)
 {
     static const struct option options[] = {
         { "output", required_argument, NULL, 'o' },
-        INQUIRY_OPTIONS,
+        SELECTION_OPTIONS,
         { 0 },
     };
-    struct inquiry inquiry = { .history = UINT32_MAX };
+    struct selection selection = { .history = UINT32_MAX };
     const char *path = format->usual_path;
     for (int option; (option = command_option(argc, argv, ":ho:", options)) != -1;) {
         if (option == 'o')
             path = optarg;
-        inquiry_option(&inquiry, option);
+        selection_option(&selection, option);
     }
-    int status = inquiry_run(&inquiry, argc, argv);
-    if (status == EXIT_FINE)
-        status = export_write(format, &inquiry, path);
-    inquiry_free(&inquiry);
+    int status = selection_load(&selection, argc, argv);
+    if (status == EXIT_OK)
+        status = export_write(format, &selection, path);
+    selection_free(&selection);
     return status;
 }
 
-struct span export_wait(const struct lateness *generations, const Muster__History *history,
-                        size_t row, size_t rank)
+struct span lateness_wait_span(const struct lateness *generations, const Muster__History *history,
+                               size_t row, size_t rank)
 {
     const Muster__Track *track = history->tracks[rank];
-    uint64_t trusted_ns = generations->meetings.time_ns[row * generations->meetings.ranks + rank];
+    uint64_t trusted_ns = generations->timings.time_ns[row * generations->timings.ranks + rank];
     uint64_t last_ns = generations->row[row].last_ns;
     if (!track->stamps[row])
         return (struct span){ 0 };

@@ -8,7 +8,7 @@
 struct export_format {
     const char *usual_path;
     const char *how_to_open;
-    void (*write)(FILE *out, const struct inquiry *inquiry);
+    void (*write)(FILE *out, const struct selection *selection);
 };
 
 /* Reads the options, finds the barriers and writes the file. Returns the exit status. */
@@ -19,7 +19,7 @@ struct span {
 };
 
 /* From a rank's arrival in that row to the last arrival. By a clock that is off it is empty. */
-struct span export_wait(const struct lateness *generations, const Muster__History *history,
-                        size_t row, size_t rank);
+struct span lateness_wait_span(const struct lateness *generations, const Muster__History *history,
+                               size_t row, size_t rank);
 
 #endif

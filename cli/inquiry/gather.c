@@ -13,7 +13,7 @@
 
 #define HOSTS_NAMED 8
 
-static Muster__Canvass question_of(const Muster__Barrier *barrier, uint32_t history)
+static Muster__Canvass canvass_request(const Muster__Barrier *barrier, uint32_t history)
 {
     const Muster__Part *own = barrier->part;
     Muster__Canvass asked = MUSTER__CANVASS__INIT;
@@ -28,7 +28,7 @@ static Muster__Canvass question_of(const Muster__Barrier *barrier, uint32_t hist
     return asked;
 }
 
-static void files_search(const struct incidents *incidents, struct parts *parts)
+static void parts_from_files(const struct incidents *incidents, struct parts *parts)
 {
     for (size_t i = 0; i < incidents->count; i++)
         parts_add(parts, incidents->all[i].message->barrier->part);
@@ -38,70 +38,70 @@ static void files_search(const struct incidents *incidents, struct parts *parts)
             parts_add(parts, incidents->all[i].message->related[j]->part);
 }
 
-static struct phrase others_search(struct gatherer *gatherer, Muster__Canvass *asked,
-                                   struct parts *parts)
+static struct string parts_from_other_hosts(struct remote_fetcher *fetcher, Muster__Canvass *asked,
+                                            struct parts *parts)
 {
     if (!asked->party)
-        return phrase("this host does not know where they meet");
-    if (gatherer->incidents)
-        files_search(gatherer->incidents, parts);
-    if (gatherer->obstacle)
-        return phrase("%s", gatherer->obstacle);
-    if (!gatherer->silent_hosts)
-        gatherer->silent_hosts = allocated(json_object());
-    return canvass_run(gatherer->socket, asked, parts, gatherer->silent_hosts);
+        return string_format("this host does not know where they meet");
+    if (fetcher->incidents)
+        parts_from_files(fetcher->incidents, parts);
+    if (fetcher->no_daemon_reason)
+        return string_format("%s", fetcher->no_daemon_reason);
+    if (!fetcher->silent_hosts)
+        fetcher->silent_hosts = allocated(json_object());
+    return parts_query(fetcher->socket, asked, parts, fetcher->silent_hosts);
 }
 
-const struct gathering *gather(struct gatherer *gatherer, Muster__Barrier *barrier,
-                               bool with_history)
+const struct remote_result *remote_fetch(struct remote_fetcher *fetcher, Muster__Barrier *barrier,
+                                         bool with_history)
 {
     if (!barrier->part)
         return NULL;
-    struct gathering *gathering = gatherer->done;
-    while (gathering && gathering->barrier != barrier)
-        gathering = gathering->next;
-    if (gathering)
-        return gathering;
-    gathering = allocated(calloc(1, sizeof *gathering + barrier->n_seats * sizeof(bool)));
-    gathering->barrier = barrier;
-    gathering->next = gatherer->done;
-    gatherer->done = gathering;
+    struct remote_result *remote = fetcher->done;
+    while (remote && remote->barrier != barrier)
+        remote = remote->next;
+    if (remote)
+        return remote;
+    remote = allocated(calloc(1, sizeof *remote + barrier->n_seats * sizeof(bool)));
+    remote->barrier = barrier;
+    remote->next = fetcher->done;
+    fetcher->done = remote;
 
-    Muster__Canvass asked = question_of(barrier, with_history ? gatherer->history : 0);
+    Muster__Canvass asked = canvass_request(barrier, with_history ? fetcher->history : 0);
     struct parts parts = parts_new(barrier);
     parts_add(&parts, barrier->part);
-    gathering->trouble = others_search(gatherer, &asked, &parts);
+    remote->error = parts_from_other_hosts(fetcher, &asked, &parts);
     for (size_t rank = 0; rank < barrier->n_seats; rank++)
-        gathering->is_unheard[rank] = parts_lack(&parts, rank);
-    gathering->since_error_ns = merge_present(barrier, &parts);
+        remote->is_silent[rank] = parts_lack(&parts, rank);
+    remote->since_error_ns = parts_merge_state(barrier, &parts);
     if (asked.generations)
-        merge_history(barrier, &parts, &asked);
+        parts_merge_history(barrier, &parts, &asked);
     parts_free(&parts);
-    return gathering;
+    return remote;
 }
 
-void gatherer_forget(struct gatherer *gatherer)
+void remote_fetcher_clear(struct remote_fetcher *fetcher)
 {
-    while (gatherer->done) {
-        struct gathering *next = gatherer->done->next;
-        free(gatherer->done);
-        gatherer->done = next;
+    while (fetcher->done) {
+        struct remote_result *next = fetcher->done->next;
+        free(fetcher->done);
+        fetcher->done = next;
     }
 }
 
-void gatherer_free(struct gatherer *gatherer)
+void remote_fetcher_free(struct remote_fetcher *fetcher)
 {
-    gatherer_forget(gatherer);
-    json_decref(gatherer->silent_hosts);
+    remote_fetcher_clear(fetcher);
+    json_decref(fetcher->silent_hosts);
 }
 
 /* The ranks of each such host, under its name as it is. */
-static json_t *unheard_by_host(const struct gathering *gathering)
+static json_t *silent_ranks_by_host(const struct remote_result *remote)
 {
     json_t *hosts = allocated(json_object());
-    for (size_t rank = 0; rank < gathering->barrier->n_seats; rank++) {
-        const char *host = gathering->barrier->seats[rank]->host;
-        if (!gathering->is_unheard[rank])
+    for (size_t rank = 0; rank < remote->barrier->n_seats; rank++) {
+        const char *host = remote->barrier->seats[rank]->host;
+        if (!remote->is_silent[rank])
             continue;
         if (!json_object_get(hosts, host))
             json_object_set_new_nocheck(hosts, host, json_array());
@@ -110,39 +110,39 @@ static json_t *unheard_by_host(const struct gathering *gathering)
     return hosts;
 }
 
-struct phrase gathering_gap(const struct gathering *gathering)
+struct string remote_silent_text(const struct remote_result *remote)
 {
-    struct phrase out = { "" };
-    if (!gathering)
+    struct string out = { "" };
+    if (!remote)
         return out;
-    json_t *hosts = unheard_by_host(gathering), *ranks;
+    json_t *hosts = silent_ranks_by_host(remote), *ranks;
     const char *host;
     size_t count = json_object_size(hosts), named = 0;
     json_object_foreach(hosts, host, ranks)
     {
         if (named++ == 0)
-            out = phrase("Nothing came from host%s %s", count == 1 ? "" : "s", host);
+            out = string_format("Nothing came from host%s %s", count == 1 ? "" : "s", host);
         else if (named <= HOSTS_NAMED)
-            phrase_add(&out, ", %s", host);
+            string_append(&out, ", %s", host);
     }
     json_decref(hosts);
     if (count > HOSTS_NAMED)
-        phrase_add(&out, " and %zu more", count - HOSTS_NAMED);
+        string_append(&out, " and %zu more", count - HOSTS_NAMED);
     if (count)
-        phrase_add(&out, ", so %s ranks' times and places are left out%s%s.",
-                   count == 1 ? "its" : "their", *gathering->trouble.text ? ": " : "",
-                   gathering->trouble.text);
+        string_append(&out, ", so %s ranks' times and places are left out%s%s.",
+                      count == 1 ? "its" : "their", *remote->error.text ? ": " : "",
+                      remote->error.text);
     return out;
 }
 
-json_t *gathering_gap_json(const struct gathering *gathering)
+json_t *remote_silent_json(const struct remote_result *remote)
 {
-    json_t *hosts = unheard_by_host(gathering), *list = allocated(json_array()), *ranks;
+    json_t *hosts = silent_ranks_by_host(remote), *list = allocated(json_array()), *ranks;
     const char *host;
     json_object_foreach(hosts, host, ranks)
     {
-        json_array_append_new(
-            list, json_pack("{s:o,s:O}", "host", print_json_text(host), "ranks", ranks));
+        json_array_append_new(list,
+                              json_pack("{s:o,s:O}", "host", text_json(host), "ranks", ranks));
     }
     json_decref(hosts);
     return list;

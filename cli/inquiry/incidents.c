@@ -13,7 +13,7 @@
 #include "common/ipc/incident.h"
 
 /* Reads to the end, so that a pipe serves too. Returns 0 or an errno. The caller frees *bytes. */
-static int file_read(const char *path, uint8_t **bytes, size_t *size)
+static int file_read_all(const char *path, uint8_t **bytes, size_t *size)
 {
     FILE *file = fopen(path, "re");
     if (!file)
@@ -29,12 +29,12 @@ static int file_read(const char *path, uint8_t **bytes, size_t *size)
     return err;
 }
 
-static bool incident_is_sound(const Muster__Incident *incident)
+static bool incident_is_valid(const Muster__Incident *incident)
 {
     for (size_t i = 0; i < incident->n_related; i++)
-        if (!record_is_sound(incident->related[i]))
+        if (!barrier_is_valid(incident->related[i]))
             return false;
-    return record_is_sound(incident->barrier) && incident->barrier->verdict;
+    return barrier_is_valid(incident->barrier) && incident->barrier->verdict;
 }
 
 /* In a listing, a file may just have been removed for its age. */
@@ -42,14 +42,14 @@ static Muster__Incident *incident_read(const char *path, bool may_be_gone)
 {
     uint8_t *bytes = NULL;
     size_t size = 0;
-    const char *flaw = NULL;
-    int err = file_read(path, &bytes, &size);
-    Muster__Incident *incident = err ? NULL : incident_unpack(bytes, size, &flaw);
+    const char *error = NULL;
+    int err = file_read_all(path, &bytes, &size);
+    Muster__Incident *incident = err ? NULL : incident_unpack(bytes, size, &error);
     free(bytes);
-    if (incident && incident_is_sound(incident))
+    if (incident && incident_is_valid(incident))
         return incident;
     if (!err)
-        print_error("%s %s", path, flaw ? flaw : "contradicts itself");
+        print_error("%s %s", path, error ? error : "contradicts itself");
     else if (err != ENOENT || !may_be_gone)
         print_error("cannot read %s: %s", path, strerror(err));
     muster__incident__free_unpacked(incident, NULL);
@@ -88,7 +88,7 @@ static bool is_worth_reading(const char *path, const char *job)
     return size < 0 || !incident_is_of_other_job(start, (size_t)size, job);
 }
 
-static void user_add(struct incidents *incidents, const char *folder, const char *job)
+static void incidents_add_user(struct incidents *incidents, const char *folder, const char *job)
 {
     DIR *listing = opendir(folder); /* Other users' folders are closed to us. */
     if (!listing)
@@ -121,7 +121,7 @@ void incidents_add_state(struct incidents *incidents, const char *state_dir, con
     for (struct dirent *entry; (entry = readdir(listing));)
         if (entry->d_name[0] != '.' &&
             snprintf(user, sizeof user, "%s/%s", all, entry->d_name) < PATH_MAX)
-            user_add(incidents, user, job);
+            incidents_add_user(incidents, user, job);
     closedir(listing);
 }
 

@@ -10,78 +10,80 @@
 #include "common/ipc/socket.h"
 #include "common/util/clock.h"
 
-#define SEQUEL_WITHIN_NS (3600 * NS_PER_S)
+#define LATECOMERS_WITHIN_NS (3600 * NS_PER_S)
 
-static void file_add(struct inquiry *inquiry, const char *path)
+static void file_add(struct selection *selection, const char *path)
 {
-    inquiry->files = allocated(reallocarray(inquiry->files, inquiry->file_count + 1, sizeof path));
-    inquiry->files[inquiry->file_count++] = path;
+    selection->files =
+        allocated(reallocarray(selection->files, selection->file_count + 1, sizeof path));
+    selection->files[selection->file_count++] = path;
 }
 
-void inquiry_option(struct inquiry *inquiry, int option)
+void selection_option(struct selection *selection, int option)
 {
     if (option == 'N')
-        inquiry->name = optarg;
+        selection->name = optarg;
     else if (option == 'I')
-        file_add(inquiry, optarg);
+        file_add(selection, optarg);
     else if (option == 'D')
-        inquiry->state_dir = optarg;
+        selection->state_dir = optarg;
     else if (option == 'S')
-        inquiry->socket = optarg;
+        selection->socket = optarg;
 }
 
-static void states_read(struct inquiry *inquiry, bool has_daemon)
+static void state_dirs_read(struct selection *selection, bool has_daemon)
 {
     char own[PATH_MAX];
-    const char *named = inquiry->state_dir ? inquiry->state_dir : getenv("MUSTER_STATE_DIR");
+    const char *named = selection->state_dir ? selection->state_dir : getenv("MUSTER_STATE_DIR");
     if (named && *named) {
-        incidents_add_state(&inquiry->incidents, named, inquiry->job);
+        incidents_add_state(&selection->incidents, named, selection->job);
     } else if (has_daemon) {
-        if (inquiry->answer.state_dir[0])
-            incidents_add_state(&inquiry->incidents, inquiry->answer.state_dir, inquiry->job);
+        if (selection->response.state_dir[0])
+            incidents_add_state(&selection->incidents, selection->response.state_dir,
+                                selection->job);
     } else {
-        incidents_add_state(&inquiry->incidents, INCIDENT_SYSTEM_STATE, inquiry->job);
+        incidents_add_state(&selection->incidents, INCIDENT_SYSTEM_STATE, selection->job);
         if (incident_user_state(own))
-            incidents_add_state(&inquiry->incidents, own, inquiry->job);
+            incidents_add_state(&selection->incidents, own, selection->job);
     }
 }
 
-static int files_read(struct inquiry *inquiry)
+static int files_read(struct selection *selection)
 {
-    inquiry->gatherer.obstacle = "add each host's file with another --incident";
-    for (size_t i = 0; i < inquiry->file_count; i++)
-        if (!incidents_add_file(&inquiry->incidents, inquiry->files[i]))
+    selection->fetcher.no_daemon_reason = "add each host's file with another --incident";
+    for (size_t i = 0; i < selection->file_count; i++)
+        if (!incidents_add_file(&selection->incidents, selection->files[i]))
             return EXIT_USAGE;
-    return EXIT_FINE;
+    return EXIT_OK;
 }
 
-static int evidence_read(struct inquiry *inquiry)
+static int sources_read(struct selection *selection)
 {
-    if (inquiry->file_count)
-        return files_read(inquiry);
-    if (inquiry->state_dir && access(inquiry->state_dir, F_OK) < 0)
-        command_misuse("there is no folder %s", inquiry->state_dir);
+    if (selection->file_count)
+        return files_read(selection);
+    if (selection->state_dir && access(selection->state_dir, F_OK) < 0)
+        command_usage_error("there is no folder %s", selection->state_dir);
 
     /* A chain of waits may lead through other jobs. Without history they cost little. */
     Muster__Status status = MUSTER__STATUS__INIT;
-    status.job = inquiry->history ? (char *)inquiry->job : "";
-    status.history = inquiry->history;
+    status.job = selection->history ? (char *)selection->job : "";
+    status.history = selection->history;
     status.with_ended = true;
-    muster_code code = ask_barriers(inquiry->socket, &status, &inquiry->answer);
+    muster_code code = request_barriers(selection->socket, &status, &selection->response);
     if (code == MUSTER_OK || code == MUSTER_E_NO_DAEMON)
-        states_read(inquiry, code == MUSTER_OK);
+        state_dirs_read(selection, code == MUSTER_OK);
     if (code != MUSTER_OK)
-        inquiry->gatherer.obstacle = "there is no daemon here to ask through";
-    if (code != MUSTER_OK && !inquiry->incidents.count)
-        return answer_fail(&inquiry->answer, code);
-    for (size_t i = 0; i < inquiry->answer.count; i++) {
-        incident_take_ending(inquiry->answer.barriers[i]);
-        if (!record_is_sound(inquiry->answer.barriers[i])) {
+        selection->fetcher.no_daemon_reason = "there is no daemon here to ask through";
+    if (code != MUSTER_OK && !selection->incidents.count)
+        return response_fail(&selection->response, code);
+    for (size_t i = 0; i < selection->response.count; i++) {
+        incident_take_ending(selection->response.barriers[i]);
+        if (!barrier_is_valid(selection->response.barriers[i])) {
             print_error("musterd's answer contradicts itself; check that its version is this one");
             return EXIT_FAILED;
         }
     }
-    return EXIT_FINE;
+    return EXIT_OK;
 }
 
 static int job_compare(const Muster__Barrier *a, const Muster__Barrier *b)
@@ -98,32 +100,33 @@ static int name_compare(const Muster__Barrier *a, const Muster__Barrier *b)
 
 /* A verdict's file is the best account of an incarnation, since it shows the ranks as they were at
  * the break. A file without a verdict may be out of date, so the daemon's word is better. */
-static int account_worth(const struct record *record)
+static int source_preference(const struct barrier_info *info)
 {
-    return !record->path ? 1 : record->barrier->verdict->is_ending ? 0 : 2;
+    return !info->path ? 1 : info->barrier->verdict->is_ending ? 0 : 2;
 }
 
 /* Of the accounts of one incarnation, the best comes last. */
-static int record_compare(const void *left, const void *right)
+static int info_compare(const void *left, const void *right)
 {
-    const struct record *a = left, *b = right;
+    const struct barrier_info *a = left, *b = right;
     uint64_t first = a->barrier->incarnation, second = b->barrier->incarnation;
     int order = name_compare(a->barrier, b->barrier);
     order = order ? order : (first > second) - (first < second);
-    return order ? order : account_worth(a) - account_worth(b);
+    return order ? order : source_preference(a) - source_preference(b);
 }
 
-static bool is_asked_for(const struct inquiry *inquiry, const Muster__Barrier *barrier)
+static bool is_asked_for(const struct selection *selection, const Muster__Barrier *barrier)
 {
-    return (!*inquiry->job || strcmp(inquiry->job, barrier->job) == 0) &&
-           (!inquiry->name || strcmp(inquiry->name, barrier->name) == 0);
+    return (!*selection->job || strcmp(selection->job, barrier->job) == 0) &&
+           (!selection->name || strcmp(selection->name, barrier->name) == 0);
 }
 
 /* Whether it is another host's account of a barrier that is listed. It then serves as a part. */
-static bool is_listed_abroad(const struct inquiry *inquiry, const Muster__Barrier *barrier)
+static bool is_listed_by_other_host(const struct selection *selection,
+                                    const Muster__Barrier *barrier)
 {
-    for (size_t i = 0; i < inquiry->count && barrier->part && barrier->part->party; i++) {
-        const Muster__Barrier *listed = inquiry->records[i].barrier;
+    for (size_t i = 0; i < selection->count && barrier->part && barrier->part->party; i++) {
+        const Muster__Barrier *listed = selection->infos[i].barrier;
         if (listed->part && listed->part->party == barrier->part->party &&
             listed->incarnation != barrier->incarnation)
             return true;
@@ -131,50 +134,51 @@ static bool is_listed_abroad(const struct inquiry *inquiry, const Muster__Barrie
     return false;
 }
 
-static void records_list(struct inquiry *inquiry)
+static void candidates_list(struct selection *selection)
 {
-    const struct answer *answer = &inquiry->answer;
-    const struct incidents *incidents = &inquiry->incidents;
-    inquiry->records =
-        allocated(calloc(answer->count + incidents->count + 1, sizeof *inquiry->records));
-    for (size_t i = 0; i < answer->count; i++) {
-        const Muster__Barrier *barrier = answer->barriers[i];
-        if (is_asked_for(inquiry, barrier))
-            inquiry->records[inquiry->count++] = (struct record){
-                barrier, answer->barriers, answer->count, NULL, !barrier->ended_ns, NULL, NULL
+    const struct response *response = &selection->response;
+    const struct incidents *incidents = &selection->incidents;
+    selection->infos =
+        allocated(calloc(response->count + incidents->count + 1, sizeof *selection->infos));
+    for (size_t i = 0; i < response->count; i++) {
+        const Muster__Barrier *barrier = response->barriers[i];
+        if (is_asked_for(selection, barrier))
+            selection->infos[selection->count++] = (struct barrier_info){
+                barrier, response->barriers, response->count, NULL, !barrier->ended_ns, NULL, NULL
             };
     }
     for (size_t i = 0; i < incidents->count; i++) {
         const struct incident *incident = &incidents->all[i];
         const Muster__Incident *message = incident->message;
-        if (!is_asked_for(inquiry, message->barrier) || is_listed_abroad(inquiry, message->barrier))
+        if (!is_asked_for(selection, message->barrier) ||
+            is_listed_by_other_host(selection, message->barrier))
             continue;
-        inquiry->records[inquiry->count++] = (struct record){ message->barrier,
-                                                              message->related,
-                                                              message->n_related,
-                                                              incident->path,
-                                                              false,
-                                                              NULL,
-                                                              NULL };
+        selection->infos[selection->count++] = (struct barrier_info){ message->barrier,
+                                                                      message->related,
+                                                                      message->n_related,
+                                                                      incident->path,
+                                                                      false,
+                                                                      NULL,
+                                                                      NULL };
     }
-    qsort(inquiry->records, inquiry->count, sizeof *inquiry->records, record_compare);
+    qsort(selection->infos, selection->count, sizeof *selection->infos, info_compare);
 }
 
-static void accounts_merge(struct inquiry *inquiry)
+static void keep_best_source(struct selection *selection)
 {
     size_t kept = 0;
-    for (size_t i = 0; i < inquiry->count; i++) {
-        struct record *record = &inquiry->records[i], *next = record + 1;
-        if (i + 1 == inquiry->count || name_compare(record->barrier, next->barrier) != 0 ||
-            next->barrier->incarnation != record->barrier->incarnation) {
-            inquiry->records[kept++] = *record;
+    for (size_t i = 0; i < selection->count; i++) {
+        struct barrier_info *info = &selection->infos[i], *next = info + 1;
+        if (i + 1 == selection->count || name_compare(info->barrier, next->barrier) != 0 ||
+            next->barrier->incarnation != info->barrier->incarnation) {
+            selection->infos[kept++] = *info;
             continue;
         }
-        next->is_open |= record->is_open;
+        next->is_open |= info->is_open;
         if (!next->path && next->barrier->verdict && next->barrier->verdict->is_ending)
-            next->path = record->path;
+            next->path = info->path;
     }
-    inquiry->count = kept;
+    selection->count = kept;
 }
 
 static bool is_same_family(const Muster__Barrier *a, const Muster__Barrier *b)
@@ -183,156 +187,156 @@ static bool is_same_family(const Muster__Barrier *a, const Muster__Barrier *b)
 }
 
 /* Whether the two have ranks, but none in common. */
-static bool are_complementary(const Muster__Barrier *a, const Muster__Barrier *b)
+static bool have_disjoint_ranks(const Muster__Barrier *a, const Muster__Barrier *b)
 {
-    bool are = a->n_seats == b->n_seats && !a->spans_hosts;
-    for (size_t rank = 0; are && rank < a->n_seats; rank++)
-        are = a->seats[rank]->state == MUSTER__SEAT__STATE__NEVER_JOINED ||
-              b->seats[rank]->state == MUSTER__SEAT__STATE__NEVER_JOINED;
-    return are;
+    bool have = a->n_seats == b->n_seats && !a->spans_hosts;
+    for (size_t rank = 0; have && rank < a->n_seats; rank++)
+        have = a->seats[rank]->state == MUSTER__SEAT__STATE__NEVER_JOINED ||
+               b->seats[rank]->state == MUSTER__SEAT__STATE__NEVER_JOINED;
+    return have;
 }
 
 /* Ranks that come after the others have given up start an incarnation of their own, and there blame
  * those who were on time. */
-static bool is_sequel(const struct record *first, const struct record *later)
+static bool has_only_latecomers(const struct barrier_info *first, const struct barrier_info *later)
 {
-    return first->barrier->verdict && record_is_blocked(later) &&
-           are_complementary(first->barrier, later->barrier) &&
-           later->barrier->opened_ns < first->barrier->broken_ns + SEQUEL_WITHIN_NS;
+    return first->barrier->verdict && info_is_blocked(later) &&
+           have_disjoint_ranks(first->barrier, later->barrier) &&
+           later->barrier->opened_ns < first->barrier->broken_ns + LATECOMERS_WITHIN_NS;
 }
 
 /* Keeps what is open, and the newest of each name; but in place of a sequel, the first break. */
-static void records_merge(struct inquiry *inquiry)
+static void keep_newest_incarnation(struct selection *selection)
 {
-    struct record *all = inquiry->records;
+    struct barrier_info *all = selection->infos;
     size_t kept = 0;
-    for (size_t i = 0; i < inquiry->count; i++) {
-        struct record *next = NULL;
+    for (size_t i = 0; i < selection->count; i++) {
+        struct barrier_info *next = NULL;
         for (size_t j = i + 1;
-             j < inquiry->count && !next && !name_compare(all[i].barrier, all[j].barrier); j++)
+             j < selection->count && !next && !name_compare(all[i].barrier, all[j].barrier); j++)
             next = is_same_family(all[i].barrier, all[j].barrier) ? &all[j] : NULL;
-        if (next && !all[i].is_open && is_sequel(&all[i], next)) {
-            all[i].sequel = next->barrier;
+        if (next && !all[i].is_open && has_only_latecomers(&all[i], next)) {
+            all[i].latecomers = next->barrier;
             all[i].is_open = next->is_open;
             *next = all[i];
         } else if (!next || all[i].is_open) {
             all[kept++] = all[i];
         }
     }
-    inquiry->count = kept;
+    selection->count = kept;
 }
 
-static uint64_t last_time_ns(const struct record *record)
+static uint64_t last_time_ns(const struct barrier_info *info)
 {
-    return record_time_ns(record->sequel ? record->sequel : record->barrier);
+    return barrier_time_ns(info->latecomers ? info->latecomers : info->barrier);
 }
 
 /* A name that the user gave may be used again. Then an old break counts only if it came while the
  * other barrier was there. */
-static bool is_of_same_run(const struct record *record, const struct record *other)
+static bool is_of_same_run(const struct barrier_info *info, const struct barrier_info *other)
 {
-    return job_compare(record->barrier, other->barrier) == 0 &&
-           is_same_family(record->barrier, other->barrier) &&
-           (!record->path || (record->barrier->is_one_launch && other->barrier->is_one_launch) ||
-            last_time_ns(record) >= other->barrier->opened_ns);
+    return job_compare(info->barrier, other->barrier) == 0 &&
+           is_same_family(info->barrier, other->barrier) &&
+           (!info->path || (info->barrier->is_one_launch && other->barrier->is_one_launch) ||
+            last_time_ns(info) >= other->barrier->opened_ns);
 }
 
-static bool is_look_alike(const Muster__Barrier *a, const Muster__Barrier *b)
+static bool is_split_from(const Muster__Barrier *a, const Muster__Barrier *b)
 {
-    return !name_compare(a, b) && !is_same_family(a, b) && are_complementary(a, b) &&
-           a->opened_ns <= record_time_ns(b) && b->opened_ns <= record_time_ns(a);
+    return !name_compare(a, b) && !is_same_family(a, b) && have_disjoint_ranks(a, b) &&
+           a->opened_ns <= barrier_time_ns(b) && b->opened_ns <= barrier_time_ns(a);
 }
 
-bool inquiry_has_look_alike(const struct inquiry *inquiry, const Muster__Barrier *barrier)
+bool selection_has_split_job(const struct selection *selection, const Muster__Barrier *barrier)
 {
     bool has = false;
-    for (size_t i = 0; i < inquiry->answer.count; i++)
-        has |= is_look_alike(barrier, inquiry->answer.barriers[i]);
-    for (size_t i = 0; i < inquiry->incidents.count; i++)
-        has |= is_look_alike(barrier, inquiry->incidents.all[i].message->barrier);
+    for (size_t i = 0; i < selection->response.count; i++)
+        has |= is_split_from(barrier, selection->response.barriers[i]);
+    for (size_t i = 0; i < selection->incidents.count; i++)
+        has |= is_split_from(barrier, selection->incidents.all[i].message->barrier);
     return has;
 }
 
-static void records_choose(struct inquiry *inquiry)
+static void keep_current_run(struct selection *selection)
 {
-    const struct record *all = inquiry->records, *last = all;
+    const struct barrier_info *all = selection->infos, *last = all;
     bool any_is_open = false;
-    for (size_t i = 0; i < inquiry->count; i++) {
+    for (size_t i = 0; i < selection->count; i++) {
         any_is_open |= all[i].is_open;
         if (last_time_ns(&all[i]) > last_time_ns(last))
             last = &all[i];
     }
-    struct record *chosen = allocated(calloc(inquiry->count + 1, sizeof *chosen));
+    struct barrier_info *chosen = allocated(calloc(selection->count + 1, sizeof *chosen));
     size_t count = 0;
-    for (size_t i = 0; i < inquiry->count; i++) {
+    for (size_t i = 0; i < selection->count; i++) {
         bool counts =
             any_is_open ? all[i].is_open : &all[i] == last || is_of_same_run(&all[i], last);
-        for (size_t j = 0; j < inquiry->count && !counts; j++)
+        for (size_t j = 0; j < selection->count && !counts; j++)
             counts = all[j].is_open && is_of_same_run(&all[i], &all[j]);
         if (counts)
             chosen[count++] = all[i];
     }
-    free(inquiry->records);
-    inquiry->records = chosen;
-    inquiry->count = count;
+    free(selection->infos);
+    selection->infos = chosen;
+    selection->count = count;
 }
 
 /* The records only lend out their barriers, which are the inquiry's own to change. */
-static void records_gather(struct inquiry *inquiry)
+static void fetch_from_other_hosts(struct selection *selection)
 {
-    struct gatherer *gatherer = &inquiry->gatherer;
-    struct record *end = inquiry->records + inquiry->count;
-    gatherer->socket = inquiry->socket;
-    gatherer->incidents = &inquiry->incidents;
-    gatherer->history = inquiry->history;
-    for (struct record *record = inquiry->records; record < end; record++)
-        if (inquiry->history || record_is_blocked(record))
-            record->gathering = gather(gatherer, (Muster__Barrier *)record->barrier, true);
+    struct remote_fetcher *fetcher = &selection->fetcher;
+    struct barrier_info *end = selection->infos + selection->count;
+    fetcher->socket = selection->socket;
+    fetcher->incidents = &selection->incidents;
+    fetcher->history = selection->history;
+    for (struct barrier_info *info = selection->infos; info < end; info++)
+        if (selection->history || info_is_blocked(info))
+            info->remote = remote_fetch(fetcher, (Muster__Barrier *)info->barrier, true);
 
     /* A missing rank may wait at one of these. */
-    for (const struct record *record = inquiry->records; record < end; record++) {
-        for (size_t i = 0; i < record->related_count && record_is_blocked(record); i++) {
-            Muster__Barrier *other = record->related[i];
-            bool may_wait = record->barrier->verdict
-                                ? record->path || other->stall
+    for (const struct barrier_info *info = selection->infos; info < end; info++) {
+        for (size_t i = 0; i < info->related_count && info_is_blocked(info); i++) {
+            Muster__Barrier *other = info->related[i];
+            bool may_wait = info->barrier->verdict
+                                ? info->path || other->stall
                                 : !other->verdict && other->state != MUSTER__BARRIER__STATE__IDLE;
-            if (may_wait && other->uid == record->barrier->uid)
-                gather(gatherer, other, false);
+            if (may_wait && other->uid == info->barrier->uid)
+                remote_fetch(fetcher, other, false);
         }
     }
 }
 
-int inquiry_run(struct inquiry *inquiry, int argc, char **argv)
+int selection_load(struct selection *selection, int argc, char **argv)
 {
-    const char *job = command_word(argc, argv);
+    const char *job = command_argument(argc, argv);
     command_end(argc, argv);
-    inquiry->job = job ? job : "";
-    int status = evidence_read(inquiry);
-    if (status != EXIT_FINE)
+    selection->job = job ? job : "";
+    int status = sources_read(selection);
+    if (status != EXIT_OK)
         return status;
-    records_list(inquiry);
-    accounts_merge(inquiry);
-    records_merge(inquiry);
-    records_choose(inquiry);
-    records_gather(inquiry);
-    return EXIT_FINE;
+    candidates_list(selection);
+    keep_best_source(selection);
+    keep_newest_incarnation(selection);
+    keep_current_run(selection);
+    fetch_from_other_hosts(selection);
+    return EXIT_OK;
 }
 
-void inquiry_free(struct inquiry *inquiry)
+void selection_free(struct selection *selection)
 {
-    gatherer_free(&inquiry->gatherer);
-    free(inquiry->files);
-    free(inquiry->records);
-    answer_free(&inquiry->answer);
-    incidents_free(&inquiry->incidents);
+    remote_fetcher_free(&selection->fetcher);
+    free(selection->files);
+    free(selection->infos);
+    response_free(&selection->response);
+    incidents_free(&selection->incidents);
 }
 
-const char *inquiry_nothing_text(const struct inquiry *inquiry)
+const char *selection_empty_text(const struct selection *selection)
 {
     static char text[PRINT_LINE_SIZE];
     snprintf(text, sizeof text,
              "No barrier%s%s%s%s is open, has just ended or has left an incident.",
-             inquiry->name ? " named " : "", inquiry->name ? inquiry->name : "",
-             *inquiry->job ? " of job " : "", inquiry->job);
+             selection->name ? " named " : "", selection->name ? selection->name : "",
+             *selection->job ? " of job " : "", selection->job);
     return text;
 }

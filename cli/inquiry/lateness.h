@@ -26,7 +26,7 @@ struct rank_lateness {
 };
 
 struct lateness {
-    struct meetings meetings;
+    struct timings timings;
     uint64_t *behind_ns;        /* [row][rank]: how long after the first it came. */
     struct row_lateness *row;   /* [row] */
     struct rank_lateness *rank; /* [rank] */
@@ -34,15 +34,15 @@ struct lateness {
 };
 
 /* Takes over the meetings. */
-struct lateness lateness_of(struct meetings meetings);
+struct lateness lateness_of(struct timings timings);
 void lateness_free(struct lateness *lateness);
 
 /* One sentence that names the stragglers, or says that there is none. `what` is "generations" or
  * "marks". Returns whether there is one. */
-bool lateness_finding(const struct lateness *lateness, const char *what, struct phrase *out);
+bool lateness_summary(const struct lateness *lateness, const char *what, struct string *out);
 
 /* One sentence on which generations the figures come from. */
-struct phrase lateness_basis(const Muster__History *history);
+struct string lateness_basis(const Muster__History *history);
 
 /* Generations a second on one channel, from the first row until then. */
 double lateness_rate(const struct lateness *generations, const Muster__History *history,

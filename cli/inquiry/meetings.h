@@ -7,7 +7,7 @@
 
 #include "proto/muster.pb-c.h"
 
-struct meetings {
+struct timings {
     const Muster__Barrier *barrier;
     size_t rows;
     size_t ranks;
@@ -19,16 +19,15 @@ struct meetings {
 };
 
 /* Its rows are those of the barrier's History. */
-struct meetings meetings_of_generations(const Muster__Barrier *barrier);
+struct timings timings_of_generations(const Muster__Barrier *barrier);
 
 /* The nth mark with one label meets the other ranks' nth. */
-struct meetings meetings_of_marks(const Muster__Barrier *barrier,
-                                  const struct meetings *generations);
+struct timings timings_of_marks(const Muster__Barrier *barrier, const struct timings *generations);
 
 /* The median of a rank's bounds. They differ from row to row only across hosts. */
-uint64_t meetings_usual_error_ns(const struct meetings *meetings, size_t rank);
+uint64_t timings_median_error_ns(const struct timings *timings, size_t rank);
 
-void meetings_free(struct meetings *meetings);
+void timings_free(struct timings *timings);
 
 /* Sorts the values, and returns the one at that percentile by nearest rank, or 0 for none. */
 uint64_t percentile(uint64_t *values, size_t count, unsigned percent);

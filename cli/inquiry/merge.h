@@ -8,9 +8,10 @@
 
 /* The seats, the generation at hand and the last long wait. Gives the bound on the error in when
  * that wait began. */
-uint64_t merge_present(Muster__Barrier *barrier, struct parts *parts);
+uint64_t parts_merge_state(Muster__Barrier *barrier, struct parts *parts);
 
 /* At most as much as was asked for. A rank without a part has no times. */
-void merge_history(Muster__Barrier *barrier, struct parts *parts, const Muster__Canvass *asked);
+void parts_merge_history(Muster__Barrier *barrier, struct parts *parts,
+                         const Muster__Canvass *asked);
 
 #endif

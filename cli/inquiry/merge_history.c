@@ -25,7 +25,7 @@ static size_t row_find(const Muster__History *history, uint64_t generation)
 }
 
 /* The history of the first host that stays to the end, or else of the one that stays longest. */
-static const Muster__History *leading(const struct parts *parts)
+static const Muster__History *longest_history(const struct parts *parts)
 {
     const Muster__Part *best = NULL;
     for (size_t i = 0; i < parts->count; i++) {
@@ -50,27 +50,27 @@ static bool all_have(const struct parts *parts, uint64_t generation)
     return true;
 }
 
-static void rows_choose(Muster__History *whole, const Muster__History *lead,
+static void rows_choose(Muster__History *merged, const Muster__History *longest,
                         const struct parts *parts, size_t most)
 {
-    size_t rows = MIN(lead->n_generations, most);
-    whole->generations = zeroed(rows, sizeof *whole->generations);
-    whole->releases = zeroed(rows, sizeof *whole->releases);
-    whole->channels = zeroed(rows, sizeof *whole->channels);
-    whole->complete_count = lead->complete_count;
-    whole->lost_count = lead->lost_count;
+    size_t rows = MIN(longest->n_generations, most);
+    merged->generations = zeroed(rows, sizeof *merged->generations);
+    merged->releases = zeroed(rows, sizeof *merged->releases);
+    merged->channels = zeroed(rows, sizeof *merged->channels);
+    merged->complete_count = longest->complete_count;
+    merged->lost_count = longest->lost_count;
     size_t kept = 0, gap = 0;
-    for (size_t row = lead->n_generations - rows; row < lead->n_generations; row++) {
-        if (!all_have(parts, lead->generations[row])) {
+    for (size_t row = longest->n_generations - rows; row < longest->n_generations; row++) {
+        if (!all_have(parts, longest->generations[row])) {
             gap += kept != 0;
             continue;
         }
-        whole->lost_count += gap;
+        merged->lost_count += gap;
         gap = 0;
-        whole->generations[kept] = lead->generations[row];
-        whole->releases[kept++] = lead->releases[row];
+        merged->generations[kept] = longest->generations[row];
+        merged->releases[kept++] = longest->releases[row];
     }
-    whole->n_generations = whole->n_releases = whole->n_channels = kept;
+    merged->n_generations = merged->n_releases = merged->n_channels = kept;
 }
 
 static Muster__Track *track_new(size_t rows)
@@ -101,8 +101,8 @@ static uint32_t site_shifted(const struct shift *shift, uint32_t site)
     return site && site <= shift->sites ? (uint32_t)(shift->sites_before + site) : 0;
 }
 
-static void marks_take(Muster__Track *to, Muster__Track *from, const struct shift *shift,
-                       size_t most)
+static void marks_merge(Muster__Track *to, Muster__Track *from, const struct shift *shift,
+                        size_t most)
 {
     to->mark_count = from->mark_count;
     to->lost_mark_count = from->lost_mark_count;
@@ -116,21 +116,22 @@ static void marks_take(Muster__Track *to, Muster__Track *from, const struct shif
     }
 }
 
-static void part_take(Muster__History *whole, Muster__Part *part, uint64_t offset_ns, size_t marks)
+static void part_history_merge(Muster__History *merged, Muster__Part *part, uint64_t offset_ns,
+                               size_t marks)
 {
     Muster__History *own = part->history;
-    struct shift shift = { offset_ns, whole->n_sites, own->n_sites };
-    whole->sites =
-        allocated(reallocarray(whole->sites, whole->n_sites + own->n_sites + 1, sizeof(void *)));
+    struct shift shift = { offset_ns, merged->n_sites, own->n_sites };
+    merged->sites =
+        allocated(reallocarray(merged->sites, merged->n_sites + own->n_sites + 1, sizeof(void *)));
     for (size_t i = 0; i < own->n_sites; i++)
-        whole->sites[whole->n_sites++] = own->sites[i];
+        merged->sites[merged->n_sites++] = own->sites[i];
     own->n_sites = 0;
 
-    for (size_t row = 0; row < whole->n_generations; row++) {
-        size_t found = row_find(own, whole->generations[row]);
+    for (size_t row = 0; row < merged->n_generations; row++) {
+        size_t found = row_find(own, merged->generations[row]);
         for (size_t i = 0; i < part->n_ranks && found != NO_ROW; i++) {
             const Muster__Track *from = own->tracks[i];
-            Muster__Track *to = whole->tracks[part->ranks[i]];
+            Muster__Track *to = merged->tracks[part->ranks[i]];
             to->stamps[row] = from->stamps[found];
             to->times_ns[row] = time_shifted(&shift, from->times_ns[found]);
             to->sites[row] = site_shifted(&shift, from->sites[found]);
@@ -138,22 +139,24 @@ static void part_take(Muster__History *whole, Muster__Part *part, uint64_t offse
         }
     }
     for (size_t i = 0; i < part->n_ranks; i++)
-        marks_take(whole->tracks[part->ranks[i]], own->tracks[i], &shift, marks);
+        marks_merge(merged->tracks[part->ranks[i]], own->tracks[i], &shift, marks);
 }
 
-void merge_history(Muster__Barrier *barrier, struct parts *parts, const Muster__Canvass *asked)
+void parts_merge_history(Muster__Barrier *barrier, struct parts *parts,
+                         const Muster__Canvass *asked)
 {
-    const Muster__History *lead = leading(parts);
-    if (!lead || barrier->history)
+    const Muster__History *longest = longest_history(parts);
+    if (!longest || barrier->history)
         return;
-    Muster__History *whole = barrier->history = zeroed(0, sizeof *whole);
-    muster__history__init(whole);
-    rows_choose(whole, lead, parts, asked->generations);
-    whole->n_tracks = barrier->n_seats;
-    whole->tracks = zeroed(whole->n_tracks, sizeof(void *));
-    for (size_t rank = 0; rank < whole->n_tracks; rank++)
-        whole->tracks[rank] = track_new(whole->n_generations);
+    Muster__History *merged = barrier->history = zeroed(0, sizeof *merged);
+    muster__history__init(merged);
+    rows_choose(merged, longest, parts, asked->generations);
+    merged->n_tracks = barrier->n_seats;
+    merged->tracks = zeroed(merged->n_tracks, sizeof(void *));
+    for (size_t rank = 0; rank < merged->n_tracks; rank++)
+        merged->tracks[rank] = track_new(merged->n_generations);
     for (size_t i = 0; i < parts->count; i++)
         if (parts->all[i]->history)
-            part_take(whole, parts->all[i], (uint64_t)barrier->part->clock_offset_ns, asked->marks);
+            part_history_merge(merged, parts->all[i], (uint64_t)barrier->part->clock_offset_ns,
+                               asked->marks);
 }

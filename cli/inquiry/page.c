@@ -47,9 +47,9 @@ static void element_write(FILE *out, const char *name, const char *class, const 
     fprintf(out, "</%s>", name);
 }
 
-static void explanation_write(FILE *out, const struct chain *chain)
+static void explanation_write(FILE *out, const struct wait_graph *graph)
 {
-    json_t *lines = explanation_lines(chain, true);
+    json_t *lines = wait_graph_explain(graph, true);
     fputs("<pre>", out);
     element_write(out, "b", NULL, json_string_value(json_array_get(lines, 0)));
     for (size_t i = 1; i < json_array_size(lines); i++) {
@@ -60,50 +60,51 @@ static void explanation_write(FILE *out, const struct chain *chain)
     json_decref(lines);
 }
 
-static void finding_write(FILE *out, const struct lateness *lateness, const char *what)
+static void summary_write(FILE *out, const struct lateness *lateness, const char *what)
 {
-    struct phrase finding;
-    bool names_someone = lateness_finding(lateness, what, &finding);
-    if (lateness->meetings.is_sample)
-        phrase_add(&finding, " This is from a sample.");
-    if (lateness->meetings.rows)
-        element_write(out, "p", names_someone ? "named" : NULL, finding.text);
+    struct string summary;
+    bool names_someone = lateness_summary(lateness, what, &summary);
+    if (lateness->timings.is_sample)
+        string_append(&summary, " This is from a sample.");
+    if (lateness->timings.rows)
+        element_write(out, "p", names_someone ? "named" : NULL, summary.text);
 }
 
-static void host_write(const struct page *page, const struct record *record, size_t rank)
+static void host_write(const struct page *page, const struct barrier_info *info, size_t rank)
 {
-    uint64_t error_ns = meetings_usual_error_ns(&page->generations->meetings, rank);
-    struct phrase clock = phrase("within %s", phrase_duration(error_ns).text);
+    uint64_t error_ns = timings_median_error_ns(&page->generations->timings, rank);
+    struct string clock = string_format("within %s", string_duration(error_ns).text);
     if (!page->generations->rank[rank].count)
-        clock = phrase("%s", record_is_unheard(record, rank) ? "no answer" : "-");
+        clock = string_format("%s", info_rank_is_silent(info, rank) ? "no answer" : "-");
     element_write(page->out, "td", NULL, page->barrier->seats[rank]->host);
     element_write(page->out, "td", NULL, clock.text);
 }
 
-static void rank_write(const struct page *page, const struct record *record, size_t rank)
+static void rank_write(const struct page *page, const struct barrier_info *info, size_t rank)
 {
     FILE *out = page->out;
     const Muster__Seat *seat = page->barrier->seats[rank];
     const struct rank_lateness *own = &page->generations->rank[rank];
     fprintf(out, "<tr%s><td>%zu</td>", own->slow_count ? " class=named" : "", rank);
     if (page->barrier->spans_hosts)
-        host_write(page, record, rank);
+        host_write(page, info, rank);
     if (own->count)
-        fprintf(out, "<td>%s</td><td>%s</td>", phrase_duration(own->p50_ns).text,
-                phrase_duration(own->p99_ns).text);
+        fprintf(out, "<td>%s</td><td>%s</td>", string_duration(own->p50_ns).text,
+                string_duration(own->p99_ns).text);
     else
         fprintf(out, "<td colspan=2>%s</td>",
-                page->generations->meetings.is_skewed[rank] ? "its clock is off" : "-");
+                page->generations->timings.is_skewed[rank] ? "its clock is off" : "-");
     element_write(out, "td", NULL,
-                  own->count ? phrase_share(own->last_count, own->count).text : "-");
-    element_write(out, "td", NULL, own->count ? phrase_duration(own->cost_ns).text : "-");
-    element_write(out, "td", NULL, seat->pid ? phrase("%u", seat->pid).text : "-");
+                  own->count ? string_percent(own->last_count, own->count).text : "-");
+    element_write(out, "td", NULL, own->count ? string_duration(own->cost_ns).text : "-");
+    element_write(out, "td", NULL, seat->pid ? string_format("%u", seat->pid).text : "-");
     element_write(out, "td", NULL,
-                  *seat->gpu_uuid ? phrase("%s at %s", seat->gpu_uuid, seat->gpu_pci).text : "-");
+                  *seat->gpu_uuid ? string_format("%s at %s", seat->gpu_uuid, seat->gpu_pci).text
+                                  : "-");
     fputs("</tr>\n", out);
 }
 
-static void ranks_write(const struct page *page, const struct record *record)
+static void ranks_write(const struct page *page, const struct barrier_info *info)
 {
     fputs("<h3>Ranks</h3>\n", page->out);
     element_write(page->out, "p", "soft", lateness_basis(page->history).text);
@@ -112,52 +113,52 @@ static void ranks_write(const struct page *page, const struct record *record)
             "<th>Last</th><th>Cost to the others</th><th>Pid</th><th>GPU</th></tr>\n",
             page->barrier->spans_hosts ? "<th>Host</th><th>Clock</th>" : "");
     for (size_t rank = 0; rank < page->barrier->n_seats; rank++)
-        rank_write(page, record, rank);
+        rank_write(page, info, rank);
     fputs("</table></div>\n", page->out);
 }
 
-static void section_write(FILE *out, const struct record *record)
+static void section_write(FILE *out, const struct barrier_info *info)
 {
-    const Muster__Barrier *barrier = record->barrier;
-    struct lateness generations = lateness_of(meetings_of_generations(barrier));
-    struct lateness marks = lateness_of(meetings_of_marks(barrier, &generations.meetings));
-    struct page page = { out, barrier, record_history(barrier), &generations, NULL };
-    struct chain chain = { 0 };
+    const Muster__Barrier *barrier = info->barrier;
+    struct lateness generations = lateness_of(timings_of_generations(barrier));
+    struct lateness marks = lateness_of(timings_of_marks(barrier, &generations.timings));
+    struct page page = { out, barrier, barrier_history(barrier), &generations, NULL };
+    struct wait_graph graph = { 0 };
 
     fputs("<section>\n<h2>", out);
-    page_text(out, phrase("%s/%s", barrier->job, barrier->name).text);
+    page_text(out, string_format("%s/%s", barrier->job, barrier->name).text);
     element_write(out, "small", NULL,
-                  phrase("%s, %zu rank%s, user %s", record_state_name(record), barrier->n_seats,
-                         barrier->n_seats == 1 ? "" : "s", view_user_name(barrier->uid))
+                  string_format("%s, %zu rank%s, user %s", info_state_name(info), barrier->n_seats,
+                                barrier->n_seats == 1 ? "" : "s", user_name(barrier->uid))
                       .text);
     fputs("</h2>\n", out);
-    if (record_is_blocked(record)) {
-        chain_follow(&chain, record);
-        page.blockage = &chain.blockages[0];
-        explanation_write(out, &chain);
+    if (info_is_blocked(info)) {
+        wait_graph_build(&graph, info);
+        page.node = &graph.nodes[0];
+        explanation_write(out, &graph);
     }
-    struct phrase gap = gathering_gap(record->gathering);
-    if (*gap.text)
-        element_write(out, "p", "named", gap.text);
-    finding_write(out, &generations, "generations");
-    finding_write(out, &marks, "marks");
+    struct string silent = remote_silent_text(info->remote);
+    if (*silent.text)
+        element_write(out, "p", "named", silent.text);
+    summary_write(out, &generations, "generations");
+    summary_write(out, &marks, "marks");
     page_timeline(&page);
     page_heat_map(&page);
-    ranks_write(&page, record);
+    ranks_write(&page, info);
     fputs("</section>\n", out);
 
-    chain_free(&chain);
+    wait_graph_free(&graph);
     lateness_free(&marks);
     lateness_free(&generations);
 }
 
-static void page_write(FILE *out, const struct inquiry *inquiry)
+static void page_write(FILE *out, const struct selection *selection)
 {
     fputs(head, out);
     element_write(out, "h1", NULL,
-                  phrase("Muster report of %s", phrase_time(clock_wall_ns()).text).text);
-    for (size_t i = 0; i < inquiry->count; i++)
-        section_write(out, &inquiry->records[i]);
+                  string_format("Muster report of %s", string_time(clock_wall_ns()).text).text);
+    for (size_t i = 0; i < selection->count; i++)
+        section_write(out, &selection->infos[i]);
     fputs("</html>\n", out);
 }
 
@@ -175,7 +176,7 @@ const struct command report_command = {
         "Usage: muster report [JOB] [OPTION...]\n\n"
         "Writes one self-contained HTML page: what went wrong, a timeline, and a heat map of\n"
         "lateness by rank and generation. With no job open, it takes the one that ended last.\n\n"
-        "  -o, --output FILE  where to write, or - for stdout (muster-report.html)\n" INQUIRY_HELP
+        "  -o, --output FILE  where to write, or - for stdout (muster-report.html)\n" SELECTION_HELP
         "\n"
         "Example:\n"
         "  muster report train-7 -o train-7.html\n",

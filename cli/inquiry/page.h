@@ -11,7 +11,7 @@ struct page {
     const Muster__Barrier *barrier;
     const Muster__History *history;
     const struct lateness *generations;
-    const struct blockage *blockage; /* Or NULL. */
+    const struct wait_node *node; /* Or NULL. */
 };
 
 /* Writes users' text so that it stays text, in an element or in a quoted attribute. */

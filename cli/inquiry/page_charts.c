@@ -13,7 +13,7 @@
 #define TICKS 5
 #define TIMELINE_ROWS 30
 #define HEAT_ROWS 200
-#define CELLS_MOST 12000
+#define CELLS_MAX 12000
 #define UNFINISHED_WIDTH 240.0
 #define SHADES 5
 
@@ -28,7 +28,7 @@ struct chart {
 
 void page_text(FILE *out, const char *text)
 {
-    char escaped[TEXT_ESCAPED_SIZE(sizeof(struct phrase))];
+    char escaped[TEXT_ESCAPED_SIZE(sizeof(struct string))];
     for (const char *at = text_escape(text, escaped, sizeof escaped); *at; at++) {
         if (*at == '&' || *at == '<' || *at == '>' || *at == '"' || *at == '\'')
             fprintf(out, "&#%d;", *at);
@@ -43,7 +43,7 @@ static struct chart chart_of(const struct page *page, size_t most, bool is_unbro
     const Muster__History *history = page->history;
     size_t ranks = page->barrier->n_seats, newest_first[HEAT_ROWS];
     struct chart chart = { .page = page, .lane = ranks <= 16 ? 18 : MAX(3, 288.0 / (double)ranks) };
-    most = MIN(most, CELLS_MOST / ranks + 1);
+    most = MIN(most, CELLS_MAX / ranks + 1);
     for (size_t row = history->n_generations; row-- && chart.count < most;) {
         size_t later = chart.count ? newest_first[chart.count - 1] : row;
         if (history->channels[row] != history->channels[later])
@@ -96,17 +96,17 @@ static void box_draw(const struct chart *chart, const char *class, size_t rank, 
     fputs("</title></rect>\n", out);
 }
 
-static struct phrase cell_tip(const struct page *page, size_t row, size_t rank)
+static struct string cell_tip(const struct page *page, size_t row, size_t rank)
 {
     size_t cell = row * page->barrier->n_seats + rank;
-    const char *label = record_site(page->history, page->history->tracks[rank]->sites[row])->label;
-    struct phrase tip =
-        phrase("%s, generation %" PRIu64 "%s%s: ", record_rank_phrase(page->barrier, rank).text,
-               page->history->generations[row], *label ? " " : "", label);
-    if (page->generations->meetings.time_ns[cell])
-        phrase_add(&tip, "%s late", phrase_duration(page->generations->behind_ns[cell]).text);
+    const char *label = history_site(page->history, page->history->tracks[rank]->sites[row])->label;
+    struct string tip = string_format(
+        "%s, generation %" PRIu64 "%s%s: ", barrier_rank_string(page->barrier, rank).text,
+        page->history->generations[row], *label ? " " : "", label);
+    if (page->generations->timings.time_ns[cell])
+        string_append(&tip, "%s late", string_duration(page->generations->behind_ns[cell]).text);
     else
-        phrase_add(&tip, "not judged");
+        string_append(&tip, "not judged");
     return tip;
 }
 
@@ -117,19 +117,20 @@ static double time_x(const struct chart *chart, uint64_t time_ns)
            (chart->scale_width - 2) * (double)inside_ns / (double)(chart->to_ns - chart->from_ns);
 }
 
-static void scale_settle(struct chart *chart)
+static void scale_choose(struct chart *chart)
 {
     const struct page *page = chart->page;
     chart->from_ns = UINT64_MAX - 1;
     for (size_t i = 0; i < chart->count; i++) {
         for (size_t rank = 0; rank < page->barrier->n_seats; rank++) {
-            struct span span = export_wait(page->generations, page->history, chart->row[i], rank);
+            struct span span =
+                lateness_wait_span(page->generations, page->history, chart->row[i], rank);
             chart->from_ns = span.to_ns ? MIN(chart->from_ns, span.from_ns) : chart->from_ns;
             chart->to_ns = MAX(chart->to_ns, span.to_ns);
         }
     }
     chart->to_ns = MAX(chart->to_ns, chart->from_ns + 1);
-    chart->scale_width = page->blockage ? PLOT - UNFINISHED_WIDTH - 12 : PLOT;
+    chart->scale_width = page->node ? PLOT - UNFINISHED_WIDTH - 12 : PLOT;
 }
 
 static void lane_draw(const struct chart *chart, size_t rank)
@@ -137,10 +138,10 @@ static void lane_draw(const struct chart *chart, size_t rank)
     const struct page *page = chart->page;
     const Muster__Track *track = page->history->tracks[rank];
     box_draw(chart, "lane", rank, LEFT, chart->scale_width,
-             phrase("%s at work", record_rank_phrase(page->barrier, rank).text).text);
+             string_format("%s at work", barrier_rank_string(page->barrier, rank).text).text);
     for (size_t i = 0; i < chart->count; i++) {
         size_t row = chart->row[i];
-        struct span span = export_wait(page->generations, page->history, row, rank);
+        struct span span = lateness_wait_span(page->generations, page->history, row, rank);
         double x = time_x(chart, span.from_ns);
         bool is_last = page->generations->row[row].last_rank == rank;
         if (span.to_ns)
@@ -154,31 +155,31 @@ static void lane_draw(const struct chart *chart, size_t rank)
             continue;
         fprintf(page->out, "<circle class=\"mark\" cx=\"%.2f\" cy=\"%.1f\" r=\"%.1f\"><title>mark ",
                 time_x(chart, mark->time_ns), chart->lane * ((double)rank + 0.44), chart->lane / 9);
-        page_text(page->out, record_site(page->history, mark->site)->label);
+        page_text(page->out, history_site(page->history, mark->site)->label);
         fputs("</title></circle>\n", page->out);
     }
 }
 
 /* It may have lasted a million times as long as the others, so it stands beside the scale. */
-static void unfinished_draw(const struct chart *chart, const struct blockage *blockage)
+static void unfinished_draw(const struct chart *chart, const struct wait_node *node)
 {
     const double x = WIDTH - UNFINISHED_WIDTH;
-    for (size_t rank = 0; rank < blockage->barrier->n_seats; rank++)
-        box_draw(chart, blockage_arrival(blockage, rank) ? "wait" : "lane", rank, x,
-                 UNFINISHED_WIDTH, phrase("rank %zu", rank).text);
-    for (size_t i = 0; i < blockage->count; i++) {
-        const struct absence *absence = &blockage->absences[i];
-        const char *words = absence_words(absence->state);
-        box_draw(chart, "missing", absence->rank, x, UNFINISHED_WIDTH,
-                 phrase("rank %u: %s", absence->rank, words).text);
+    for (size_t rank = 0; rank < node->barrier->n_seats; rank++)
+        box_draw(chart, wait_node_arrival(node, rank) ? "wait" : "lane", rank, x, UNFINISHED_WIDTH,
+                 string_format("rank %zu", rank).text);
+    for (size_t i = 0; i < node->count; i++) {
+        const struct missing_rank *missing = &node->missing[i];
+        const char *words = missing_state_text(missing->state);
+        box_draw(chart, "missing", missing->rank, x, UNFINISHED_WIDTH,
+                 string_format("rank %u: %s", missing->rank, words).text);
         if (chart->lane >= 14)
             fprintf(chart->page->out, "<text class=\"inside\" x=\"%.0f\" y=\"%.1f\">%.*s</text>\n",
-                    x + 6, chart->lane * absence->rank + 12, (int)strcspn(words, ","), words);
+                    x + 6, chart->lane * missing->rank + 12, (int)strcspn(words, ","), words);
     }
-    uint64_t end_ns = record_time_ns(blockage->barrier);
-    struct phrase text = phrase("generation %" PRIu64, blockage->generation);
-    if (blockage->since_ns && blockage->since_ns < end_ns)
-        phrase_add(&text, ", for %s", phrase_duration(end_ns - blockage->since_ns).text);
+    uint64_t end_ns = barrier_time_ns(node->barrier);
+    struct string text = string_format("generation %" PRIu64, node->generation);
+    if (node->since_ns && node->since_ns < end_ns)
+        string_append(&text, ", for %s", string_duration(end_ns - node->since_ns).text);
     tick_draw(chart, WIDTH, text.text);
 }
 
@@ -190,25 +191,25 @@ static void key_draw(FILE *out, const char *class, const char *text)
 void page_timeline(const struct page *page)
 {
     struct chart chart = chart_of(page, TIMELINE_ROWS, true);
-    if (!chart.count && !page->blockage)
+    if (!chart.count && !page->node)
         return;
-    scale_settle(&chart);
+    scale_choose(&chart);
     chart_begin(&chart, "Timeline");
     for (size_t rank = 0; rank < page->barrier->n_seats && chart.count; rank++)
         lane_draw(&chart, rank);
     for (uint64_t tick = 0; tick < TICKS && chart.count; tick++) {
         uint64_t ns = (chart.to_ns - chart.from_ns) / (TICKS - 1) * tick;
         tick_draw(&chart, time_x(&chart, chart.from_ns + ns),
-                  tick ? phrase_duration(ns).text : "0");
+                  tick ? string_duration(ns).text : "0");
     }
-    if (page->blockage)
-        unfinished_draw(&chart, page->blockage);
+    if (page->node)
+        unfinished_draw(&chart, page->node);
     fputs("</svg>\n<p class=\"key\">", page->out);
     key_draw(page->out, "lane", "at work");
     key_draw(page->out, "wait", "waiting");
     key_draw(page->out, "last", "last to arrive");
     key_draw(page->out, "mark", "mark");
-    if (page->blockage)
+    if (page->node)
         key_draw(page->out, "missing", "missing");
     fprintf(page->out, "<span>The last %zu complete generations.</span></p>\n", chart.count);
 }
@@ -223,14 +224,14 @@ static uint64_t darkest_from_ns(const struct lateness *generations)
     return from_ns;
 }
 
-static struct phrase shade_class(const struct page *page, size_t cell, uint64_t darkest_ns)
+static struct string shade_class(const struct page *page, size_t cell, uint64_t darkest_ns)
 {
-    if (!page->generations->meetings.time_ns[cell])
-        return phrase("none");
+    if (!page->generations->timings.time_ns[cell])
+        return string_format("none");
     unsigned shade = SHADES - 1;
     while (shade && page->generations->behind_ns[cell] < darkest_ns >> (SHADES - 1 - shade))
         shade--;
-    return phrase("h%u", shade);
+    return string_format("h%u", shade);
 }
 
 void page_heat_map(const struct page *page)
@@ -251,13 +252,14 @@ void page_heat_map(const struct page *page)
                      width * 0.92, cell_tip(page, row, rank).text);
         if (i % ticks_every == 0)
             tick_draw(&chart, x + width / 2,
-                      phrase("%" PRIu64, page->history->generations[row]).text);
+                      string_format("%" PRIu64, page->history->generations[row]).text);
     }
     fputs("</svg>\n<p class=\"key\"><span>After the first arrival:</span>", page->out);
     key_draw(page->out, "h0",
-             phrase("under %s", phrase_duration(darkest_ns >> (SHADES - 2)).text).text);
+             string_format("under %s", string_duration(darkest_ns >> (SHADES - 2)).text).text);
     for (unsigned shade = 1; shade < SHADES; shade++)
-        key_draw(page->out, phrase("h%u", shade).text,
-                 phrase("from %s", phrase_duration(darkest_ns >> (SHADES - 1 - shade)).text).text);
+        key_draw(page->out, string_format("h%u", shade).text,
+                 string_format("from %s", string_duration(darkest_ns >> (SHADES - 1 - shade)).text)
+                     .text);
     fputs("</p>\n", page->out);
 }

@@ -8,8 +8,8 @@
 #include "proto/limit.h"
 
 /* Well above what a daemon keeps. */
-#define SITES_MOST 4096
-#define MARKS_MOST 16384
+#define SITES_MAX 4096
+#define MARKS_MAX 16384
 
 struct parts parts_new(const Muster__Barrier *barrier)
 {
@@ -25,29 +25,29 @@ void parts_free(struct parts *parts)
     free(parts->has_rank);
 }
 
-static bool history_is_sound(const Muster__History *history, size_t ranks)
+static bool part_history_is_valid(const Muster__History *history, size_t ranks)
 {
     size_t rows = history->n_generations;
-    if (!record_history_is_sound(history, ranks) || history->n_releases != rows ||
-        history->n_sites > SITES_MOST)
+    if (!history_is_valid(history, ranks) || history->n_releases != rows ||
+        history->n_sites > SITES_MAX)
         return false;
     for (size_t row = 1; row < rows; row++)
         if (history->generations[row] <= history->generations[row - 1])
             return false;
     for (size_t i = 0; i < ranks; i++)
         if (history->tracks[i]->n_clock_errors_us != rows ||
-            history->tracks[i]->n_marks > MARKS_MOST)
+            history->tracks[i]->n_marks > MARKS_MAX)
             return false;
     return true;
 }
 
-static bool part_is_sound(const Muster__Part *part, const Muster__Barrier *barrier)
+static bool part_is_valid(const Muster__Part *part, const Muster__Barrier *barrier)
 {
     size_t count = part->n_ranks;
     return count && count <= LIMIT_SEATS && part->n_seats == count && part->n_arrivals == count &&
            part->party == barrier->part->party && strlen(part->host) <= LIMIT_HOST_NAME &&
-           (!part->stall || record_stall_is_sound(part->stall, barrier->n_seats)) &&
-           (!part->history || history_is_sound(part->history, count));
+           (!part->stall || stall_is_valid(part->stall, barrier->n_seats)) &&
+           (!part->history || part_history_is_valid(part->history, count));
 }
 
 /* A party may have a host too many, whose ranks' numbers belong to another. */
@@ -73,7 +73,7 @@ static bool ranks_claim(struct parts *parts, const Muster__Part *part)
 void parts_add_packed(struct parts *parts, const uint8_t *bytes, size_t size)
 {
     Muster__Part *part = muster__part__unpack(NULL, size, bytes);
-    if (!part || !part_is_sound(part, parts->barrier) || !ranks_claim(parts, part)) {
+    if (!part || !part_is_valid(part, parts->barrier) || !ranks_claim(parts, part)) {
         muster__part__free_unpacked(part, NULL);
         return;
     }

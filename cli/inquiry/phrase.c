@@ -7,9 +7,9 @@
 #include "common/util/clock.h"
 #include "common/util/text.h"
 
-struct phrase phrase(const char *format, ...)
+struct string string_format(const char *format, ...)
 {
-    struct phrase out;
+    struct string out;
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(out.text, sizeof out.text, format, arguments);
@@ -17,7 +17,7 @@ struct phrase phrase(const char *format, ...)
     return out;
 }
 
-void phrase_add(struct phrase *to, const char *format, ...)
+void string_append(struct string *to, const char *format, ...)
 {
     size_t used = strlen(to->text);
     va_list arguments;
@@ -26,16 +26,16 @@ void phrase_add(struct phrase *to, const char *format, ...)
     va_end(arguments);
 }
 
-struct phrase phrase_duration(uint64_t ns)
+struct string string_duration(uint64_t ns)
 {
-    struct phrase out;
+    struct string out;
     text_duration(ns, out.text);
     return out;
 }
 
-struct phrase phrase_time(uint64_t ns)
+struct string string_time(uint64_t ns)
 {
-    struct phrase out = { "" };
+    struct string out = { "" };
     struct timespec time = clock_timespec(ns);
     struct tm local;
     if (localtime_r(&time.tv_sec, &local))
@@ -43,40 +43,40 @@ struct phrase phrase_time(uint64_t ns)
     return out;
 }
 
-struct phrase phrase_ranks(const uint32_t *ranks, size_t count)
+struct string string_ranks(const uint32_t *ranks, size_t count)
 {
-    struct phrase out = phrase("%s", count == 1 ? "rank" : "ranks");
+    struct string out = string_format("%s", count == 1 ? "rank" : "ranks");
     for (size_t i = 0; i < count; i++) {
         if (strlen(out.text) > sizeof out.text / 2) {
-            phrase_add(&out, " and %zu more", count - i);
+            string_append(&out, " and %zu more", count - i);
             break;
         }
         size_t last = i;
         while (last + 1 < count && ranks[last + 1] == ranks[last] + 1)
             last++;
-        phrase_add(&out, "%s%u", i ? "," : " ", ranks[i]);
+        string_append(&out, "%s%u", i ? "," : " ", ranks[i]);
         if (last > i + 1) {
-            phrase_add(&out, "-%u", ranks[last]);
+            string_append(&out, "-%u", ranks[last]);
             i = last;
         }
     }
     return out;
 }
 
-struct phrase phrase_site(const char *label, const char *file, uint32_t line)
+struct string string_site(const char *label, const char *file, uint32_t line)
 {
-    struct phrase out = { "" };
+    struct string out = { "" };
     if (*label)
-        phrase_add(&out, "\"%s\"", label);
+        string_append(&out, "\"%s\"", label);
     if (*file)
-        phrase_add(&out, "%s%s:%u", *label ? " at " : "", file, line);
+        string_append(&out, "%s%s:%u", *label ? " at " : "", file, line);
     return out;
 }
 
-struct phrase phrase_share(uint64_t part, uint64_t whole)
+struct string string_percent(uint64_t part, uint64_t whole)
 {
     double percent = whole ? 100.0 * (double)part / (double)whole : 0;
     if (part && percent < 1)
-        return phrase("<1%%");
-    return part < whole && percent > 99 ? phrase(">99%%") : phrase("%.0f%%", percent);
+        return string_format("<1%%");
+    return part < whole && percent > 99 ? string_format(">99%%") : string_format("%.0f%%", percent);
 }

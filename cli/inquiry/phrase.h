@@ -5,26 +5,27 @@
 #include <stddef.h>
 #include <stdint.h>
 
-struct phrase {
+struct string {
     char text[1024];
 };
 
 /* What does not fit is cut. */
-__attribute__((format(printf, 1, 2))) struct phrase phrase(const char *format, ...);
-__attribute__((format(printf, 2, 3))) void phrase_add(struct phrase *to, const char *format, ...);
+__attribute__((format(printf, 1, 2))) struct string string_format(const char *format, ...);
+__attribute__((format(printf, 2, 3))) void string_append(struct string *to, const char *format,
+                                                         ...);
 
-struct phrase phrase_duration(uint64_t ns);
+struct string string_duration(uint64_t ns);
 
 /* Local time, to the second. */
-struct phrase phrase_time(uint64_t ns);
+struct string string_time(uint64_t ns);
 
 /* "rank 3" or "ranks 0-5,7", for ranks in rising order. Not bound to one host's limit on ranks. */
-struct phrase phrase_ranks(const uint32_t *ranks, size_t count);
+struct string string_ranks(const uint32_t *ranks, size_t count);
 
 /* ""save" at train.c:12", or the part that is known. */
-struct phrase phrase_site(const char *label, const char *file, uint32_t line);
+struct string string_site(const char *label, const char *file, uint32_t line);
 
 /* "12%", but "<1%" or ">99%" where rounding would mislead. */
-struct phrase phrase_share(uint64_t part, uint64_t whole);
+struct string string_percent(uint64_t part, uint64_t whole);
 
 #endif

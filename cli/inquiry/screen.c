@@ -16,7 +16,7 @@
 #define LEAVE "\033[?7h\033[?25h\033[?1049l"
 #define CLEAR "\033[H\033[J"
 
-static struct termios keys_before;
+static struct termios terminal_before;
 static sigset_t mask_before;
 static int keys = -1, signals = -1;
 
@@ -47,11 +47,11 @@ void screen_enter(void)
     signals = signalfd(-1, &set, SFD_CLOEXEC);
     sigprocmask(SIG_BLOCK, signals < 0 ? NULL : &set, &mask_before);
 
-    keys = tcgetattr(STDIN_FILENO, &keys_before) == 0 ? STDIN_FILENO : -1;
-    struct termios at_once = keys_before;
-    at_once.c_lflag &= ~(tcflag_t)(ICANON | ECHO);
-    at_once.c_cc[VMIN] = 1;
-    tcsetattr(keys, TCSANOW, &at_once);
+    keys = tcgetattr(STDIN_FILENO, &terminal_before) == 0 ? STDIN_FILENO : -1;
+    struct termios unbuffered = terminal_before;
+    unbuffered.c_lflag &= ~(tcflag_t)(ICANON | ECHO);
+    unbuffered.c_cc[VMIN] = 1;
+    tcsetattr(keys, TCSANOW, &unbuffered);
     fputs(ENTER, stdout);
 }
 
@@ -59,7 +59,7 @@ void screen_leave(void)
 {
     fputs(LEAVE, stdout);
     fflush(stdout);
-    tcsetattr(keys, TCSANOW, &keys_before);
+    tcsetattr(keys, TCSANOW, &terminal_before);
     close(signals);
     sigprocmask(SIG_SETMASK, &mask_before, NULL);
 }

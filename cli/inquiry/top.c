@@ -11,17 +11,17 @@
 #include "common/util/clock.h"
 #include "config/quantity.h"
 
-#define GENERATIONS_JUDGED 1000
+#define GENERATIONS_USED 1000
 #define BAR_WIDTH 10
 #define RANKS_FROM_LINES 5 /* On fewer lines, the barriers get them all. */
 
 struct entry {
-    struct record record;
+    struct barrier_info info;
     struct lateness lateness;
     double rate;
 };
 
-struct contender {
+struct rank_row {
     const struct entry *entry;
     size_t rank;
 };
@@ -34,8 +34,8 @@ struct frame {
 /* Trouble comes first. Waiting and idle change too fast to sort by. */
 static int entry_compare(const void *left, const void *right)
 {
-    const Muster__Barrier *a = ((const struct entry *)left)->record.barrier,
-                          *b = ((const struct entry *)right)->record.barrier;
+    const Muster__Barrier *a = ((const struct entry *)left)->info.barrier,
+                          *b = ((const struct entry *)right)->info.barrier;
     int order =
         (b->state >= MUSTER__BARRIER__STATE__LATE) - (a->state >= MUSTER__BARRIER__STATE__LATE);
     order = order ? order : strcmp(a->job, b->job);
@@ -43,31 +43,31 @@ static int entry_compare(const void *left, const void *right)
 }
 
 /* A job that only marks its steps is judged by those marks. */
-static struct meetings meetings_to_show(const Muster__Barrier *barrier)
+static struct timings timings_to_show(const Muster__Barrier *barrier)
 {
-    struct meetings generations = meetings_of_generations(barrier);
+    struct timings generations = timings_of_generations(barrier);
     if (generations.rows)
         return generations;
-    struct meetings marks = meetings_of_marks(barrier, &generations);
-    meetings_free(&generations);
+    struct timings marks = timings_of_marks(barrier, &generations);
+    timings_free(&generations);
     return marks;
 }
 
-static struct frame frame_of(const struct answer *answer, struct gatherer *gatherer)
+static struct frame frame_of(const struct response *response, struct remote_fetcher *fetcher)
 {
-    gatherer_forget(gatherer);
-    struct frame frame = { allocated(calloc(answer->count + 1, sizeof *frame.entries)), 0 };
-    for (size_t i = 0; i < answer->count; i++) {
-        Muster__Barrier *barrier = answer->barriers[i];
-        if (barrier->ended_ns || !record_is_sound(barrier))
+    remote_fetcher_clear(fetcher);
+    struct frame frame = { allocated(calloc(response->count + 1, sizeof *frame.entries)), 0 };
+    for (size_t i = 0; i < response->count; i++) {
+        Muster__Barrier *barrier = response->barriers[i];
+        if (barrier->ended_ns || !barrier_is_valid(barrier))
             continue;
         struct entry *entry = &frame.entries[frame.count++];
-        entry->record = (struct record){ .barrier = barrier,
-                                         .is_open = true,
-                                         .gathering = gather(gatherer, barrier, true) };
-        entry->lateness = lateness_of(meetings_to_show(barrier));
+        entry->info = (struct barrier_info){ .barrier = barrier,
+                                             .is_open = true,
+                                             .remote = remote_fetch(fetcher, barrier, true) };
+        entry->lateness = lateness_of(timings_to_show(barrier));
         entry->rate =
-            lateness_rate(&entry->lateness, record_history(barrier), barrier->described_ns);
+            lateness_rate(&entry->lateness, barrier_history(barrier), barrier->described_ns);
     }
     qsort(frame.entries, frame.count, sizeof *frame.entries, entry_compare);
     return frame;
@@ -80,22 +80,22 @@ static void frame_free(struct frame *frame)
     free(frame->entries);
 }
 
-static struct phrase rate_phrase(double rate)
+static struct string rate_string(double rate)
 {
     if (rate >= 1e6)
-        return phrase("%.1fM/s", rate / 1e6);
+        return string_format("%.1fM/s", rate / 1e6);
     if (rate >= 1e4)
-        return phrase("%.0fk/s", rate / 1e3);
-    return phrase("%.*f/s", rate < 10 ? 2 : 0, rate);
+        return string_format("%.0fk/s", rate / 1e3);
+    return string_format("%.*f/s", rate < 10 ? 2 : 0, rate);
 }
 
-static struct phrase missing_phrase(const Muster__Barrier *barrier)
+static struct string missing_string(const Muster__Barrier *barrier)
 {
     const Muster__Generation *now = barrier->current;
     if (barrier->verdict || now->waited_ms < 1000)
-        return phrase("%s", "");
-    return phrase("%s for %s", phrase_ranks(now->missing, now->n_missing).text,
-                  phrase_duration(now->waited_ms * NS_PER_MS).text);
+        return string_format("%s", "");
+    return string_format("%s for %s", string_ranks(now->missing, now->n_missing).text,
+                         string_duration(now->waited_ms * NS_PER_MS).text);
 }
 
 static size_t print_barriers(const struct frame *frame, struct screen_size room)
@@ -105,68 +105,68 @@ static size_t print_barriers(const struct frame *frame, struct screen_size room)
                                          "GENERATION", "RANKS", "MISSING", NULL });
     for (const struct entry *entry = frame->entries; entry < frame->entries + frame->count;
          entry++) {
-        const Muster__Barrier *barrier = entry->record.barrier;
-        const char *mark = entry->lateness.meetings.is_sample ? "*" : "";
+        const Muster__Barrier *barrier = entry->info.barrier;
+        const char *star = entry->lateness.timings.is_sample ? "*" : "";
         table_add(&table, COLOUR_NONE, "%s/%s", barrier->job, barrier->name);
-        table_add(&table, view_state_colour(barrier), "%s", view_state_name(barrier));
-        table_add(&table, COLOUR_NONE, "%s", rate_phrase(entry->rate).text);
-        table_add(&table, COLOUR_NONE, "%s%s", phrase_duration(entry->lateness.wait_p50_ns).text,
-                  mark);
-        table_add(&table, COLOUR_NONE, "%s%s", phrase_duration(entry->lateness.wait_p99_ns).text,
-                  mark);
+        table_add(&table, barrier_state_colour(barrier), "%s", barrier_state_name(barrier));
+        table_add(&table, COLOUR_NONE, "%s", rate_string(entry->rate).text);
+        table_add(&table, COLOUR_NONE, "%s%s", string_duration(entry->lateness.wait_p50_ns).text,
+                  star);
+        table_add(&table, COLOUR_NONE, "%s%s", string_duration(entry->lateness.wait_p99_ns).text,
+                  star);
         table_add(&table, COLOUR_NONE, "%" PRIu64, barrier->current->generation);
         table_add(&table, COLOUR_NONE, "%zu", barrier->n_seats);
-        table_add(&table, COLOUR_NONE, "%s", missing_phrase(barrier).text);
+        table_add(&table, COLOUR_NONE, "%s", missing_string(barrier).text);
     }
     return table_finish_within(&table, room.columns, room.lines);
 }
 
 /* Stragglers first, then by the time that they cost. */
-static int contender_compare(const void *left, const void *right)
+static int rank_row_compare(const void *left, const void *right)
 {
-    const struct contender *x = left, *y = right;
+    const struct rank_row *x = left, *y = right;
     const struct rank_lateness *a = &x->entry->lateness.rank[x->rank],
                                *b = &y->entry->lateness.rank[y->rank];
     int order = !!b->slow_count - !!a->slow_count;
     return order ? order : (b->cost_ns > a->cost_ns) - (b->cost_ns < a->cost_ns);
 }
 
-static void add_contender(struct table *table, const struct contender *contender)
+static void add_rank_row(struct table *table, const struct rank_row *rank_row)
 {
-    const struct lateness *lateness = &contender->entry->lateness;
-    const Muster__Barrier *barrier = contender->entry->record.barrier;
-    const struct rank_lateness *own = &lateness->rank[contender->rank];
+    const struct lateness *lateness = &rank_row->entry->lateness;
+    const Muster__Barrier *barrier = rank_row->entry->info.barrier;
+    const struct rank_lateness *own = &lateness->rank[rank_row->rank];
     enum colour colour = own->slow_count ? COLOUR_YELLOW : COLOUR_NONE;
     int filled = (int)((own->last_count * BAR_WIDTH + own->count / 2) / own->count);
     table_add(table, colour, "%s/%s", barrier->job, barrier->name);
-    table_add(table, colour, "%zu%s", contender->rank, own->slow_count ? " slow" : "");
-    table_add(table, colour, "%s%s", phrase_share(own->last_count, own->count).text,
-              lateness->meetings.is_sample ? "*" : "");
-    table_add(table, colour, "%s", phrase_duration(own->cost_ns).text);
-    table_add(table, colour, "%s", phrase_duration(own->p50_ns).text);
-    table_add(table, colour, "%s", phrase_duration(own->p99_ns).text);
+    table_add(table, colour, "%zu%s", rank_row->rank, own->slow_count ? " slow" : "");
+    table_add(table, colour, "%s%s", string_percent(own->last_count, own->count).text,
+              lateness->timings.is_sample ? "*" : "");
+    table_add(table, colour, "%s", string_duration(own->cost_ns).text);
+    table_add(table, colour, "%s", string_duration(own->p50_ns).text);
+    table_add(table, colour, "%s", string_duration(own->p99_ns).text);
     table_add(table, colour, "%.*s%.*s", filled, "##########", BAR_WIDTH - filled, "..........");
 }
 
-static void print_contenders(const struct frame *frame, struct screen_size room)
+static void print_ranks(const struct frame *frame, struct screen_size room)
 {
-    struct contender *all = NULL;
+    struct rank_row *all = NULL;
     size_t count = 0;
     for (const struct entry *entry = frame->entries; entry < frame->entries + frame->count;
          entry++) {
-        size_t ranks = entry->lateness.meetings.ranks;
+        size_t ranks = entry->lateness.timings.ranks;
         all = allocated(reallocarray(all, count + ranks, sizeof *all));
         for (size_t rank = 0; rank < ranks; rank++)
             if (entry->lateness.rank[rank].last_count)
-                all[count++] = (struct contender){ entry, rank };
+                all[count++] = (struct rank_row){ entry, rank };
     }
     if (count) {
-        qsort(all, count, sizeof *all, contender_compare);
+        qsort(all, count, sizeof *all, rank_row_compare);
         struct table table;
         table_init(&table, (const char *[]){ "BARRIER", "RANK", "LAST", "COST", "LATE P50",
                                              "LATE P99", "HOW OFTEN", NULL });
         for (size_t i = 0; i < count; i++)
-            add_contender(&table, &all[i]);
+            add_rank_row(&table, &all[i]);
         putchar('\n');
         table_finish_within(&table, room.columns, room.lines - 1);
     }
@@ -176,20 +176,21 @@ static void print_contenders(const struct frame *frame, struct screen_size room)
 static void print_frame(const struct frame *frame, struct screen_size room, bool is_live)
 {
     bool has_sample = false;
-    struct phrase gap = { "" };
+    struct string silent = { "" };
     for (size_t i = 0; i < frame->count; i++) {
-        has_sample |= frame->entries[i].lateness.meetings.is_sample;
-        if (!*gap.text)
-            gap = gathering_gap(frame->entries[i].record.gathering);
+        has_sample |= frame->entries[i].lateness.timings.is_sample;
+        if (!*silent.text)
+            silent = remote_silent_text(frame->entries[i].info.remote);
     }
-    table_line_within(COLOUR_NONE, room.columns,
-                      phrase("%zu barrier%s open%s%s", frame->count, frame->count == 1 ? "" : "s",
-                             has_sample ? "; * is from a sample" : "", is_live ? "; q quits" : "")
-                          .text);
+    print_line_within(
+        COLOUR_NONE, room.columns,
+        string_format("%zu barrier%s open%s%s", frame->count, frame->count == 1 ? "" : "s",
+                      has_sample ? "; * is from a sample" : "", is_live ? "; q quits" : "")
+            .text);
     if (!frame->count || !--room.lines)
         return;
-    if (*gap.text && room.lines > 2) {
-        table_line_within(COLOUR_YELLOW, room.columns, gap.text);
+    if (*silent.text && room.lines > 2) {
+        print_line_within(COLOUR_YELLOW, room.columns, silent.text);
         room.lines--;
     }
     struct screen_size upper = room;
@@ -197,7 +198,7 @@ static void print_frame(const struct frame *frame, struct screen_size room, bool
         upper.lines /= 2;
     room.lines -= print_barriers(frame, upper);
     if (room.lines > 2)
-        print_contenders(frame, room);
+        print_ranks(frame, room);
 }
 
 static json_t *frame_json(const struct frame *frame)
@@ -205,9 +206,9 @@ static json_t *frame_json(const struct frame *frame)
     json_t *barriers = json_array();
     for (const struct entry *entry = frame->entries; entry < frame->entries + frame->count;
          entry++) {
-        json_t *object = record_json(&entry->record);
+        json_t *object = info_json(&entry->info);
         json_object_set_new(object, "generation",
-                            json_integer((json_int_t)entry->record.barrier->current->generation));
+                            json_integer((json_int_t)entry->info.barrier->current->generation));
         json_object_set_new(object, "rate_per_s", json_real(entry->rate));
         json_array_append_new(barriers, lateness_json(object, &entry->lateness));
     }
@@ -215,20 +216,20 @@ static json_t *frame_json(const struct frame *frame)
 }
 
 /* A daemon that restarts is worth waiting for. */
-static void show_live(struct gatherer *gatherer, Muster__Status *status, int interval_ms)
+static void show_live(struct remote_fetcher *fetcher, Muster__Status *status, int interval_ms)
 {
     screen_enter();
     do {
-        struct answer answer;
-        muster_code code = ask_barriers(gatherer->socket, status, &answer);
-        struct frame frame = frame_of(&answer, gatherer);
+        struct response response;
+        muster_code code = request_barriers(fetcher->socket, status, &response);
+        struct frame frame = frame_of(&response, fetcher);
         struct screen_size room = screen_begin_frame();
         if (code == MUSTER_OK)
             print_frame(&frame, room, true);
         else
-            table_line_within(COLOUR_RED, room.columns, answer.error);
+            print_line_within(COLOUR_RED, room.columns, response.error);
         frame_free(&frame);
-        answer_free(&answer);
+        response_free(&response);
     } while (screen_await(interval_ms));
     screen_leave();
 }
@@ -236,11 +237,11 @@ static void show_live(struct gatherer *gatherer, Muster__Status *status, int int
 static int interval_parse(const char *text)
 {
     uint64_t interval_ms;
-    const char *complaint = quantity_parse(text, QUANTITY_MS, &interval_ms);
-    if (complaint)
-        command_misuse("--interval '%s' %s", text, complaint);
+    const char *error = quantity_parse(text, QUANTITY_MS, &interval_ms);
+    if (error)
+        command_usage_error("--interval '%s' %s", text, error);
     if (interval_ms < 100 || interval_ms > 3600 * 1000)
-        command_misuse("--interval takes from 100ms to 1h, not '%s'", text);
+        command_usage_error("--interval takes from 100ms to 1h, not '%s'", text);
     return (int)interval_ms;
 }
 
@@ -265,28 +266,28 @@ static int top_main(int argc, char **argv)
         if (option == 'i')
             interval_ms = interval_parse(optarg);
     }
-    char *job = command_word(argc, argv);
+    char *job = command_argument(argc, argv);
     command_end(argc, argv);
 
     Muster__Status status = MUSTER__STATUS__INIT;
     status.job = job ? job : "";
-    status.history = GENERATIONS_JUDGED;
-    struct answer answer;
-    muster_code code = ask_barriers(socket, &status, &answer);
+    status.history = GENERATIONS_USED;
+    struct response response;
+    muster_code code = request_barriers(socket, &status, &response);
     if (code != MUSTER_OK)
-        return answer_fail(&answer, code);
-    struct gatherer gatherer = { .socket = socket, .history = GENERATIONS_JUDGED };
-    struct frame frame = frame_of(&answer, &gatherer);
+        return response_fail(&response, code);
+    struct remote_fetcher fetcher = { .socket = socket, .history = GENERATIONS_USED };
+    struct frame frame = frame_of(&response, &fetcher);
     if (as_json)
         print_json(frame_json(&frame));
     else if (is_once)
         print_frame(&frame, (struct screen_size){ screen_size().columns, SIZE_MAX }, false);
     frame_free(&frame);
-    answer_free(&answer);
+    response_free(&response);
     if (!is_once)
-        show_live(&gatherer, &status, interval_ms);
-    gatherer_free(&gatherer);
-    return EXIT_FINE;
+        show_live(&fetcher, &status, interval_ms);
+    remote_fetcher_free(&fetcher);
+    return EXIT_OK;
 }
 
 const struct command top_command = {

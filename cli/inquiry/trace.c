@@ -18,7 +18,7 @@ struct trace {
     uint64_t origin_ns; /* Times count from it, as a double cannot hold Unix nanoseconds. */
     bool has_events;
 
-    const struct record *record;
+    const struct barrier_info *info;
     const Muster__Barrier *barrier;
     json_int_t process;
     uint64_t *track_end_ns; /* [channel][rank]. 0: the track has no name yet. */
@@ -42,10 +42,10 @@ static void event_write(struct trace *trace, json_t *event, json_int_t track)
 
 static void name_write(struct trace *trace, const char *what, const char *name, json_int_t track)
 {
-    event_write(trace,
-                json_pack("{s:s,s:s,s:{s:o}}", "ph", "M", "name", what, "args", "name",
-                          print_json_text(name)),
-                track);
+    event_write(
+        trace,
+        json_pack("{s:s,s:s,s:{s:o}}", "ph", "M", "name", what, "args", "name", text_json(name)),
+        track);
 }
 
 static size_t channel_count(const Muster__Barrier *barrier)
@@ -59,11 +59,11 @@ static json_int_t track_of(struct trace *trace, uint32_t channel, size_t rank)
     const Muster__Barrier *barrier = trace->barrier;
     size_t index = channel % channel_count(barrier) * barrier->n_seats + rank;
     if (!trace->track_end_ns[index]) {
-        struct phrase name = record_rank_phrase(barrier, rank);
-        if (record_is_unheard(trace->record, rank))
-            phrase_add(&name, " (no answer)");
+        struct string name = barrier_rank_string(barrier, rank);
+        if (info_rank_is_silent(trace->info, rank))
+            string_append(&name, " (no answer)");
         if (barrier->n_channels)
-            phrase_add(&name, ", channel %u", channel);
+            string_append(&name, ", channel %u", channel);
         name_write(trace, "thread_name", name.text, (json_int_t)index + 1);
         trace->track_end_ns[index] = trace->origin_ns;
     }
@@ -79,8 +79,8 @@ static void slice_write(struct trace *trace, json_int_t track, const char *kind,
     *end_ns = MAX(span.to_ns, from_ns);
     event_write(trace,
                 json_pack("{s:s,s:s,s:o,s:f,s:f,s:o}", "ph", "X", "cat", kind, "name",
-                          print_json_text(name), "ts", microseconds(trace->origin_ns, from_ns),
-                          "dur", microseconds(from_ns, *end_ns), "args", details),
+                          text_json(name), "ts", microseconds(trace->origin_ns, from_ns), "dur",
+                          microseconds(from_ns, *end_ns), "args", details),
                 track);
 }
 
@@ -89,7 +89,7 @@ static void instant_write(struct trace *trace, json_int_t track, const char *kin
 {
     event_write(trace,
                 json_pack("{s:s,s:s,s:s,s:o,s:f,s:o}", "ph", "i", "s", track ? "t" : "p", "cat",
-                          kind, "name", print_json_text(name), "ts",
+                          kind, "name", text_json(name), "ts",
                           microseconds(trace->origin_ns, time_ns), "args", details),
                 track);
 }
@@ -98,8 +98,8 @@ static json_t *details_of(uint64_t generation, uint64_t stamp, const char *file,
 {
     return allocated(json_pack("{s:o*,s:o*,s:o*}", "generation",
                                generation ? json_integer((json_int_t)generation) : NULL, "stamp",
-                               stamp ? view_json_wide(stamp) : NULL, "site",
-                               *file ? print_json_text(phrase("%s:%u", file, line).text) : NULL));
+                               stamp ? wide_json(stamp) : NULL, "site",
+                               *file ? text_json(string_format("%s:%u", file, line).text) : NULL));
 }
 
 static json_t *with_error(const struct trace *trace, json_t *details, uint64_t error_ns)
@@ -111,17 +111,17 @@ static json_t *with_error(const struct trace *trace, json_t *details, uint64_t e
 
 static void waits_write(struct trace *trace, const struct lateness *lateness, size_t rank)
 {
-    const Muster__History *history = record_history(trace->barrier);
+    const Muster__History *history = barrier_history(trace->barrier);
     for (size_t row = 0; row < history->n_generations; row++) {
-        struct span span = export_wait(lateness, history, row, rank);
+        struct span span = lateness_wait_span(lateness, history, row, rank);
         if (!span.to_ns)
             continue;
         const Muster__Track *track = history->tracks[rank];
-        const Muster__Site *site = record_site(history, track->sites[row]);
+        const Muster__Site *site = history_site(history, track->sites[row]);
         json_t *details =
             details_of(history->generations[row], track->stamps[row], site->file, site->line);
-        with_error(trace, details, lateness->meetings.error_ns[row * history->n_tracks + rank]);
-        if (lateness->meetings.is_skewed[rank])
+        with_error(trace, details, lateness->timings.error_ns[row * history->n_tracks + rank]);
+        if (lateness->timings.is_skewed[rank])
             json_object_set_new(details, "clock_is_off", json_true());
         if (lateness->row[row].last_rank == rank)
             json_object_set_new(details, "cost_ns",
@@ -133,10 +133,10 @@ static void waits_write(struct trace *trace, const struct lateness *lateness, si
 
 static void marks_write(struct trace *trace, size_t rank)
 {
-    const Muster__History *history = record_history(trace->barrier);
+    const Muster__History *history = barrier_history(trace->barrier);
     for (size_t i = 0; rank < history->n_tracks && i < history->tracks[rank]->n_marks; i++) {
         const Muster__Mark *mark = history->tracks[rank]->marks[i];
-        const Muster__Site *site = record_site(history, mark->site);
+        const Muster__Site *site = history_site(history, mark->site);
         uint64_t error_ns =
             trace->barrier->seats[rank]->clock_error_ns + mark->clock_error_us * NS_PER_US;
         instant_write(
@@ -147,40 +147,39 @@ static void marks_write(struct trace *trace, size_t rank)
 }
 
 /* The generation that is not complete, until the break or the present. */
-static void blockage_write(struct trace *trace, const struct blockage *blockage)
+static void unfinished_write(struct trace *trace, const struct wait_node *node)
 {
     const Muster__Barrier *barrier = trace->barrier;
-    uint64_t end_ns = record_time_ns(barrier);
-    for (size_t i = 0; i < blockage->count && blockage->since_ns; i++) {
-        const struct absence *absence = &blockage->absences[i];
-        slice_write(trace, track_of(trace, blockage->channel, absence->rank), "missing",
-                    phrase("missing: %s", absence_words(absence->state)).text,
-                    (struct span){ blockage->since_ns, end_ns },
-                    details_of(blockage->generation, 0, "", 0));
+    uint64_t end_ns = barrier_time_ns(barrier);
+    for (size_t i = 0; i < node->count && node->since_ns; i++) {
+        const struct missing_rank *missing = &node->missing[i];
+        slice_write(trace, track_of(trace, node->channel, missing->rank), "missing",
+                    string_format("missing: %s", missing_state_text(missing->state)).text,
+                    (struct span){ node->since_ns, end_ns },
+                    details_of(node->generation, 0, "", 0));
     }
     for (size_t rank = 0; rank < barrier->n_seats; rank++) {
-        const Muster__Arrival *arrival = blockage_arrival(blockage, rank);
+        const Muster__Arrival *arrival = wait_node_arrival(node, rank);
         if (arrival)
-            slice_write(
-                trace, track_of(trace, blockage->channel, rank), "unfinished",
-                *arrival->label ? arrival->label : "wait",
-                (struct span){ MAX(MIN(arrival->time_ns, end_ns), blockage->since_ns), end_ns },
-                details_of(blockage->generation, arrival->stamp, arrival->file, arrival->line));
+            slice_write(trace, track_of(trace, node->channel, rank), "unfinished",
+                        *arrival->label ? arrival->label : "wait",
+                        (struct span){ MAX(MIN(arrival->time_ns, end_ns), node->since_ns), end_ns },
+                        details_of(node->generation, arrival->stamp, arrival->file, arrival->line));
     }
     if (barrier->verdict)
         instant_write(trace, 0, "verdict", barrier->verdict->text, end_ns, json_object());
 }
 
-static void barrier_write(struct trace *trace, const struct record *record)
+static void barrier_write(struct trace *trace, const struct barrier_info *info)
 {
-    const Muster__Barrier *barrier = trace->barrier = record->barrier;
-    trace->record = record;
+    const Muster__Barrier *barrier = trace->barrier = info->barrier;
+    trace->info = info;
     size_t tracks = channel_count(barrier) * barrier->n_seats;
     trace->track_end_ns = allocated(calloc(tracks, sizeof *trace->track_end_ns));
-    struct lateness lateness = lateness_of(meetings_of_generations(barrier));
+    struct lateness lateness = lateness_of(timings_of_generations(barrier));
     name_write(trace, "process_name",
-               phrase("%s/%s%s", barrier->job, barrier->name,
-                      lateness.meetings.is_sample ? " (a sample)" : "")
+               string_format("%s/%s%s", barrier->job, barrier->name,
+                             lateness.timings.is_sample ? " (a sample)" : "")
                    .text,
                0);
     for (size_t rank = 0; rank < barrier->n_seats; rank++) {
@@ -188,11 +187,11 @@ static void barrier_write(struct trace *trace, const struct record *record)
         waits_write(trace, &lateness, rank);
         marks_write(trace, rank);
     }
-    if (record_is_blocked(record)) {
-        struct chain chain;
-        chain_follow(&chain, record);
-        blockage_write(trace, &chain.blockages[0]);
-        chain_free(&chain);
+    if (info_is_blocked(info)) {
+        struct wait_graph graph;
+        wait_graph_build(&graph, info);
+        unfinished_write(trace, &graph.nodes[0]);
+        wait_graph_free(&graph);
     }
     lateness_free(&lateness);
     free(trace->track_end_ns);
@@ -207,8 +206,8 @@ static void lower(uint64_t *earliest_ns, uint64_t time_ns)
 
 static void origin_lower(uint64_t *origin_ns, const Muster__Barrier *barrier)
 {
-    const Muster__History *history = record_history(barrier);
-    lower(origin_ns, record_time_ns(barrier));
+    const Muster__History *history = barrier_history(barrier);
+    lower(origin_ns, barrier_time_ns(barrier));
     lower(origin_ns, barrier->opened_ns);
     for (size_t rank = 0; rank < history->n_tracks; rank++) {
         const Muster__Track *track = history->tracks[rank];
@@ -219,14 +218,14 @@ static void origin_lower(uint64_t *origin_ns, const Muster__Barrier *barrier)
     }
 }
 
-static void trace_write(FILE *out, const struct inquiry *inquiry)
+static void trace_write(FILE *out, const struct selection *selection)
 {
     struct trace trace = { .out = out, .origin_ns = UINT64_MAX, .process = NUMBER_BLOCK - 1 };
-    for (size_t i = 0; i < inquiry->count; i++)
-        origin_lower(&trace.origin_ns, inquiry->records[i].barrier);
+    for (size_t i = 0; i < selection->count; i++)
+        origin_lower(&trace.origin_ns, selection->infos[i].barrier);
     fputs("{\"traceEvents\":[", out);
-    for (size_t i = 0; i < inquiry->count; i++)
-        barrier_write(&trace, &inquiry->records[i]);
+    for (size_t i = 0; i < selection->count; i++)
+        barrier_write(&trace, &selection->infos[i]);
     fprintf(out, "\n],\"displayTimeUnit\":\"ns\",\"otherData\":{\"origin_ns\":\"%llu\"}}\n",
             (unsigned long long)trace.origin_ns);
 }
@@ -245,7 +244,7 @@ const struct command trace_command = {
         "Usage: muster trace [JOB] [OPTION...]\n\n"
         "Writes recent waits and marks as a file that Perfetto opens, with one track for each\n"
         "rank. With no job open, it takes the one that ended last.\n\n"
-        "  -o, --output FILE  where to write, or - for stdout (muster-trace.json)\n" INQUIRY_HELP
+        "  -o, --output FILE  where to write, or - for stdout (muster-trace.json)\n" SELECTION_HELP
         "\n"
         "Example:\n"
         "  muster trace train-7 -o train-7.json\n",
