@@ -1,11 +1,13 @@
+# `muster bench`, which the `muster` program links.
+bench_command = static_library('bench', 'command.c', 'report.c', 'runner.c', dependencies: cli_lib)
+
+# The workers that it starts.
 host_suites = static_library('host_suites',
   'host/death.c',
-  'host/idle.c',
   'host/latency.c',
-  'host/open.c',
+  'host/overhead.c',
   'host/support.c',
-  'host/watch.c',
-  dependencies: [cli_base, muster_dep])
+  dependencies: [cli_lib])
 
 host_workers = {'host': []}
 # `muster bench` knows only Open MPI's mpirun.
@@ -24,7 +26,7 @@ endif
 foreach name, peers : host_workers
   worker = executable('muster-bench-' + name, 'host/main.c',
     link_with: host_suites,
-    dependencies: [cli_base, muster_dep] + peers,
+    dependencies: [cli_lib] + peers,
     install: true,
     install_dir: libexec_dir,
     install_rpath: worker_rpath)

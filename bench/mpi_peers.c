@@ -1,7 +1,8 @@
-#include "bench/mpi_peers.h"
-
+/* MPI's barrier and all-reduce, for the workers to compare Muster with. */
 #include <mpi.h>
 #include <stdint.h>
+
+#include "bench/worker.h"
 
 static bool start(const struct bench *bench)
 {

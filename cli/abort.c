@@ -3,10 +3,7 @@
 #include <pwd.h>
 #include <string.h>
 
-#include "cli/ask.h"
-#include "cli/command.h"
-#include "cli/print.h"
-#include "proto/limit.h"
+#include "cli/commands.h"
 
 static uint32_t user_id(const char *user)
 {

@@ -3,8 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "cli/command.h"
-#include "cli/print.h"
+#include "cli/commands.h"
 #include "common/util/process.h"
 
 static const struct command *const commands[] = {

@@ -1,9 +1,7 @@
 /* muster metrics */
 #include <string.h>
 
-#include "cli/ask.h"
-#include "cli/command.h"
-#include "cli/print.h"
+#include "cli/commands.h"
 
 /* A line of the text is `name value`, or `name{key="label"} value`. */
 static void sample_add(json_t *samples, const char *line)

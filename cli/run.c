@@ -1,10 +1,8 @@
 /* muster run */
 #include <string.h>
 
-#include "cli/command.h"
-#include "cli/guard.h"
-#include "cli/launch.h"
-#include "proto/limit.h"
+#include "cli/commands.h"
+#include "cli/lib/launch.h"
 
 #define GRACE_MAX_S (7 * 24 * 3600)
 

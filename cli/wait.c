@@ -5,14 +5,11 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include "cli/ask.h"
-#include "cli/command.h"
-#include "cli/print.h"
-#include "cli/view.h"
+#include "cli/commands.h"
+#include "cli/lib/analysis.h"
 #include "client/binding.h"
 #include "common/util/process.h"
 #include "config/quantity.h"
-#include "proto/limit.h"
 
 #define LINE_SIZE 4096
 #define DEPTH_MAX 8

@@ -2,10 +2,10 @@
 #include <muster/device.h>
 #include <sys/wait.h>
 
-#include "worker.h"
+#include "bench/gpu/gpu.h"
 
 extern "C" {
-#include "bench/host/death.h"
+#include "bench/host/host.h"
 }
 
 constexpr size_t device_bytes = 2ULL << 30; /* Every rank holds this much on the card. */

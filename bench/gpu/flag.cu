@@ -2,7 +2,7 @@
  * and waits for that peer's. It has no stamps, keeps no record, and names nobody. */
 #include <muster/device.h>
 
-#include "worker.h"
+#include "bench/gpu/gpu.h"
 
 using namespace muster_detail;
 

@@ -1,8 +1,8 @@
 /* Time for one step of the Jacobi example: the suite "jacobi". */
 #include <muster/launch.h>
 
+#include "bench/gpu/gpu.h"
 #include "examples/jacobi.h"
-#include "worker.h"
 
 struct plate {
     int size;

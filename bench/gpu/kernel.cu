@@ -3,7 +3,7 @@
 #include <muster/launch.h>
 #include <muster/words.h>
 
-#include "worker.h"
+#include "bench/gpu/gpu.h"
 
 constexpr int block_threads = 128;
 constexpr int grid_blocks_in_all = 96;

@@ -1,8 +1,8 @@
 /* The GPU worker of `muster bench`: one process for each rank. */
 #include <dlfcn.h>
 
+#include "bench/gpu/gpu.h"
 #include "common/util/clock.h"
-#include "worker.h"
 
 muster_options worker_options(const char *name, muster_mode mode)
 {

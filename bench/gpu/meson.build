@@ -25,7 +25,7 @@ foreach name, vendor : gpu_vendors
       link_whole: suites,
       link_with: host_suites,
       link_depends: mpi_module,
-      dependencies: [peer['deps'], cli_base, vendor['dep'], vendor['runtime'],
+      dependencies: [peer['deps'], cli_lib, vendor['dep'], vendor['runtime'],
                      cc.find_library('dl', required: false)],
       install: true,
       install_dir: libexec_dir,

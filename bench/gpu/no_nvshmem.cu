@@ -1,5 +1,5 @@
 /* Takes the place of nvshmem.cu in the workers that are built without it. */
-#include "worker.h"
+#include "bench/gpu/gpu.h"
 
 void nvshmem_forms_add(worker &)
 {

@@ -4,7 +4,7 @@
 #include <string>
 #include <unistd.h>
 
-#include "worker.h"
+#include "bench/gpu/gpu.h"
 
 enum form {
     BY_THREAD,

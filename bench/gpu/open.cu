@@ -3,8 +3,8 @@
  */
 #include <string>
 
+#include "bench/gpu/gpu.h"
 #include "common/util/clock.h"
-#include "worker.h"
 
 /* The slowest rank's times. The first wait maps the peers' inboxes. */
 struct lifetime {

@@ -3,8 +3,8 @@
 #include <muster/device.h>
 #include <string>
 
+#include "bench/gpu/gpu.h"
 #include "common/util/clock.h"
-#include "worker.h"
 
 using namespace muster_detail;
 

@@ -1,5 +1,5 @@
 /* Barriers between kernels: the suites "stream", "graph" and "shared". */
-#include "worker.h"
+#include "bench/gpu/gpu.h"
 
 constexpr int batch_in_turns = 20; /* Where a spinning wait costs milliseconds. */
 

@@ -5,7 +5,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "bench/host/death.h"
 #include "bench/host/host.h"
 #include "common/util/clock.h"
 #include "proto/limit.h"

@@ -1,14 +1,13 @@
-/* The host worker's suites, and what they share. A suite returns false, having said why. */
+/* The host worker's suites, and what they share. A suite returns false, having said why.
+ * Valid as C and C++, since the GPU worker uses the death suite. */
 #ifndef BENCH_HOST_HOST_H
 #define BENCH_HOST_HOST_H
 
+#include <limits.h>
 #include <muster.h>
 #include <sys/types.h>
 
-#include "bench/mpi_peers.h"
-#include "bench/rounds.h"
-#include "cli/scratch.h"
-#include "common/ipc/socket.h"
+#include "bench/worker.h"
 
 /* mpi is NULL without MPI. */
 bool suite_host(const struct bench *bench, const struct mpi_peers *mpi);
@@ -18,6 +17,15 @@ bool suite_open(const struct bench *bench);
 bool suite_death(const struct bench *bench);
 bool suite_idle(const struct bench *bench);
 bool suite_watch(const struct bench *bench);
+
+/* How the ranks of a death suite open, and wait for the victim. The GPU worker has its own. */
+struct death_ranks {
+    const char *suite;
+    muster_barrier *(*open)(const char *socket, const char *name, int rank, int ranks);
+    muster_code (*wait)(muster_barrier *barrier);
+};
+
+bool suite_death_of(const struct bench *bench, const struct death_ranks *kind);
 
 /* Whether the code is MUSTER_OK. If not, prints the library's error. */
 bool is_ok(muster_code code);
@@ -35,8 +43,8 @@ void child_kill(pid_t pid);
 /* A daemon for a suite to kill or to weigh. */
 struct test_daemon {
     pid_t pid;
-    char folder[TEMP_DIR_SIZE];
-    char socket[SOCKET_PATH_SIZE];
+    char folder[PATH_MAX];
+    char socket[PATH_MAX];
 };
 
 bool test_daemon_start(struct test_daemon *daemon);

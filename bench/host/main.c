@@ -2,6 +2,7 @@
 #include <gnu/libc-version.h>
 
 #include "bench/host/host.h"
+#include "cli/lib/launch.h"
 
 static bool run_host(const struct bench *bench)
 {

@@ -1,3 +1,4 @@
+/* What the host suites share: opening ranks, child processes, and a daemon of their own. */
 #include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
@@ -5,9 +6,7 @@
 #include <unistd.h>
 
 #include "bench/host/host.h"
-#include "cli/print.h"
-#include "cli/process.h"
-#include "common/util/clock.h"
+#include "cli/lib/launch.h"
 
 #define TIMEOUT_MS 60000
 

@@ -80,10 +80,10 @@ def test_a_barrier_that_breaks_a_promise_is_caught(daemon, fault, phrase):
 def with_mock(daemon, folder):
     """Runs a copy of the CLI whose HIP worker has these `case` branches, and that sees only the
     given devices."""
-    workers = folder / "cli" / "doctor"
+    workers = folder / "cli" / "workers"
     workers.mkdir(parents=True)
     (folder / "client").symlink_to(BUILD / "client")
-    (workers / "muster-doctor-host").symlink_to(BUILD / "cli/doctor/muster-doctor-host")
+    (workers / "muster-doctor-host").symlink_to(BUILD / "cli/workers/muster-doctor-host")
     copy = shutil.copy(MUSTER, workers.parent)
 
     def run(branches, status, devices="kfd"):
@@ -127,7 +127,7 @@ def test_having_no_card_is_a_fault_only_beside_a_driver(with_mock):
 
 @pytest.mark.parametrize(("vendor", "device"), [("cuda", "/dev/nvidiactl"), ("hip", "/dev/kfd")])
 def test_a_real_worker_says_why_there_is_no_card(daemon, vendor, device):
-    if not (BUILD / f"cli/doctor/muster-doctor-{vendor}").exists() or os.path.exists(device):
+    if not (BUILD / f"cli/workers/muster-doctor-{vendor}").exists() or os.path.exists(device):
         pytest.skip(f"needs a build with {vendor}, and no such card")
     found = findings(muster("doctor", "--json"))[vendor]
     assert found["result"] == "skipped" and found["text"].startswith("no card: ")

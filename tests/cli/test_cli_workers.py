@@ -26,7 +26,7 @@ class MockMachine:
     def __init__(self, root):
         self.root = root
         self.muster = root / "cli" / "muster"
-        for real in (MUSTERD, BUILD / "client", BUILD / "cli/demo/muster-demo-host"):
+        for real in (MUSTERD, BUILD / "client", BUILD / "cli/workers/muster-demo-host"):
             self._link(real.relative_to(BUILD), real)
         shutil.copy(MUSTER, self.muster)
         self.add("bin/nvidia-cuda-mps-control", "bench/gpu/muster-bench-cuda")
@@ -279,7 +279,7 @@ def test_the_demo_names_a_slow_rank_and_a_dead_one():
 def test_the_demo_uses_the_gpu_but_kills_no_rank_under_mps(
     machine, monkeypatch, under_mps, gpu_acts
 ):
-    machine.add("cli/demo/muster-demo-cuda")
+    machine.add("cli/workers/muster-demo-cuda")
     if under_mps:
         monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(machine.root))
     assert muster("demo", program=machine.muster, status=0).stdout.count("MUSTER_E_DIED") == 3

@@ -43,7 +43,7 @@ def test_without_a_card_the_error_says_so(vendor, name):
 
 
 @pytest.mark.parametrize(
-    "path", ["gpu/libmuster-hip.so", "cli/demo/muster-demo-hip", "cli/doctor/muster-doctor-hip"]
+    "path", ["gpu/libmuster-hip.so", "cli/workers/muster-demo-hip", "cli/workers/muster-doctor-hip"]
 )
 def test_no_version_of_rocm_is_linked(path):
     if not (BUILD / path).exists():

@@ -1,0 +1,262 @@
+/* muster history */
+#include <inttypes.h>
+#include <muster.h>
+#include <sys/param.h>
+
+#include "cli/commands.h"
+#include "cli/lib/analysis.h"
+
+#define ROWS_SHOWN 10
+
+struct analysis {
+    const struct barrier_info *info;
+    const Muster__History *history;
+    struct lateness generations, marks;
+    uint64_t mark_count, lost_mark_count;
+    size_t first_shown;
+};
+
+static struct analysis analysis_of(const struct barrier_info *info, size_t shown)
+{
+    struct analysis analysis = { .info = info, .history = barrier_history(info->barrier) };
+    analysis.generations = lateness_of(timings_of_generations(info->barrier));
+    analysis.marks = lateness_of(timings_of_marks(info->barrier, &analysis.generations.timings));
+    analysis.first_shown =
+        analysis.history->n_generations - MIN(shown, analysis.history->n_generations);
+    for (size_t rank = 0; rank < analysis.history->n_tracks; rank++) {
+        analysis.mark_count += analysis.history->tracks[rank]->mark_count;
+        analysis.lost_mark_count += analysis.history->tracks[rank]->lost_mark_count;
+    }
+    return analysis;
+}
+
+static muster_stamp row_release(const Muster__History *history, size_t row)
+{
+    muster_stamp release = row < history->n_releases ? history->releases[row] : 0;
+    for (size_t rank = 0; rank < history->n_tracks; rank++)
+        release = MAX(release, history->tracks[rank]->stamps[row]);
+    return release;
+}
+
+/* Labels agree where ranks give one. */
+static const char *row_label(const Muster__History *history, size_t row)
+{
+    const char *label = "";
+    for (size_t rank = 0; rank < history->n_tracks && !*label; rank++)
+        label = history_site(history, history->tracks[rank]->sites[row])->label;
+    return label;
+}
+
+static void print_rows(const struct analysis *analysis)
+{
+    const Muster__History *history = analysis->history;
+    bool has_channels = analysis->info->barrier->n_channels;
+    const char *titles[] = {
+        "CHANNEL", "GENERATION", "RELEASE", "WAIT", "LAST", "BY", "LABEL", NULL
+    };
+    struct table table;
+    table_init(&table, titles + !has_channels);
+    for (size_t i = analysis->first_shown; i < history->n_generations; i++) {
+        const struct row_lateness *row = &analysis->generations.row[i];
+        bool has_last = row->last_rank != LATENESS_NOBODY;
+        char stamp[MUSTER_STAMP_TEXT_SIZE];
+        if (has_channels)
+            table_add(&table, COLOUR_NONE, "%u", history->channels[i]);
+        table_add(&table, COLOUR_NONE, "%" PRIu64, history->generations[i]);
+        table_add(&table, COLOUR_NONE, "%s", muster_stamp_text(row_release(history, i), stamp));
+        table_add(&table, COLOUR_NONE, "%s", string_duration(row->wait_ns).text);
+        table_add(&table, COLOUR_NONE, "%s",
+                  has_last ? string_format("%zu", row->last_rank).text : "");
+        table_add(&table, COLOUR_NONE, "%s", has_last ? string_duration(row->cost_ns).text : "");
+        table_add(&table, COLOUR_NONE, "%s", row_label(history, i));
+    }
+    putchar('\n');
+    table_finish(&table);
+}
+
+static void print_ranks(const struct barrier_info *info, const struct lateness *lateness,
+                        const char *what)
+{
+    bool spans_hosts = info->barrier->spans_hosts;
+    const char *titles[] = {
+        "HOST", "RANK", "LATE P50", "LATE P99", "LAST", "COST", "CLOCK", NULL
+    };
+    struct table table;
+    table_init(&table, titles + !spans_hosts);
+    for (size_t rank = 0; rank < lateness->timings.ranks; rank++) {
+        const struct rank_lateness *own = &lateness->rank[rank];
+        enum colour colour = own->slow_count ? COLOUR_YELLOW : COLOUR_NONE;
+        uint64_t error_ns = timings_median_error_ns(&lateness->timings, rank);
+        if (spans_hosts)
+            table_add(&table, colour, "%s", info->barrier->seats[rank]->host);
+        table_add(&table, colour, "%zu", rank);
+        table_add(&table, colour, "%s", own->count ? string_duration(own->p50_ns).text : "");
+        table_add(&table, colour, "%s", own->count ? string_duration(own->p99_ns).text : "");
+        table_add(&table, colour, "%s",
+                  own->count ? string_percent(own->last_count, own->count).text : "");
+        table_add(&table, colour, "%s", own->count ? string_duration(own->cost_ns).text : "");
+        if (info_rank_is_silent(info, rank))
+            table_add(&table, COLOUR_YELLOW, "no answer, so not judged");
+        else if (lateness->timings.is_skewed[rank])
+            table_add(&table, COLOUR_YELLOW, "off, so not judged");
+        else
+            table_add(&table, COLOUR_NONE, "%s%s", error_ns ? "within " : "",
+                      error_ns ? string_duration(error_ns).text : "");
+    }
+    putchar('\n');
+    table_finish(&table);
+    struct string summary;
+    bool names_someone = lateness_summary(lateness, what, &summary);
+    print_line(names_someone ? COLOUR_YELLOW : COLOUR_NONE, "%s", summary.text);
+}
+
+static void print_marks(const struct analysis *analysis)
+{
+    size_t rows = analysis->marks.timings.rows;
+    struct string lost = { "" };
+    if (analysis->lost_mark_count)
+        lost = string_format(" They are a sample: %" PRIu64 " went by unseen.",
+                             analysis->lost_mark_count);
+    putchar('\n');
+    print_line(COLOUR_NONE,
+               "Marks: %" PRIu64 " in all. The ranks are compared at %zu that each made.%s",
+               analysis->mark_count, rows, lost.text);
+    if (rows)
+        print_ranks(analysis->info, &analysis->marks, "marks");
+}
+
+static void print_analysis(const struct analysis *analysis)
+{
+    const Muster__Barrier *barrier = analysis->info->barrier;
+    print_line(COLOUR_BOLD, "%s/%s: %s, %zu rank%s", barrier->job, barrier->name,
+               info_state_name(analysis->info), barrier->n_seats, barrier->n_seats == 1 ? "" : "s");
+    if (barrier->verdict)
+        print_line(COLOUR_RED, "%s", barrier->verdict->text);
+    struct string silent = remote_silent_text(analysis->info->remote);
+    if (*silent.text)
+        print_line(COLOUR_YELLOW, "%s", silent.text);
+    if (analysis->history->complete_count)
+        print_line(COLOUR_NONE, "%s", lateness_basis(analysis->history).text);
+    else
+        print_line(COLOUR_NONE, "No generation is complete.");
+    if (analysis->first_shown < analysis->history->n_generations)
+        print_rows(analysis);
+    if (analysis->history->n_generations)
+        print_ranks(analysis->info, &analysis->generations, "generations");
+    if (analysis->mark_count)
+        print_marks(analysis);
+}
+
+/* NULL on one host, where a rank's bound is the same in every row. */
+static json_t *errors_json(const struct timings *timings, size_t row)
+{
+    json_t *errors = timings->barrier->spans_hosts ? json_array() : NULL;
+    for (size_t cell = row * timings->ranks; errors && cell < (row + 1) * timings->ranks; cell++)
+        json_array_append_new(errors, timings->time_ns[cell]
+                                          ? json_integer((json_int_t)timings->error_ns[cell])
+                                          : json_null());
+    return errors;
+}
+
+static json_t *row_json(const struct analysis *analysis, size_t index)
+{
+    const Muster__History *history = analysis->history;
+    const struct lateness *lateness = &analysis->generations;
+    const struct row_lateness *row = &lateness->row[index];
+    json_t *stamps = json_array(), *behind = json_array();
+    for (size_t rank = 0; rank < history->n_tracks; rank++) {
+        size_t cell = index * history->n_tracks + rank;
+        json_array_append_new(stamps, wide_json(history->tracks[rank]->stamps[index]));
+        json_array_append_new(behind, lateness->timings.time_ns[cell]
+                                          ? json_integer((json_int_t)lateness->behind_ns[cell])
+                                          : json_null());
+    }
+    bool has_last = row->last_rank != LATENESS_NOBODY;
+    return json_pack(
+        "{s:I,s:I,s:o,s:o,s:I,s:o,s:I,s:o,s:o,s:o*}", "generation",
+        (json_int_t)history->generations[index], "channel", (json_int_t)history->channels[index],
+        "release", wide_json(row_release(history, index)), "label",
+        text_or_null_json(row_label(history, index)), "wait_ns", (json_int_t)row->wait_ns, "last",
+        has_last ? json_integer((json_int_t)row->last_rank) : json_null(), "cost_ns",
+        (json_int_t)row->cost_ns, "arrivals", stamps, "lateness_ns", behind, "clock_error_ns",
+        errors_json(&lateness->timings, index));
+}
+
+static json_t *counts_json(uint64_t count, uint64_t lost)
+{
+    return allocated(
+        json_pack("{s:I,s:I}", "count", (json_int_t)count, "lost_count", (json_int_t)lost));
+}
+
+static json_t *analysis_json(const struct analysis *analysis)
+{
+    const Muster__History *history = analysis->history;
+    json_t *object = info_json(analysis->info), *rows = json_array();
+    for (size_t i = analysis->first_shown; i < history->n_generations; i++)
+        json_array_append_new(rows, row_json(analysis, i));
+    json_object_update_new(object, counts_json(history->complete_count, history->lost_count));
+    lateness_json(object, &analysis->generations);
+    json_object_set_new(object, "generations", rows);
+    json_object_set_new(object, "marks",
+                        lateness_json(counts_json(analysis->mark_count, analysis->lost_mark_count),
+                                      &analysis->marks));
+    return object;
+}
+
+static void print_barriers(const struct selection *selection, size_t shown, bool as_json)
+{
+    json_t *barriers = as_json ? json_array() : NULL;
+    for (size_t i = 0; i < selection->count; i++) {
+        struct analysis analysis = analysis_of(&selection->infos[i], shown);
+        if (as_json) {
+            json_array_append_new(barriers, analysis_json(&analysis));
+        } else {
+            fputs(i ? "\n" : "", stdout);
+            print_analysis(&analysis);
+        }
+        lateness_free(&analysis.generations);
+        lateness_free(&analysis.marks);
+    }
+    if (as_json)
+        print_json(json_pack("{s:o}", "barriers", barriers));
+    else if (!selection->count)
+        print_line(COLOUR_NONE, "%s", selection_empty_text(selection));
+}
+
+static int history_main(int argc, char **argv)
+{
+    static const struct option options[] = {
+        { "json", no_argument, NULL, 'j' },
+        { "last", required_argument, NULL, 'n' },
+        SELECTION_OPTIONS,
+        { 0 },
+    };
+    struct selection selection = { .history = UINT32_MAX };
+    bool as_json = false;
+    int shown = ROWS_SHOWN;
+    for (int option; (option = command_option(argc, argv, ":hn:", options)) != -1;) {
+        as_json |= option == 'j';
+        if (option == 'n')
+            shown = command_number("--last", optarg, 0, 1000000);
+        selection_option(&selection, option);
+    }
+    int status = selection_load(&selection, argc, argv);
+    if (status == EXIT_OK)
+        print_barriers(&selection, (size_t)shown, as_json);
+    selection_free(&selection);
+    return status;
+}
+
+const struct command history_command = {
+    .name = "history",
+    .summary = "Show recent generations, and which rank is slow",
+    .help = "Usage: muster history [JOB] [OPTION...]\n\n"
+            "Shows recent generations, how late each rank was at them and at marks, and the time\n"
+            "that it cost the others. Names a rank that is late too often for chance. With no job\n"
+            "open, it shows the one that ended last.\n\n"
+            "  -n, --last N     list N generations (10); the figures use all that are kept\n"
+            "  --json           print everything as JSON\n" SELECTION_HELP "\n"
+            "Example:\n"
+            "  muster history train-7 --last 20\n",
+    .run = history_main,
+};

@@ -1,0 +1,179 @@
+/* What every command uses: options, output, and requests to the daemon. launch.h adds running
+ * ranks, and analysis.h adds finding out what happened at a barrier. */
+#ifndef CLI_LIB_CLI_H
+#define CLI_LIB_CLI_H
+
+#include <getopt.h>
+#include <jansson.h>
+#include <limits.h>
+#include <stdbool.h>
+
+#include "common/ipc/socket.h"
+#include "common/shm/ranks.h"
+#include "common/util/clock.h"
+#include "common/util/text.h"
+#include "proto/limit.h"
+
+/* command.c: options and arguments */
+
+enum exit_status {
+    EXIT_OK = 0,
+    EXIT_FAILED = 1, /* A barrier is broken or late, or the work itself failed. */
+    EXIT_USAGE = 2,
+    EXIT_NO_DAEMON = 3,
+    EXIT_DENIED = 4,
+    EXIT_SIGNAL_BASE = 128
+};
+
+struct command {
+    const char *name;
+    const char *summary;
+    const char *help;
+    int (*run)(int argc, char **argv); /* argv[0] is the name. Returns the exit status. */
+};
+
+/* Runs the command, and remembers it for --help and for usage errors. */
+int command_run(const struct command *command, int argc, char **argv);
+
+/* getopt_long() that deals with --help and with wrong options, by exiting. `letters` starts with
+ * ":", or with "+:" to stop at the first argument. `options` includes COMMAND_HELP_OPTION. */
+#define COMMAND_HELP_OPTION                                                                        \
+    {                                                                                              \
+        "help", no_argument, NULL, 'h'                                                             \
+    }
+int command_option(int argc, char **argv, const char *letters, const struct option *options);
+
+/* Exits with EXIT_USAGE, saying what is wrong and where the help is. */
+__attribute__((format(printf, 1, 2), noreturn)) void command_usage_error(const char *format, ...);
+
+/* The whole number that `option` was given. Any other text is a usage error. */
+int command_number(const char *option, const char *text, int least, int most);
+
+/* The next argument after the options, or NULL. */
+char *command_argument(int argc, char **argv);
+
+/* Makes any argument that is left a usage error. */
+void command_end(int argc, char **argv);
+
+/* output.c: lines. Text is escaped here, so callers pass it as it came. */
+
+#define PRINT_LINE_SIZE 4096
+
+enum colour {
+    COLOUR_NONE,
+    COLOUR_BOLD,
+    COLOUR_GREEN,
+    COLOUR_YELLOW,
+    COLOUR_RED
+};
+
+/* One line on stderr, after "muster: ". */
+__attribute__((format(printf, 1, 2))) void print_error(const char *format, ...);
+
+/* One line on stdout. Only a terminal gets the colour. */
+__attribute__((format(printf, 2, 3))) void print_line(enum colour colour, const char *format, ...);
+
+/* The same, cut to that width. */
+void print_line_within(enum colour colour, size_t width, const char *text);
+
+/* Text that is already escaped, with no line end. */
+void print_coloured(enum colour colour, const char *escaped);
+
+/* Flushes stdout. Returns status, or EXIT_FAILED if output was lost. */
+int print_finish(int status);
+
+/* Returns what was just allocated, or exits if that is NULL. */
+__attribute__((returns_nonnull)) void *allocated(void *memory);
+
+/* output.c: JSON. Throughout cli/, the caller owns what a function named *_json() returns. */
+
+/* Prints the document on stdout, and frees it. */
+void print_json(json_t *document);
+
+/* A string that is exact where the text is UTF-8, and escaped where it is not. */
+json_t *text_json(const char *text);
+json_t *text_or_null_json(const char *text); /* "" is null. */
+
+/* A 64-bit number as a decimal string, since many readers keep only 53 bits. 0 is null. */
+json_t *wide_json(uint64_t number);
+
+json_t *ranks_json(const uint32_t *ranks, size_t count);
+
+/* The object takes over the value. */
+void object_set(json_t *object, const char *key, json_t *value);
+void object_set_number(json_t *object, const char *key, uint64_t number);
+
+/* output.c: short strings that are returned by value, so that several fit in one printf(). What
+ * does not fit is cut. */
+
+struct string {
+    char text[1024];
+};
+
+__attribute__((format(printf, 1, 2))) struct string string_format(const char *format, ...);
+__attribute__((format(printf, 2, 3))) void string_append(struct string *to, const char *format,
+                                                         ...);
+
+struct string string_duration(uint64_t ns);
+
+/* Local time, to the second. */
+struct string string_time(uint64_t ns);
+
+/* "rank 3" or "ranks 0-5,7". */
+struct string string_ranks(const uint32_t *ranks, size_t count);
+
+/* A label and its call site, or the one that is known: "save" at train.c:12 */
+struct string string_site(const char *label, const char *file, uint32_t line);
+
+/* "12%", but "<1%" or ">99%" where rounding would mislead. */
+struct string string_percent(uint64_t part, uint64_t whole);
+
+/* output.c: a table whose columns are as wide as their widest cell */
+
+struct table {
+    size_t columns;
+    size_t count; /* Of cells. */
+    size_t room;
+    struct table_cell *cells;
+};
+
+/* titles ends with NULL. */
+void table_init(struct table *table, const char *const *titles);
+
+/* Adds the next cell, row by row. An empty one shows as "-". */
+__attribute__((format(printf, 3, 4))) void table_add(struct table *table, enum colour colour,
+                                                     const char *format, ...);
+
+/* Prints the table on stdout, and frees its cells. */
+void table_finish(struct table *table);
+
+/* The same within a width and a number of lines. To fit, the first column is cut, and the last
+ * columns and rows are left out. A line counts such rows. Returns the lines used. */
+size_t table_finish_within(struct table *table, size_t width, size_t lines);
+
+/* request.c: requests to the daemon */
+
+/* All replies to one request. */
+struct response {
+    size_t count;
+    Muster__Barrier **barriers; /* By job, name and age. */
+    char state_dir[PATH_MAX];
+    char *metrics;
+    char error[SOCKET_ERROR_SIZE]; /* The last reply's message, or why there was no reply. */
+};
+
+/* socket may be NULL for the usual one, and job "" for all. After MUSTER_OK from the first three,
+ * the caller calls response_free(). A failure comes with one line in response->error. */
+muster_code request_status(const char *socket, const char *job, struct response *response);
+muster_code request_barriers(const char *socket, Muster__Status *status, struct response *response);
+muster_code request_metrics(const char *socket, struct response *response);
+muster_code request_abort(const char *socket, Muster__Abort *abort, struct response *response);
+muster_code request_probe(const char *socket, struct response *response);
+void response_free(struct response *response);
+
+/* Prints the response's error, and returns the exit status for the code. */
+int response_fail(const struct response *response, muster_code code);
+
+int exit_status_of(muster_code failure);
+
+#endif

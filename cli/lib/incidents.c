@@ -1,0 +1,133 @@
+/* Reading incident files. Each file that cannot be read gets a line on stderr. */
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cli/lib/analysis.h"
+#include "common/ipc/incident.h"
+
+/* Reads to the end, so that a pipe serves too. Returns 0 or an errno. The caller frees *bytes. */
+static int file_read_all(const char *path, uint8_t **bytes, size_t *size)
+{
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return errno;
+    for (size_t room = 1U << 16; *size <= INCIDENT_BYTES_MAX; room *= 2) {
+        *bytes = allocated(realloc(*bytes, room));
+        *size += fread(*bytes + *size, 1, room - *size, file);
+        if (*size < room)
+            break;
+    }
+    int err = ferror(file) ? errno : 0;
+    fclose(file);
+    return err;
+}
+
+static bool incident_is_valid(const Muster__Incident *incident)
+{
+    for (size_t i = 0; i < incident->n_related; i++)
+        if (!barrier_is_valid(incident->related[i]))
+            return false;
+    return barrier_is_valid(incident->barrier) && incident->barrier->verdict;
+}
+
+/* In a listing, a file may just have been removed for its age. */
+static Muster__Incident *incident_read(const char *path, bool may_be_gone)
+{
+    uint8_t *bytes = NULL;
+    size_t size = 0;
+    const char *error = NULL;
+    int err = file_read_all(path, &bytes, &size);
+    Muster__Incident *incident = err ? NULL : incident_unpack(bytes, size, &error);
+    free(bytes);
+    if (incident && incident_is_valid(incident))
+        return incident;
+    if (!err)
+        print_error("%s %s", path, error ? error : "contradicts itself");
+    else if (err != ENOENT || !may_be_gone)
+        print_error("cannot read %s: %s", path, strerror(err));
+    muster__incident__free_unpacked(incident, NULL);
+    return NULL;
+}
+
+static void incident_keep(struct incidents *incidents, Muster__Incident *message, const char *path)
+{
+    incidents->all =
+        allocated(reallocarray(incidents->all, incidents->count + 1, sizeof *incidents->all));
+    incidents->all[incidents->count++] = (struct incident){ message, allocated(strdup(path)) };
+}
+
+bool incidents_add_file(struct incidents *incidents, const char *path)
+{
+    Muster__Incident *incident = incident_read(path, false);
+    if (incident)
+        incident_keep(incidents, incident, path);
+    return incident;
+}
+
+/* Anything but a plain file could block the reader. */
+static bool is_worth_reading(const char *path, const char *job)
+{
+    uint8_t start[INCIDENT_START_BYTES];
+    struct stat about;
+    if (stat(path, &about) == 0 && !S_ISREG(about.st_mode)) {
+        print_error("%s is no plain file, so it is no incident", path);
+        return false;
+    }
+    int fd = *job ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
+    if (fd < 0)
+        return true;
+    ssize_t size = read(fd, start, sizeof start);
+    close(fd);
+    return size < 0 || !incident_is_of_other_job(start, (size_t)size, job);
+}
+
+static void incidents_add_user(struct incidents *incidents, const char *folder, const char *job)
+{
+    DIR *listing = opendir(folder); /* Other users' folders are closed to us. */
+    if (!listing)
+        return;
+    for (struct dirent *entry; (entry = readdir(listing));) {
+        char path[PATH_MAX];
+        if (!incident_is_file_name(entry->d_name) ||
+            snprintf(path, sizeof path, "%s/%s", folder, entry->d_name) >= PATH_MAX ||
+            !is_worth_reading(path, job))
+            continue;
+        Muster__Incident *incident = incident_read(path, true);
+        if (incident && (!*job || strcmp(job, incident->barrier->job) == 0))
+            incident_keep(incidents, incident, path);
+        else
+            muster__incident__free_unpacked(incident, NULL);
+    }
+    closedir(listing);
+}
+
+void incidents_add_state(struct incidents *incidents, const char *state_dir, const char *job)
+{
+    char all[PATH_MAX], user[PATH_MAX];
+    snprintf(all, sizeof all, "%s/" INCIDENT_FOLDER, state_dir);
+    DIR *listing = opendir(all);
+    if (!listing) {
+        if (errno != ENOENT)
+            print_error("cannot read the incidents in %s: %s", all, strerror(errno));
+        return;
+    }
+    for (struct dirent *entry; (entry = readdir(listing));)
+        if (entry->d_name[0] != '.' &&
+            snprintf(user, sizeof user, "%s/%s", all, entry->d_name) < PATH_MAX)
+            incidents_add_user(incidents, user, job);
+    closedir(listing);
+}
+
+void incidents_free(struct incidents *incidents)
+{
+    for (size_t i = 0; i < incidents->count; i++) {
+        muster__incident__free_unpacked(incidents->all[i].message, NULL);
+        free(incidents->all[i].path);
+    }
+    free(incidents->all);
+}

@@ -1,0 +1,491 @@
+/* Who is late, by how much, and who is late too often for chance. It has three steps: a table of
+ * times from a barrier's history, the figures from that table, and their text and JSON. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "cli/lib/analysis.h"
+
+/* No true time or error is larger, and sums of a few such cannot overflow. */
+#define TIME_MASK MUSTER_WIRE_STAMP_MASK
+
+static int value_compare(const void *left, const void *right)
+{
+    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
+static uint64_t percentile(uint64_t *values, size_t count, unsigned percent)
+{
+    if (!count)
+        return 0;
+    qsort(values, count, sizeof *values, value_compare);
+    return values[MAX((count * percent + 99) / 100, 1) - 1];
+}
+
+static struct timings timings_new(const Muster__Barrier *barrier, size_t most_rows)
+{
+    size_t ranks = barrier->n_seats;
+    struct timings timings = {
+        .barrier = barrier,
+        .ranks = ranks,
+        .channels = 1,
+        .time_ns = allocated(calloc(most_rows + 1, ranks * sizeof(uint64_t))),
+        .error_ns = allocated(calloc(most_rows + 1, ranks * sizeof(uint64_t))),
+        .is_skewed = allocated(calloc(ranks, sizeof(bool))),
+    };
+    for (size_t rank = 0; rank < ranks; rank++)
+        timings.is_skewed[rank] = barrier->seats[rank]->clock_skew_ns != 0;
+    return timings;
+}
+
+/* Of the rank's clock against its host's. */
+static uint64_t own_error_ns(const struct timings *timings, size_t rank)
+{
+    return MIN(timings->barrier->seats[rank]->clock_error_ns, TIME_MASK / 4);
+}
+
+static void cell_fill(struct timings *timings, size_t row, size_t rank, uint64_t time_ns,
+                      uint32_t host_error_us)
+{
+    size_t cell = row * timings->ranks + rank;
+    timings->time_ns[cell] = time_ns & TIME_MASK;
+    timings->error_ns[cell] = own_error_ns(timings, rank) + host_error_us * NS_PER_US;
+}
+
+uint64_t timings_median_error_ns(const struct timings *timings, size_t rank)
+{
+    uint64_t *errors = allocated(calloc(timings->rows + 1, sizeof *errors));
+    size_t count = 0;
+    for (size_t i = rank; i < timings->rows * timings->ranks; i += timings->ranks)
+        if (timings->time_ns[i])
+            errors[count++] = timings->error_ns[i];
+    uint64_t usual_ns = count ? percentile(errors, count, 50) : own_error_ns(timings, rank);
+    free(errors);
+    return usual_ns;
+}
+
+void timings_free(struct timings *timings)
+{
+    free(timings->time_ns);
+    free(timings->error_ns);
+    free(timings->is_skewed);
+}
+
+static void skewed_times_clear(struct timings *timings)
+{
+    for (size_t i = 0; i < timings->rows * timings->ranks; i++)
+        if (timings->is_skewed[i % timings->ranks])
+            timings->time_ns[i] = 0;
+}
+
+/* Every arrival at one generation comes before every arrival at the next. A clock that says
+ * otherwise, against half of all, is off. Where the host's clock was set back, all are fine. */
+static void skew_detect(struct timings *timings, const uint64_t *before, const uint64_t *after,
+                        uint64_t *scratch)
+{
+    const uint64_t *before_error_ns = &timings->error_ns[before - timings->time_ns];
+    const uint64_t *after_error_ns = &timings->error_ns[after - timings->time_ns];
+    uint64_t *earliest = scratch, *latest = scratch + timings->ranks;
+    size_t count = 0;
+    for (size_t rank = 0; rank < timings->ranks; rank++) {
+        if (!before[rank] || !after[rank])
+            continue;
+        if (after[rank] < before[rank])
+            return;
+        earliest[count] = before[rank] - MIN(before[rank], before_error_ns[rank]);
+        latest[count++] = after[rank] + after_error_ns[rank];
+    }
+    uint64_t next_ns = percentile(latest, count, 50);
+    uint64_t last_ns = percentile(earliest, count, 51);
+    for (size_t rank = 0; rank < timings->ranks; rank++) {
+        uint64_t slack_ns = MAX(before_error_ns[rank], after_error_ns[rank]) + NS_PER_US;
+        if (before[rank] && after[rank])
+            timings->is_skewed[rank] |=
+                before[rank] > next_ns + slack_ns || after[rank] + slack_ns < last_ns;
+    }
+}
+
+struct timings timings_of_generations(const Muster__Barrier *barrier)
+{
+    const Muster__History *history = barrier_history(barrier);
+    struct timings timings = timings_new(barrier, history->n_generations);
+    size_t ranks = timings.ranks;
+    timings.rows = history->n_generations;
+    timings.is_sample = history->lost_count != 0;
+    for (size_t rank = 0; rank < history->n_tracks; rank++) {
+        const Muster__Track *track = history->tracks[rank];
+        for (size_t row = 0; row < timings.rows; row++)
+            cell_fill(&timings, row, rank, track->times_ns[row],
+                      row < track->n_clock_errors_us ? track->clock_errors_us[row] : 0);
+    }
+    skewed_times_clear(&timings);
+
+    uint64_t *scratch = allocated(calloc(2 * ranks, sizeof *scratch));
+    const uint64_t *previous[LIMIT_CHANNELS] = { 0 };
+    size_t channels = 0;
+    for (size_t row = 0; row < timings.rows; row++) {
+        const uint64_t **before = &previous[history->channels[row] % LIMIT_CHANNELS];
+        if (*before)
+            skew_detect(&timings, *before, &timings.time_ns[row * ranks], scratch);
+        channels += !*before;
+        *before = &timings.time_ns[row * ranks];
+    }
+    free(scratch);
+    timings.channels = MAX(channels, 1);
+    skewed_times_clear(&timings);
+    return timings;
+}
+
+struct keyed_mark {
+    const Muster__Mark *mark;
+    const char *label;
+    size_t rank;
+    bool is_by_number;
+};
+
+/* Where the daemon has lost count of a label, the rank's count of all its marks stands in. */
+static int key_compare(const void *left, const void *right)
+{
+    const struct keyed_mark *a = left, *b = right;
+    if (a->is_by_number != b->is_by_number)
+        return a->is_by_number - b->is_by_number;
+    int order =
+        a->is_by_number ? a->mark->is_from_gpu - b->mark->is_from_gpu : strcmp(a->label, b->label);
+    if (order)
+        return order;
+    return a->is_by_number ? value_compare(&a->mark->number, &b->mark->number)
+                           : value_compare(&a->mark->occurrence, &b->mark->occurrence);
+}
+
+static struct keyed_mark *marks_sorted(const Muster__History *history, size_t *count)
+{
+    struct keyed_mark *all = NULL;
+    *count = 0;
+    for (size_t rank = 0; rank < history->n_tracks; rank++) {
+        const Muster__Track *track = history->tracks[rank];
+        all = allocated(reallocarray(all, *count + track->n_marks + 1, sizeof *all));
+        for (size_t i = 0; i < track->n_marks; i++) {
+            const Muster__Mark *mark = track->marks[i];
+            const char *label = history_site(history, mark->site)->label;
+            all[(*count)++] =
+                (struct keyed_mark){ mark, label, rank, !mark->occurrence || !*label };
+        }
+    }
+    if (*count)
+        qsort(all, *count, sizeof *all, key_compare);
+    return all;
+}
+
+/* Counts of all marks only match if the ranks make the same marks. */
+static bool numbers_match(const struct keyed_mark *all, size_t count)
+{
+    for (size_t i = 1; i < count; i++)
+        if (key_compare(&all[i - 1], &all[i]) == 0 && *all[i - 1].label && *all[i].label &&
+            strcmp(all[i - 1].label, all[i].label) != 0)
+            return false;
+    return true;
+}
+
+struct timings timings_of_marks(const Muster__Barrier *barrier, const struct timings *generations)
+{
+    const Muster__History *history = barrier_history(barrier);
+    size_t count, marking_ranks = 0;
+    bool is_sample = false;
+    struct keyed_mark *all = marks_sorted(history, &count);
+    for (size_t rank = 0; rank < history->n_tracks; rank++) {
+        marking_ranks += history->tracks[rank]->n_marks != 0;
+        is_sample |= history->tracks[rank]->lost_mark_count != 0;
+    }
+    marking_ranks = MAX(marking_ranks, 2);
+    struct timings timings = timings_new(barrier, count / marking_ranks);
+    timings.is_sample = is_sample;
+    memcpy(timings.is_skewed, generations->is_skewed, timings.ranks * sizeof(bool));
+
+    bool trusts_numbers = numbers_match(all, count);
+    for (size_t start = 0, end = 0; start < count; start = end) {
+        while (end < count && key_compare(&all[start], &all[end]) == 0)
+            end++;
+        if (end - start < marking_ranks || (all[start].is_by_number && !trusts_numbers))
+            continue;
+        for (size_t i = start; i < end; i++)
+            cell_fill(&timings, timings.rows, all[i].rank, all[i].mark->time_ns,
+                      all[i].mark->clock_error_us);
+        timings.rows++;
+    }
+    free(all);
+    skewed_times_clear(&timings);
+    return timings;
+}
+
+/* A straggler is behind the median rank by more than some bar, in at least one meeting of 50, three
+ * times as often as the typical other rank, and by three standard deviations. Counts are used
+ * because one long pause of the machine outweighs any sum. Below the lowest bar lies the time that
+ * Linux takes to wake ranks, which it does in much the same order each time. */
+#define THRESHOLD_MIN_NS (100 * NS_PER_US)
+#define ONE_IN 50
+#define TIMES_AS_OFTEN 3
+#define DEVIATIONS 3
+#define NOISE_WEIGHT 3 /* A busy machine does not spread its delays evenly over the ranks. */
+
+#define STRAGGLERS_DESCRIBED 3
+
+static uint64_t excess(uint64_t a, uint64_t b)
+{
+    return a > b ? a - b : 0;
+}
+
+/* Fills in the row, and how far each rank was behind the first and behind the median. */
+static void row_compute(struct lateness *lateness, size_t index, uint64_t *past_median_ns,
+                        uint64_t *scratch)
+{
+    const struct timings *timings = &lateness->timings;
+    size_t ranks = timings->ranks, count = 0;
+    const uint64_t *time_ns = &timings->time_ns[index * ranks];
+    const uint64_t *error_ns = &timings->error_ns[index * ranks];
+    struct row_lateness *row = &lateness->row[index];
+    row->last_rank = LATENESS_NOBODY;
+    for (size_t rank = 0; rank < ranks; rank++) {
+        if (!time_ns[rank])
+            continue;
+        row->first_ns = count ? MIN(row->first_ns, time_ns[rank]) : time_ns[rank];
+        row->last_ns = MAX(row->last_ns, time_ns[rank]);
+        scratch[count++] = time_ns[rank] + error_ns[rank];
+    }
+    uint64_t median_ns = percentile(scratch, count, 50);
+    for (size_t rank = 0; rank < ranks && count > 1; rank++) {
+        uint64_t earliest_ns = excess(time_ns[rank], error_ns[rank]);
+        uint64_t behind_ns = excess(earliest_ns, scratch[0]);
+        lateness->behind_ns[index * ranks + rank] = behind_ns;
+        past_median_ns[index * ranks + rank] = excess(earliest_ns, median_ns);
+        row->wait_ns = MAX(row->wait_ns, behind_ns);
+        if (earliest_ns > scratch[count - 2]) {
+            row->last_rank = rank;
+            row->cost_ns = earliest_ns - scratch[count - 2];
+            lateness->rank[rank].last_count++;
+            lateness->rank[rank].cost_ns += row->cost_ns;
+        }
+    }
+}
+
+static void rank_compute(struct lateness *lateness, size_t rank, uint64_t *scratch)
+{
+    const struct timings *timings = &lateness->timings;
+    struct rank_lateness *own = &lateness->rank[rank];
+    for (size_t i = rank; i < timings->rows * timings->ranks; i += timings->ranks)
+        if (timings->time_ns[i])
+            scratch[own->count++] = lateness->behind_ns[i];
+    own->p50_ns = percentile(scratch, own->count, 50);
+    own->p99_ns = percentile(scratch, own->count, 99);
+}
+
+/* How often a rank was past a bar, and in how many unbroken spells. */
+struct late_rows {
+    uint64_t count, runs;
+};
+
+static struct late_rows late_rows_count(const struct timings *timings,
+                                        const uint64_t *past_median_ns, size_t rank,
+                                        uint64_t bar_ns, uint64_t *found)
+{
+    struct late_rows late_rows = { 0 };
+    for (size_t i = rank; i < timings->rows * timings->ranks; i += timings->ranks) {
+        if (past_median_ns[i] <= bar_ns)
+            continue;
+        found[late_rows.count++] = past_median_ns[i];
+        late_rows.runs += i == rank || past_median_ns[i - timings->ranks] <= bar_ns;
+    }
+    return late_rows;
+}
+
+struct threshold {
+    uint64_t ns;
+    /* Where others are late in spells, or on several channels at once, many rows are one event. */
+    uint64_t rows_per_event;
+};
+
+static bool is_significant(const struct timings *timings, const struct threshold *threshold,
+                           uint64_t own, uint64_t typical)
+{
+    uint64_t lead = excess(own, typical);
+    uint64_t variance = (own + NOISE_WEIGHT * typical) * threshold->rows_per_event;
+    return own && own * ONE_IN >= timings->rows && own >= TIMES_AS_OFTEN * typical &&
+           lead * lead >= DEVIATIONS * DEVIATIONS * variance;
+}
+
+static int late_rows_compare(const void *left, const void *right)
+{
+    const struct late_rows *a = left, *b = right;
+    return (a->count > b->count) - (a->count < b->count);
+}
+
+/* Returns whether a higher bar could still name someone. */
+static bool stragglers_find(struct lateness *lateness, const uint64_t *past_median_ns,
+                            struct threshold *threshold, uint64_t *scratch)
+{
+    const struct timings *timings = &lateness->timings;
+    struct late_rows *by_rank = allocated(calloc(timings->ranks, sizeof *by_rank));
+    size_t judged = 0;
+    for (size_t rank = 0; rank < timings->ranks; rank++)
+        if (lateness->rank[rank].count)
+            by_rank[judged++] =
+                late_rows_count(timings, past_median_ns, rank, threshold->ns, scratch);
+    qsort(by_rank, judged, sizeof *by_rank, late_rows_compare);
+    uint64_t highest = by_rank[excess(judged, 1)].count;
+    struct late_rows typical =
+        by_rank[excess(judged, 2) / 2]; /* The median of all but the highest. */
+    free(by_rank);
+    threshold->rows_per_event =
+        MAX(threshold->rows_per_event, typical.count / MAX(typical.runs, 1));
+
+    for (size_t rank = 0; rank < timings->ranks; rank++) {
+        struct rank_lateness *own = &lateness->rank[rank];
+        size_t count = late_rows_count(timings, past_median_ns, rank, threshold->ns, scratch).count;
+        if (!own->slow_count && is_significant(timings, threshold, count, typical.count)) {
+            own->slow_count = count;
+            own->slow_ns = percentile(scratch, count, 50);
+        }
+    }
+    return is_significant(timings, threshold, highest, 0);
+}
+
+struct lateness lateness_of(struct timings timings)
+{
+    size_t rows = timings.rows, ranks = timings.ranks;
+    struct lateness lateness = {
+        .timings = timings,
+        .behind_ns = allocated(calloc(rows * ranks + 1, sizeof(uint64_t))),
+        .row = allocated(calloc(rows + 1, sizeof *lateness.row)),
+        .rank = allocated(calloc(ranks, sizeof *lateness.rank)),
+    };
+    uint64_t *past_median_ns = allocated(calloc(rows * ranks + 1, sizeof *past_median_ns));
+    uint64_t *scratch = allocated(calloc(MAX(rows, ranks), sizeof *scratch));
+    for (size_t row = 0; row < rows; row++)
+        row_compute(&lateness, row, past_median_ns, scratch);
+    for (size_t rank = 0; rank < ranks; rank++)
+        rank_compute(&lateness, rank, scratch);
+    struct threshold threshold = { THRESHOLD_MIN_NS, timings.channels };
+    while (stragglers_find(&lateness, past_median_ns, &threshold, scratch))
+        threshold.ns += threshold.ns / 4;
+
+    for (size_t row = 0; row < rows; row++)
+        scratch[row] = lateness.row[row].wait_ns;
+    lateness.wait_p50_ns = percentile(scratch, rows, 50);
+    lateness.wait_p99_ns = percentile(scratch, rows, 99);
+    free(scratch);
+    free(past_median_ns);
+    return lateness;
+}
+
+void lateness_free(struct lateness *lateness)
+{
+    timings_free(&lateness->timings);
+    free(lateness->behind_ns);
+    free(lateness->row);
+    free(lateness->rank);
+}
+
+bool lateness_summary(const struct lateness *lateness, const char *what, struct string *out)
+{
+    uint32_t *slow = allocated(calloc(lateness->timings.ranks, sizeof *slow));
+    size_t count = 0;
+    for (uint32_t rank = 0; rank < lateness->timings.ranks; rank++)
+        if (lateness->rank[rank].slow_count)
+            slow[count++] = rank;
+
+    *out = string_format("%s", count == 1 ? "Straggler: " : "Stragglers: ");
+    if (count == 0)
+        *out = string_format("No rank stands out in these %s", what);
+    else if (count > STRAGGLERS_DESCRIBED)
+        string_append(out, "%s", string_ranks(slow, count).text);
+    for (size_t i = 0; i < count && count <= STRAGGLERS_DESCRIBED; i++) {
+        const struct rank_lateness *own = &lateness->rank[slow[i]];
+        string_append(out, "%s%s is about %s late in %s of the %s, and cost the others %s",
+                      i ? "; " : "", barrier_rank_string(lateness->timings.barrier, slow[i]).text,
+                      string_duration(own->slow_ns).text,
+                      string_percent(own->slow_count, own->count).text, what,
+                      string_duration(own->cost_ns).text);
+    }
+    string_append(out, ".");
+    free(slow);
+    return count;
+}
+
+struct string lateness_basis(const Muster__History *history)
+{
+    size_t rows = history->n_generations;
+    if (history->lost_count)
+        return string_format("Figures come from a sample: %zu of %" PRIu64 " generations. %" PRIu64
+                             " went by unseen.",
+                             rows, history->complete_count, history->lost_count);
+    if (rows < history->complete_count)
+        return string_format("Figures come from the last %zu of %" PRIu64 " generations.", rows,
+                             history->complete_count);
+    return string_format("Figures come from all %zu generation%s.", rows, rows == 1 ? "" : "s");
+}
+
+struct span lateness_wait_span(const struct lateness *generations, const Muster__History *history,
+                               size_t row, size_t rank)
+{
+    const Muster__Track *track = history->tracks[rank];
+    uint64_t trusted_ns = generations->timings.time_ns[row * generations->timings.ranks + rank];
+    uint64_t last_ns = generations->row[row].last_ns;
+    if (!track->stamps[row])
+        return (struct span){ 0 };
+    last_ns = last_ns ? last_ns : track->times_ns[row];
+    return (struct span){ trusted_ns ? trusted_ns : last_ns, last_ns };
+}
+
+double lateness_rate(const struct lateness *generations, const Muster__History *history,
+                     uint64_t until_ns)
+{
+    if (!history->n_generations || !generations->row[0].last_ns)
+        return 0;
+    /* The channels that the rows show stand for all. Generations count also where rows are lost. */
+    uint64_t previous[LIMIT_CHANNELS] = { 0 }, count = 0;
+    for (size_t row = 0; row < history->n_generations; row++) {
+        uint64_t *before = &previous[history->channels[row] % LIMIT_CHANNELS];
+        count += *before ? excess(history->generations[row], *before) : 0;
+        *before = history->generations[row];
+    }
+    uint64_t span_ns = excess(until_ns, generations->row[0].last_ns);
+    return span_ns ? (double)count / (double)generations->timings.channels * (double)NS_PER_S /
+                         (double)span_ns
+                   : 0;
+}
+
+static json_t *figure(const struct rank_lateness *own, uint64_t value)
+{
+    return own->count ? json_integer((json_int_t)value) : json_null();
+}
+
+static json_t *rank_json(const struct lateness *lateness, size_t rank)
+{
+    const struct rank_lateness *own = &lateness->rank[rank];
+    const char *host = lateness->timings.barrier->seats[rank]->host;
+    return json_pack("{s:I,s:o*,s:o,s:o,s:o,s:o,s:b,s:I,s:b}", "rank", (json_int_t)rank, "host",
+                     *host ? text_json(host) : NULL, "lateness_p50_ns", figure(own, own->p50_ns),
+                     "lateness_p99_ns", figure(own, own->p99_ns), "last_count",
+                     figure(own, own->last_count), "cost_ns", figure(own, own->cost_ns),
+                     "is_straggler", own->slow_count != 0, "clock_error_ns",
+                     (json_int_t)timings_median_error_ns(&lateness->timings, rank), "clock_is_off",
+                     lateness->timings.is_skewed[rank]);
+}
+
+json_t *lateness_json(json_t *object, const struct lateness *lateness)
+{
+    json_t *ranks = json_array(), *stragglers = json_array();
+    for (size_t rank = 0; rank < lateness->timings.ranks; rank++) {
+        json_array_append_new(ranks, rank_json(lateness, rank));
+        if (lateness->rank[rank].slow_count)
+            json_array_append_new(stragglers, json_integer((json_int_t)rank));
+    }
+    json_object_update_new(
+        object, allocated(json_pack(
+                    "{s:I,s:b,s:I,s:I,s:o,s:o}", "compared_count",
+                    (json_int_t)lateness->timings.rows, "is_sample", lateness->timings.is_sample,
+                    "wait_p50_ns", (json_int_t)lateness->wait_p50_ns, "wait_p99_ns",
+                    (json_int_t)lateness->wait_p99_ns, "stragglers", stragglers, "ranks", ranks)));
+    return object;
+}

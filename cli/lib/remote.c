@@ -1,0 +1,386 @@
+/* Fetches what other hosts know of a barrier that spans hosts: one Muster__Part from each. Parts
+ * come from incident files or through the daemon, and neither has checked them. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#include "cli/lib/analysis.h"
+
+/* Well above what a daemon keeps. */
+#define SITES_MAX 4096
+#define MARKS_MAX 16384
+
+static struct parts parts_new(const Muster__Barrier *barrier)
+{
+    return (struct parts){ .barrier = barrier,
+                           .has_rank = allocated(calloc(barrier->n_seats, sizeof(bool))) };
+}
+
+static void parts_free(struct parts *parts)
+{
+    for (size_t i = 0; i < parts->count; i++)
+        muster__part__free_unpacked(parts->all[i], NULL);
+    free(parts->all);
+    free(parts->has_rank);
+}
+
+static bool part_history_is_valid(const Muster__History *history, size_t ranks)
+{
+    size_t rows = history->n_generations;
+    if (!history_is_valid(history, ranks) || history->n_releases != rows ||
+        history->n_sites > SITES_MAX)
+        return false;
+    for (size_t row = 1; row < rows; row++)
+        if (history->generations[row] <= history->generations[row - 1])
+            return false;
+    for (size_t i = 0; i < ranks; i++)
+        if (history->tracks[i]->n_clock_errors_us != rows ||
+            history->tracks[i]->n_marks > MARKS_MAX)
+            return false;
+    return true;
+}
+
+static bool part_is_valid(const Muster__Part *part, const Muster__Barrier *barrier)
+{
+    size_t count = part->n_ranks;
+    return count && count <= LIMIT_SEATS && part->n_seats == count && part->n_arrivals == count &&
+           part->party == barrier->part->party && strlen(part->host) <= LIMIT_HOST_NAME &&
+           (!part->stall || stall_is_valid(part->stall, barrier->n_seats)) &&
+           (!part->history || part_history_is_valid(part->history, count));
+}
+
+/* A party may have a host too many, whose ranks' numbers belong to another. */
+static bool ranks_claim(struct parts *parts, const Muster__Part *part)
+{
+    size_t claimed = 0;
+    for (; claimed < part->n_ranks; claimed++) {
+        uint32_t rank = part->ranks[claimed];
+        if (rank >= parts->barrier->n_seats || parts->has_rank[rank])
+            break;
+        const char *host = parts->barrier->seats[rank]->host;
+        if (*host && strcmp(host, part->host) != 0)
+            break;
+        parts->has_rank[rank] = true;
+    }
+    if (claimed == part->n_ranks)
+        return true;
+    while (claimed--)
+        parts->has_rank[part->ranks[claimed]] = false;
+    return false;
+}
+
+static void parts_add_packed(struct parts *parts, const uint8_t *bytes, size_t size)
+{
+    Muster__Part *part = muster__part__unpack(NULL, size, bytes);
+    if (!part || !part_is_valid(part, parts->barrier) || !ranks_claim(parts, part)) {
+        muster__part__free_unpacked(part, NULL);
+        return;
+    }
+    parts->all = allocated(reallocarray(parts->all, parts->count + 1, sizeof(void *)));
+    parts->all[parts->count++] = part;
+}
+
+static void parts_add(struct parts *parts, const Muster__Part *part)
+{
+    if (!part || part->party != parts->barrier->part->party)
+        return;
+    uint8_t *bytes = allocated(malloc(muster__part__get_packed_size(part) + 1));
+    parts_add_packed(parts, bytes, muster__part__pack(part, bytes));
+    free(bytes);
+}
+
+static bool parts_lack(const struct parts *parts, size_t rank)
+{
+    return !parts->has_rank[rank] && *parts->barrier->seats[rank]->host;
+}
+
+#define PIECE_TIMEOUT_NS (3 * NS_PER_S) /* Since the last piece. */
+#define SILENT_HOST_TIMEOUT_NS (100 * NS_PER_MS)
+#define QUERY_TIMEOUT_NS (30 * NS_PER_S)
+#define POLL_EVERY_NS NS_PER_MS
+
+/* A part that is on its way. */
+struct partial {
+    uint64_t sender;
+    uint8_t *bytes;
+    size_t size;
+};
+
+struct query {
+    int fd;
+    struct parts *parts;
+    struct partial *partials;
+    size_t count;
+    size_t bytes;
+    struct string error;
+};
+
+/* NULL, with the error noted, unless all went well. */
+static Muster__Reply *query_call(struct query *query, Muster__Request *request)
+{
+    uint64_t deadline_ns = clock_monotonic_ns() + PIECE_TIMEOUT_NS;
+    Muster__Reply *reply;
+    socket_send(query->fd, request, -1, deadline_ns); /* A refusal can be read all the same. */
+    int err = socket_receive(query->fd, &reply, NULL, deadline_ns);
+    if (err < 0) {
+        query->error = string_format("musterd did not answer: %s", strerror(-err));
+        return NULL;
+    }
+    if (reply->code == MUSTER_OK)
+        return reply;
+    query->error = string_format("%s", reply->message);
+    muster__reply__free_unpacked(reply, NULL);
+    return NULL;
+}
+
+/* NULL: there are more senders than ranks. */
+static struct partial *partial_of(struct query *query, uint64_t sender)
+{
+    for (size_t i = 0; i < query->count; i++)
+        if (query->partials[i].sender == sender)
+            return &query->partials[i];
+    if (query->count == query->parts->barrier->n_seats)
+        return NULL;
+    query->partials =
+        allocated(reallocarray(query->partials, query->count + 1, sizeof *query->partials));
+    query->partials[query->count] = (struct partial){ .sender = sender };
+    return &query->partials[query->count++];
+}
+
+/* After a gap, the sender's other pieces are passed over. */
+static void piece_add(struct query *query, const Muster__Piece *piece)
+{
+    size_t length = piece->data.len;
+    query->bytes += length;
+    struct partial *partial = partial_of(query, piece->sender);
+    if (!partial || !length || piece->offset != partial->size || piece->size > LIMIT_REPLY_BYTES ||
+        partial->size + length > piece->size)
+        return;
+    partial->bytes = allocated(realloc(partial->bytes, partial->size + length));
+    memcpy(partial->bytes + partial->size, piece->data.data, length);
+    partial->size += length;
+    if (partial->size < piece->size)
+        return;
+    parts_add_packed(query->parts, partial->bytes, partial->size);
+    free(partial->bytes);
+    *partial = query->partials[--query->count];
+}
+
+/* How long the missing parts are worth waiting for. */
+static uint64_t parts_timeout_ns(const struct parts *parts, const json_t *silent)
+{
+    uint64_t timeout_ns = 0;
+    for (size_t rank = 0; rank < parts->barrier->n_seats; rank++) {
+        if (!parts_lack(parts, rank))
+            continue;
+        if (!json_object_get(silent, parts->barrier->seats[rank]->host))
+            return PIECE_TIMEOUT_NS;
+        timeout_ns = SILENT_HOST_TIMEOUT_NS;
+    }
+    return timeout_ns;
+}
+
+static void pieces_collect(struct query *query, const json_t *silent)
+{
+    Muster__Collect collect = MUSTER__COLLECT__INIT;
+    Muster__Request request = MUSTER__REQUEST__INIT;
+    request.body_case = MUSTER__REQUEST__BODY_COLLECT;
+    request.collect = &collect;
+    uint64_t start_ns = clock_monotonic_ns();
+    uint64_t until_ns = start_ns + parts_timeout_ns(query->parts, silent);
+    for (uint64_t now_ns = start_ns; now_ns < until_ns && now_ns - start_ns < QUERY_TIMEOUT_NS &&
+                                     query->bytes < LIMIT_CANVASS_BYTES;
+         now_ns = clock_monotonic_ns()) {
+        Muster__Reply *reply = query_call(query, &request);
+        if (!reply)
+            return;
+        const Muster__Pieces none = MUSTER__PIECES__INIT;
+        const Muster__Pieces *pieces =
+            reply->body_case == MUSTER__REPLY__BODY_PIECES ? reply->pieces : &none;
+        query->error =
+            string_format("%s%s", *pieces->trouble ? "the store fails: " : "", pieces->trouble);
+        for (size_t i = 0; i < pieces->n_pieces; i++)
+            piece_add(query, pieces->pieces[i]);
+        if (pieces->n_pieces)
+            until_ns = clock_monotonic_ns() + parts_timeout_ns(query->parts, silent);
+        else
+            clock_sleep(POLL_EVERY_NS);
+        muster__reply__free_unpacked(reply, NULL);
+    }
+}
+
+static void silent_hosts_update(const struct parts *parts, json_t *silent)
+{
+    for (size_t i = 0; i < parts->count; i++)
+        json_object_del(silent, parts->all[i]->host);
+    for (size_t rank = 0; rank < parts->barrier->n_seats; rank++)
+        if (parts_lack(parts, rank))
+            json_object_set_new_nocheck(silent, parts->barrier->seats[rank]->host, json_true());
+}
+
+static struct string parts_query(const char *socket, Muster__Canvass *asked, struct parts *parts,
+                                 json_t *silent)
+{
+    char path[SOCKET_PATH_SIZE], error[SOCKET_ERROR_SIZE];
+    struct query query = { .parts = parts };
+    if (!parts_timeout_ns(parts, silent))
+        return query.error;
+    if (socket_connect(socket, clock_monotonic_ns() + PIECE_TIMEOUT_NS, &query.fd, path, error))
+        return string_format("%s", error);
+    Muster__Request request = MUSTER__REQUEST__INIT;
+    request.body_case = MUSTER__REQUEST__BODY_CANVASS;
+    request.canvass = asked;
+    Muster__Reply *reply = query_call(&query, &request);
+    if (reply) {
+        pieces_collect(&query, silent);
+        silent_hosts_update(parts, silent);
+    }
+    muster__reply__free_unpacked(reply, NULL);
+    close(query.fd);
+    for (size_t i = 0; i < query.count; i++)
+        free(query.partials[i].bytes);
+    free(query.partials);
+    return query.error;
+}
+
+/* Each is shared among the job's ranks, so that a large job's answers stay within the limit. */
+#define ARRIVALS_ASKED (1U << 19)
+#define MARKS_ASKED (1U << 18)
+
+#define HOSTS_NAMED 8
+
+static Muster__Canvass canvass_request(const Muster__Barrier *barrier, uint32_t history)
+{
+    const Muster__Part *own = barrier->part;
+    Muster__Canvass asked = MUSTER__CANVASS__INIT;
+    asked.uid = barrier->uid;
+    asked.party = own->party;
+    asked.known_incarnation = barrier->incarnation;
+    asked.generations = (uint32_t)MIN(history, ARRIVALS_ASKED / barrier->n_seats);
+    asked.marks = (uint32_t)MIN(history, MARKS_ASKED / barrier->n_seats);
+    /* A running job has moved on by the time that the others answer. */
+    if (own->history && own->history->n_generations && !own->dropped_at)
+        asked.until_generation = own->history->generations[own->history->n_generations - 1];
+    return asked;
+}
+
+static void parts_from_files(const struct incidents *incidents, struct parts *parts)
+{
+    for (size_t i = 0; i < incidents->count; i++)
+        parts_add(parts, incidents->all[i].message->barrier->part);
+    /* These have no history, so they come second. */
+    for (size_t i = 0; i < incidents->count && !parts->barrier->part->history; i++)
+        for (size_t j = 0; j < incidents->all[i].message->n_related; j++)
+            parts_add(parts, incidents->all[i].message->related[j]->part);
+}
+
+static struct string parts_from_other_hosts(struct remote_fetcher *fetcher, Muster__Canvass *asked,
+                                            struct parts *parts)
+{
+    if (!asked->party)
+        return string_format("this host does not know where they meet");
+    if (fetcher->incidents)
+        parts_from_files(fetcher->incidents, parts);
+    if (fetcher->no_daemon_reason)
+        return string_format("%s", fetcher->no_daemon_reason);
+    if (!fetcher->silent_hosts)
+        fetcher->silent_hosts = allocated(json_object());
+    return parts_query(fetcher->socket, asked, parts, fetcher->silent_hosts);
+}
+
+const struct remote_result *remote_fetch(struct remote_fetcher *fetcher, Muster__Barrier *barrier,
+                                         bool with_history)
+{
+    if (!barrier->part)
+        return NULL;
+    struct remote_result *remote = fetcher->done;
+    while (remote && remote->barrier != barrier)
+        remote = remote->next;
+    if (remote)
+        return remote;
+    remote = allocated(calloc(1, sizeof *remote + barrier->n_seats * sizeof(bool)));
+    remote->barrier = barrier;
+    remote->next = fetcher->done;
+    fetcher->done = remote;
+
+    Muster__Canvass asked = canvass_request(barrier, with_history ? fetcher->history : 0);
+    struct parts parts = parts_new(barrier);
+    parts_add(&parts, barrier->part);
+    remote->error = parts_from_other_hosts(fetcher, &asked, &parts);
+    for (size_t rank = 0; rank < barrier->n_seats; rank++)
+        remote->is_silent[rank] = parts_lack(&parts, rank);
+    remote->since_error_ns = parts_merge_state(barrier, &parts);
+    if (asked.generations)
+        parts_merge_history(barrier, &parts, &asked);
+    parts_free(&parts);
+    return remote;
+}
+
+void remote_fetcher_clear(struct remote_fetcher *fetcher)
+{
+    while (fetcher->done) {
+        struct remote_result *next = fetcher->done->next;
+        free(fetcher->done);
+        fetcher->done = next;
+    }
+}
+
+void remote_fetcher_free(struct remote_fetcher *fetcher)
+{
+    remote_fetcher_clear(fetcher);
+    json_decref(fetcher->silent_hosts);
+}
+
+/* The ranks of each such host, under its name as it is. */
+static json_t *silent_ranks_by_host(const struct remote_result *remote)
+{
+    json_t *hosts = allocated(json_object());
+    for (size_t rank = 0; rank < remote->barrier->n_seats; rank++) {
+        const char *host = remote->barrier->seats[rank]->host;
+        if (!remote->is_silent[rank])
+            continue;
+        if (!json_object_get(hosts, host))
+            json_object_set_new_nocheck(hosts, host, json_array());
+        json_array_append_new(json_object_get(hosts, host), json_integer((json_int_t)rank));
+    }
+    return hosts;
+}
+
+struct string remote_silent_text(const struct remote_result *remote)
+{
+    struct string out = { "" };
+    if (!remote)
+        return out;
+    json_t *hosts = silent_ranks_by_host(remote), *ranks;
+    const char *host;
+    size_t count = json_object_size(hosts), named = 0;
+    json_object_foreach(hosts, host, ranks)
+    {
+        if (named++ == 0)
+            out = string_format("Nothing came from host%s %s", count == 1 ? "" : "s", host);
+        else if (named <= HOSTS_NAMED)
+            string_append(&out, ", %s", host);
+    }
+    json_decref(hosts);
+    if (count > HOSTS_NAMED)
+        string_append(&out, " and %zu more", count - HOSTS_NAMED);
+    if (count)
+        string_append(&out, ", so %s ranks' times and places are left out%s%s.",
+                      count == 1 ? "its" : "their", *remote->error.text ? ": " : "",
+                      remote->error.text);
+    return out;
+}
+
+json_t *remote_silent_json(const struct remote_result *remote)
+{
+    json_t *hosts = silent_ranks_by_host(remote), *list = allocated(json_array()), *ranks;
+    const char *host;
+    json_object_foreach(hosts, host, ranks)
+    {
+        json_array_append_new(list,
+                              json_pack("{s:o,s:O}", "host", text_json(host), "ranks", ranks));
+    }
+    json_decref(hosts);
+    return list;
+}

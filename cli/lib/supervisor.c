@@ -1,0 +1,240 @@
+/* The supervisor process, which cleans up however the command is ended, and the daemon that it
+ * starts if none runs. launch.h explains the two processes. */
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cli/lib/launch.h"
+
+#define CONNECT_TIMEOUT_NS (10 * NS_PER_S)
+#define START_TRIES 3 /* A daemon may end, for being idle, just as it is found. */
+
+/* Only an answer shows that the daemon has counted the connection. */
+static muster_code daemon_connect(const char *wanted, int *fd, char socket[SOCKET_PATH_SIZE],
+                                  char error[SOCKET_ERROR_SIZE])
+{
+    uint64_t deadline_ns = clock_monotonic_ns() + CONNECT_TIMEOUT_NS;
+    muster_code code = socket_connect(wanted, deadline_ns, fd, socket, error);
+    if (code != MUSTER_OK)
+        return code;
+    Muster__Request nothing = MUSTER__REQUEST__INIT;
+    Muster__Reply *reply;
+    socket_send(*fd, &nothing, -1, deadline_ns);
+    int err = socket_receive(*fd, &reply, NULL, deadline_ns);
+    if (!err) {
+        muster__reply__free_unpacked(reply, NULL);
+        return MUSTER_OK;
+    }
+    snprintf(error, SOCKET_ERROR_SIZE,
+             "musterd at %s did not answer: %s; see its log, and try again", socket,
+             strerror(-err));
+    close(*fd);
+    return MUSTER_E_NO_DAEMON;
+}
+
+/* False, with what the daemon said in `said`, if none listens there afterwards. */
+static bool daemon_start(const char *musterd, const char *socket, char output[SOCKET_ERROR_SIZE])
+{
+    int status = child_capture((const char *[]){ musterd, "--on-demand", "--socket", socket, NULL },
+                               NULL, "", output, SOCKET_ERROR_SIZE);
+    if (status < 0)
+        snprintf(output, SOCKET_ERROR_SIZE, "%s", strerror(-status));
+    first_line(output);
+    return status == 0;
+}
+
+/* When the usual place cannot be had, a socket that only this command's ranks know will do. */
+static bool daemon_start_somewhere(char socket[SOCKET_PATH_SIZE])
+{
+    char musterd[PATH_MAX], output[SOCKET_ERROR_SIZE], second_output[SOCKET_ERROR_SIZE];
+    char folder[TEMP_DIR_SIZE], usual[SOCKET_PATH_SIZE];
+    if (!program_require("daemon/musterd", musterd))
+        return false;
+    if (daemon_start(musterd, socket, output))
+        return true;
+    memcpy(usual, socket, sizeof usual);
+    if (temp_dir_create(folder)) {
+        snprintf(socket, SOCKET_PATH_SIZE, "%s/muster.sock", folder);
+        if (daemon_start(musterd, socket, second_output)) {
+            print_error(
+                "cannot start a daemon at %s (%s); see this job with 'muster status --socket %s'",
+                usual, output, socket);
+            return true;
+        }
+        temp_dir_remove(folder);
+    }
+    print_error("cannot start %s: %s", musterd, output);
+    return false;
+}
+
+static int autostart_connect(int *fd, char socket[SOCKET_PATH_SIZE])
+{
+    struct response response = { 0 };
+    const char *named = getenv("MUSTER_SOCKET");
+    muster_code code = daemon_connect(NULL, fd, socket, response.error);
+    /* Someone else's folder in the place of the user's own must not keep the user from working. */
+    if (code == MUSTER_E_DENIED && !(named && *named))
+        code = MUSTER_E_NO_DAEMON;
+    for (int tries = 0; code == MUSTER_E_NO_DAEMON && tries < START_TRIES; tries++) {
+        if (named && *named)
+            snprintf(socket, SOCKET_PATH_SIZE, "%s", named);
+        else
+            socket_user_path(socket);
+        if (!daemon_start_somewhere(socket))
+            return EXIT_NO_DAEMON;
+        code = daemon_connect(socket, fd, socket, response.error);
+    }
+    return code == MUSTER_OK ? EXIT_OK : response_fail(&response, code);
+}
+
+static int from_parent = -1; /* A pipe of guard_signal. Its end means that the front is gone. */
+static int child_events = -1;
+static int stop_signal;
+static pid_t terminal_group;
+
+static sigset_t signals_to_pass_on(void)
+{
+    static const int numbers[] = { SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2 };
+    sigset_t set;
+    sigemptyset(&set);
+    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
+        struct sigaction action;
+        if (sigaction(numbers[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN)
+            sigaddset(&set, numbers[i]); /* What nohup ignores stays ignored. */
+    }
+    return set;
+}
+
+static int supervisor_main(int (*work)(void *), void *context)
+{
+    sigset_t set;
+    sigfillset(&set); /* With SIGTTOU, so that it can write to a terminal from the background. */
+    sigprocmask(SIG_BLOCK, &set, NULL);
+    setpgid(0, 0);
+    sigemptyset(&set);
+    sigaddset(&set, SIGCHLD);
+    child_events = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
+    if (child_events < 0) {
+        print_error("cannot watch processes: %s", strerror(errno));
+        return EXIT_FAILED;
+    }
+
+    int connection;
+    char socket[SOCKET_PATH_SIZE];
+    int status = autostart_connect(&connection, socket);
+    if (status == EXIT_OK) {
+        setenv("MUSTER_SOCKET", socket, 1);
+        status = work(context);
+        close(connection);
+    }
+    return print_finish(status);
+}
+
+static int parent_main(pid_t supervisor, int to_supervisor, const sigset_t *awaited)
+{
+    bool was_interrupted = false;
+    int wait_status;
+    while (waitpid(supervisor, &wait_status, WNOHANG) != supervisor) {
+        siginfo_t info;
+        int number = sigwaitinfo(awaited, &info);
+        if (number < 0 || number == SIGCHLD || number == SIGPIPE)
+            continue;
+        struct forwarded_signal message = { 0 };
+        message.number = number;
+        message.is_for_whole_group =
+            info.si_code == SI_KERNEL && (number == SIGINT || number == SIGQUIT);
+        if (write(to_supervisor, &message, sizeof message) > 0)
+            was_interrupted |= number == SIGINT;
+    }
+
+    int status = child_status(wait_status);
+    if (was_interrupted && status == EXIT_SIGNAL_BASE + SIGINT) {
+        /* A shell stops its loop or script only if the command died of the interrupt. */
+        sigprocmask(SIG_UNBLOCK, awaited, NULL);
+        raise(SIGINT);
+    }
+    return status;
+}
+
+/* The ranks get /dev/null for a stream that was closed, so that none of their files becomes one. */
+static void fill_closed_streams(void)
+{
+    int null = open("/dev/null", O_RDWR | O_CLOEXEC);
+    for (int stream = STDIN_FILENO; null >= 0 && stream <= STDERR_FILENO; stream++)
+        if (fcntl(stream, F_GETFL) & O_PATH)
+            dup2(null, stream);
+    if (null >= 0)
+        close(null);
+}
+
+static bool has_terminal(void)
+{
+    int fd = open("/dev/tty", O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    return fd >= 0 && close(fd) == 0;
+}
+
+int supervisor_run(int (*work)(void *context), void *context)
+{
+    sigset_t awaited = signals_to_pass_on();
+    sigaddset(&awaited, SIGCHLD);
+    sigaddset(&awaited, SIGPIPE);
+    signal(SIGCHLD, SIG_DFL); /* Ignoring it, as a parent may have, would lose exit statuses. */
+    sigprocmask(SIG_BLOCK, &awaited, NULL);
+    terminal_group = has_terminal() ? getpgrp() : 0;
+    fflush(stdout);
+    fill_closed_streams();
+
+    int ends[2];
+    pid_t supervisor = pipe2(ends, O_CLOEXEC) < 0 ? -1 : fork();
+    if (supervisor < 0) {
+        print_error("cannot start a process: %s", strerror(errno));
+        return EXIT_FAILED;
+    }
+    if (supervisor == 0) {
+        close(ends[1]);
+        from_parent = ends[0];
+        exit(supervisor_main(work, context));
+    }
+    close(ends[0]);
+    return parent_main(supervisor, ends[1], &awaited);
+}
+
+struct forwarded_signal supervisor_wait(uint64_t deadline_ns)
+{
+    uint64_t now = clock_monotonic_ns();
+    uint64_t left_ms = deadline_ns > now ? (deadline_ns - now) / NS_PER_MS + 1 : 0;
+    struct pollfd sources[] = { { from_parent, POLLIN, 0 }, { child_events, POLLIN, 0 } };
+    poll(sources, 2, left_ms > INT_MAX ? -1 : (int)left_ms);
+
+    struct signalfd_siginfo event;
+    while (read(child_events, &event, sizeof event) > 0)
+        continue;
+    struct forwarded_signal got = { 0 };
+    if (sources[0].revents && read(from_parent, &got, sizeof got) <= 0) {
+        close(from_parent);
+        from_parent = -1;
+        got.number = SIGKILL;
+    }
+    if (got.number && got.number != SIGUSR1 && got.number != SIGUSR2)
+        stop_signal = got.number;
+    return got;
+}
+
+int supervisor_stop_signal(void)
+{
+    while (supervisor_wait(0).number)
+        continue;
+    return stop_signal;
+}
+
+pid_t supervisor_terminal_group(void)
+{
+    return terminal_group;
+}

@@ -1,0 +1,395 @@
+/* muster top: a live view of rates, waits and late ranks, on the whole terminal. */
+#include <inttypes.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/signalfd.h>
+#include <termios.h>
+#include <unistd.h>
+
+#include "cli/commands.h"
+#include "cli/lib/analysis.h"
+#include "config/quantity.h"
+
+/* The second screen, with no cursor and no wrapping; and back. */
+#define ENTER "\033[?1049h\033[?25l\033[?7l"
+#define LEAVE "\033[?7h\033[?25h\033[?1049l"
+#define CLEAR "\033[H\033[J"
+
+struct screen_size {
+    size_t columns, lines; /* At least 1. */
+};
+
+static struct termios terminal_before;
+static sigset_t mask_before;
+static int keys = -1, signals = -1;
+
+static bool screen_is_terminal(void)
+{
+    const char *terminal = getenv("TERM");
+    return terminal && strcmp(terminal, "dumb") != 0 && isatty(STDOUT_FILENO);
+}
+
+static struct screen_size screen_size(void)
+{
+    struct winsize size;
+    if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) < 0)
+        return (struct screen_size){ SIZE_MAX, SIZE_MAX };
+    return (struct screen_size){ size.ws_col ? size.ws_col : 80U, size.ws_row ? size.ws_row : 24U };
+}
+
+static void screen_enter(void)
+{
+    static char whole_frame[1 << 16]; /* One write for each, or it flickers. */
+    setvbuf(stdout, whole_frame, _IOFBF, sizeof whole_frame);
+
+    static const int awaited[] = { SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGWINCH };
+    sigset_t set;
+    sigemptyset(&set);
+    for (size_t i = 0; i < sizeof awaited / sizeof *awaited; i++)
+        sigaddset(&set, awaited[i]);
+    signals = signalfd(-1, &set, SFD_CLOEXEC);
+    sigprocmask(SIG_BLOCK, signals < 0 ? NULL : &set, &mask_before);
+
+    keys = tcgetattr(STDIN_FILENO, &terminal_before) == 0 ? STDIN_FILENO : -1;
+    struct termios unbuffered = terminal_before;
+    unbuffered.c_lflag &= ~(tcflag_t)(ICANON | ECHO);
+    unbuffered.c_cc[VMIN] = 1;
+    tcsetattr(keys, TCSANOW, &unbuffered);
+    fputs(ENTER, stdout);
+}
+
+static void screen_leave(void)
+{
+    fputs(LEAVE, stdout);
+    fflush(stdout);
+    tcsetattr(keys, TCSANOW, &terminal_before);
+    close(signals);
+    sigprocmask(SIG_SETMASK, &mask_before, NULL);
+}
+
+static struct screen_size screen_begin_frame(void)
+{
+    struct screen_size room = screen_size();
+    room.lines -= room.lines > 1; /* A line end on the last would scroll. */
+    fputs(CLEAR, stdout);
+    return room;
+}
+
+static bool screen_await(int limit_ms)
+{
+    struct pollfd events[] = { { signals, POLLIN, 0 }, { keys, POLLIN, 0 } };
+    struct signalfd_siginfo signal;
+    char key;
+    if (fflush(stdout) != 0)
+        return false;
+    poll(events, 2, limit_ms);
+    if (events[1].revents)
+        return read(keys, &key, 1) == 1 && key != 'q' && key != 'Q';
+    if (!events[0].revents || read(signals, &signal, sizeof signal) != sizeof signal)
+        return true;
+    if (signal.ssi_signo == SIGTSTP) {
+        screen_leave();
+        raise(SIGTSTP);
+        screen_enter();
+    }
+    return signal.ssi_signo == SIGWINCH || signal.ssi_signo == SIGTSTP;
+}
+
+#define GENERATIONS_USED 1000
+#define BAR_WIDTH 10
+#define RANKS_FROM_LINES 5 /* On fewer lines, the barriers get them all. */
+
+struct entry {
+    struct barrier_info info;
+    struct lateness lateness;
+    double rate;
+};
+
+struct rank_row {
+    const struct entry *entry;
+    size_t rank;
+};
+
+struct frame {
+    struct entry *entries;
+    size_t count;
+};
+
+/* Trouble comes first. Waiting and idle change too fast to sort by. */
+static int entry_compare(const void *left, const void *right)
+{
+    const Muster__Barrier *a = ((const struct entry *)left)->info.barrier,
+                          *b = ((const struct entry *)right)->info.barrier;
+    int order =
+        (b->state >= MUSTER__BARRIER__STATE__LATE) - (a->state >= MUSTER__BARRIER__STATE__LATE);
+    order = order ? order : strcmp(a->job, b->job);
+    return order ? order : strcmp(a->name, b->name);
+}
+
+/* A job that only marks its steps is judged by those marks. */
+static struct timings timings_to_show(const Muster__Barrier *barrier)
+{
+    struct timings generations = timings_of_generations(barrier);
+    if (generations.rows)
+        return generations;
+    struct timings marks = timings_of_marks(barrier, &generations);
+    timings_free(&generations);
+    return marks;
+}
+
+static struct frame frame_of(const struct response *response, struct remote_fetcher *fetcher)
+{
+    remote_fetcher_clear(fetcher);
+    struct frame frame = { allocated(calloc(response->count + 1, sizeof *frame.entries)), 0 };
+    for (size_t i = 0; i < response->count; i++) {
+        Muster__Barrier *barrier = response->barriers[i];
+        if (barrier->ended_ns || !barrier_is_valid(barrier))
+            continue;
+        struct entry *entry = &frame.entries[frame.count++];
+        entry->info = (struct barrier_info){ .barrier = barrier,
+                                             .is_open = true,
+                                             .remote = remote_fetch(fetcher, barrier, true) };
+        entry->lateness = lateness_of(timings_to_show(barrier));
+        entry->rate =
+            lateness_rate(&entry->lateness, barrier_history(barrier), barrier->described_ns);
+    }
+    qsort(frame.entries, frame.count, sizeof *frame.entries, entry_compare);
+    return frame;
+}
+
+static void frame_free(struct frame *frame)
+{
+    for (size_t i = 0; i < frame->count; i++)
+        lateness_free(&frame->entries[i].lateness);
+    free(frame->entries);
+}
+
+static struct string rate_string(double rate)
+{
+    if (rate >= 1e6)
+        return string_format("%.1fM/s", rate / 1e6);
+    if (rate >= 1e4)
+        return string_format("%.0fk/s", rate / 1e3);
+    return string_format("%.*f/s", rate < 10 ? 2 : 0, rate);
+}
+
+static struct string missing_string(const Muster__Barrier *barrier)
+{
+    const Muster__Generation *now = barrier->current;
+    if (barrier->verdict || now->waited_ms < 1000)
+        return string_format("%s", "");
+    return string_format("%s for %s", string_ranks(now->missing, now->n_missing).text,
+                         string_duration(now->waited_ms * NS_PER_MS).text);
+}
+
+static size_t print_barriers(const struct frame *frame, struct screen_size room)
+{
+    struct table table;
+    table_init(&table, (const char *[]){ "BARRIER", "STATE", "RATE", "WAIT P50", "WAIT P99",
+                                         "GENERATION", "RANKS", "MISSING", NULL });
+    for (const struct entry *entry = frame->entries; entry < frame->entries + frame->count;
+         entry++) {
+        const Muster__Barrier *barrier = entry->info.barrier;
+        const char *star = entry->lateness.timings.is_sample ? "*" : "";
+        table_add(&table, COLOUR_NONE, "%s/%s", barrier->job, barrier->name);
+        table_add(&table, barrier_state_colour(barrier), "%s", barrier_state_name(barrier));
+        table_add(&table, COLOUR_NONE, "%s", rate_string(entry->rate).text);
+        table_add(&table, COLOUR_NONE, "%s%s", string_duration(entry->lateness.wait_p50_ns).text,
+                  star);
+        table_add(&table, COLOUR_NONE, "%s%s", string_duration(entry->lateness.wait_p99_ns).text,
+                  star);
+        table_add(&table, COLOUR_NONE, "%" PRIu64, barrier->current->generation);
+        table_add(&table, COLOUR_NONE, "%zu", barrier->n_seats);
+        table_add(&table, COLOUR_NONE, "%s", missing_string(barrier).text);
+    }
+    return table_finish_within(&table, room.columns, room.lines);
+}
+
+/* Stragglers first, then by the time that they cost. */
+static int rank_row_compare(const void *left, const void *right)
+{
+    const struct rank_row *x = left, *y = right;
+    const struct rank_lateness *a = &x->entry->lateness.rank[x->rank],
+                               *b = &y->entry->lateness.rank[y->rank];
+    int order = !!b->slow_count - !!a->slow_count;
+    return order ? order : (b->cost_ns > a->cost_ns) - (b->cost_ns < a->cost_ns);
+}
+
+static void add_rank_row(struct table *table, const struct rank_row *rank_row)
+{
+    const struct lateness *lateness = &rank_row->entry->lateness;
+    const Muster__Barrier *barrier = rank_row->entry->info.barrier;
+    const struct rank_lateness *own = &lateness->rank[rank_row->rank];
+    enum colour colour = own->slow_count ? COLOUR_YELLOW : COLOUR_NONE;
+    int filled = (int)((own->last_count * BAR_WIDTH + own->count / 2) / own->count);
+    table_add(table, colour, "%s/%s", barrier->job, barrier->name);
+    table_add(table, colour, "%zu%s", rank_row->rank, own->slow_count ? " slow" : "");
+    table_add(table, colour, "%s%s", string_percent(own->last_count, own->count).text,
+              lateness->timings.is_sample ? "*" : "");
+    table_add(table, colour, "%s", string_duration(own->cost_ns).text);
+    table_add(table, colour, "%s", string_duration(own->p50_ns).text);
+    table_add(table, colour, "%s", string_duration(own->p99_ns).text);
+    table_add(table, colour, "%.*s%.*s", filled, "##########", BAR_WIDTH - filled, "..........");
+}
+
+static void print_ranks(const struct frame *frame, struct screen_size room)
+{
+    struct rank_row *all = NULL;
+    size_t count = 0;
+    for (const struct entry *entry = frame->entries; entry < frame->entries + frame->count;
+         entry++) {
+        size_t ranks = entry->lateness.timings.ranks;
+        all = allocated(reallocarray(all, count + ranks, sizeof *all));
+        for (size_t rank = 0; rank < ranks; rank++)
+            if (entry->lateness.rank[rank].last_count)
+                all[count++] = (struct rank_row){ entry, rank };
+    }
+    if (count) {
+        qsort(all, count, sizeof *all, rank_row_compare);
+        struct table table;
+        table_init(&table, (const char *[]){ "BARRIER", "RANK", "LAST", "COST", "LATE P50",
+                                             "LATE P99", "HOW OFTEN", NULL });
+        for (size_t i = 0; i < count; i++)
+            add_rank_row(&table, &all[i]);
+        putchar('\n');
+        table_finish_within(&table, room.columns, room.lines - 1);
+    }
+    free(all);
+}
+
+static void print_frame(const struct frame *frame, struct screen_size room, bool is_live)
+{
+    bool has_sample = false;
+    struct string silent = { "" };
+    for (size_t i = 0; i < frame->count; i++) {
+        has_sample |= frame->entries[i].lateness.timings.is_sample;
+        if (!*silent.text)
+            silent = remote_silent_text(frame->entries[i].info.remote);
+    }
+    print_line_within(
+        COLOUR_NONE, room.columns,
+        string_format("%zu barrier%s open%s%s", frame->count, frame->count == 1 ? "" : "s",
+                      has_sample ? "; * is from a sample" : "", is_live ? "; q quits" : "")
+            .text);
+    if (!frame->count || !--room.lines)
+        return;
+    if (*silent.text && room.lines > 2) {
+        print_line_within(COLOUR_YELLOW, room.columns, silent.text);
+        room.lines--;
+    }
+    struct screen_size upper = room;
+    if (room.lines >= RANKS_FROM_LINES)
+        upper.lines /= 2;
+    room.lines -= print_barriers(frame, upper);
+    if (room.lines > 2)
+        print_ranks(frame, room);
+}
+
+static json_t *frame_json(const struct frame *frame)
+{
+    json_t *barriers = json_array();
+    for (const struct entry *entry = frame->entries; entry < frame->entries + frame->count;
+         entry++) {
+        json_t *object = info_json(&entry->info);
+        json_object_set_new(object, "generation",
+                            json_integer((json_int_t)entry->info.barrier->current->generation));
+        json_object_set_new(object, "rate_per_s", json_real(entry->rate));
+        json_array_append_new(barriers, lateness_json(object, &entry->lateness));
+    }
+    return json_pack("{s:o}", "barriers", barriers);
+}
+
+/* A daemon that restarts is worth waiting for. */
+static void show_live(struct remote_fetcher *fetcher, Muster__Status *status, int interval_ms)
+{
+    screen_enter();
+    do {
+        struct response response;
+        muster_code code = request_barriers(fetcher->socket, status, &response);
+        struct frame frame = frame_of(&response, fetcher);
+        struct screen_size room = screen_begin_frame();
+        if (code == MUSTER_OK)
+            print_frame(&frame, room, true);
+        else
+            print_line_within(COLOUR_RED, room.columns, response.error);
+        frame_free(&frame);
+        response_free(&response);
+    } while (screen_await(interval_ms));
+    screen_leave();
+}
+
+static int interval_parse(const char *text)
+{
+    uint64_t interval_ms;
+    const char *error = quantity_parse(text, QUANTITY_MS, &interval_ms);
+    if (error)
+        command_usage_error("--interval '%s' %s", text, error);
+    if (interval_ms < 100 || interval_ms > 3600 * 1000)
+        command_usage_error("--interval takes from 100ms to 1h, not '%s'", text);
+    return (int)interval_ms;
+}
+
+static int top_main(int argc, char **argv)
+{
+    static const struct option options[] = {
+        { "once", no_argument, NULL, 'o' },
+        { "interval", required_argument, NULL, 'i' },
+        { "json", no_argument, NULL, 'j' },
+        { "socket", required_argument, NULL, 's' },
+        COMMAND_HELP_OPTION,
+        { 0 },
+    };
+    bool as_json = false, is_once = !screen_is_terminal();
+    const char *socket = NULL;
+    int interval_ms = 1000;
+    for (int option; (option = command_option(argc, argv, ":h", options)) != -1;) {
+        as_json |= option == 'j';
+        is_once |= option == 'o' || option == 'j';
+        if (option == 's')
+            socket = optarg;
+        if (option == 'i')
+            interval_ms = interval_parse(optarg);
+    }
+    char *job = command_argument(argc, argv);
+    command_end(argc, argv);
+
+    Muster__Status status = MUSTER__STATUS__INIT;
+    status.job = job ? job : "";
+    status.history = GENERATIONS_USED;
+    struct response response;
+    muster_code code = request_barriers(socket, &status, &response);
+    if (code != MUSTER_OK)
+        return response_fail(&response, code);
+    struct remote_fetcher fetcher = { .socket = socket, .history = GENERATIONS_USED };
+    struct frame frame = frame_of(&response, &fetcher);
+    if (as_json)
+        print_json(frame_json(&frame));
+    else if (is_once)
+        print_frame(&frame, (struct screen_size){ screen_size().columns, SIZE_MAX }, false);
+    frame_free(&frame);
+    response_free(&response);
+    if (!is_once)
+        show_live(&fetcher, &status, interval_ms);
+    remote_fetcher_free(&fetcher);
+    return EXIT_OK;
+}
+
+const struct command top_command = {
+    .name = "top",
+    .summary = "Watch rates, waits and who is last",
+    .help = "Usage: muster top [JOB] [OPTION...]\n\n"
+            "A live view of the open barriers: their rates and waits, and which ranks come last\n"
+            "how often, over the last 1000 generations. q quits. Into a pipe it prints once.\n\n"
+            "  --interval TIME  how often to look (1s)\n"
+            "  --once           print one view and exit\n"
+            "  --json           print one view as JSON\n"
+            "  --socket PATH    ask the daemon there\n\n"
+            "Example:\n"
+            "  muster top train-7\n",
+    .run = top_main,
+};

@@ -1,0 +1,44 @@
+/* The names of the doctor's kernels, and the one argument that they all take. */
+#ifndef CLI_WORKERS_DOCTOR_KERNELS_H
+#define CLI_WORKERS_DOCTOR_KERNELS_H
+
+#include <muster/detail/handle.h>
+
+#define VISIBILITY_WORDS 1024
+#define KERNEL_THREADS 128
+
+enum kernel_id {
+    KERNEL_WRITE,
+    KERNEL_CHECK,
+    KERNEL_ROUNDS,  /* Both, with waits between them, from `round` on. */
+    KERNEL_LATENCY, /* Reports the time of one wait. */
+    KERNEL_TIMER,   /* Reports the card's own time. */
+    KERNEL_COUNT
+};
+
+#define KERNEL_NAMES                                                                               \
+    "doctor_write", "doctor_check", "doctor_rounds", "doctor_latency", "doctor_timer"
+
+/* Every word holds the number of the round. */
+struct visibility_area {
+    uint32_t by_owner[VISIBILITY_WORDS];
+    uint32_t by_other[VISIBILITY_WORDS];
+};
+
+/* In pinned memory. */
+struct kernel_report {
+    uint32_t has_stale_read; /* Of what the other wrote to its own area. */
+    uint32_t has_lost_write; /* Of the other, to this rank's area. */
+    uint64_t ns;
+};
+
+struct kernel_arguments {
+    muster_device device;
+    struct visibility_area *own;
+    struct visibility_area *others;
+    struct kernel_report *report;
+    uint32_t round;
+    uint32_t count; /* Of rounds or waits. */
+};
+
+#endif
