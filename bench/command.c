@@ -57,9 +57,8 @@ static struct run plan(const struct bench_options *chosen, enum setting setting,
     for (const struct suite *suite = suites; suite->name; suite++) {
         if (suite->setting != setting || !runs_at(chosen, suite, ranks))
             continue;
-        size_t used = strlen(run.suite_names);
-        snprintf(run.suite_names + used, sizeof run.suite_names - used, "%s%s", used ? "," : "",
-                 suite->name);
+        text_append(run.suite_names, sizeof run.suite_names, "%s%s", *run.suite_names ? "," : "",
+                    suite->name);
 
         if (!chosen->rounds && suite->rounds > run.rounds)
             run.rounds = suite->rounds;

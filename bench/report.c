@@ -27,7 +27,7 @@ json_t *report_new(void)
 static int compare_doubles(const void *left, const void *right)
 {
     double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
+    return COMPARE(a, b);
 }
 
 /* Interpolates between the two nearest samples. */
@@ -47,7 +47,7 @@ static json_t *summarize(const json_t *line, int processes)
     size_t count = json_array_size(samples);
     if (!count)
         return NULL;
-    double *sorted = allocated(calloc(count, sizeof *sorted));
+    double *sorted = allocate(count, sizeof *sorted);
     for (size_t i = 0; i < count; i++)
         sorted[i] = json_number_value(json_array_get(samples, i));
     qsort(sorted, count, sizeof *sorted, compare_doubles);
@@ -154,10 +154,8 @@ static void add_ratios_cell(struct table *table, const json_t *ratios)
         const json_t *ratio = json_array_get(ratios, i);
         double cost = report_number(ratio, "cost");
         bool is_ahead = cost > 0 && cost < 1;
-        size_t used = strlen(text);
-        snprintf(text + used, sizeof text - used, "%s%.2fx %s %s", i ? "; " : "",
-                 is_ahead ? 1 / cost : cost, is_ahead ? "as fast as" : "the cost of",
-                 report_text(ratio, "against"));
+        text_append(text, sizeof text, "%s%.2fx %s %s", i ? "; " : "", is_ahead ? 1 / cost : cost,
+                    is_ahead ? "as fast as" : "the cost of", report_text(ratio, "against"));
     }
     table_add(table, COLOUR_NONE, "%s", text);
 }
@@ -183,9 +181,7 @@ static void print_versions(const json_t *report)
     json_t *version, *versions = json_object_get(report, "versions");
     json_object_foreach(versions, software, version)
     {
-        size_t used = strlen(text);
-        snprintf(text + used, sizeof text - used, ", %s %s", software,
-                 report_text(versions, software));
+        text_append(text, sizeof text, ", %s %s", software, report_text(versions, software));
     }
     print_line(COLOUR_NONE, "Versions: Muster %s%s", report_text(report, "muster"), text);
 }

@@ -147,59 +147,51 @@ static void print_analysis(const struct analysis *analysis)
         print_marks(analysis);
 }
 
-/* NULL on one host, where a rank's bound is the same in every row. */
-static json_t *errors_json(const struct timings *timings, size_t row)
+/* One row of a [row][rank] table, with null where the rank has no time. */
+static json_t *cells_json(const struct timings *timings, const uint64_t *table, size_t row)
 {
-    json_t *errors = timings->barrier->spans_hosts ? json_array() : NULL;
-    for (size_t cell = row * timings->ranks; errors && cell < (row + 1) * timings->ranks; cell++)
-        json_array_append_new(errors, timings->time_ns[cell]
-                                          ? json_integer((json_int_t)timings->error_ns[cell])
-                                          : json_null());
-    return errors;
+    json_t *cells = json_array();
+    for (size_t cell = row * timings->ranks; cell < (row + 1) * timings->ranks; cell++)
+        json_array_append_new(cells, number_or_null_json(timings->time_ns[cell], table[cell]));
+    return cells;
 }
 
 static json_t *row_json(const struct analysis *analysis, size_t index)
 {
     const Muster__History *history = analysis->history;
-    const struct lateness *lateness = &analysis->generations;
-    const struct row_lateness *row = &lateness->row[index];
-    json_t *stamps = json_array(), *behind = json_array();
-    for (size_t rank = 0; rank < history->n_tracks; rank++) {
-        size_t cell = index * history->n_tracks + rank;
+    const struct timings *timings = &analysis->generations.timings;
+    const struct row_lateness *row = &analysis->generations.row[index];
+    json_t *object = json_object(), *stamps = json_array();
+    for (size_t rank = 0; rank < history->n_tracks; rank++)
         json_array_append_new(stamps, wide_json(history->tracks[rank]->stamps[index]));
-        json_array_append_new(behind, lateness->timings.time_ns[cell]
-                                          ? json_integer((json_int_t)lateness->behind_ns[cell])
-                                          : json_null());
-    }
-    bool has_last = row->last_rank != LATENESS_NOBODY;
-    return json_pack(
-        "{s:I,s:I,s:o,s:o,s:I,s:o,s:I,s:o,s:o,s:o*}", "generation",
-        (json_int_t)history->generations[index], "channel", (json_int_t)history->channels[index],
-        "release", wide_json(row_release(history, index)), "label",
-        text_or_null_json(row_label(history, index)), "wait_ns", (json_int_t)row->wait_ns, "last",
-        has_last ? json_integer((json_int_t)row->last_rank) : json_null(), "cost_ns",
-        (json_int_t)row->cost_ns, "arrivals", stamps, "lateness_ns", behind, "clock_error_ns",
-        errors_json(&lateness->timings, index));
-}
-
-static json_t *counts_json(uint64_t count, uint64_t lost)
-{
-    return allocated(
-        json_pack("{s:I,s:I}", "count", (json_int_t)count, "lost_count", (json_int_t)lost));
+    object_set_number(object, "generation", history->generations[index]);
+    object_set_number(object, "channel", history->channels[index]);
+    object_set(object, "release", wide_json(row_release(history, index)));
+    object_set_text(object, "label", row_label(history, index));
+    object_set_number(object, "wait_ns", row->wait_ns);
+    object_set(object, "last",
+               number_or_null_json(row->last_rank != LATENESS_NOBODY, row->last_rank));
+    object_set_number(object, "cost_ns", row->cost_ns);
+    object_set(object, "arrivals", stamps);
+    object_set(object, "lateness_ns", cells_json(timings, analysis->generations.behind_ns, index));
+    if (timings->barrier->spans_hosts) /* On one host, a rank's bound is the same in every row. */
+        object_set(object, "clock_error_ns", cells_json(timings, timings->error_ns, index));
+    return object;
 }
 
 static json_t *analysis_json(const struct analysis *analysis)
 {
     const Muster__History *history = analysis->history;
-    json_t *object = info_json(analysis->info), *rows = json_array();
+    json_t *object = info_json(analysis->info), *rows = json_array(), *marks = json_object();
     for (size_t i = analysis->first_shown; i < history->n_generations; i++)
         json_array_append_new(rows, row_json(analysis, i));
-    json_object_update_new(object, counts_json(history->complete_count, history->lost_count));
+    object_set_number(marks, "count", analysis->mark_count);
+    object_set_number(marks, "lost_count", analysis->lost_mark_count);
+    object_set_number(object, "count", history->complete_count);
+    object_set_number(object, "lost_count", history->lost_count);
     lateness_json(object, &analysis->generations);
-    json_object_set_new(object, "generations", rows);
-    json_object_set_new(object, "marks",
-                        lateness_json(counts_json(analysis->mark_count, analysis->lost_mark_count),
-                                      &analysis->marks));
+    object_set(object, "generations", rows);
+    object_set(object, "marks", lateness_json(marks, &analysis->marks));
     return object;
 }
 

@@ -13,7 +13,7 @@ muster_cli = executable('muster',
   'wait.c',
   'why.c',
   link_with: bench_command,
-  dependencies: [cli_lib, quantity],
+  dependencies: cli_lib,
   install: true,
   install_rpath: '$ORIGIN' / way['bin_to_lib'])
 

@@ -114,9 +114,9 @@ static struct string cell_tip(const struct page *page, size_t row, size_t rank)
         "%s, generation %" PRIu64 "%s%s: ", barrier_rank_string(page->barrier, rank).text,
         page->history->generations[row], *label ? " " : "", label);
     if (page->generations->timings.time_ns[cell])
-        string_append(&tip, "%s late", string_duration(page->generations->behind_ns[cell]).text);
+        STRING_APPEND(&tip, "%s late", string_duration(page->generations->behind_ns[cell]).text);
     else
-        string_append(&tip, "not judged");
+        STRING_APPEND(&tip, "not judged");
     return tip;
 }
 
@@ -189,7 +189,7 @@ static void unfinished_draw(const struct chart *chart, const struct wait_node *n
     uint64_t end_ns = barrier_time_ns(node->barrier);
     struct string text = string_format("generation %" PRIu64, node->generation);
     if (node->since_ns && node->since_ns < end_ns)
-        string_append(&text, ", for %s", string_duration(end_ns - node->since_ns).text);
+        STRING_APPEND(&text, ", for %s", string_duration(end_ns - node->since_ns).text);
     tick_draw(chart, WIDTH, text.text);
 }
 
@@ -334,7 +334,7 @@ static void summary_write(FILE *out, const struct lateness *lateness, const char
     struct string summary;
     bool names_someone = lateness_summary(lateness, what, &summary);
     if (lateness->timings.is_sample)
-        string_append(&summary, " This is from a sample.");
+        STRING_APPEND(&summary, " This is from a sample.");
     if (lateness->timings.rows)
         element_write(out, "p", names_someone ? "named" : NULL, summary.text);
 }

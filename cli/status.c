@@ -149,19 +149,19 @@ static json_t *rank_json(const Muster__Barrier *barrier, size_t rank)
     bool has_site = arrival && *arrival->file;
     json_t *object = json_object();
     object_set_number(object, "rank", rank);
-    object_set(object, "state", json_string(rank_state_name(seat)));
-    object_set(object, "pid", seat->pid ? json_integer(seat->pid) : json_null());
+    object_set_text(object, "state", rank_state_name(seat));
+    object_set(object, "pid", number_or_null_json(seat->pid, seat->pid));
     if (seat->host[0])
-        object_set(object, "host", text_or_null_json(seat->host));
-    object_set(object, "mode", json_string(mode_name((muster_mode)seat->mode)));
-    object_set(object, "note", text_or_null_json(seat->note));
-    object_set(object, "gpu_uuid", text_or_null_json(seat->gpu_uuid));
-    object_set(object, "gpu_pci", text_or_null_json(seat->gpu_pci));
+        object_set_text(object, "host", seat->host);
+    object_set_text(object, "mode", mode_name((muster_mode)seat->mode));
+    object_set_text(object, "note", seat->note);
+    object_set_text(object, "gpu_uuid", seat->gpu_uuid);
+    object_set_text(object, "gpu_pci", seat->gpu_pci);
     object_set_number(object, "clock_error_ns", seat->clock_error_ns);
     object_set(object, "clock_skew_ns", json_integer(seat->clock_skew_ns));
     object_set(object, "is_enqueued", json_boolean(seat->is_enqueued));
-    object_set(object, "label", text_or_null_json(arrival ? arrival->label : ""));
-    object_set(object, "file", text_or_null_json(has_site ? arrival->file : ""));
+    object_set_text(object, "label", arrival ? arrival->label : "");
+    object_set_text(object, "file", has_site ? arrival->file : "");
     object_set(object, "line", has_site ? json_integer(arrival->line) : json_null());
     return object;
 }
@@ -177,14 +177,12 @@ static json_t *barrier_json(const Muster__Barrier *barrier)
     for (size_t i = 0; i < barrier->n_channels; i++)
         json_array_append_new(channels, with_generation(json_object(), barrier->channels[i]));
 
-    json_t *object = json_object();
-    object_set(object, "job", text_json(barrier->job));
-    object_set(object, "name", text_json(barrier->name));
-    object_set(object, "state", json_string(barrier_state_name(barrier)));
-    object_set(object, "mode", json_string(mode_name((muster_mode)barrier->mode)));
+    json_t *object = barrier_name_json(barrier);
+    object_set_text(object, "state", barrier_state_name(barrier));
+    object_set_text(object, "mode", mode_name((muster_mode)barrier->mode));
     with_generation(object, barrier->current);
     object_set(object, "arrivals", arrivals);
-    object_set(object, "user", text_json(user_name(barrier->uid)));
+    object_set_text(object, "user", user_name(barrier->uid));
     object_set_number(object, "uid", barrier->uid);
     object_set(object, "incarnation", wide_json(barrier->incarnation));
     object_set(object, "verdict", verdict_json(barrier->verdict));

@@ -13,7 +13,6 @@
 
 #include "cli/commands.h"
 #include "cli/lib/analysis.h"
-#include "config/quantity.h"
 
 /* The second screen, with no cursor and no wrapping; and back. */
 #define ENTER "\033[?1049h\033[?25l\033[?7l"
@@ -145,7 +144,7 @@ static struct timings timings_to_show(const Muster__Barrier *barrier)
 static struct frame frame_of(const struct response *response, struct remote_fetcher *fetcher)
 {
     remote_fetcher_clear(fetcher);
-    struct frame frame = { allocated(calloc(response->count + 1, sizeof *frame.entries)), 0 };
+    struct frame frame = { allocate(response->count, sizeof *frame.entries), 0 };
     for (size_t i = 0; i < response->count; i++) {
         Muster__Barrier *barrier = response->barriers[i];
         if (barrier->ended_ns || !barrier_is_valid(barrier))
@@ -217,7 +216,7 @@ static int rank_row_compare(const void *left, const void *right)
     const struct rank_lateness *a = &x->entry->lateness.rank[x->rank],
                                *b = &y->entry->lateness.rank[y->rank];
     int order = !!b->slow_count - !!a->slow_count;
-    return order ? order : (b->cost_ns > a->cost_ns) - (b->cost_ns < a->cost_ns);
+    return order ? order : COMPARE(b->cost_ns, a->cost_ns);
 }
 
 static void add_rank_row(struct table *table, const struct rank_row *rank_row)
@@ -244,7 +243,7 @@ static void print_ranks(const struct frame *frame, struct screen_size room)
     for (const struct entry *entry = frame->entries; entry < frame->entries + frame->count;
          entry++) {
         size_t ranks = entry->lateness.timings.ranks;
-        all = allocated(reallocarray(all, count + ranks, sizeof *all));
+        all = reallocate(all, count + ranks, sizeof *all);
         for (size_t rank = 0; rank < ranks; rank++)
             if (entry->lateness.rank[rank].last_count)
                 all[count++] = (struct rank_row){ entry, rank };
@@ -296,9 +295,8 @@ static json_t *frame_json(const struct frame *frame)
     for (const struct entry *entry = frame->entries; entry < frame->entries + frame->count;
          entry++) {
         json_t *object = info_json(&entry->info);
-        json_object_set_new(object, "generation",
-                            json_integer((json_int_t)entry->info.barrier->current->generation));
-        json_object_set_new(object, "rate_per_s", json_real(entry->rate));
+        object_set_number(object, "generation", entry->info.barrier->current->generation);
+        object_set(object, "rate_per_s", json_real(entry->rate));
         json_array_append_new(barriers, lateness_json(object, &entry->lateness));
     }
     return json_pack("{s:o}", "barriers", barriers);
@@ -323,17 +321,6 @@ static void show_live(struct remote_fetcher *fetcher, Muster__Status *status, in
     screen_leave();
 }
 
-static int interval_parse(const char *text)
-{
-    uint64_t interval_ms;
-    const char *error = quantity_parse(text, QUANTITY_MS, &interval_ms);
-    if (error)
-        command_usage_error("--interval '%s' %s", text, error);
-    if (interval_ms < 100 || interval_ms > 3600 * 1000)
-        command_usage_error("--interval takes from 100ms to 1h, not '%s'", text);
-    return (int)interval_ms;
-}
-
 static int top_main(int argc, char **argv)
 {
     static const struct option options[] = {
@@ -353,7 +340,8 @@ static int top_main(int argc, char **argv)
         if (option == 's')
             socket = optarg;
         if (option == 'i')
-            interval_ms = interval_parse(optarg);
+            interval_ms =
+                (int)command_duration_ms("--interval", optarg, 100, 3600 * 1000, "100ms to 1h");
     }
     char *job = command_argument(argc, argv);
     command_end(argc, argv);

@@ -28,8 +28,8 @@ static double microseconds(uint64_t from_ns, uint64_t to_ns)
 /* Frees the event. */
 static void event_write(struct trace *trace, json_t *event, json_int_t track)
 {
-    json_object_set_new(allocated(event), "pid", json_integer(trace->process));
-    json_object_set_new(event, "tid", json_integer(trace->process + track));
+    object_set(allocated(event), "pid", json_integer(trace->process));
+    object_set(event, "tid", json_integer(trace->process + track));
     fputs(trace->has_events ? ",\n" : "\n", trace->out);
     json_dumpf(event, trace->out, JSON_COMPACT | JSON_REAL_PRECISION(15));
     json_decref(event);
@@ -57,9 +57,9 @@ static json_int_t track_of(struct trace *trace, uint32_t channel, size_t rank)
     if (!trace->track_end_ns[index]) {
         struct string name = barrier_rank_string(barrier, rank);
         if (info_rank_is_silent(trace->info, rank))
-            string_append(&name, " (no answer)");
+            STRING_APPEND(&name, " (no answer)");
         if (barrier->n_channels)
-            string_append(&name, ", channel %u", channel);
+            STRING_APPEND(&name, ", channel %u", channel);
         name_write(trace, "thread_name", name.text, (json_int_t)index + 1);
         trace->track_end_ns[index] = trace->origin_ns;
     }
@@ -101,7 +101,7 @@ static json_t *details_of(uint64_t generation, uint64_t stamp, const char *file,
 static json_t *with_error(const struct trace *trace, json_t *details, uint64_t error_ns)
 {
     if (trace->barrier->spans_hosts)
-        json_object_set_new(details, "clock_error_ns", json_integer((json_int_t)error_ns));
+        object_set_number(details, "clock_error_ns", error_ns);
     return details;
 }
 
@@ -118,10 +118,9 @@ static void waits_write(struct trace *trace, const struct lateness *lateness, si
             details_of(history->generations[row], track->stamps[row], site->file, site->line);
         with_error(trace, details, lateness->timings.error_ns[row * history->n_tracks + rank]);
         if (lateness->timings.is_skewed[rank])
-            json_object_set_new(details, "clock_is_off", json_true());
+            object_set(details, "clock_is_off", json_true());
         if (lateness->row[row].last_rank == rank)
-            json_object_set_new(details, "cost_ns",
-                                json_integer((json_int_t)lateness->row[row].cost_ns));
+            object_set_number(details, "cost_ns", lateness->row[row].cost_ns);
         slice_write(trace, track_of(trace, history->channels[row], rank), "wait",
                     *site->label ? site->label : "wait", span, details);
     }
@@ -171,7 +170,7 @@ static void barrier_write(struct trace *trace, const struct barrier_info *info)
     const Muster__Barrier *barrier = trace->barrier = info->barrier;
     trace->info = info;
     size_t tracks = channel_count(barrier) * barrier->n_seats;
-    trace->track_end_ns = allocated(calloc(tracks, sizeof *trace->track_end_ns));
+    trace->track_end_ns = allocate(tracks, sizeof *trace->track_end_ns);
     struct lateness lateness = lateness_of(timings_of_generations(barrier));
     name_write(trace, "process_name",
                string_format("%s/%s%s", barrier->job, barrier->name,

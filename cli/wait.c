@@ -9,21 +9,9 @@
 #include "cli/lib/analysis.h"
 #include "client/binding.h"
 #include "common/util/process.h"
-#include "config/quantity.h"
 
 #define LINE_SIZE 4096
 #define DEPTH_MAX 8
-
-static uint64_t timeout_read(const char *text)
-{
-    uint64_t timeout_ms = 0;
-    const char *error = quantity_parse(text, QUANTITY_MS, &timeout_ms);
-    if (error)
-        command_usage_error("--timeout '%s' %s", text, error);
-    if (timeout_ms < 1 || timeout_ms > LIMIT_TIMEOUT_MS)
-        command_usage_error("--timeout takes from 1ms to 365d, not '%s'", text);
-    return timeout_ms;
-}
 
 static void print_result(const muster_result *result)
 {
@@ -159,7 +147,8 @@ static int wait_main(int argc, char **argv)
         else if (option == 'l')
             label = optarg;
         else if (option == 't')
-            open_options.timeout_ms = timeout_read(optarg);
+            open_options.timeout_ms =
+                command_duration_ms("--timeout", optarg, 1, LIMIT_TIMEOUT_MS, "1ms to 365d");
         else if (option == 's')
             open_options.socket = optarg;
         else

@@ -5,76 +5,77 @@
 #include "cli/commands.h"
 #include "cli/lib/analysis.h"
 
-static json_t *name_json(const Muster__Barrier *barrier)
+static json_t *arrival_json(const Muster__Arrival *arrival)
 {
-    return barrier ? allocated(json_pack("{s:o,s:o}", "job", text_json(barrier->job), "name",
-                                         text_json(barrier->name)))
-                   : json_null();
-}
-
-static json_t *site_json(const Muster__Arrival *arrival)
-{
-    return arrival ? json_pack("{s:o,s:o,s:o,s:o}", "stamp", wide_json(arrival->stamp), "label",
-                               text_or_null_json(arrival->label), "file",
-                               text_or_null_json(arrival->file), "line",
-                               *arrival->file ? json_integer(arrival->line) : json_null())
-                   : json_null();
+    if (!arrival)
+        return json_null();
+    json_t *object = json_object();
+    object_set(object, "stamp", wide_json(arrival->stamp));
+    object_set_text(object, "label", arrival->label);
+    object_set_text(object, "file", arrival->file);
+    object_set(object, "line", number_or_null_json(*arrival->file, arrival->line));
+    return object;
 }
 
 static json_t *missing_rank_json(const Muster__Barrier *barrier, const struct missing_rank *missing)
 {
     const Muster__Seat *seat = barrier->seats[missing->rank];
-    return json_pack(
-        "{s:I,s:o*,s:s,s:o,s:o,s:o,s:o,s:o}", "rank", (json_int_t)missing->rank, "host",
-        *seat->host ? text_json(seat->host) : NULL, "state", missing_state_name(missing->state),
-        "pid", seat->pid ? json_integer(seat->pid) : json_null(), "gpu_uuid",
-        text_or_null_json(seat->gpu_uuid), "gpu_pci", text_or_null_json(seat->gpu_pci), "waits_at",
-        name_json(missing->elsewhere), "last_seen", site_json(seat->last_seen));
+    json_t *object = json_object();
+    object_set_number(object, "rank", missing->rank);
+    if (*seat->host)
+        object_set_text(object, "host", seat->host);
+    object_set_text(object, "state", missing_state_name(missing->state));
+    object_set(object, "pid", number_or_null_json(seat->pid, seat->pid));
+    object_set_text(object, "gpu_uuid", seat->gpu_uuid);
+    object_set_text(object, "gpu_pci", seat->gpu_pci);
+    object_set(object, "waits_at",
+               missing->elsewhere ? barrier_name_json(missing->elsewhere) : json_null());
+    object_set(object, "last_seen", arrival_json(seat->last_seen));
+    return object;
 }
 
+/* Adds the node's fields to the object, and returns the object. */
 static json_t *with_node(json_t *object, const struct wait_node *node)
 {
     json_t *arrivals = json_array(), *missing = json_array();
     for (size_t rank = 0; rank < node->barrier->n_seats; rank++)
-        json_array_append_new(arrivals, site_json(wait_node_arrival(node, rank)));
+        json_array_append_new(arrivals, arrival_json(wait_node_arrival(node, rank)));
     for (size_t i = 0; i < node->count; i++)
         json_array_append_new(missing, missing_rank_json(node->barrier, &node->missing[i]));
-    json_object_update_new(
-        object,
-        allocated(json_pack("{s:I,s:I,s:o,s:o,s:o}", "generation", (json_int_t)node->generation,
-                            "channel", (json_int_t)node->channel, "since_ns",
-                            wide_json(node->since_ns), "arrivals", arrivals, "missing", missing)));
+    object_set_number(object, "generation", node->generation);
+    object_set_number(object, "channel", node->channel);
+    object_set(object, "since_ns", wide_json(node->since_ns));
+    object_set(object, "arrivals", arrivals);
+    object_set(object, "missing", missing);
     return object;
 }
 
 static json_t *graph_json(const struct barrier_info *info, const struct wait_graph *graph)
 {
-    json_t *further = json_array(), *cycle = json_array();
-    for (size_t i = 1; i < graph->count; i++)
-        json_array_append_new(further,
-                              with_node(name_json(graph->nodes[i].barrier), &graph->nodes[i]));
+    json_t *chain = json_array(), *cycle = json_array();
+    for (const struct wait_node *node = graph->nodes + 1; node < graph->nodes + graph->count;
+         node++)
+        json_array_append_new(chain, with_node(barrier_name_json(node->barrier), node));
     for (size_t i = 0; i < graph->cycle_length; i++) {
-        json_t *step = name_json(graph->cycle[i].barrier);
-        json_object_set_new(step, "rank", json_integer(graph->cycle[i].rank));
+        json_t *step = barrier_name_json(graph->cycle[i].barrier);
+        object_set_number(step, "rank", graph->cycle[i].rank);
         json_array_append_new(cycle, step);
     }
-    json_t *object = with_node(info_json(info), &graph->nodes[0]);
-    json_object_update_new(
-        object,
-        allocated(json_pack("{s:o,s:o,s:o,s:o}", "broken_ns", wide_json(info->barrier->broken_ns),
-                            "verdict", verdict_json(info->barrier->verdict), "chain", further,
-                            "cycle", cycle)));
     const Muster__Departure *first = info->barrier->first_to_go;
-    json_object_set_new(object, "first_to_go", first ? json_integer(first->rank) : json_null());
+    json_t *object = with_node(info_json(info), &graph->nodes[0]);
+    object_set(object, "broken_ns", wide_json(info->barrier->broken_ns));
+    object_set(object, "verdict", verdict_json(info->barrier->verdict));
+    object_set(object, "chain", chain);
+    object_set(object, "cycle", cycle);
+    object_set(object, "first_to_go", first ? json_integer(first->rank) : json_null());
     if (info->remote)
-        json_object_set_new(object, "since_error_ns",
-                            json_integer((json_int_t)graph->since_error_ns));
+        object_set_number(object, "since_error_ns", graph->since_error_ns);
     return object;
 }
 
 static void print_latecomers(const Muster__Barrier *latecomers)
 {
-    uint32_t *late = allocated(calloc(latecomers->n_seats, sizeof *late));
+    uint32_t *late = allocate(latecomers->n_seats, sizeof *late);
     size_t count = 0;
     for (uint32_t rank = 0; rank < latecomers->n_seats; rank++)
         if (latecomers->seats[rank]->state != MUSTER__SEAT__STATE__NEVER_JOINED)
@@ -137,14 +138,14 @@ static int break_compare(const void *left, const void *right)
     uint64_t first = a->broken_ns - 1,
              second = b->broken_ns - 1; /* Those that are whole come last. */
     int order = strcmp(a->job, b->job);
-    order = order ? order : (first > second) - (first < second);
+    order = order ? order : COMPARE(first, second);
     return order ? order : strcmp(a->name, b->name);
 }
 
 static int print_barriers(const struct selection *selection, bool lists_all, bool as_json)
 {
     json_t *barriers = as_json ? json_array() : NULL;
-    bool *is_explained = allocated(calloc(selection->count + 1, sizeof *is_explained));
+    bool *is_explained = allocate(selection->count, sizeof *is_explained);
     bool is_late_or_broken = false, has_printed = false;
     for (size_t i = 0; i < selection->count; i++) {
         const struct barrier_info *info = &selection->infos[i];

@@ -36,6 +36,7 @@ struct string barrier_rank_string(const Muster__Barrier *barrier, size_t rank);
 /* The name lasts until the next call. */
 const char *user_name(uint32_t uid);
 
+json_t *barrier_name_json(const Muster__Barrier *barrier); /* An object with its job and name. */
 json_t *verdict_json(const Muster__Verdict *verdict);
 
 /* A valid description, with where it came from. It owns nothing. */

@@ -58,16 +58,22 @@ enum colour barrier_state_colour(const Muster__Barrier *barrier)
     return barrier->state == MUSTER__BARRIER__STATE__LATE ? COLOUR_YELLOW : COLOUR_GREEN;
 }
 
+json_t *barrier_name_json(const Muster__Barrier *barrier)
+{
+    return allocated(
+        json_pack("{s:o,s:o}", "job", text_json(barrier->job), "name", text_json(barrier->name)));
+}
+
 json_t *verdict_json(const Muster__Verdict *verdict)
 {
     if (!verdict)
         return json_null();
     json_t *object = json_object();
-    object_set(object, "code", json_string(code_name((muster_code)verdict->code)));
+    object_set_text(object, "code", code_name((muster_code)verdict->code));
     object_set_number(object, "generation", verdict->generation);
     object_set_number(object, "channel", verdict->channel);
     object_set(object, "missing", ranks_json(verdict->missing, verdict->n_missing));
-    object_set(object, "reason", text_or_null_json(verdict->reason));
+    object_set_text(object, "reason", verdict->reason);
     object_set(object, "text", text_json(verdict->text));
     return object;
 }

@@ -14,6 +14,9 @@
 #include "common/util/text.h"
 #include "proto/limit.h"
 
+/* -1, 0 or 1, for qsort(). */
+#define COMPARE(a, b) (((a) > (b)) - ((a) < (b)))
+
 /* command.c: options and arguments */
 
 enum exit_status {
@@ -49,11 +52,22 @@ __attribute__((format(printf, 1, 2), noreturn)) void command_usage_error(const c
 /* The whole number that `option` was given. Any other text is a usage error. */
 int command_number(const char *option, const char *text, int least, int most);
 
+/* The same for a duration, as in "10m". `range` gives the limits in words. */
+uint64_t command_duration_ms(const char *option, const char *text, uint64_t least_ms,
+                             uint64_t most_ms, const char *range);
+
 /* The next argument after the options, or NULL. */
 char *command_argument(int argc, char **argv);
 
 /* Makes any argument that is left a usage error. */
 void command_end(int argc, char **argv);
+
+/* output.c: memory. A command that runs out of it says so and exits, so none of these gives NULL.
+ */
+
+__attribute__((returns_nonnull)) void *allocated(void *memory); /* Checks another call's result. */
+__attribute__((returns_nonnull)) void *allocate(size_t count, size_t size); /* Zeroed. */
+__attribute__((returns_nonnull)) void *reallocate(void *array, size_t count, size_t size);
 
 /* output.c: lines. Text is escaped here, so callers pass it as it came. */
 
@@ -82,9 +96,6 @@ void print_coloured(enum colour colour, const char *escaped);
 /* Flushes stdout. Returns status, or EXIT_FAILED if output was lost. */
 int print_finish(int status);
 
-/* Returns what was just allocated, or exits if that is NULL. */
-__attribute__((returns_nonnull)) void *allocated(void *memory);
-
 /* output.c: JSON. Throughout cli/, the caller owns what a function named *_json() returns. */
 
 /* Prints the document on stdout, and frees it. */
@@ -92,16 +103,17 @@ void print_json(json_t *document);
 
 /* A string that is exact where the text is UTF-8, and escaped where it is not. */
 json_t *text_json(const char *text);
-json_t *text_or_null_json(const char *text); /* "" is null. */
 
 /* A 64-bit number as a decimal string, since many readers keep only 53 bits. 0 is null. */
 json_t *wide_json(uint64_t number);
 
+json_t *number_or_null_json(bool is_known, uint64_t number);
 json_t *ranks_json(const uint32_t *ranks, size_t count);
 
 /* The object takes over the value. */
 void object_set(json_t *object, const char *key, json_t *value);
 void object_set_number(json_t *object, const char *key, uint64_t number);
+void object_set_text(json_t *object, const char *key, const char *text); /* "" is null. */
 
 /* output.c: short strings that are returned by value, so that several fit in one printf(). What
  * does not fit is cut. */
@@ -111,8 +123,7 @@ struct string {
 };
 
 __attribute__((format(printf, 1, 2))) struct string string_format(const char *format, ...);
-__attribute__((format(printf, 2, 3))) void string_append(struct string *to, const char *format,
-                                                         ...);
+#define STRING_APPEND(string, ...) text_append((string)->text, sizeof(string)->text, __VA_ARGS__)
 
 struct string string_duration(uint64_t ns);
 
@@ -152,6 +163,13 @@ void table_finish(struct table *table);
 size_t table_finish_within(struct table *table, size_t width, size_t lines);
 
 /* request.c: requests to the daemon */
+
+/* An initializer for a Muster__Request, as in REQUEST_OF(STATUS, .status = &status). */
+#define REQUEST_OF(kind, body)                                                                     \
+    {                                                                                              \
+        PROTOBUF_C_MESSAGE_INIT(&muster__request__descriptor),                                     \
+            .body_case = MUSTER__REQUEST__BODY_##kind, body                                        \
+    }
 
 /* All replies to one request. */
 struct response {

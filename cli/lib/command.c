@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "cli/lib/cli.h"
+#include "config/quantity.h"
 
 static const struct command *current;
 
@@ -49,6 +50,18 @@ int command_number(const char *option, const char *text, int least, int most)
     if (end == text || *end || number < least || number > most)
         command_usage_error("%s takes a number from %d to %d, not '%s'", option, least, most, text);
     return (int)number;
+}
+
+uint64_t command_duration_ms(const char *option, const char *text, uint64_t least_ms,
+                             uint64_t most_ms, const char *range)
+{
+    uint64_t duration_ms = 0;
+    const char *error = quantity_parse(text, QUANTITY_MS, &duration_ms);
+    if (error)
+        command_usage_error("%s '%s' %s", option, text, error);
+    if (duration_ms < least_ms || duration_ms > most_ms)
+        command_usage_error("%s takes from %s, not '%s'", option, range, text);
+    return duration_ms;
 }
 
 char *command_argument(int argc, char **argv)

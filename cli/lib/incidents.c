@@ -56,8 +56,7 @@ static Muster__Incident *incident_read(const char *path, bool may_be_gone)
 
 static void incident_keep(struct incidents *incidents, Muster__Incident *message, const char *path)
 {
-    incidents->all =
-        allocated(reallocarray(incidents->all, incidents->count + 1, sizeof *incidents->all));
+    incidents->all = reallocate(incidents->all, incidents->count + 1, sizeof *incidents->all);
     incidents->all[incidents->count++] = (struct incident){ message, allocated(strdup(path)) };
 }
 

@@ -13,7 +13,7 @@
 static int value_compare(const void *left, const void *right)
 {
     uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
-    return (a > b) - (a < b);
+    return COMPARE(a, b);
 }
 
 static uint64_t percentile(uint64_t *values, size_t count, unsigned percent)
@@ -31,9 +31,9 @@ static struct timings timings_new(const Muster__Barrier *barrier, size_t most_ro
         .barrier = barrier,
         .ranks = ranks,
         .channels = 1,
-        .time_ns = allocated(calloc(most_rows + 1, ranks * sizeof(uint64_t))),
-        .error_ns = allocated(calloc(most_rows + 1, ranks * sizeof(uint64_t))),
-        .is_skewed = allocated(calloc(ranks, sizeof(bool))),
+        .time_ns = allocate(most_rows, ranks * sizeof(uint64_t)),
+        .error_ns = allocate(most_rows, ranks * sizeof(uint64_t)),
+        .is_skewed = allocate(ranks, sizeof(bool)),
     };
     for (size_t rank = 0; rank < ranks; rank++)
         timings.is_skewed[rank] = barrier->seats[rank]->clock_skew_ns != 0;
@@ -56,7 +56,7 @@ static void cell_fill(struct timings *timings, size_t row, size_t rank, uint64_t
 
 uint64_t timings_median_error_ns(const struct timings *timings, size_t rank)
 {
-    uint64_t *errors = allocated(calloc(timings->rows + 1, sizeof *errors));
+    uint64_t *errors = allocate(timings->rows, sizeof *errors);
     size_t count = 0;
     for (size_t i = rank; i < timings->rows * timings->ranks; i += timings->ranks)
         if (timings->time_ns[i])
@@ -122,7 +122,7 @@ struct timings timings_of_generations(const Muster__Barrier *barrier)
     }
     skewed_times_clear(&timings);
 
-    uint64_t *scratch = allocated(calloc(2 * ranks, sizeof *scratch));
+    uint64_t *scratch = allocate(2 * ranks, sizeof *scratch);
     const uint64_t *previous[LIMIT_CHANNELS] = { 0 };
     size_t channels = 0;
     for (size_t row = 0; row < timings.rows; row++) {
@@ -165,7 +165,7 @@ static struct keyed_mark *marks_sorted(const Muster__History *history, size_t *c
     *count = 0;
     for (size_t rank = 0; rank < history->n_tracks; rank++) {
         const Muster__Track *track = history->tracks[rank];
-        all = allocated(reallocarray(all, *count + track->n_marks + 1, sizeof *all));
+        all = reallocate(all, *count + track->n_marks, sizeof *all);
         for (size_t i = 0; i < track->n_marks; i++) {
             const Muster__Mark *mark = track->marks[i];
             const char *label = history_site(history, mark->site)->label;
@@ -317,7 +317,7 @@ static bool is_significant(const struct timings *timings, const struct threshold
 static int late_rows_compare(const void *left, const void *right)
 {
     const struct late_rows *a = left, *b = right;
-    return (a->count > b->count) - (a->count < b->count);
+    return COMPARE(a->count, b->count);
 }
 
 /* Returns whether a higher bar could still name someone. */
@@ -325,7 +325,7 @@ static bool stragglers_find(struct lateness *lateness, const uint64_t *past_medi
                             struct threshold *threshold, uint64_t *scratch)
 {
     const struct timings *timings = &lateness->timings;
-    struct late_rows *by_rank = allocated(calloc(timings->ranks, sizeof *by_rank));
+    struct late_rows *by_rank = allocate(timings->ranks, sizeof *by_rank);
     size_t judged = 0;
     for (size_t rank = 0; rank < timings->ranks; rank++)
         if (lateness->rank[rank].count)
@@ -355,12 +355,12 @@ struct lateness lateness_of(struct timings timings)
     size_t rows = timings.rows, ranks = timings.ranks;
     struct lateness lateness = {
         .timings = timings,
-        .behind_ns = allocated(calloc(rows * ranks + 1, sizeof(uint64_t))),
-        .row = allocated(calloc(rows + 1, sizeof *lateness.row)),
-        .rank = allocated(calloc(ranks, sizeof *lateness.rank)),
+        .behind_ns = allocate(rows * ranks, sizeof(uint64_t)),
+        .row = allocate(rows, sizeof *lateness.row),
+        .rank = allocate(ranks, sizeof *lateness.rank),
     };
-    uint64_t *past_median_ns = allocated(calloc(rows * ranks + 1, sizeof *past_median_ns));
-    uint64_t *scratch = allocated(calloc(MAX(rows, ranks), sizeof *scratch));
+    uint64_t *past_median_ns = allocate(rows * ranks, sizeof *past_median_ns);
+    uint64_t *scratch = allocate(MAX(rows, ranks), sizeof *scratch);
     for (size_t row = 0; row < rows; row++)
         row_compute(&lateness, row, past_median_ns, scratch);
     for (size_t rank = 0; rank < ranks; rank++)
@@ -388,7 +388,7 @@ void lateness_free(struct lateness *lateness)
 
 bool lateness_summary(const struct lateness *lateness, const char *what, struct string *out)
 {
-    uint32_t *slow = allocated(calloc(lateness->timings.ranks, sizeof *slow));
+    uint32_t *slow = allocate(lateness->timings.ranks, sizeof *slow);
     size_t count = 0;
     for (uint32_t rank = 0; rank < lateness->timings.ranks; rank++)
         if (lateness->rank[rank].slow_count)
@@ -398,16 +398,16 @@ bool lateness_summary(const struct lateness *lateness, const char *what, struct 
     if (count == 0)
         *out = string_format("No rank stands out in these %s", what);
     else if (count > STRAGGLERS_DESCRIBED)
-        string_append(out, "%s", string_ranks(slow, count).text);
+        STRING_APPEND(out, "%s", string_ranks(slow, count).text);
     for (size_t i = 0; i < count && count <= STRAGGLERS_DESCRIBED; i++) {
         const struct rank_lateness *own = &lateness->rank[slow[i]];
-        string_append(out, "%s%s is about %s late in %s of the %s, and cost the others %s",
+        STRING_APPEND(out, "%s%s is about %s late in %s of the %s, and cost the others %s",
                       i ? "; " : "", barrier_rank_string(lateness->timings.barrier, slow[i]).text,
                       string_duration(own->slow_ns).text,
                       string_percent(own->slow_count, own->count).text, what,
                       string_duration(own->cost_ns).text);
     }
-    string_append(out, ".");
+    STRING_APPEND(out, ".");
     free(slow);
     return count;
 }
@@ -455,22 +455,22 @@ double lateness_rate(const struct lateness *generations, const Muster__History *
                    : 0;
 }
 
-static json_t *figure(const struct rank_lateness *own, uint64_t value)
-{
-    return own->count ? json_integer((json_int_t)value) : json_null();
-}
-
 static json_t *rank_json(const struct lateness *lateness, size_t rank)
 {
     const struct rank_lateness *own = &lateness->rank[rank];
     const char *host = lateness->timings.barrier->seats[rank]->host;
-    return json_pack("{s:I,s:o*,s:o,s:o,s:o,s:o,s:b,s:I,s:b}", "rank", (json_int_t)rank, "host",
-                     *host ? text_json(host) : NULL, "lateness_p50_ns", figure(own, own->p50_ns),
-                     "lateness_p99_ns", figure(own, own->p99_ns), "last_count",
-                     figure(own, own->last_count), "cost_ns", figure(own, own->cost_ns),
-                     "is_straggler", own->slow_count != 0, "clock_error_ns",
-                     (json_int_t)timings_median_error_ns(&lateness->timings, rank), "clock_is_off",
-                     lateness->timings.is_skewed[rank]);
+    json_t *object = json_object();
+    object_set_number(object, "rank", rank);
+    if (*host)
+        object_set_text(object, "host", host);
+    object_set(object, "lateness_p50_ns", number_or_null_json(own->count, own->p50_ns));
+    object_set(object, "lateness_p99_ns", number_or_null_json(own->count, own->p99_ns));
+    object_set(object, "last_count", number_or_null_json(own->count, own->last_count));
+    object_set(object, "cost_ns", number_or_null_json(own->count, own->cost_ns));
+    object_set(object, "is_straggler", json_boolean(own->slow_count));
+    object_set_number(object, "clock_error_ns", timings_median_error_ns(&lateness->timings, rank));
+    object_set(object, "clock_is_off", json_boolean(lateness->timings.is_skewed[rank]));
+    return object;
 }
 
 json_t *lateness_json(json_t *object, const struct lateness *lateness)
@@ -481,11 +481,11 @@ json_t *lateness_json(json_t *object, const struct lateness *lateness)
         if (lateness->rank[rank].slow_count)
             json_array_append_new(stragglers, json_integer((json_int_t)rank));
     }
-    json_object_update_new(
-        object, allocated(json_pack(
-                    "{s:I,s:b,s:I,s:I,s:o,s:o}", "compared_count",
-                    (json_int_t)lateness->timings.rows, "is_sample", lateness->timings.is_sample,
-                    "wait_p50_ns", (json_int_t)lateness->wait_p50_ns, "wait_p99_ns",
-                    (json_int_t)lateness->wait_p99_ns, "stragglers", stragglers, "ranks", ranks)));
+    object_set_number(object, "compared_count", lateness->timings.rows);
+    object_set(object, "is_sample", json_boolean(lateness->timings.is_sample));
+    object_set_number(object, "wait_p50_ns", lateness->wait_p50_ns);
+    object_set_number(object, "wait_p99_ns", lateness->wait_p99_ns);
+    object_set(object, "stragglers", stragglers);
+    object_set(object, "ranks", ranks);
     return object;
 }

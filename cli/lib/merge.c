@@ -91,7 +91,7 @@ static struct bounded_time wait_merge(Muster__Barrier *barrier, const struct par
 
 static void list_append(uint32_t **list, size_t *count, const uint32_t *more, size_t more_count)
 {
-    *list = allocated(reallocarray(*list, *count + more_count + 1, sizeof **list));
+    *list = reallocate(*list, *count + more_count, sizeof **list);
     for (size_t i = 0; i < more_count; i++)
         (*list)[(*count)++] = more[i];
 }
@@ -100,7 +100,7 @@ static void list_append(uint32_t **list, size_t *count, const uint32_t *more, si
 static struct bounded_time stall_merge(Muster__Barrier *barrier, const struct parts *parts)
 {
     const Muster__Stall *own = barrier->stall;
-    Muster__Stall *all = allocated(malloc(sizeof *all));
+    Muster__Stall *all = allocate(1, sizeof *all);
     muster__stall__init(all);
     if (barrier->verdict)
         all->generation = barrier->verdict->generation;
@@ -146,11 +146,6 @@ uint64_t parts_merge_state(Muster__Barrier *barrier, struct parts *parts)
 
 #define NO_ROW SIZE_MAX
 
-static void *zeroed(size_t count, size_t each)
-{
-    return allocated(calloc(count + 1, each));
-}
-
 static size_t row_find(const Muster__History *history, uint64_t generation)
 {
     size_t low = 0, high = history->n_generations;
@@ -194,9 +189,9 @@ static void rows_choose(Muster__History *merged, const Muster__History *longest,
                         const struct parts *parts, size_t most)
 {
     size_t rows = MIN(longest->n_generations, most);
-    merged->generations = zeroed(rows, sizeof *merged->generations);
-    merged->releases = zeroed(rows, sizeof *merged->releases);
-    merged->channels = zeroed(rows, sizeof *merged->channels);
+    merged->generations = allocate(rows, sizeof *merged->generations);
+    merged->releases = allocate(rows, sizeof *merged->releases);
+    merged->channels = allocate(rows, sizeof *merged->channels);
     merged->complete_count = longest->complete_count;
     merged->lost_count = longest->lost_count;
     size_t kept = 0, gap = 0;
@@ -215,13 +210,13 @@ static void rows_choose(Muster__History *merged, const Muster__History *longest,
 
 static Muster__Track *track_new(size_t rows)
 {
-    Muster__Track *track = zeroed(0, sizeof *track);
+    Muster__Track *track = allocate(1, sizeof *track);
     muster__track__init(track);
     track->n_stamps = track->n_times_ns = track->n_sites = track->n_clock_errors_us = rows;
-    track->stamps = zeroed(rows, sizeof *track->stamps);
-    track->times_ns = zeroed(rows, sizeof *track->times_ns);
-    track->sites = zeroed(rows, sizeof *track->sites);
-    track->clock_errors_us = zeroed(rows, sizeof *track->clock_errors_us);
+    track->stamps = allocate(rows, sizeof *track->stamps);
+    track->times_ns = allocate(rows, sizeof *track->times_ns);
+    track->sites = allocate(rows, sizeof *track->sites);
+    track->clock_errors_us = allocate(rows, sizeof *track->clock_errors_us);
     return track;
 }
 
@@ -247,7 +242,7 @@ static void marks_merge(Muster__Track *to, Muster__Track *from, const struct shi
     to->mark_count = from->mark_count;
     to->lost_mark_count = from->lost_mark_count;
     to->n_marks = MIN(from->n_marks, most);
-    to->marks = zeroed(to->n_marks, sizeof(void *));
+    to->marks = allocate(to->n_marks, sizeof(void *));
     from->n_marks -= to->n_marks;
     for (size_t i = 0; i < to->n_marks; i++) {
         Muster__Mark *mark = to->marks[i] = from->marks[from->n_marks + i];
@@ -261,8 +256,7 @@ static void part_history_merge(Muster__History *merged, Muster__Part *part, uint
 {
     Muster__History *own = part->history;
     struct shift shift = { offset_ns, merged->n_sites, own->n_sites };
-    merged->sites =
-        allocated(reallocarray(merged->sites, merged->n_sites + own->n_sites + 1, sizeof(void *)));
+    merged->sites = reallocate(merged->sites, merged->n_sites + own->n_sites, sizeof(void *));
     for (size_t i = 0; i < own->n_sites; i++)
         merged->sites[merged->n_sites++] = own->sites[i];
     own->n_sites = 0;
@@ -288,11 +282,11 @@ void parts_merge_history(Muster__Barrier *barrier, struct parts *parts,
     const Muster__History *longest = longest_history(parts);
     if (!longest || barrier->history)
         return;
-    Muster__History *merged = barrier->history = zeroed(0, sizeof *merged);
+    Muster__History *merged = barrier->history = allocate(1, sizeof *merged);
     muster__history__init(merged);
     rows_choose(merged, longest, parts, asked->generations);
     merged->n_tracks = barrier->n_seats;
-    merged->tracks = zeroed(merged->n_tracks, sizeof(void *));
+    merged->tracks = allocate(merged->n_tracks, sizeof(void *));
     for (size_t rank = 0; rank < merged->n_tracks; rank++)
         merged->tracks[rank] = track_new(merged->n_generations);
     for (size_t i = 0; i < parts->count; i++)

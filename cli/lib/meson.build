@@ -37,7 +37,7 @@ cli_lib = declare_dependency(
     'wait_graph.c',
     c_args: ['-DBIN_TO_LIBEXEC="@0@"'.format(way['bin_to_libexec']),
              '-DBIN_TO_SBIN="@0@"'.format(way['bin_to_sbin'])],
-    dependencies: [common, jansson, muster_dep]),
+    dependencies: [common, jansson, muster_dep, quantity]),
   dependencies: [common, jansson, muster_dep])
 
 cli_workers = [] # The worker programs that the Python package carries.

@@ -32,6 +32,25 @@ void print_error(const char *format, ...)
     fprintf(stderr, "muster: %s\n", line);
 }
 
+void *allocated(void *memory)
+{
+    if (!memory) {
+        print_error("out of memory");
+        exit(EXIT_FAILED);
+    }
+    return memory;
+}
+
+void *allocate(size_t count, size_t size)
+{
+    return allocated(calloc(count ? count : 1, size));
+}
+
+void *reallocate(void *array, size_t count, size_t size)
+{
+    return allocated(reallocarray(array, count ? count : 1, size));
+}
+
 void print_line(enum colour colour, const char *format, ...)
 {
     char line[ESCAPED_SIZE];
@@ -83,23 +102,14 @@ int print_finish(int status)
     return status == EXIT_OK ? EXIT_FAILED : status;
 }
 
-void *allocated(void *memory)
-{
-    if (!memory) {
-        print_error("out of memory");
-        exit(EXIT_FAILED);
-    }
-    return memory;
-}
-
 json_t *wide_json(uint64_t number)
 {
     return number ? json_sprintf("%" PRIu64, number) : json_null();
 }
 
-json_t *text_or_null_json(const char *text)
+json_t *number_or_null_json(bool is_known, uint64_t number)
 {
-    return *text ? text_json(text) : json_null();
+    return is_known ? json_integer((json_int_t)number) : json_null();
 }
 
 void object_set(json_t *object, const char *key, json_t *value)
@@ -110,6 +120,11 @@ void object_set(json_t *object, const char *key, json_t *value)
 void object_set_number(json_t *object, const char *key, uint64_t number)
 {
     object_set(object, key, json_integer((json_int_t)number));
+}
+
+void object_set_text(json_t *object, const char *key, const char *text)
+{
+    object_set(object, key, *text ? text_json(text) : json_null());
 }
 
 json_t *ranks_json(const uint32_t *ranks, size_t count)
@@ -128,15 +143,6 @@ struct string string_format(const char *format, ...)
     vsnprintf(out.text, sizeof out.text, format, arguments);
     va_end(arguments);
     return out;
-}
-
-void string_append(struct string *to, const char *format, ...)
-{
-    size_t used = strlen(to->text);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(to->text + used, sizeof to->text - used, format, arguments);
-    va_end(arguments);
 }
 
 struct string string_duration(uint64_t ns)
@@ -161,15 +167,15 @@ struct string string_ranks(const uint32_t *ranks, size_t count)
     struct string out = string_format("%s", count == 1 ? "rank" : "ranks");
     for (size_t i = 0; i < count; i++) {
         if (strlen(out.text) > sizeof out.text / 2) {
-            string_append(&out, " and %zu more", count - i);
+            STRING_APPEND(&out, " and %zu more", count - i);
             break;
         }
         size_t last = i;
         while (last + 1 < count && ranks[last + 1] == ranks[last] + 1)
             last++;
-        string_append(&out, "%s%u", i ? "," : " ", ranks[i]);
+        STRING_APPEND(&out, "%s%u", i ? "," : " ", ranks[i]);
         if (last > i + 1) {
-            string_append(&out, "-%u", ranks[last]);
+            STRING_APPEND(&out, "-%u", ranks[last]);
             i = last;
         }
     }
@@ -180,9 +186,9 @@ struct string string_site(const char *label, const char *file, uint32_t line)
 {
     struct string out = { "" };
     if (*label)
-        string_append(&out, "\"%s\"", label);
+        STRING_APPEND(&out, "\"%s\"", label);
     if (*file)
-        string_append(&out, "%s%s:%u", *label ? " at " : "", file, line);
+        STRING_APPEND(&out, "%s%s:%u", *label ? " at " : "", file, line);
     return out;
 }
 
@@ -228,7 +234,7 @@ void table_add(struct table *table, enum colour colour, const char *format, ...)
 
     if (table->count == table->room) {
         table->room = 2 * table->room + 16;
-        table->cells = allocated(reallocarray(table->cells, table->room, sizeof *table->cells));
+        table->cells = reallocate(table->cells, table->room, sizeof *table->cells);
     }
     table->cells[table->count++] =
         (struct table_cell){ allocated(strdup(escaped)), width_on_terminal(escaped), colour };
@@ -275,7 +281,7 @@ size_t table_finish_within(struct table *table, size_t width, size_t lines)
 {
     size_t rows = table->count / table->columns;
     size_t shown = rows <= lines ? rows : lines - (lines > 2);
-    size_t *widths = allocated(calloc(table->columns, sizeof *widths));
+    size_t *widths = allocate(table->columns, sizeof *widths);
     for (size_t i = 0; i < shown * table->columns; i++)
         widths[i % table->columns] = MAX(widths[i % table->columns], table->cells[i].width);
     size_t columns = columns_fit(widths, table->columns, width);

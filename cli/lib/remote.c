@@ -77,7 +77,7 @@ static void parts_add_packed(struct parts *parts, const uint8_t *bytes, size_t s
         muster__part__free_unpacked(part, NULL);
         return;
     }
-    parts->all = allocated(reallocarray(parts->all, parts->count + 1, sizeof(void *)));
+    parts->all = reallocate(parts->all, parts->count + 1, sizeof(void *));
     parts->all[parts->count++] = part;
 }
 
@@ -142,8 +142,7 @@ static struct partial *partial_of(struct query *query, uint64_t sender)
             return &query->partials[i];
     if (query->count == query->parts->barrier->n_seats)
         return NULL;
-    query->partials =
-        allocated(reallocarray(query->partials, query->count + 1, sizeof *query->partials));
+    query->partials = reallocate(query->partials, query->count + 1, sizeof *query->partials);
     query->partials[query->count] = (struct partial){ .sender = sender };
     return &query->partials[query->count++];
 }
@@ -184,9 +183,7 @@ static uint64_t parts_timeout_ns(const struct parts *parts, const json_t *silent
 static void pieces_collect(struct query *query, const json_t *silent)
 {
     Muster__Collect collect = MUSTER__COLLECT__INIT;
-    Muster__Request request = MUSTER__REQUEST__INIT;
-    request.body_case = MUSTER__REQUEST__BODY_COLLECT;
-    request.collect = &collect;
+    Muster__Request request = REQUEST_OF(COLLECT, .collect = &collect);
     uint64_t start_ns = clock_monotonic_ns();
     uint64_t until_ns = start_ns + parts_timeout_ns(query->parts, silent);
     for (uint64_t now_ns = start_ns; now_ns < until_ns && now_ns - start_ns < QUERY_TIMEOUT_NS &&
@@ -228,9 +225,7 @@ static struct string parts_query(const char *socket, Muster__Canvass *asked, str
         return query.error;
     if (socket_connect(socket, clock_monotonic_ns() + PIECE_TIMEOUT_NS, &query.fd, path, error))
         return string_format("%s", error);
-    Muster__Request request = MUSTER__REQUEST__INIT;
-    request.body_case = MUSTER__REQUEST__BODY_CANVASS;
-    request.canvass = asked;
+    Muster__Request request = REQUEST_OF(CANVASS, .canvass = asked);
     Muster__Reply *reply = query_call(&query, &request);
     if (reply) {
         pieces_collect(&query, silent);
@@ -299,7 +294,7 @@ const struct remote_result *remote_fetch(struct remote_fetcher *fetcher, Muster_
         remote = remote->next;
     if (remote)
         return remote;
-    remote = allocated(calloc(1, sizeof *remote + barrier->n_seats * sizeof(bool)));
+    remote = allocate(1, sizeof *remote + barrier->n_seats * sizeof(bool));
     remote->barrier = barrier;
     remote->next = fetcher->done;
     fetcher->done = remote;
@@ -360,13 +355,13 @@ struct string remote_silent_text(const struct remote_result *remote)
         if (named++ == 0)
             out = string_format("Nothing came from host%s %s", count == 1 ? "" : "s", host);
         else if (named <= HOSTS_NAMED)
-            string_append(&out, ", %s", host);
+            STRING_APPEND(&out, ", %s", host);
     }
     json_decref(hosts);
     if (count > HOSTS_NAMED)
-        string_append(&out, " and %zu more", count - HOSTS_NAMED);
+        STRING_APPEND(&out, " and %zu more", count - HOSTS_NAMED);
     if (count)
-        string_append(&out, ", so %s ranks' times and places are left out%s%s.",
+        STRING_APPEND(&out, ", so %s ranks' times and places are left out%s%s.",
                       count == 1 ? "its" : "their", *remote->error.text ? ": " : "",
                       remote->error.text);
     return out;

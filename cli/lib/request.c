@@ -22,7 +22,7 @@ static void keep_barrier(struct response *response, Muster__Reply *reply)
         return;
     if ((response->count & (response->count + 1)) == 0) /* Doubles the room when it is full. */
         response->barriers =
-            allocated(reallocarray(response->barriers, 2 * response->count + 1, sizeof(void *)));
+            reallocate(response->barriers, 2 * response->count + 1, sizeof(void *));
     response->barriers[response->count++] = reply->barrier;
     reply->body_case = MUSTER__REPLY__BODY__NOT_SET; /* So that it outlives the reply. */
 }
@@ -75,7 +75,7 @@ static int compare_barriers(const void *left, const void *right)
     int order = strcmp(a->job, b->job);
     if (!order)
         order = strcmp(a->name, b->name);
-    return order ? order : (a->incarnation > b->incarnation) - (a->incarnation < b->incarnation);
+    return order ? order : COMPARE(a->incarnation, b->incarnation);
 }
 
 muster_code request_status(const char *socket, const char *job, struct response *response)
@@ -95,9 +95,7 @@ static bool is_being_fetched(const struct response *response)
 
 muster_code request_barriers(const char *socket, Muster__Status *status, struct response *response)
 {
-    Muster__Request request = MUSTER__REQUEST__INIT;
-    request.body_case = MUSTER__REQUEST__BODY_STATUS;
-    request.status = status;
+    Muster__Request request = REQUEST_OF(STATUS, .status = status);
     muster_code code = request_send(socket, &request, response);
     uint64_t until_ns = clock_monotonic_ns() + FETCH_TIMEOUT_NS;
     for (uint64_t pause_ns = NS_PER_MS;
@@ -114,9 +112,7 @@ muster_code request_barriers(const char *socket, Muster__Status *status, struct 
 
 muster_code request_abort(const char *socket, Muster__Abort *abort, struct response *response)
 {
-    Muster__Request request = MUSTER__REQUEST__INIT;
-    request.body_case = MUSTER__REQUEST__BODY_ABORT;
-    request.abort = abort;
+    Muster__Request request = REQUEST_OF(ABORT, .abort = abort);
     muster_code code = request_send(socket, &request, response);
     response_free(response);
     return code;
@@ -125,18 +121,14 @@ muster_code request_abort(const char *socket, Muster__Abort *abort, struct respo
 muster_code request_metrics(const char *socket, struct response *response)
 {
     Muster__Metrics metrics = MUSTER__METRICS__INIT;
-    Muster__Request request = MUSTER__REQUEST__INIT;
-    request.body_case = MUSTER__REQUEST__BODY_METRICS;
-    request.metrics = &metrics;
+    Muster__Request request = REQUEST_OF(METRICS, .metrics = &metrics);
     return request_send(socket, &request, response);
 }
 
 muster_code request_probe(const char *socket, struct response *response)
 {
     Muster__Probe probe = MUSTER__PROBE__INIT;
-    Muster__Request request = MUSTER__REQUEST__INIT;
-    request.body_case = MUSTER__REQUEST__BODY_PROBE;
-    request.probe = &probe;
+    Muster__Request request = REQUEST_OF(PROBE, .probe = &probe);
     return request_send(socket, &request, response);
 }
 

@@ -12,8 +12,7 @@
 
 static void file_add(struct selection *selection, const char *path)
 {
-    selection->files =
-        allocated(reallocarray(selection->files, selection->file_count + 1, sizeof path));
+    selection->files = reallocate(selection->files, selection->file_count + 1, sizeof path);
     selection->files[selection->file_count++] = path;
 }
 
@@ -87,7 +86,7 @@ static int sources_read(struct selection *selection)
 static int job_compare(const Muster__Barrier *a, const Muster__Barrier *b)
 {
     int order = strcmp(a->job, b->job);
-    return order ? order : (a->uid > b->uid) - (a->uid < b->uid);
+    return order ? order : COMPARE(a->uid, b->uid);
 }
 
 static int name_compare(const Muster__Barrier *a, const Muster__Barrier *b)
@@ -109,7 +108,7 @@ static int info_compare(const void *left, const void *right)
     const struct barrier_info *a = left, *b = right;
     uint64_t first = a->barrier->incarnation, second = b->barrier->incarnation;
     int order = name_compare(a->barrier, b->barrier);
-    order = order ? order : (first > second) - (first < second);
+    order = order ? order : COMPARE(first, second);
     return order ? order : source_preference(a) - source_preference(b);
 }
 
@@ -136,14 +135,15 @@ static void candidates_list(struct selection *selection)
 {
     const struct response *response = &selection->response;
     const struct incidents *incidents = &selection->incidents;
-    selection->infos =
-        allocated(calloc(response->count + incidents->count + 1, sizeof *selection->infos));
+    selection->infos = allocate(response->count + incidents->count, sizeof *selection->infos);
     for (size_t i = 0; i < response->count; i++) {
         const Muster__Barrier *barrier = response->barriers[i];
         if (is_asked_for(selection, barrier))
-            selection->infos[selection->count++] = (struct barrier_info){
-                barrier, response->barriers, response->count, NULL, !barrier->ended_ns, NULL, NULL
-            };
+            selection->infos[selection->count++] =
+                (struct barrier_info){ .barrier = barrier,
+                                       .related = response->barriers,
+                                       .related_count = response->count,
+                                       .is_open = !barrier->ended_ns };
     }
     for (size_t i = 0; i < incidents->count; i++) {
         const struct incident *incident = &incidents->all[i];
@@ -151,13 +151,11 @@ static void candidates_list(struct selection *selection)
         if (!is_asked_for(selection, message->barrier) ||
             is_listed_by_other_host(selection, message->barrier))
             continue;
-        selection->infos[selection->count++] = (struct barrier_info){ message->barrier,
-                                                                      message->related,
-                                                                      message->n_related,
-                                                                      incident->path,
-                                                                      false,
-                                                                      NULL,
-                                                                      NULL };
+        selection->infos[selection->count++] =
+            (struct barrier_info){ .barrier = message->barrier,
+                                   .related = message->related,
+                                   .related_count = message->n_related,
+                                   .path = incident->path };
     }
     qsort(selection->infos, selection->count, sizeof *selection->infos, info_compare);
 }
@@ -264,7 +262,7 @@ static void keep_current_run(struct selection *selection)
         if (last_time_ns(&all[i]) > last_time_ns(last))
             last = &all[i];
     }
-    struct barrier_info *chosen = allocated(calloc(selection->count + 1, sizeof *chosen));
+    struct barrier_info *chosen = allocate(selection->count, sizeof *chosen);
     size_t count = 0;
     for (size_t i = 0; i < selection->count; i++) {
         bool counts =
@@ -341,15 +339,15 @@ const char *selection_empty_text(const struct selection *selection)
 
 json_t *info_json(const struct barrier_info *info)
 {
-    const Muster__Barrier *barrier = info->barrier;
-    json_t *object = allocated(
-        json_pack("{s:o,s:o,s:s,s:o,s:I,s:o,s:b,s:o}", "job", text_json(barrier->job), "name",
-                  text_json(barrier->name), "state", info_state_name(info), "user",
-                  text_json(user_name(barrier->uid)), "uid", (json_int_t)barrier->uid,
-                  "incarnation", wide_json(barrier->incarnation), "is_open", info->is_open,
-                  "incident", text_or_null_json(info->path ? info->path : "")));
+    json_t *object = barrier_name_json(info->barrier);
+    object_set_text(object, "state", info_state_name(info));
+    object_set_text(object, "user", user_name(info->barrier->uid));
+    object_set_number(object, "uid", info->barrier->uid);
+    object_set(object, "incarnation", wide_json(info->barrier->incarnation));
+    object_set(object, "is_open", json_boolean(info->is_open));
+    object_set_text(object, "incident", info->path ? info->path : "");
     if (info->remote)
-        json_object_set_new(object, "silent_hosts", remote_silent_json(info->remote));
+        object_set(object, "silent_hosts", remote_silent_json(info->remote));
     return object;
 }
 

@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "cli/lib/launch.h"
+#include "common/util/process.h"
 
 #define TEMP_DIR_PATTERN "/muster-XXXXXX"
 
@@ -133,16 +134,10 @@ int child_status(int wait_status)
                                     : WEXITSTATUS(wait_status);
 }
 
-/* The parent of a process that is alive, or -1. */
-static pid_t parent_of(pid_t pid)
+/* True of a zombie too. */
+static bool has_ended(pid_t pid)
 {
-    char path[64], stat[256];
-    snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    path_read_start(path, stat, sizeof stat);
-    const char *rest = strrchr(stat, ')'); /* "PID (NAME) STATE PARENT", with any bytes in NAME. */
-    if (!rest || strlen(rest) < 5 || rest[2] == 'Z' || rest[2] == 'X')
-        return -1;
-    return (pid_t)strtol(rest + 4, NULL, 10);
+    return process_state((struct process){ .pid = pid }) == PROCESS_GONE;
 }
 
 bool child_await(pid_t pid, uint64_t deadline_ns, int *status)
@@ -150,7 +145,7 @@ bool child_await(pid_t pid, uint64_t deadline_ns, int *status)
     for (;; clock_sleep(NS_PER_MS)) {
         int wait_status = 0;
         pid_t ended = waitpid(pid, &wait_status, WNOHANG);
-        if (ended == pid || (ended < 0 && parent_of(pid) < 0)) {
+        if (ended == pid || (ended < 0 && has_ended(pid))) {
             if (status)
                 *status = child_status(wait_status);
             return true;
@@ -195,7 +190,7 @@ size_t children_list(pid_t *children, size_t room)
     pid_t self = getpid();
     for (const struct dirent *entry; count < room && (entry = readdir(all));) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        if (pid > 0 && parent_of(pid) == self)
+        if (pid > 0 && process_parent(pid) == self && !has_ended(pid))
             children[count++] = pid;
     }
     closedir(all);

@@ -176,7 +176,7 @@ static struct wait_node node_of(const struct barrier_info *info, const Muster__B
         out = (struct wait_node){ barrier,         stall->channel, stall->generation,
                                   stall->since_ns, NULL,           stall->n_missing };
     }
-    out.missing = allocated(calloc(out.count + 1, sizeof *out.missing));
+    out.missing = allocate(out.count, sizeof *out.missing);
     for (size_t i = 0; i < out.count; i++)
         out.missing[i] = missing_rank_of(info, barrier, stall, ranks[i]);
     return out;
@@ -248,7 +248,7 @@ static struct string generation_string(const struct wait_node *node)
 {
     struct string out = string_format("generation %" PRIu64, node->generation);
     if (node->barrier->n_channels)
-        string_append(&out, " of channel %u", node->channel);
+        STRING_APPEND(&out, " of channel %u", node->channel);
     return out;
 }
 
@@ -262,7 +262,7 @@ static void explain_headline(json_t *lines, const struct wait_node *node, uint64
     const Muster__Barrier *barrier = node->barrier;
     struct string since = string_time(node->since_ns);
     if (error_ns)
-        string_append(&since, " (give or take %s)", string_duration(error_ns).text);
+        STRING_APPEND(&since, " (give or take %s)", string_duration(error_ns).text);
     if (!barrier->verdict) {
         line_add(lines, "%s/%s is %s at %s, for %s since %s", barrier->job, barrier->name,
                  barrier->state == MUSTER__BARRIER__STATE__LATE ? "stuck" : "waiting",
@@ -328,7 +328,7 @@ static void explain_missing_rank(json_t *lines, const Muster__Barrier *barrier,
         who = string_format("%s on host %s", who.text, seat->host);
     struct string seen = { "" };
     if (*seat->gpu_uuid)
-        string_append(&who, ", %s at %s", seat->gpu_uuid, seat->gpu_pci);
+        STRING_APPEND(&who, ", %s at %s", seat->gpu_uuid, seat->gpu_pci);
     if (last && (*last->label || *last->file) && !missing->elsewhere)
         seen = string_format("; last seen at %s",
                              string_site(last->label, last->file, last->line).text);
@@ -370,8 +370,8 @@ static void explain_missing(json_t *lines, const struct wait_node *node, bool li
 static void explain_node(json_t *lines, const struct wait_node *node, bool lists_all)
 {
     size_t ranks = node->barrier->n_seats;
-    uint32_t *alike = allocated(calloc(ranks, sizeof *alike));
-    bool *told = allocated(calloc(ranks, sizeof *told));
+    uint32_t *alike = allocate(ranks, sizeof *alike);
+    bool *told = allocate(ranks, sizeof *told);
     /* One that came after the break still counts as missing. */
     for (size_t i = 0; i < node->count; i++)
         told[node->missing[i].rank] = true;
@@ -388,7 +388,7 @@ static void explain_cycle(json_t *lines, const struct wait_graph *graph)
     struct string steps = string_format("%s/%s", cycle->barrier->job, cycle->barrier->name);
     for (size_t i = 0; i < graph->cycle_length; i++) {
         const Muster__Barrier *next = cycle[(i + 1) % graph->cycle_length].barrier;
-        string_append(&steps, " -> rank %u -> %s/%s", cycle[i].rank, next->job, next->name);
+        STRING_APPEND(&steps, " -> rank %u -> %s/%s", cycle[i].rank, next->job, next->name);
     }
     line_add(lines, "The waits form a cycle: %s", steps.text);
     line_add(lines, "  Make every rank reach these barriers in the same order.");
