@@ -18,7 +18,7 @@ struct scenario {
 
 static void stall_end(struct scenario *scenario, const struct response *response, const pid_t *pids)
 {
-    uint32_t missing = response->barriers[0]->current->missing[0];
+    rank_id missing = response->barriers[0]->current->missing[0];
     printf("\n$ muster status\n");
     status_print_table(response);
     putchar('\n');

@@ -23,7 +23,7 @@ static struct analysis analysis_of(const struct barrier_info *info, size_t shown
     analysis.marks = lateness_of(timings_of_marks(info->barrier, &analysis.generations.timings));
     analysis.first_shown =
         analysis.history->n_generations - MIN(shown, analysis.history->n_generations);
-    for (size_t rank = 0; rank < analysis.history->n_tracks; rank++) {
+    for (rank_id rank = 0; rank < analysis.history->n_tracks; rank++) {
         analysis.mark_count += analysis.history->tracks[rank]->mark_count;
         analysis.lost_mark_count += analysis.history->tracks[rank]->lost_mark_count;
     }
@@ -33,7 +33,7 @@ static struct analysis analysis_of(const struct barrier_info *info, size_t shown
 static muster_stamp row_release(const Muster__History *history, size_t row)
 {
     muster_stamp release = row < history->n_releases ? history->releases[row] : 0;
-    for (size_t rank = 0; rank < history->n_tracks; rank++)
+    for (rank_id rank = 0; rank < history->n_tracks; rank++)
         release = MAX(release, history->tracks[rank]->stamps[row]);
     return release;
 }
@@ -42,7 +42,7 @@ static muster_stamp row_release(const Muster__History *history, size_t row)
 static const char *row_label(const Muster__History *history, size_t row)
 {
     const char *label = "";
-    for (size_t rank = 0; rank < history->n_tracks && !*label; rank++)
+    for (rank_id rank = 0; rank < history->n_tracks && !*label; rank++)
         label = history_site(history, history->tracks[rank]->sites[row])->label;
     return label;
 }
@@ -58,7 +58,7 @@ static void print_rows(const struct analysis *analysis)
     table_init(&table, titles + !has_channels);
     for (size_t i = analysis->first_shown; i < history->n_generations; i++) {
         const struct row_lateness *row = &analysis->generations.row[i];
-        bool has_last = row->last_rank != LATENESS_NOBODY;
+        bool has_last = row->last_rank != NO_RANK;
         char stamp[MUSTER_STAMP_TEXT_SIZE];
         if (has_channels)
             table_add(&table, COLOUR_NONE, "%u", history->channels[i]);
@@ -66,7 +66,7 @@ static void print_rows(const struct analysis *analysis)
         table_add(&table, COLOUR_NONE, "%s", muster_stamp_text(row_release(history, i), stamp));
         table_add(&table, COLOUR_NONE, "%s", string_duration(row->wait_ns).text);
         table_add(&table, COLOUR_NONE, "%s",
-                  has_last ? string_format("%zu", row->last_rank).text : "");
+                  has_last ? string_format("%u", row->last_rank).text : "");
         table_add(&table, COLOUR_NONE, "%s", has_last ? string_duration(row->cost_ns).text : "");
         table_add(&table, COLOUR_NONE, "%s", row_label(history, i));
     }
@@ -83,13 +83,13 @@ static void print_ranks(const struct barrier_info *info, const struct lateness *
     };
     struct table table;
     table_init(&table, titles + !spans_hosts);
-    for (size_t rank = 0; rank < lateness->timings.ranks; rank++) {
+    for (rank_id rank = 0; rank < lateness->timings.ranks; rank++) {
         const struct rank_lateness *own = &lateness->rank[rank];
         enum colour colour = own->slow_count ? COLOUR_YELLOW : COLOUR_NONE;
         uint64_t error_ns = timings_median_error_ns(&lateness->timings, rank);
         if (spans_hosts)
             table_add(&table, colour, "%s", info->barrier->seats[rank]->host);
-        table_add(&table, colour, "%zu", rank);
+        table_add(&table, colour, "%u", rank);
         table_add(&table, colour, "%s", own->count ? string_duration(own->p50_ns).text : "");
         table_add(&table, colour, "%s", own->count ? string_duration(own->p99_ns).text : "");
         table_add(&table, colour, "%s",
@@ -162,15 +162,14 @@ static json_t *row_json(const struct analysis *analysis, size_t index)
     const struct timings *timings = &analysis->generations.timings;
     const struct row_lateness *row = &analysis->generations.row[index];
     json_t *object = json_object(), *stamps = json_array();
-    for (size_t rank = 0; rank < history->n_tracks; rank++)
+    for (rank_id rank = 0; rank < history->n_tracks; rank++)
         json_array_append_new(stamps, wide_json(history->tracks[rank]->stamps[index]));
     object_set_number(object, "generation", history->generations[index]);
     object_set_number(object, "channel", history->channels[index]);
     object_set(object, "release", wide_json(row_release(history, index)));
     object_set_text(object, "label", row_label(history, index));
     object_set_number(object, "wait_ns", row->wait_ns);
-    object_set(object, "last",
-               number_or_null_json(row->last_rank != LATENESS_NOBODY, row->last_rank));
+    object_set(object, "last", number_or_null_json(row->last_rank != NO_RANK, row->last_rank));
     object_set_number(object, "cost_ns", row->cost_ns);
     object_set(object, "arrivals", stamps);
     object_set(object, "lateness_ns", cells_json(timings, analysis->generations.behind_ns, index));

@@ -83,8 +83,8 @@ static void chart_begin(const struct chart *chart, const char *title)
     size_t every = 1;
     while (chart->lane * (double)every < 14)
         every *= 2;
-    for (size_t rank = 0; rank < page->barrier->n_seats; rank += every)
-        fprintf(page->out, "<text x=\"0\" y=\"%.1f\"%s>rank %zu</text>\n",
+    for (rank_id rank = 0; rank < page->barrier->n_seats; rank += every)
+        fprintf(page->out, "<text x=\"0\" y=\"%.1f\"%s>rank %u</text>\n",
                 chart->lane * (double)rank + 12,
                 page->generations->rank[rank].slow_count ? " class=\"named\"" : "", rank);
 }
@@ -96,7 +96,7 @@ static void tick_draw(const struct chart *chart, double x, const char *text)
             lanes_height(chart) + 14, x > WIDTH - 30 ? "end" : anchor, text);
 }
 
-static void box_draw(const struct chart *chart, const char *class, size_t rank, double x,
+static void box_draw(const struct chart *chart, const char *class, rank_id rank, double x,
                      double width, const char *tip)
 {
     FILE *out = chart->page->out;
@@ -106,7 +106,7 @@ static void box_draw(const struct chart *chart, const char *class, size_t rank, 
     fputs("</title></rect>\n", out);
 }
 
-static struct string cell_tip(const struct page *page, size_t row, size_t rank)
+static struct string cell_tip(const struct page *page, size_t row, rank_id rank)
 {
     size_t cell = row * page->barrier->n_seats + rank;
     const char *label = history_site(page->history, page->history->tracks[rank]->sites[row])->label;
@@ -132,7 +132,7 @@ static void scale_choose(struct chart *chart)
     const struct page *page = chart->page;
     chart->from_ns = UINT64_MAX - 1;
     for (size_t i = 0; i < chart->count; i++) {
-        for (size_t rank = 0; rank < page->barrier->n_seats; rank++) {
+        for (rank_id rank = 0; rank < page->barrier->n_seats; rank++) {
             struct span span =
                 lateness_wait_span(page->generations, page->history, chart->row[i], rank);
             chart->from_ns = span.to_ns ? MIN(chart->from_ns, span.from_ns) : chart->from_ns;
@@ -143,7 +143,7 @@ static void scale_choose(struct chart *chart)
     chart->scale_width = page->node ? PLOT - UNFINISHED_WIDTH - 12 : PLOT;
 }
 
-static void lane_draw(const struct chart *chart, size_t rank)
+static void lane_draw(const struct chart *chart, rank_id rank)
 {
     const struct page *page = chart->page;
     const Muster__Track *track = page->history->tracks[rank];
@@ -174,9 +174,9 @@ static void lane_draw(const struct chart *chart, size_t rank)
 static void unfinished_draw(const struct chart *chart, const struct wait_node *node)
 {
     const double x = WIDTH - UNFINISHED_WIDTH;
-    for (size_t rank = 0; rank < node->barrier->n_seats; rank++)
+    for (rank_id rank = 0; rank < node->barrier->n_seats; rank++)
         box_draw(chart, wait_node_arrival(node, rank) ? "wait" : "lane", rank, x, UNFINISHED_WIDTH,
-                 string_format("rank %zu", rank).text);
+                 string_format("rank %u", rank).text);
     for (size_t i = 0; i < node->count; i++) {
         const struct missing_rank *missing = &node->missing[i];
         const char *words = missing_state_text(missing->state);
@@ -205,7 +205,7 @@ static void page_timeline(const struct page *page)
         return;
     scale_choose(&chart);
     chart_begin(&chart, "Timeline");
-    for (size_t rank = 0; rank < page->barrier->n_seats && chart.count; rank++)
+    for (rank_id rank = 0; rank < page->barrier->n_seats && chart.count; rank++)
         lane_draw(&chart, rank);
     for (uint64_t tick = 0; tick < TICKS && chart.count; tick++) {
         uint64_t ns = (chart.to_ns - chart.from_ns) / (TICKS - 1) * tick;
@@ -257,7 +257,7 @@ static void page_heat_map(const struct page *page)
     for (size_t i = 0; i < chart.count; i++) {
         size_t row = chart.row[i];
         double x = LEFT + width * (double)i;
-        for (size_t rank = 0; rank < ranks; rank++)
+        for (rank_id rank = 0; rank < ranks; rank++)
             box_draw(&chart, shade_class(page, row * ranks + rank, darkest_ns).text, rank, x,
                      width * 0.92, cell_tip(page, row, rank).text);
         if (i % ticks_every == 0)
@@ -339,7 +339,7 @@ static void summary_write(FILE *out, const struct lateness *lateness, const char
         element_write(out, "p", names_someone ? "named" : NULL, summary.text);
 }
 
-static void host_write(const struct page *page, const struct barrier_info *info, size_t rank)
+static void host_write(const struct page *page, const struct barrier_info *info, rank_id rank)
 {
     uint64_t error_ns = timings_median_error_ns(&page->generations->timings, rank);
     struct string clock = string_format("within %s", string_duration(error_ns).text);
@@ -349,12 +349,12 @@ static void host_write(const struct page *page, const struct barrier_info *info,
     element_write(page->out, "td", NULL, clock.text);
 }
 
-static void rank_write(const struct page *page, const struct barrier_info *info, size_t rank)
+static void rank_write(const struct page *page, const struct barrier_info *info, rank_id rank)
 {
     FILE *out = page->out;
     const Muster__Seat *seat = page->barrier->seats[rank];
     const struct rank_lateness *own = &page->generations->rank[rank];
-    fprintf(out, "<tr%s><td>%zu</td>", own->slow_count ? " class=named" : "", rank);
+    fprintf(out, "<tr%s><td>%u</td>", own->slow_count ? " class=named" : "", rank);
     if (page->barrier->spans_hosts)
         host_write(page, info, rank);
     if (own->count)
@@ -381,7 +381,7 @@ static void ranks_write(const struct page *page, const struct barrier_info *info
             "<div class=wide><table>\n<tr><th>Rank</th>%s<th>Late, p50</th><th>Late, p99</th>"
             "<th>Last</th><th>Cost to the others</th><th>Pid</th><th>GPU</th></tr>\n",
             page->barrier->spans_hosts ? "<th>Host</th><th>Clock</th>" : "");
-    for (size_t rank = 0; rank < page->barrier->n_seats; rank++)
+    for (rank_id rank = 0; rank < page->barrier->n_seats; rank++)
         rank_write(page, info, rank);
     fputs("</table></div>\n", page->out);
 }

@@ -33,7 +33,7 @@ static void add_stamp(struct table *table, muster_stamp stamp)
 static muster_stamp newest_stamp(const Muster__Generation *generation)
 {
     muster_stamp newest = 0;
-    for (size_t rank = 0; rank < generation->n_arrivals; rank++) {
+    for (rank_id rank = 0; rank < generation->n_arrivals; rank++) {
         if (generation->arrivals[rank]->stamp > newest)
             newest = generation->arrivals[rank]->stamp;
     }
@@ -42,11 +42,11 @@ static muster_stamp newest_stamp(const Muster__Generation *generation)
 
 static void print_skews(const Muster__Barrier *barrier)
 {
-    for (size_t rank = 0; rank < barrier->n_seats; rank++) {
+    for (rank_id rank = 0; rank < barrier->n_seats; rank++) {
         char size[TEXT_DURATION_SIZE];
         int64_t skew_ns = barrier->seats[rank]->clock_skew_ns;
         if (skew_ns)
-            print_line(COLOUR_YELLOW, "%s/%s: the clock of rank %zu is %s %s", barrier->job,
+            print_line(COLOUR_YELLOW, "%s/%s: the clock of rank %u is %s %s", barrier->job,
                        barrier->name, rank,
                        text_duration(skew_ns < 0 ? -(uint64_t)skew_ns : (uint64_t)skew_ns, size),
                        skew_ns < 0 ? "behind" : "ahead");
@@ -97,13 +97,13 @@ static void print_rank_table(const Muster__Barrier *barrier)
     const char *titles[] = { "HOST",    "RANK",  "STATE",     "PID",  "MODE", "GPU",
                              "ARRIVAL", "LABEL", "CALL SITE", "NOTE", NULL };
     table_init(&table, titles + !barrier->spans_hosts);
-    for (size_t rank = 0; rank < barrier->n_seats; rank++) {
+    for (rank_id rank = 0; rank < barrier->n_seats; rank++) {
         const Muster__Seat *seat = barrier->seats[rank];
         const Muster__Arrival *arrival = barrier_arrival(barrier, rank);
         bool is_gone = seat->state == MUSTER__SEAT__STATE__DEAD;
         if (barrier->spans_hosts)
             table_add(&table, COLOUR_NONE, "%s", seat->host);
-        table_add(&table, COLOUR_NONE, "%zu", rank);
+        table_add(&table, COLOUR_NONE, "%u", rank);
         table_add(&table, is_gone ? COLOUR_RED : COLOUR_NONE, "%s", rank_state_name(seat));
         table_add(&table, COLOUR_NONE, "%.0u", seat->pid); /* Nothing for 0. */
         table_add(&table, COLOUR_NONE, "%s", mode_name((muster_mode)seat->mode));
@@ -142,7 +142,7 @@ static json_t *with_generation(json_t *object, const Muster__Generation *generat
     return object;
 }
 
-static json_t *rank_json(const Muster__Barrier *barrier, size_t rank)
+static json_t *rank_json(const Muster__Barrier *barrier, rank_id rank)
 {
     const Muster__Seat *seat = barrier->seats[rank];
     const Muster__Arrival *arrival = barrier_arrival(barrier, rank);
@@ -169,7 +169,7 @@ static json_t *rank_json(const Muster__Barrier *barrier, size_t rank)
 static json_t *barrier_json(const Muster__Barrier *barrier)
 {
     json_t *arrivals = json_array(), *seats = json_array(), *channels = json_array();
-    for (size_t rank = 0; rank < barrier->n_seats; rank++) {
+    for (rank_id rank = 0; rank < barrier->n_seats; rank++) {
         const Muster__Arrival *arrival = barrier_arrival(barrier, rank);
         json_array_append_new(arrivals, wide_json(arrival ? arrival->stamp : 0));
         json_array_append_new(seats, rank_json(barrier, rank));

@@ -111,7 +111,7 @@ struct entry {
 
 struct rank_row {
     const struct entry *entry;
-    size_t rank;
+    rank_id rank;
 };
 
 struct frame {
@@ -182,7 +182,8 @@ static struct string missing_string(const Muster__Barrier *barrier)
     const Muster__Generation *now = barrier->current;
     if (barrier->verdict || now->waited_ms < 1000)
         return string_format("%s", "");
-    return string_format("%s for %s", string_ranks(now->missing, now->n_missing).text,
+    struct rank_set missing = rank_set_of_list(now->missing, now->n_missing);
+    return string_format("%s for %s", string_ranks(&missing).text,
                          string_duration(now->waited_ms * NS_PER_MS).text);
 }
 
@@ -227,7 +228,7 @@ static void add_rank_row(struct table *table, const struct rank_row *rank_row)
     enum colour colour = own->slow_count ? COLOUR_YELLOW : COLOUR_NONE;
     int filled = (int)((own->last_count * BAR_WIDTH + own->count / 2) / own->count);
     table_add(table, colour, "%s/%s", barrier->job, barrier->name);
-    table_add(table, colour, "%zu%s", rank_row->rank, own->slow_count ? " slow" : "");
+    table_add(table, colour, "%u%s", rank_row->rank, own->slow_count ? " slow" : "");
     table_add(table, colour, "%s%s", string_percent(own->last_count, own->count).text,
               lateness->timings.is_sample ? "*" : "");
     table_add(table, colour, "%s", string_duration(own->cost_ns).text);
@@ -244,7 +245,7 @@ static void print_ranks(const struct frame *frame, struct screen_size room)
          entry++) {
         size_t ranks = entry->lateness.timings.ranks;
         all = reallocate(all, count + ranks, sizeof *all);
-        for (size_t rank = 0; rank < ranks; rank++)
+        for (rank_id rank = 0; rank < ranks; rank++)
             if (entry->lateness.rank[rank].last_count)
                 all[count++] = (struct rank_row){ entry, rank };
     }

@@ -50,7 +50,7 @@ static size_t channel_count(const Muster__Barrier *barrier)
 }
 
 /* Waits on two channels overlap, so each channel has tracks of its own. They count from 1. */
-static json_int_t track_of(struct trace *trace, uint32_t channel, size_t rank)
+static json_int_t track_of(struct trace *trace, uint32_t channel, rank_id rank)
 {
     const Muster__Barrier *barrier = trace->barrier;
     size_t index = channel % channel_count(barrier) * barrier->n_seats + rank;
@@ -105,7 +105,7 @@ static json_t *with_error(const struct trace *trace, json_t *details, uint64_t e
     return details;
 }
 
-static void waits_write(struct trace *trace, const struct lateness *lateness, size_t rank)
+static void waits_write(struct trace *trace, const struct lateness *lateness, rank_id rank)
 {
     const Muster__History *history = barrier_history(trace->barrier);
     for (size_t row = 0; row < history->n_generations; row++) {
@@ -126,7 +126,7 @@ static void waits_write(struct trace *trace, const struct lateness *lateness, si
     }
 }
 
-static void marks_write(struct trace *trace, size_t rank)
+static void marks_write(struct trace *trace, rank_id rank)
 {
     const Muster__History *history = barrier_history(trace->barrier);
     for (size_t i = 0; rank < history->n_tracks && i < history->tracks[rank]->n_marks; i++) {
@@ -153,7 +153,7 @@ static void unfinished_write(struct trace *trace, const struct wait_node *node)
                     (struct span){ node->since_ns, end_ns },
                     details_of(node->generation, 0, "", 0));
     }
-    for (size_t rank = 0; rank < barrier->n_seats; rank++) {
+    for (rank_id rank = 0; rank < barrier->n_seats; rank++) {
         const Muster__Arrival *arrival = wait_node_arrival(node, rank);
         if (arrival)
             slice_write(trace, track_of(trace, node->channel, rank), "unfinished",
@@ -177,7 +177,7 @@ static void barrier_write(struct trace *trace, const struct barrier_info *info)
                              lateness.timings.is_sample ? " (a sample)" : "")
                    .text,
                0);
-    for (size_t rank = 0; rank < barrier->n_seats; rank++) {
+    for (rank_id rank = 0; rank < barrier->n_seats; rank++) {
         track_of(trace, 0, rank);
         waits_write(trace, &lateness, rank);
         marks_write(trace, rank);
@@ -204,7 +204,7 @@ static void origin_lower(uint64_t *origin_ns, const Muster__Barrier *barrier)
     const Muster__History *history = barrier_history(barrier);
     lower(origin_ns, barrier_time_ns(barrier));
     lower(origin_ns, barrier->opened_ns);
-    for (size_t rank = 0; rank < history->n_tracks; rank++) {
+    for (rank_id rank = 0; rank < history->n_tracks; rank++) {
         const Muster__Track *track = history->tracks[rank];
         for (size_t row = 0; row < track->n_times_ns; row++)
             lower(origin_ns, track->times_ns[row]);

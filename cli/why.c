@@ -38,7 +38,7 @@ static json_t *missing_rank_json(const Muster__Barrier *barrier, const struct mi
 static json_t *with_node(json_t *object, const struct wait_node *node)
 {
     json_t *arrivals = json_array(), *missing = json_array();
-    for (size_t rank = 0; rank < node->barrier->n_seats; rank++)
+    for (rank_id rank = 0; rank < node->barrier->n_seats; rank++)
         json_array_append_new(arrivals, arrival_json(wait_node_arrival(node, rank)));
     for (size_t i = 0; i < node->count; i++)
         json_array_append_new(missing, missing_rank_json(node->barrier, &node->missing[i]));
@@ -75,14 +75,12 @@ static json_t *graph_json(const struct barrier_info *info, const struct wait_gra
 
 static void print_latecomers(const Muster__Barrier *latecomers)
 {
-    uint32_t *late = allocate(latecomers->n_seats, sizeof *late);
-    size_t count = 0;
-    for (uint32_t rank = 0; rank < latecomers->n_seats; rank++)
-        if (latecomers->seats[rank]->state != MUSTER__SEAT__STATE__NEVER_JOINED)
-            late[count++] = rank;
+    struct rank_set late = { 0 };
+    for (rank_id rank = 0; rank < latecomers->n_seats; rank++)
+        rank_set_put(&late, rank,
+                     latecomers->seats[rank]->state != MUSTER__SEAT__STATE__NEVER_JOINED);
     print_line(COLOUR_NONE, "  %s came too late, at %s, when the others had given up",
-               string_ranks(late, count).text, string_time(latecomers->opened_ns).text);
-    free(late);
+               string_ranks(&late).text, string_time(latecomers->opened_ns).text);
 }
 
 /* Of a barrier that an earlier chain led through, only the first line is news. */

@@ -17,7 +17,7 @@ bool history_is_valid(const Muster__History *history, size_t ranks);
 bool stall_is_valid(const Muster__Stall *stall, size_t ranks);
 
 /* The rank's arrival at the current generation, or NULL. */
-const Muster__Arrival *barrier_arrival(const Muster__Barrier *barrier, size_t rank);
+const Muster__Arrival *barrier_arrival(const Muster__Barrier *barrier, rank_id rank);
 
 /* Never NULL: what is unknown reads as empty. */
 const Muster__History *barrier_history(const Muster__Barrier *barrier);
@@ -31,7 +31,7 @@ enum colour barrier_state_colour(const Muster__Barrier *barrier);
 const char *rank_state_name(const Muster__Seat *seat);
 
 /* "rank 3", or across hosts "rank 3 on node2". */
-struct string barrier_rank_string(const Muster__Barrier *barrier, size_t rank);
+struct string barrier_rank_string(const Muster__Barrier *barrier, rank_id rank);
 
 /* The name lasts until the next call. */
 const char *user_name(uint32_t uid);
@@ -55,7 +55,7 @@ struct barrier_info {
 bool info_is_blocked(const struct barrier_info *info);
 
 /* Whether the rank is on a silent host: see remote.c. */
-bool info_rank_is_silent(const struct barrier_info *info, size_t rank);
+bool info_rank_is_silent(const struct barrier_info *info, rank_id rank);
 
 /* "ended" for a barrier that ended without breaking, else barrier_state_name(). */
 const char *info_state_name(const struct barrier_info *info);
@@ -82,18 +82,16 @@ struct timings timings_of_generations(const Muster__Barrier *barrier);
 struct timings timings_of_marks(const Muster__Barrier *barrier, const struct timings *generations);
 
 /* The median of a rank's error bounds, which differ from row to row only across hosts. */
-uint64_t timings_median_error_ns(const struct timings *timings, size_t rank);
+uint64_t timings_median_error_ns(const struct timings *timings, rank_id rank);
 
 void timings_free(struct timings *timings);
-
-#define LATENESS_NOBODY SIZE_MAX
 
 struct row_lateness {
     uint64_t first_ns; /* The times of the first and the last arrival, or 0 if there is none. */
     uint64_t last_ns;
-    uint64_t wait_ns; /* The largest lateness. */
-    size_t last_rank; /* LATENESS_NOBODY if it is too close to call. */
-    uint64_t cost_ns; /* How long all the others waited for that rank alone. */
+    uint64_t wait_ns;  /* The largest lateness. */
+    rank_id last_rank; /* NO_RANK if it is too close to call. */
+    uint64_t cost_ns;  /* How long all the others waited for that rank alone. */
 };
 
 struct rank_lateness {
@@ -134,7 +132,7 @@ struct span {
 
 /* From a rank's arrival in that row to the last arrival. Empty if the rank's clock is off. */
 struct span lateness_wait_span(const struct lateness *generations, const Muster__History *history,
-                               size_t row, size_t rank);
+                               size_t row, rank_id rank);
 
 /* Adds the figures of all ranks to the object, and returns the object. */
 json_t *lateness_json(json_t *object, const struct lateness *lateness);
@@ -157,7 +155,7 @@ enum missing_state {
 };
 
 struct missing_rank {
-    uint32_t rank;
+    rank_id rank;
     enum missing_state state;
     const Muster__Barrier *elsewhere; /* Where its process waits, or NULL. */
 };
@@ -174,7 +172,7 @@ struct wait_node {
 
 struct cycle_step {
     const Muster__Barrier *barrier;
-    uint32_t rank; /* Is missing there, and waits at the next step's barrier. */
+    rank_id rank; /* Is missing there, and waits at the next step's barrier. */
 };
 
 struct wait_graph {
@@ -190,7 +188,7 @@ void wait_graph_build(struct wait_graph *graph, const struct barrier_info *info)
 void wait_graph_free(struct wait_graph *graph);
 
 /* The rank's arrival at the node's generation, or NULL. */
-const Muster__Arrival *wait_node_arrival(const struct wait_node *node, size_t rank);
+const Muster__Arrival *wait_node_arrival(const struct wait_node *node, rank_id rank);
 
 const char *missing_state_name(enum missing_state state); /* For JSON. */
 const char *missing_state_text(enum missing_state state); /* For people. */
@@ -226,7 +224,7 @@ struct parts {
     const Muster__Barrier *barrier;
     Muster__Part **all; /* Owned, and valid. No two have a rank in common. */
     size_t count;
-    bool *has_rank; /* [rank] */
+    struct rank_set ranks; /* Of all those parts. */
 };
 
 /* Merges the ranks' states, the current generation and the last stall. Returns the error bound on
@@ -245,7 +243,7 @@ struct remote_result {
     const Muster__Barrier *barrier;
     uint64_t since_error_ns; /* The error bound on when the current wait began. */
     struct string error;     /* Why the other hosts could not be asked, or empty. */
-    bool is_silent[];        /* [rank] */
+    struct rank_set silent;  /* The ranks of the silent hosts. */
 };
 
 /* Set the first four fields, and leave the rest zero. */

@@ -44,7 +44,7 @@ const char *user_name(uint32_t uid)
     return name;
 }
 
-const Muster__Arrival *barrier_arrival(const Muster__Barrier *barrier, size_t rank)
+const Muster__Arrival *barrier_arrival(const Muster__Barrier *barrier, rank_id rank)
 {
     const Muster__Generation *current = barrier->current;
     return rank < current->n_arrivals && current->arrivals[rank]->stamp ? current->arrivals[rank]
@@ -91,7 +91,7 @@ bool history_is_valid(const Muster__History *history, size_t ranks)
     size_t rows = history->n_generations;
     if (history->n_channels != rows || history->n_tracks != ranks)
         return false;
-    for (size_t rank = 0; rank < ranks; rank++) {
+    for (rank_id rank = 0; rank < ranks; rank++) {
         const Muster__Track *track = history->tracks[rank];
         if (track->n_stamps != rows || track->n_times_ns != rows || track->n_sites != rows)
             return false;
@@ -113,7 +113,7 @@ bool barrier_is_valid(const Muster__Barrier *barrier)
     const Muster__Generation *current = barrier->current;
     const Muster__Verdict *verdict = barrier->verdict;
     const Muster__Stall *stall = barrier->stall;
-    return ranks && current->n_arrivals == ranks &&
+    return ranks && ranks <= LIMIT_RANKS && current->n_arrivals == ranks &&
            all_below(current->missing, current->n_missing, ranks) &&
            (!verdict || all_below(verdict->missing, verdict->n_missing, ranks)) &&
            (!barrier->first_to_go || barrier->first_to_go->rank < ranks) &&
@@ -121,15 +121,15 @@ bool barrier_is_valid(const Muster__Barrier *barrier)
            (!barrier->history || history_is_valid(barrier->history, ranks));
 }
 
-struct string barrier_rank_string(const Muster__Barrier *barrier, size_t rank)
+struct string barrier_rank_string(const Muster__Barrier *barrier, rank_id rank)
 {
     const char *host = barrier->seats[rank]->host;
-    return string_format("rank %zu%s%s", rank, *host ? " on " : "", host);
+    return string_format("rank %u%s%s", rank, *host ? " on " : "", host);
 }
 
-bool info_rank_is_silent(const struct barrier_info *info, size_t rank)
+bool info_rank_is_silent(const struct barrier_info *info, rank_id rank)
 {
-    return info->remote && info->remote->is_silent[rank];
+    return info->remote && rank_set_has(&info->remote->silent, rank);
 }
 
 const Muster__History *barrier_history(const Muster__Barrier *barrier)

@@ -119,7 +119,7 @@ void object_set_text(json_t *object, const char *key, const char *text); /* "" i
  * does not fit is cut. */
 
 struct string {
-    char text[1024];
+    char text[2 * RANK_SET_TEXT_SIZE]; /* Room for a set of ranks within a sentence. */
 };
 
 __attribute__((format(printf, 1, 2))) struct string string_format(const char *format, ...);
@@ -130,8 +130,8 @@ struct string string_duration(uint64_t ns);
 /* Local time, to the second. */
 struct string string_time(uint64_t ns);
 
-/* "rank 3" or "ranks 0-5,7". */
-struct string string_ranks(const uint32_t *ranks, size_t count);
+/* rank_set_phrase(): "rank 3" or "ranks 0-5,7". */
+struct string string_ranks(const struct rank_set *ranks);
 
 /* A label and its call site, or the one that is known: "save" at train.c:12 */
 struct string string_site(const char *label, const char *file, uint32_t line);

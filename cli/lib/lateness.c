@@ -35,18 +35,18 @@ static struct timings timings_new(const Muster__Barrier *barrier, size_t most_ro
         .error_ns = allocate(most_rows, ranks * sizeof(uint64_t)),
         .is_skewed = allocate(ranks, sizeof(bool)),
     };
-    for (size_t rank = 0; rank < ranks; rank++)
+    for (rank_id rank = 0; rank < ranks; rank++)
         timings.is_skewed[rank] = barrier->seats[rank]->clock_skew_ns != 0;
     return timings;
 }
 
 /* Of the rank's clock against its host's. */
-static uint64_t own_error_ns(const struct timings *timings, size_t rank)
+static uint64_t own_error_ns(const struct timings *timings, rank_id rank)
 {
     return MIN(timings->barrier->seats[rank]->clock_error_ns, TIME_MASK / 4);
 }
 
-static void cell_fill(struct timings *timings, size_t row, size_t rank, uint64_t time_ns,
+static void cell_fill(struct timings *timings, size_t row, rank_id rank, uint64_t time_ns,
                       uint32_t host_error_us)
 {
     size_t cell = row * timings->ranks + rank;
@@ -54,7 +54,7 @@ static void cell_fill(struct timings *timings, size_t row, size_t rank, uint64_t
     timings->error_ns[cell] = own_error_ns(timings, rank) + host_error_us * NS_PER_US;
 }
 
-uint64_t timings_median_error_ns(const struct timings *timings, size_t rank)
+uint64_t timings_median_error_ns(const struct timings *timings, rank_id rank)
 {
     uint64_t *errors = allocate(timings->rows, sizeof *errors);
     size_t count = 0;
@@ -89,7 +89,7 @@ static void skew_detect(struct timings *timings, const uint64_t *before, const u
     const uint64_t *after_error_ns = &timings->error_ns[after - timings->time_ns];
     uint64_t *earliest = scratch, *latest = scratch + timings->ranks;
     size_t count = 0;
-    for (size_t rank = 0; rank < timings->ranks; rank++) {
+    for (rank_id rank = 0; rank < timings->ranks; rank++) {
         if (!before[rank] || !after[rank])
             continue;
         if (after[rank] < before[rank])
@@ -99,7 +99,7 @@ static void skew_detect(struct timings *timings, const uint64_t *before, const u
     }
     uint64_t next_ns = percentile(latest, count, 50);
     uint64_t last_ns = percentile(earliest, count, 51);
-    for (size_t rank = 0; rank < timings->ranks; rank++) {
+    for (rank_id rank = 0; rank < timings->ranks; rank++) {
         uint64_t slack_ns = MAX(before_error_ns[rank], after_error_ns[rank]) + NS_PER_US;
         if (before[rank] && after[rank])
             timings->is_skewed[rank] |=
@@ -114,7 +114,7 @@ struct timings timings_of_generations(const Muster__Barrier *barrier)
     size_t ranks = timings.ranks;
     timings.rows = history->n_generations;
     timings.is_sample = history->lost_count != 0;
-    for (size_t rank = 0; rank < history->n_tracks; rank++) {
+    for (rank_id rank = 0; rank < history->n_tracks; rank++) {
         const Muster__Track *track = history->tracks[rank];
         for (size_t row = 0; row < timings.rows; row++)
             cell_fill(&timings, row, rank, track->times_ns[row],
@@ -141,7 +141,7 @@ struct timings timings_of_generations(const Muster__Barrier *barrier)
 struct keyed_mark {
     const Muster__Mark *mark;
     const char *label;
-    size_t rank;
+    rank_id rank;
     bool is_by_number;
 };
 
@@ -163,7 +163,7 @@ static struct keyed_mark *marks_sorted(const Muster__History *history, size_t *c
 {
     struct keyed_mark *all = NULL;
     *count = 0;
-    for (size_t rank = 0; rank < history->n_tracks; rank++) {
+    for (rank_id rank = 0; rank < history->n_tracks; rank++) {
         const Muster__Track *track = history->tracks[rank];
         all = reallocate(all, *count + track->n_marks, sizeof *all);
         for (size_t i = 0; i < track->n_marks; i++) {
@@ -194,7 +194,7 @@ struct timings timings_of_marks(const Muster__Barrier *barrier, const struct tim
     size_t count, marking_ranks = 0;
     bool is_sample = false;
     struct keyed_mark *all = marks_sorted(history, &count);
-    for (size_t rank = 0; rank < history->n_tracks; rank++) {
+    for (rank_id rank = 0; rank < history->n_tracks; rank++) {
         marking_ranks += history->tracks[rank]->n_marks != 0;
         is_sample |= history->tracks[rank]->lost_mark_count != 0;
     }
@@ -245,8 +245,8 @@ static void row_compute(struct lateness *lateness, size_t index, uint64_t *past_
     const uint64_t *time_ns = &timings->time_ns[index * ranks];
     const uint64_t *error_ns = &timings->error_ns[index * ranks];
     struct row_lateness *row = &lateness->row[index];
-    row->last_rank = LATENESS_NOBODY;
-    for (size_t rank = 0; rank < ranks; rank++) {
+    row->last_rank = NO_RANK;
+    for (rank_id rank = 0; rank < ranks; rank++) {
         if (!time_ns[rank])
             continue;
         row->first_ns = count ? MIN(row->first_ns, time_ns[rank]) : time_ns[rank];
@@ -254,7 +254,7 @@ static void row_compute(struct lateness *lateness, size_t index, uint64_t *past_
         scratch[count++] = time_ns[rank] + error_ns[rank];
     }
     uint64_t median_ns = percentile(scratch, count, 50);
-    for (size_t rank = 0; rank < ranks && count > 1; rank++) {
+    for (rank_id rank = 0; rank < ranks && count > 1; rank++) {
         uint64_t earliest_ns = excess(time_ns[rank], error_ns[rank]);
         uint64_t behind_ns = excess(earliest_ns, scratch[0]);
         lateness->behind_ns[index * ranks + rank] = behind_ns;
@@ -269,7 +269,7 @@ static void row_compute(struct lateness *lateness, size_t index, uint64_t *past_
     }
 }
 
-static void rank_compute(struct lateness *lateness, size_t rank, uint64_t *scratch)
+static void rank_compute(struct lateness *lateness, rank_id rank, uint64_t *scratch)
 {
     const struct timings *timings = &lateness->timings;
     struct rank_lateness *own = &lateness->rank[rank];
@@ -286,7 +286,7 @@ struct late_rows {
 };
 
 static struct late_rows late_rows_count(const struct timings *timings,
-                                        const uint64_t *past_median_ns, size_t rank,
+                                        const uint64_t *past_median_ns, rank_id rank,
                                         uint64_t bar_ns, uint64_t *found)
 {
     struct late_rows late_rows = { 0 };
@@ -327,7 +327,7 @@ static bool stragglers_find(struct lateness *lateness, const uint64_t *past_medi
     const struct timings *timings = &lateness->timings;
     struct late_rows *by_rank = allocate(timings->ranks, sizeof *by_rank);
     size_t judged = 0;
-    for (size_t rank = 0; rank < timings->ranks; rank++)
+    for (rank_id rank = 0; rank < timings->ranks; rank++)
         if (lateness->rank[rank].count)
             by_rank[judged++] =
                 late_rows_count(timings, past_median_ns, rank, threshold->ns, scratch);
@@ -339,7 +339,7 @@ static bool stragglers_find(struct lateness *lateness, const uint64_t *past_medi
     threshold->rows_per_event =
         MAX(threshold->rows_per_event, typical.count / MAX(typical.runs, 1));
 
-    for (size_t rank = 0; rank < timings->ranks; rank++) {
+    for (rank_id rank = 0; rank < timings->ranks; rank++) {
         struct rank_lateness *own = &lateness->rank[rank];
         size_t count = late_rows_count(timings, past_median_ns, rank, threshold->ns, scratch).count;
         if (!own->slow_count && is_significant(timings, threshold, count, typical.count)) {
@@ -363,7 +363,7 @@ struct lateness lateness_of(struct timings timings)
     uint64_t *scratch = allocate(MAX(rows, ranks), sizeof *scratch);
     for (size_t row = 0; row < rows; row++)
         row_compute(&lateness, row, past_median_ns, scratch);
-    for (size_t rank = 0; rank < ranks; rank++)
+    for (rank_id rank = 0; rank < ranks; rank++)
         rank_compute(&lateness, rank, scratch);
     struct threshold threshold = { THRESHOLD_MIN_NS, timings.channels };
     while (stragglers_find(&lateness, past_median_ns, &threshold, scratch))
@@ -388,27 +388,28 @@ void lateness_free(struct lateness *lateness)
 
 bool lateness_summary(const struct lateness *lateness, const char *what, struct string *out)
 {
-    uint32_t *slow = allocate(lateness->timings.ranks, sizeof *slow);
-    size_t count = 0;
-    for (uint32_t rank = 0; rank < lateness->timings.ranks; rank++)
-        if (lateness->rank[rank].slow_count)
-            slow[count++] = rank;
+    struct rank_set slow = { 0 };
+    for (rank_id rank = 0; rank < lateness->timings.ranks; rank++)
+        rank_set_put(&slow, rank, lateness->rank[rank].slow_count);
+    uint32_t count = rank_set_count(&slow);
 
     *out = string_format("%s", count == 1 ? "Straggler: " : "Stragglers: ");
-    if (count == 0)
+    if (count == 0) {
         *out = string_format("No rank stands out in these %s", what);
-    else if (count > STRAGGLERS_DESCRIBED)
-        STRING_APPEND(out, "%s", string_ranks(slow, count).text);
-    for (size_t i = 0; i < count && count <= STRAGGLERS_DESCRIBED; i++) {
-        const struct rank_lateness *own = &lateness->rank[slow[i]];
-        STRING_APPEND(out, "%s%s is about %s late in %s of the %s, and cost the others %s",
-                      i ? "; " : "", barrier_rank_string(lateness->timings.barrier, slow[i]).text,
-                      string_duration(own->slow_ns).text,
-                      string_percent(own->slow_count, own->count).text, what,
-                      string_duration(own->cost_ns).text);
+    } else if (count > STRAGGLERS_DESCRIBED) {
+        STRING_APPEND(out, "%s", string_ranks(&slow).text);
+    } else {
+        RANK_SET_FOR_EACH (rank, &slow) {
+            const struct rank_lateness *own = &lateness->rank[rank];
+            STRING_APPEND(out, "%s%s is about %s late in %s of the %s, and cost the others %s",
+                          rank == rank_set_next(&slow, 0) ? "" : "; ",
+                          barrier_rank_string(lateness->timings.barrier, rank).text,
+                          string_duration(own->slow_ns).text,
+                          string_percent(own->slow_count, own->count).text, what,
+                          string_duration(own->cost_ns).text);
+        }
     }
     STRING_APPEND(out, ".");
-    free(slow);
     return count;
 }
 
@@ -426,7 +427,7 @@ struct string lateness_basis(const Muster__History *history)
 }
 
 struct span lateness_wait_span(const struct lateness *generations, const Muster__History *history,
-                               size_t row, size_t rank)
+                               size_t row, rank_id rank)
 {
     const Muster__Track *track = history->tracks[rank];
     uint64_t trusted_ns = generations->timings.time_ns[row * generations->timings.ranks + rank];
@@ -455,7 +456,7 @@ double lateness_rate(const struct lateness *generations, const Muster__History *
                    : 0;
 }
 
-static json_t *rank_json(const struct lateness *lateness, size_t rank)
+static json_t *rank_json(const struct lateness *lateness, rank_id rank)
 {
     const struct rank_lateness *own = &lateness->rank[rank];
     const char *host = lateness->timings.barrier->seats[rank]->host;
@@ -476,10 +477,10 @@ static json_t *rank_json(const struct lateness *lateness, size_t rank)
 json_t *lateness_json(json_t *object, const struct lateness *lateness)
 {
     json_t *ranks = json_array(), *stragglers = json_array();
-    for (size_t rank = 0; rank < lateness->timings.ranks; rank++) {
+    for (rank_id rank = 0; rank < lateness->timings.ranks; rank++) {
         json_array_append_new(ranks, rank_json(lateness, rank));
         if (lateness->rank[rank].slow_count)
-            json_array_append_new(stragglers, json_integer((json_int_t)rank));
+            json_array_append_new(stragglers, json_integer(rank));
     }
     object_set_number(object, "compared_count", lateness->timings.rows);
     object_set(object, "is_sample", json_boolean(lateness->timings.is_sample));

@@ -287,7 +287,7 @@ void parts_merge_history(Muster__Barrier *barrier, struct parts *parts,
     rows_choose(merged, longest, parts, asked->generations);
     merged->n_tracks = barrier->n_seats;
     merged->tracks = allocate(merged->n_tracks, sizeof(void *));
-    for (size_t rank = 0; rank < merged->n_tracks; rank++)
+    for (rank_id rank = 0; rank < merged->n_tracks; rank++)
         merged->tracks[rank] = track_new(merged->n_generations);
     for (size_t i = 0; i < parts->count; i++)
         if (parts->all[i]->history)

@@ -162,23 +162,10 @@ struct string string_time(uint64_t ns)
     return out;
 }
 
-struct string string_ranks(const uint32_t *ranks, size_t count)
+struct string string_ranks(const struct rank_set *ranks)
 {
-    struct string out = string_format("%s", count == 1 ? "rank" : "ranks");
-    for (size_t i = 0; i < count; i++) {
-        if (strlen(out.text) > sizeof out.text / 2) {
-            STRING_APPEND(&out, " and %zu more", count - i);
-            break;
-        }
-        size_t last = i;
-        while (last + 1 < count && ranks[last + 1] == ranks[last] + 1)
-            last++;
-        STRING_APPEND(&out, "%s%u", i ? "," : " ", ranks[i]);
-        if (last > i + 1) {
-            STRING_APPEND(&out, "-%u", ranks[last]);
-            i = last;
-        }
-    }
+    struct string out;
+    rank_set_phrase(ranks, out.text);
     return out;
 }
 

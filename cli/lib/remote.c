@@ -11,18 +11,11 @@
 #define SITES_MAX 4096
 #define MARKS_MAX 16384
 
-static struct parts parts_new(const Muster__Barrier *barrier)
-{
-    return (struct parts){ .barrier = barrier,
-                           .has_rank = allocated(calloc(barrier->n_seats, sizeof(bool))) };
-}
-
 static void parts_free(struct parts *parts)
 {
     for (size_t i = 0; i < parts->count; i++)
         muster__part__free_unpacked(parts->all[i], NULL);
     free(parts->all);
-    free(parts->has_rank);
 }
 
 static bool part_history_is_valid(const Muster__History *history, size_t ranks)
@@ -53,21 +46,18 @@ static bool part_is_valid(const Muster__Part *part, const Muster__Barrier *barri
 /* A party may have a host too many, whose ranks' numbers belong to another. */
 static bool ranks_claim(struct parts *parts, const Muster__Part *part)
 {
-    size_t claimed = 0;
-    for (; claimed < part->n_ranks; claimed++) {
-        uint32_t rank = part->ranks[claimed];
-        if (rank >= parts->barrier->n_seats || parts->has_rank[rank])
-            break;
+    struct rank_set claimed = parts->ranks;
+    for (size_t i = 0; i < part->n_ranks; i++) {
+        rank_id rank = part->ranks[i];
+        if (rank >= parts->barrier->n_seats || rank_set_has(&claimed, rank))
+            return false;
         const char *host = parts->barrier->seats[rank]->host;
         if (*host && strcmp(host, part->host) != 0)
-            break;
-        parts->has_rank[rank] = true;
+            return false;
+        rank_set_put(&claimed, rank, true);
     }
-    if (claimed == part->n_ranks)
-        return true;
-    while (claimed--)
-        parts->has_rank[part->ranks[claimed]] = false;
-    return false;
+    parts->ranks = claimed;
+    return true;
 }
 
 static void parts_add_packed(struct parts *parts, const uint8_t *bytes, size_t size)
@@ -90,9 +80,9 @@ static void parts_add(struct parts *parts, const Muster__Part *part)
     free(bytes);
 }
 
-static bool parts_lack(const struct parts *parts, size_t rank)
+static bool parts_lack(const struct parts *parts, rank_id rank)
 {
-    return !parts->has_rank[rank] && *parts->barrier->seats[rank]->host;
+    return !rank_set_has(&parts->ranks, rank) && *parts->barrier->seats[rank]->host;
 }
 
 #define PIECE_TIMEOUT_NS (3 * NS_PER_S) /* Since the last piece. */
@@ -170,7 +160,7 @@ static void piece_add(struct query *query, const Muster__Piece *piece)
 static uint64_t parts_timeout_ns(const struct parts *parts, const json_t *silent)
 {
     uint64_t timeout_ns = 0;
-    for (size_t rank = 0; rank < parts->barrier->n_seats; rank++) {
+    for (rank_id rank = 0; rank < parts->barrier->n_seats; rank++) {
         if (!parts_lack(parts, rank))
             continue;
         if (!json_object_get(silent, parts->barrier->seats[rank]->host))
@@ -211,7 +201,7 @@ static void silent_hosts_update(const struct parts *parts, json_t *silent)
 {
     for (size_t i = 0; i < parts->count; i++)
         json_object_del(silent, parts->all[i]->host);
-    for (size_t rank = 0; rank < parts->barrier->n_seats; rank++)
+    for (rank_id rank = 0; rank < parts->barrier->n_seats; rank++)
         if (parts_lack(parts, rank))
             json_object_set_new_nocheck(silent, parts->barrier->seats[rank]->host, json_true());
 }
@@ -294,17 +284,17 @@ const struct remote_result *remote_fetch(struct remote_fetcher *fetcher, Muster_
         remote = remote->next;
     if (remote)
         return remote;
-    remote = allocate(1, sizeof *remote + barrier->n_seats * sizeof(bool));
+    remote = allocate(1, sizeof *remote);
     remote->barrier = barrier;
     remote->next = fetcher->done;
     fetcher->done = remote;
 
     Muster__Canvass asked = canvass_request(barrier, with_history ? fetcher->history : 0);
-    struct parts parts = parts_new(barrier);
+    struct parts parts = { .barrier = barrier };
     parts_add(&parts, barrier->part);
     remote->error = parts_from_other_hosts(fetcher, &asked, &parts);
-    for (size_t rank = 0; rank < barrier->n_seats; rank++)
-        remote->is_silent[rank] = parts_lack(&parts, rank);
+    for (rank_id rank = 0; rank < barrier->n_seats; rank++)
+        rank_set_put(&remote->silent, rank, parts_lack(&parts, rank));
     remote->since_error_ns = parts_merge_state(barrier, &parts);
     if (asked.generations)
         parts_merge_history(barrier, &parts, &asked);
@@ -331,13 +321,11 @@ void remote_fetcher_free(struct remote_fetcher *fetcher)
 static json_t *silent_ranks_by_host(const struct remote_result *remote)
 {
     json_t *hosts = allocated(json_object());
-    for (size_t rank = 0; rank < remote->barrier->n_seats; rank++) {
+    RANK_SET_FOR_EACH (rank, &remote->silent) {
         const char *host = remote->barrier->seats[rank]->host;
-        if (!remote->is_silent[rank])
-            continue;
         if (!json_object_get(hosts, host))
             json_object_set_new_nocheck(hosts, host, json_array());
-        json_array_append_new(json_object_get(hosts, host), json_integer((json_int_t)rank));
+        json_array_append_new(json_object_get(hosts, host), json_integer(rank));
     }
     return hosts;
 }

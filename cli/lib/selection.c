@@ -186,7 +186,7 @@ static bool is_same_family(const Muster__Barrier *a, const Muster__Barrier *b)
 static bool have_disjoint_ranks(const Muster__Barrier *a, const Muster__Barrier *b)
 {
     bool have = a->n_seats == b->n_seats && !a->spans_hosts;
-    for (size_t rank = 0; have && rank < a->n_seats; rank++)
+    for (rank_id rank = 0; have && rank < a->n_seats; rank++)
         have = a->seats[rank]->state == MUSTER__SEAT__STATE__NEVER_JOINED ||
                b->seats[rank]->state == MUSTER__SEAT__STATE__NEVER_JOINED;
     return have;

@@ -32,13 +32,13 @@ const char *missing_state_text(enum missing_state state)
     return missing_texts[state][1];
 }
 
-const Muster__Arrival *wait_node_arrival(const struct wait_node *node, size_t rank)
+const Muster__Arrival *wait_node_arrival(const struct wait_node *node, rank_id rank)
 {
     const Muster__Barrier *barrier = node->barrier;
     return barrier->current->generation == node->generation ? barrier_arrival(barrier, rank) : NULL;
 }
 
-static bool list_has(const uint32_t *list, size_t count, uint32_t rank)
+static bool list_has(const uint32_t *list, size_t count, rank_id rank)
 {
     for (size_t i = 0; i < count; i++)
         if (list[i] == rank)
@@ -55,7 +55,7 @@ static const Muster__Stall *stall_at_break(const Muster__Barrier *barrier)
 }
 
 /* Whether that rank of the other barrier waits now, or for a broken root did at the break. */
-static bool is_waiting(const Muster__Barrier *root, const Muster__Barrier *other, uint32_t rank)
+static bool is_waiting(const Muster__Barrier *root, const Muster__Barrier *other, rank_id rank)
 {
     if (root->verdict) {
         const Muster__Stall *own = stall_at_break(root), *stall = other->stall;
@@ -71,10 +71,10 @@ static bool is_waiting(const Muster__Barrier *root, const Muster__Barrier *other
            (barrier_arrival(other, rank) || now->total_count == other->n_seats);
 }
 
-static size_t seats_of_process(const Muster__Barrier *barrier, uint64_t process, uint32_t *last)
+static size_t ranks_of_process(const Muster__Barrier *barrier, uint64_t process, rank_id *last)
 {
     size_t count = 0;
-    for (uint32_t rank = 0; rank < barrier->n_seats; rank++) {
+    for (rank_id rank = 0; rank < barrier->n_seats; rank++) {
         if (barrier->seats[rank]->process == process) {
             *last = rank;
             count++;
@@ -84,20 +84,20 @@ static size_t seats_of_process(const Muster__Barrier *barrier, uint64_t process,
 }
 
 static const Muster__Barrier *elsewhere_find(const struct barrier_info *info,
-                                             const Muster__Barrier *barrier, uint32_t rank)
+                                             const Muster__Barrier *barrier, rank_id rank)
 {
     uint64_t process = barrier->seats[rank]->process;
-    uint32_t there = 0;
+    rank_id there = 0;
     for (size_t i = 0; process && i <= info->related_count; i++) {
         const Muster__Barrier *other = i ? info->related[i - 1] : info->barrier;
         if (other->incarnation == barrier->incarnation || other->uid != barrier->uid)
             continue;
         /* A process with several ranks has a thread or a stream for each, known by its number. */
-        size_t seats_here = seats_of_process(barrier, process, &there);
-        size_t seats_there = seats_of_process(other, process, &there);
-        if (seats_here > 1 || seats_there > 1)
+        size_t ranks_here = ranks_of_process(barrier, process, &there);
+        size_t ranks_there = ranks_of_process(other, process, &there);
+        if (ranks_here > 1 || ranks_there > 1)
             there = rank;
-        if (seats_there && there < other->n_seats && other->seats[there]->process == process &&
+        if (ranks_there && there < other->n_seats && other->seats[there]->process == process &&
             is_waiting(info->barrier, other, there))
             return other;
     }
@@ -124,7 +124,7 @@ static enum missing_state missing_state_of(const Muster__Seat *seat, bool is_enq
 
 static struct missing_rank missing_rank_of(const struct barrier_info *info,
                                            const Muster__Barrier *barrier,
-                                           const Muster__Stall *stall, uint32_t rank)
+                                           const Muster__Stall *stall, rank_id rank)
 {
     const Muster__Seat *seat = barrier->seats[rank];
     bool is_enqueued =
@@ -145,7 +145,7 @@ static struct missing_rank missing_rank_of(const struct barrier_info *info,
 static uint64_t first_arrival_ns(const struct wait_node *node)
 {
     uint64_t first_ns = 0;
-    for (size_t rank = 0; rank < node->barrier->n_seats; rank++) {
+    for (rank_id rank = 0; rank < node->barrier->n_seats; rank++) {
         const Muster__Arrival *arrival = wait_node_arrival(node, rank);
         if (arrival && arrival->time_ns && !node->barrier->seats[rank]->clock_skew_ns &&
             (!first_ns || arrival->time_ns < first_ns))
@@ -286,27 +286,29 @@ static bool is_same_site(const Muster__Arrival *a, const Muster__Arrival *b)
     return a->line == b->line && !strcmp(a->label, b->label) && !strcmp(a->file, b->file);
 }
 
-static void explain_arrivals(json_t *lines, const struct wait_node *node, uint32_t *alike,
-                             bool *told)
+/* A line for each call site at which ranks have arrived. */
+static void explain_arrivals(json_t *lines, const struct wait_node *node)
 {
-    size_t ranks = node->barrier->n_seats, sites = 0;
-    for (uint32_t rank = 0; rank < ranks; rank++) {
-        const Muster__Arrival *arrival = wait_node_arrival(node, rank);
-        if (!arrival || told[rank])
-            continue;
-        bool takes_rest = ++sites > SITES_LISTED;
-        size_t count = 0;
-        for (uint32_t peer = rank; peer < ranks; peer++) {
-            const Muster__Arrival *other = wait_node_arrival(node, peer);
-            if (other && !told[peer] && (takes_rest || is_same_site(arrival, other))) {
-                alike[count++] = peer;
-                told[peer] = true;
-            }
+    struct rank_set rest = { 0 };
+    for (rank_id rank = 0; rank < node->barrier->n_seats; rank++)
+        rank_set_put(&rest, rank, wait_node_arrival(node, rank));
+    /* A rank that came after the break still counts as missing. */
+    for (size_t i = 0; i < node->count; i++)
+        rank_set_put(&rest, node->missing[i].rank, false);
+
+    for (size_t sites = 0; !rank_set_is_empty(&rest); sites++) {
+        const Muster__Arrival *first = wait_node_arrival(node, rank_set_next(&rest, 0));
+        bool takes_rest = sites == SITES_LISTED;
+        struct rank_set alike = { 0 };
+        RANK_SET_FOR_EACH (rank, &rest) {
+            bool is_alike = takes_rest || is_same_site(first, wait_node_arrival(node, rank));
+            rank_set_put(&alike, rank, is_alike);
+            rank_set_put(&rest, rank, !is_alike);
         }
         struct string site = takes_rest ? string_format("other call sites")
-                                        : string_site(arrival->label, arrival->file, arrival->line);
-        line_add(lines, "  %s arrived%s%s", string_ranks(alike, count).text,
-                 *site.text ? " at " : "", site.text);
+                                        : string_site(first->label, first->file, first->line);
+        line_add(lines, "  %s arrived%s%s", string_ranks(&alike).text, *site.text ? " at " : "",
+                 site.text);
     }
 }
 
@@ -336,50 +338,36 @@ static void explain_missing_rank(json_t *lines, const Muster__Barrier *barrier,
              seen.text);
 }
 
-static bool is_alike(const struct missing_rank *a, const struct missing_rank *b)
+static bool is_same_state(const struct missing_rank *a, const struct missing_rank *b)
 {
     return a->state == b->state && a->elsewhere == b->elsewhere;
 }
 
-static void explain_missing(json_t *lines, const struct wait_node *node, bool lists_all,
-                            uint32_t *alike, bool *told)
+/* A line for each missing rank, or one for many that are in the same state. */
+static void explain_missing(json_t *lines, const struct wait_node *node, bool lists_all)
 {
+    struct rank_set explained = { 0 };
     const struct missing_rank *end = node->missing + node->count;
     for (const struct missing_rank *first = node->missing; first < end; first++) {
-        if (told[first->rank])
+        if (rank_set_has(&explained, first->rank))
             continue;
-        size_t count = 0;
+        struct rank_set alike = { 0 };
         for (const struct missing_rank *other = first; other < end; other++) {
-            if (!told[other->rank] && is_alike(first, other)) {
-                alike[count++] = other->rank;
-                told[other->rank] = true;
+            if (is_same_state(first, other)) {
+                rank_set_put(&alike, other->rank, true);
+                rank_set_put(&explained, other->rank, true);
             }
         }
         bool has_details = first->state != MISSING_NEVER_JOINED;
-        if (!has_details || (count > RANKS_LISTED && !lists_all)) {
-            line_add(lines, "  %s: %s%s", string_ranks(alike, count).text, state_string(first).text,
+        if (!has_details || (rank_set_count(&alike) > RANKS_LISTED && !lists_all)) {
+            line_add(lines, "  %s: %s%s", string_ranks(&alike).text, state_string(first).text,
                      has_details ? " (--all lists each)" : "");
             continue;
         }
         for (const struct missing_rank *other = first; other < end; other++)
-            if (is_alike(first, other))
+            if (is_same_state(first, other))
                 explain_missing_rank(lines, node->barrier, other);
     }
-}
-
-static void explain_node(json_t *lines, const struct wait_node *node, bool lists_all)
-{
-    size_t ranks = node->barrier->n_seats;
-    uint32_t *alike = allocate(ranks, sizeof *alike);
-    bool *told = allocate(ranks, sizeof *told);
-    /* One that came after the break still counts as missing. */
-    for (size_t i = 0; i < node->count; i++)
-        told[node->missing[i].rank] = true;
-    explain_arrivals(lines, node, alike, told);
-    memset(told, 0, ranks * sizeof *told);
-    explain_missing(lines, node, lists_all, alike, told);
-    free(alike);
-    free(told);
 }
 
 static void explain_cycle(json_t *lines, const struct wait_graph *graph)
@@ -404,7 +392,8 @@ json_t *wait_graph_explain(const struct wait_graph *graph, bool lists_all)
             line_add(lines, "%s/%s in turn %s at %s", node->barrier->job, node->barrier->name,
                      graph->nodes[0].barrier->verdict ? "waited" : "waits",
                      generation_string(node).text);
-        explain_node(lines, node, lists_all);
+        explain_arrivals(lines, node);
+        explain_missing(lines, node, lists_all);
     }
     if (graph->cycle_length)
         explain_cycle(lines, graph);
