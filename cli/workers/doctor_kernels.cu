@@ -1,4 +1,5 @@
-/* The data moves by plain loads and stores, as in users' kernels, so only the barrier orders it. */
+/* The doctor's kernels. In the test of visibility, data moves by plain loads and stores, as in
+ * users' kernels, so only the barrier orders it. */
 #include <muster/device.h>
 
 #include "cli/workers/doctor_kernels.h"
@@ -41,7 +42,7 @@ extern "C" __global__ void doctor_rounds(kernel_arguments arguments)
     }
 }
 
-/* The first wait takes up the ranks' different starts. */
+/* The first wait is not timed, since the ranks start at different times. */
 extern "C" __global__ void doctor_latency(kernel_arguments arguments)
 {
     uint64_t started_ns = 0;

@@ -19,7 +19,7 @@ enum kernel_id {
 #define KERNEL_NAMES                                                                               \
     "doctor_write", "doctor_check", "doctor_rounds", "doctor_latency", "doctor_timer"
 
-/* Every word holds the number of the round. */
+/* Two ranks share each area, and write the round's number into every word of their half. */
 struct visibility_area {
     uint32_t by_owner[VISIBILITY_WORDS];
     uint32_t by_other[VISIBILITY_WORDS];
@@ -27,8 +27,8 @@ struct visibility_area {
 
 /* In pinned memory. */
 struct kernel_report {
-    uint32_t has_stale_read; /* Of what the other wrote to its own area. */
-    uint32_t has_lost_write; /* Of the other, to this rank's area. */
+    uint32_t has_stale_read; /* This rank did not see a write to the other's area. */
+    uint32_t has_lost_write; /* It did not see the other's write to its own area. */
     uint64_t ns;
 };
 

@@ -1,5 +1,6 @@
+# The programs that `muster demo` and `muster doctor` start: one of each for the host, and for each vendor.
 foreach place, vendor : {'host': {'dep': muster_dep}} + gpu_vendors
-  on_gpu = []
+  doctor = declare_dependency(sources: 'doctor_host.c')
   if place != 'host'
     image = custom_target('doctor-kernels-' + place,
       input: 'doctor_kernels.cu',
@@ -11,9 +12,7 @@ foreach place, vendor : {'host': {'dep': muster_dep}} + gpu_vendors
       input: image,
       output: 'kernels-@0@.c'.format(place),
       command: [embed, '--align=4096', 'doctor_kernels_image', '@OUTPUT@', '@INPUT@'])
-    on_gpu = declare_dependency(compile_args: '-DON_GPU',
-                                sources: [files('doctor_gpu.c'), embedded],
-                                dependencies: vendor['layer'])
+    doctor = declare_dependency(sources: ['doctor_gpu.c', embedded], dependencies: vendor['layer'])
   endif
   cli_workers += executable('muster-demo-' + place, 'demo.c',
     c_args: place == 'host' ? [] : ['-DON_GPU'],
@@ -22,9 +21,9 @@ foreach place, vendor : {'host': {'dep': muster_dep}} + gpu_vendors
     install: place == 'host' or not get_option('emulator'),
     install_dir: libexec_dir,
     install_rpath: worker_rpath)
-  cli_workers += executable('muster-doctor-' + place, 'doctor.c', 'doctor_rounds.c',
+  cli_workers += executable('muster-doctor-' + place, 'doctor_rounds.c',
     include_directories: root_include,
-    dependencies: [muster_dep, threads, vendor['dep'], on_gpu],
+    dependencies: [muster_dep, threads, vendor['dep'], doctor],
     install: place == 'host' or not get_option('emulator'),
     install_dir: libexec_dir,
     install_rpath: worker_rpath)
