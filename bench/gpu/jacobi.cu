@@ -1,8 +1,150 @@
-/* Time for one step of the Jacobi example: the suite "jacobi". */
+/* The suite "jacobi": the time for one step of the Jacobi iteration for heat in a square plate.
+ * Each rank has a strip of rows, and writes its outer rows straight into its neighbours' halo rows.
+ * examples/jacobi.cu computes the same, with a kernel that is written for reading and not for
+ * speed. */
 #include <muster/launch.h>
+#include <muster/multi_grid.h>
 
 #include "bench/gpu/gpu.h"
-#include "examples/jacobi.h"
+
+constexpr int jacobi_block = 256;
+
+/* A thread loads a whole tile before it stores any of it. That keeps the memory busy even with the
+ * few threads of a resident grid. */
+constexpr int tile_rows = 4;
+constexpr int tile_columns = 4;
+
+/* Two copies of the strip take turns as source and target. Each has a halo row at either end. A row
+ * is padded to whole cache lines, and the padding holds its right edge and the next row's left. */
+struct strip {
+    float *own;
+    float *halo_above; /* In copy 0 of the neighbours' strips. Null at the plate's edge. */
+    float *halo_below;
+    size_t copy_size;
+    int columns;
+    int width; /* With the padding. */
+    int rows;
+    int first_row;
+};
+
+inline int strip_start(int size, int rank, int ranks)
+{
+    return (int)((int64_t)size * rank / ranks);
+}
+
+inline int strip_width(int size)
+{
+    return (size + 31) / 32 * 32 + 32;
+}
+
+inline size_t strip_copy_size(int size, int ranks)
+{
+    return (size_t)(size / ranks + 3) * strip_width(size);
+}
+
+__host__ __device__ inline int strip_tiles_across(const strip &s)
+{
+    return (s.columns + tile_columns - 1) / tile_columns;
+}
+
+__host__ __device__ inline int strip_tiles(const strip &s)
+{
+    return (s.rows + tile_rows - 1) / tile_rows * strip_tiles_across(s);
+}
+
+/* memory has two copies for each rank. */
+inline strip strip_of(const job &own, int size, const std::vector<float *> &memory)
+{
+    strip s;
+    s.own = memory[own.rank];
+    s.copy_size = strip_copy_size(size, own.ranks);
+    s.columns = size;
+    s.width = strip_width(size);
+    s.first_row = strip_start(size, own.rank, own.ranks);
+    s.rows = strip_start(size, own.rank + 1, own.ranks) - s.first_row;
+    size_t rows_above = s.first_row - strip_start(size, own.rank - 1, own.ranks);
+    s.halo_above = own.rank > 0 ? memory[own.rank - 1] + (rows_above + 1) * s.width : NULL;
+    s.halo_below = own.rank + 1 < own.ranks ? memory[own.rank + 1] : NULL;
+    return s;
+}
+
+/* A rough start, so that every cell changes at every step. */
+static __global__ void jacobi_start(strip s)
+{
+    for (int cell = blockIdx.x * blockDim.x + threadIdx.x; cell < (s.rows + 2) * s.width;
+         cell += gridDim.x * blockDim.x) {
+        uint32_t place = (uint32_t)(s.first_row * s.width + cell);
+        s.own[cell] = s.own[s.copy_size + cell] = (float)(place * 2654435761U >> 22);
+    }
+}
+
+__device__ inline float jacobi_mean(float left, float right, float above, float below)
+{
+    return 0.25f * ((left + right) + (above + below));
+}
+
+__device__ inline void jacobi_relax_tile(const strip &s, int step, int top, int column)
+{
+    const float *from = s.own + step % 2 * s.copy_size + column;
+    const size_t target = (step + 1) % 2 * s.copy_size + column;
+    float4 cells[tile_rows + 2];
+    float left[tile_rows];
+    float right[tile_rows];
+#pragma unroll
+    for (int i = 0; i < tile_rows + 2; i++) {
+        const float *start = from + min(top - 1 + i, s.rows + 1) * s.width;
+        cells[i] = *(const float4 *)start;
+        if (i >= 1 && i <= tile_rows) {
+            left[i - 1] = start[-1];
+            right[i - 1] = start[tile_columns];
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < tile_rows; i++) {
+        const int row = top + i;
+        const float4 above = cells[i], old = cells[i + 1], below = cells[i + 2];
+        /* What lies beyond the last column keeps its value. */
+        float4 value;
+        value.x = jacobi_mean(left[i], old.y, above.x, below.x);
+        value.y = column + 1 < s.columns ? jacobi_mean(old.x, old.z, above.y, below.y) : old.y;
+        value.z = column + 2 < s.columns ? jacobi_mean(old.y, old.w, above.z, below.z) : old.z;
+        value.w = column + 3 < s.columns ? jacobi_mean(old.z, right[i], above.w, below.w) : old.w;
+        if (row <= s.rows)
+            *(float4 *)(s.own + target + row * s.width) = value;
+        if (row == 1 && s.halo_above)
+            *(float4 *)(s.halo_above + target) = value;
+        if (row == s.rows && s.halo_below)
+            *(float4 *)(s.halo_below + target) = value;
+    }
+}
+
+__device__ inline void jacobi_relax(const strip &s, int step)
+{
+    const int across = strip_tiles_across(s);
+#pragma unroll 1
+    for (int tile = blockIdx.x * blockDim.x + threadIdx.x; tile < strip_tiles(s);
+         tile += gridDim.x * blockDim.x)
+        jacobi_relax_tile(s, step, 1 + tile / across * tile_rows, tile % across * tile_columns);
+}
+
+/* One step. A barrier on the stream must follow. */
+static __global__ void jacobi_step(strip s, int step)
+{
+    jacobi_relax(s, step);
+}
+
+/* All steps, in one kernel that stays on the card. The bounds leave room for four blocks on a
+ * multiprocessor, at the cost of the barrier's rare paths. */
+static __global__ void __launch_bounds__(jacobi_block, 4)
+    jacobi_steps(muster_device d, strip s, int steps)
+{
+    muster::multi_grid_group all = muster::this_multi_grid(d);
+    for (int step = 0; step < steps; step++) {
+        jacobi_relax(s, step);
+        if (all.sync() != MUSTER_OK)
+            return;
+    }
+}
 
 struct plate {
     int size;
