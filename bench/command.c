@@ -50,7 +50,8 @@ static bool runs_at(const struct bench_options *chosen, const struct suite *suit
     return false;
 }
 
-/* Gathers suites into one run, since starting GPU ranks takes longer than most suites do. */
+/* Puts all suites of this setting and size into one run, since starting GPU ranks takes longer than
+ * most suites do. */
 static struct run plan(const struct bench_options *chosen, enum setting setting, int ranks)
 {
     struct run run = { .setting = setting, .ranks = ranks, .rounds = chosen->rounds };

@@ -9,12 +9,13 @@
 
 #include "cli/lib/launch.h"
 
-/* command.c: the suites */
+/* command.c: the suites. A suite measures several forms, each of which is one way to do the same
+ * thing: one of Muster's, or a peer's such as MPI_Barrier. */
 
 #define SUITE_RANK_COUNTS 16
 #define SUITE_CROWD (-1) /* As a rank count: four for each core. */
 
-/* How a suite's ranks are run. Suites that agree in this, in ranks and in rounds share one run. */
+/* How a suite's ranks are run. Suites that agree in this and in their ranks share one run. */
 enum setting {
     SETTING_OWN_CORES,  /* Host ranks, each on a core of its own; by mpirun if MPI is there. */
     SETTING_HOST,       /* Host ranks, wherever the system puts them. */
@@ -45,7 +46,7 @@ extern const struct suite suites[];
 /* The caller owns the report. */
 json_t *report_new(void);
 
-/* Adds the forms of one run, read from its output. Returns how many there were. */
+/* Adds the results of one run, read from its output. Returns how many there were. */
 size_t report_add_run(json_t *report, FILE *output, int ranks, bool is_under_mps);
 
 /* Notes that these suites did not run at this many ranks. */

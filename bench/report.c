@@ -38,7 +38,8 @@ static double quantile(const double *sorted, size_t count, double share)
     return sorted[below] + (place - (double)below) * (sorted[above] - sorted[below]);
 }
 
-/* Returns NULL if the line is not a form. A form may have more ranks than its run has processes. */
+/* The result for one line of a worker, or NULL if the line has no samples. A form may have more
+ * ranks than its run has processes. */
 static json_t *summarize(const json_t *line, int processes)
 {
     int ranks = json_object_get(line, "ranks") ? (int)report_number(line, "ranks") : processes;
@@ -87,7 +88,7 @@ size_t report_add_run(json_t *report, FILE *output, int ranks, bool is_under_mps
     json_t *run = json_array(), *lines = json_array();
     json_t *place = json_pack("{s:s, s:i, s:b}", "hardware", "", "cards", 0, "mps", is_under_mps);
     char *text = NULL;
-    /* Peers print on stdout too, so whatever is not ours is passed over. */
+    /* Peers print on stdout too, so a line that is no JSON is passed over. */
     for (size_t room = 0; getline(&text, &room, output) > 0;) {
         json_t *line = json_loads(text, 0, NULL), *result = summarize(line, ranks);
         json_object_update_existing(place, line);
@@ -135,6 +136,8 @@ void report_sort(json_t *report)
     json_array_extend(sorted, rest);
     json_object_set_new(report, "results", sorted);
 }
+
+/* The table */
 
 static void add_figure(struct table *table, const json_t *result, const char *key)
 {

@@ -8,7 +8,7 @@
 #include "bench/command.h"
 #include "bench/worker.h"
 
-/* For a shell that runs one rank, and notes its status in the workers' folder if it fails. */
+/* A shell command that runs one rank, and notes its status in the runner's folder if it fails. */
 #define NOTE_FAILURE "\"$0\" \"$@\" || echo $? >>\"$TMPDIR/failures\""
 
 #define WORDS_MAX 24
@@ -74,12 +74,13 @@ static enum outcome outcome_of(struct runner *runner, int status, size_t forms, 
     return give_up(runner, OUTCOME_FAILED, line);
 }
 
+/* Any outcome but OUTCOME_RAN leaves its cause in runner->reason. */
 static enum outcome invocation_run(struct runner *runner, const struct run *run,
                                    const char *program, struct invocation invocation)
 {
     char rounds[16], job[LAUNCH_JOB_SIZE], temp_is[TEMP_DIR_SIZE + 16];
     snprintf(rounds, sizeof rounds, "%d", run->rounds);
-    snprintf(temp_is, sizeof temp_is, "TMPDIR=%s", runner->folder); /* So that nothing is left. */
+    snprintf(temp_is, sizeof temp_is, "TMPDIR=%s", runner->folder); /* So no files are left. */
     if (invocation.hides_failures)
         WORDS_ADD(invocation.launcher, "/bin/sh", "-c", NOTE_FAILURE);
     WORDS_ADD(invocation.launcher, program, "--rounds", rounds, "--only", run->suite_names);
@@ -111,6 +112,8 @@ static enum outcome invocation_run(struct runner *runner, const struct run *run,
         fclose(failures);
     return outcome;
 }
+
+/* Choosing the program, the launcher and the variables */
 
 #define PATH_IS_SIZE (PATH_MAX + 32)
 #define THREAD_SHARE "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
@@ -227,8 +230,8 @@ static void offer_mpi(const struct run *run, struct invocation *invocation, cons
     char path[PATH_MAX];
     if (!bench_list_has(run->suite_names, "jacobi") || run->ranks > cores_allowed())
         return;
-    /* When a rank fails, mpirun kills the rest, which under MPS can hang the card. The option
-     * below stops that, and later versions lack it. */
+    /* When a rank fails, mpirun kills the rest, which under MPS can hang the card.
+     * --enable-recovery stops that, but versions after 4 lack it. */
     int version = find_open_mpi(path);
     if (!version || (invocation->is_under_mps && version > 4) ||
         !program_find("bench/muster-bench-mpi.so", path))

@@ -110,7 +110,7 @@ static inline void bench_print_hardware(const struct bench *bench, const char *h
     fflush(stdout);
 }
 
-/* Of a peer, or of what else the figures depend on. */
+/* The version of a peer, or of other software that the figures depend on. */
 static inline void bench_print_version(const struct bench *bench, const char *software,
                                        const char *version)
 {
@@ -144,9 +144,10 @@ static inline void bench_print_form(const struct bench *bench, const struct benc
     fflush(stdout);
 }
 
-/* Runs the forms of the wanted suites, and prints them. Each round runs one batch of every form and
- * starts one form later than the last, so that drift and what came before hit all alike. A first
- * round warms up and is not kept. Returns false, with nothing printed, once a batch has failed. */
+/* Runs the forms of the wanted suites, and prints them. Each round runs one batch of every form,
+ * and starts one form later than the round before, so that drift and order affect all forms alike.
+ * A first round warms up and is not kept. Returns false, with nothing printed, once a batch has
+ * failed. */
 static inline bool bench_run(const struct bench *bench, const struct bench_form *forms, int count)
 {
     size_t stride = (size_t)bench->rounds + 1;

@@ -1,4 +1,4 @@
-/* muster abort */
+/* muster abort: has the daemon break a job's barriers. */
 #include <limits.h>
 #include <pwd.h>
 #include <string.h>

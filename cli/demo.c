@@ -10,7 +10,7 @@
 
 struct scenario {
     int stalling_rank;
-    int signal; /* What ends the stall. */
+    int signal; /* The stalling rank gets this once the others have waited a while. */
     char job[LAUNCH_JOB_SIZE];
     uint64_t stalled_since_ns;
     bool has_ended_stall;
@@ -35,6 +35,7 @@ static void stall_end(struct scenario *scenario, const struct response *response
     scenario->has_ended_stall = true;
 }
 
+/* Called while the ranks run. Ends the stall once `muster status` has shown it for STALL_NS. */
 static void watch(void *context, const pid_t *pids)
 {
     struct scenario *scenario = context;
@@ -52,7 +53,7 @@ static void watch(void *context, const pid_t *pids)
     response_free(&response);
 }
 
-/* Returns whether it went as the story says. */
+/* Returns whether the rank stalled, and the job ended as it should. */
 static bool scenario_run(struct scenario scenario, const char *worker, bool is_under_mps)
 {
     char stalling[16];

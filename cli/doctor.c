@@ -16,6 +16,8 @@
 #include "cli/lib/launch.h"
 #include "cli/workers/protocol.h"
 
+/* Findings: one for each check */
+
 enum grade {
     GRADE_OK,
     GRADE_SKIPPED,
@@ -24,7 +26,7 @@ enum grade {
 };
 
 struct findings {
-    json_t *checks; /* NULL: each is printed as it comes. */
+    json_t *checks; /* For --json. NULL: each finding is printed as it comes. */
     int failures;
     int warnings;
 };
@@ -67,6 +69,7 @@ __attribute__((format(printf, 5, 6))) static void findings_add(struct findings *
     fflush(stdout);
 }
 
+/* Prints the summary or the JSON, and returns the exit status. */
 static int findings_finish(struct findings *findings)
 {
     if (findings->checks) {
@@ -83,6 +86,8 @@ static int findings_finish(struct findings *findings)
     }
     return findings->failures ? EXIT_FAILED : EXIT_OK;
 }
+
+/* Checks that need no barrier and no GPU code */
 
 #define CONNECT_TIMEOUT_NS (2 * NS_PER_S)
 #define STORE_TIMEOUT_NS (10 * NS_PER_S)
@@ -139,6 +144,7 @@ static void check_store(struct findings *findings, const char *socket)
                      response.error);
 }
 
+/* Returns whether a daemon answers where clients look for one. */
 static bool check_daemon(struct findings *findings)
 {
     char socket[SOCKET_PATH_SIZE] = "";
@@ -211,6 +217,8 @@ static void check_clock(struct findings *findings)
             sync_state == TIME_ERROR ? "; not synchronized, which matters only across hosts" : "");
 }
 
+/* Checks that a worker runs */
+
 #define CHECK_SIZE 64
 #define NUMBER_SIZE 12
 #define FIX_TEST "use another mode until it is fixed, and report this output as a bug"
@@ -218,7 +226,7 @@ static void check_clock(struct findings *findings)
 struct vendor {
     const char *name;
     const char *worker;
-    const char *device; /* The driver's own, which every process that uses a card must open. */
+    const char *device; /* The driver's file, which every process that uses a card must open. */
     const char *fix_build, *fix_access, *fix_driver, *fix_peers, *fix_data;
 };
 
@@ -250,7 +258,8 @@ struct test_result {
     char output[PRINT_LINE_SIZE / 2];
 };
 
-/* The worker's line. A driver may chatter on stderr, which counts only if there is no such line. */
+/* Takes the worker's line from its stdout. A driver may write to stderr, so stderr is only used if
+ * the worker printed nothing. */
 static void test_read_output(struct test_result *result, int out, int error)
 {
     char first_error[512];
@@ -299,7 +308,8 @@ static bool check_by_worker(struct findings *findings, const char *check, const 
     return result.status == TEST_PASSED;
 }
 
-/* With no cards, a finding says why. That is a fault only if the vendor's driver is there. */
+/* If there is no card, adds a finding that says why. It is a failure only if the vendor's driver is
+ * there. */
 static int cards_count(struct findings *findings, const struct vendor *vendor,
                        char worker[PATH_MAX])
 {
@@ -377,7 +387,8 @@ static int check_barriers(void *context)
     return findings_finish(&doctor->findings);
 }
 
-/* In a folder of its own, since the usual place may be what is wrong. */
+/* For when no daemon answers: starts one in a temporary folder, since the usual folder may be what
+ * is wrong. */
 static int check_barriers_privately(struct doctor *doctor)
 {
     char folder[TEMP_DIR_SIZE], socket[PATH_MAX];

@@ -1,4 +1,5 @@
-/* muster history */
+/* muster history: recent generations, and how late each rank was. lib/lateness.c has the figures.
+ */
 #include <inttypes.h>
 #include <muster.h>
 #include <sys/param.h>
@@ -38,7 +39,7 @@ static muster_stamp row_release(const Muster__History *history, size_t row)
     return release;
 }
 
-/* Labels agree where ranks give one. */
+/* The ranks that give a label give the same one, so the first is taken. */
 static const char *row_label(const Muster__History *history, size_t row)
 {
     const char *label = "";

@@ -1,4 +1,4 @@
-/* muster metrics */
+/* muster metrics: the daemon's totals, in Prometheus's text format or as JSON. */
 #include <string.h>
 
 #include "cli/commands.h"

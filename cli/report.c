@@ -24,7 +24,7 @@ struct page {
     const Muster__Barrier *barrier;
     const Muster__History *history;
     const struct lateness *generations;
-    const struct wait_node *node; /* Or NULL. */
+    const struct wait_node *node; /* The unfinished wait, or NULL. */
 };
 
 struct chart {
@@ -36,6 +36,7 @@ struct chart {
     double scale_width;
 };
 
+/* Writes users' text so that it stays text, in an element or in a quoted attribute. */
 static void page_text(FILE *out, const char *text)
 {
     char escaped[TEXT_ESCAPED_SIZE(sizeof(struct string))];
@@ -47,7 +48,8 @@ static void page_text(FILE *out, const char *text)
     }
 }
 
-/* Takes the newest rows of the newest row's channel, and with is_unbroken none before a gap. */
+/* Takes up to `most` of the newest rows, all of the newest row's channel. With is_unbroken, it
+ * stops at a lost generation. */
 static struct chart chart_of(const struct page *page, size_t most, bool is_unbroken)
 {
     const Muster__History *history = page->history;
@@ -170,7 +172,8 @@ static void lane_draw(const struct chart *chart, rank_id rank)
     }
 }
 
-/* It may have lasted a million times as long as the others, so it stands beside the scale. */
+/* Draws the wait that did not complete. It may have lasted a million times as long as the others,
+ * so it stands beside the time scale. */
 static void unfinished_draw(const struct chart *chart, const struct wait_node *node)
 {
     const double x = WIDTH - UNFINISHED_WIDTH;
@@ -273,6 +276,8 @@ static void page_heat_map(const struct page *page)
                      .text);
     fputs("</p>\n", page->out);
 }
+
+/* The page */
 
 static const char head[] =
     "<!DOCTYPE html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n"

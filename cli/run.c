@@ -1,4 +1,4 @@
-/* muster run */
+/* muster run: starts the ranks of a job. lib/launch.c does the work. */
 #include <string.h>
 
 #include "cli/commands.h"

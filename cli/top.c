@@ -14,7 +14,9 @@
 #include "cli/commands.h"
 #include "cli/lib/analysis.h"
 
-/* The second screen, with no cursor and no wrapping; and back. */
+/* The terminal, which is left as it was found */
+
+/* Switch to the terminal's alternate screen, with no cursor and no wrapping; and back. */
 #define ENTER "\033[?1049h\033[?25l\033[?7l"
 #define LEAVE "\033[?7h\033[?25h\033[?1049l"
 #define CLEAR "\033[H\033[J"
@@ -33,6 +35,7 @@ static bool screen_is_terminal(void)
     return terminal && strcmp(terminal, "dumb") != 0 && isatty(STDOUT_FILENO);
 }
 
+/* Without a terminal there is no limit. */
 static struct screen_size screen_size(void)
 {
     struct winsize size;
@@ -43,7 +46,7 @@ static struct screen_size screen_size(void)
 
 static void screen_enter(void)
 {
-    static char whole_frame[1 << 16]; /* One write for each, or it flickers. */
+    static char whole_frame[1 << 16]; /* One write for each frame, or the screen flickers. */
     setvbuf(stdout, whole_frame, _IOFBF, sizeof whole_frame);
 
     static const int awaited[] = { SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGWINCH };
@@ -71,14 +74,16 @@ static void screen_leave(void)
     sigprocmask(SIG_SETMASK, &mask_before, NULL);
 }
 
+/* Clears the screen. Returns the room for whole lines, each with its line end. */
 static struct screen_size screen_begin_frame(void)
 {
     struct screen_size room = screen_size();
-    room.lines -= room.lines > 1; /* A line end on the last would scroll. */
+    room.lines -= room.lines > 1; /* A line end on the last line would scroll. */
     fputs(CLEAR, stdout);
     return room;
 }
 
+/* Shows the frame until the time is up, or a key or a new size comes. False: the user quits. */
 static bool screen_await(int limit_ms)
 {
     struct pollfd events[] = { { signals, POLLIN, 0 }, { keys, POLLIN, 0 } };
@@ -99,9 +104,11 @@ static bool screen_await(int limit_ms)
     return signal.ssi_signo == SIGWINCH || signal.ssi_signo == SIGTSTP;
 }
 
+/* One frame: a table of barriers, and a table of the ranks that come last */
+
 #define GENERATIONS_USED 1000
 #define BAR_WIDTH 10
-#define RANKS_FROM_LINES 5 /* On fewer lines, the barriers get them all. */
+#define RANKS_FROM_LINES 5 /* With fewer lines than this, all go to the barriers. */
 
 struct entry {
     struct barrier_info info;
@@ -119,7 +126,7 @@ struct frame {
     size_t count;
 };
 
-/* Trouble comes first. Waiting and idle change too fast to sort by. */
+/* Late and broken barriers come first. Waiting and idle change too fast to sort by. */
 static int entry_compare(const void *left, const void *right)
 {
     const Muster__Barrier *a = ((const struct entry *)left)->info.barrier,
@@ -130,7 +137,7 @@ static int entry_compare(const void *left, const void *right)
     return order ? order : strcmp(a->name, b->name);
 }
 
-/* A job that only marks its steps is judged by those marks. */
+/* A job that makes marks but never waits is compared at its marks. */
 static struct timings timings_to_show(const Muster__Barrier *barrier)
 {
     struct timings generations = timings_of_generations(barrier);
@@ -303,7 +310,7 @@ static json_t *frame_json(const struct frame *frame)
     return json_pack("{s:o}", "barriers", barriers);
 }
 
-/* A daemon that restarts is worth waiting for. */
+/* Goes on after a failed request, since the daemon may only be restarting. */
 static void show_live(struct remote_fetcher *fetcher, Muster__Status *status, int interval_ms)
 {
     screen_enter();

@@ -6,12 +6,12 @@
 #include "cli/commands.h"
 #include "cli/lib/analysis.h"
 
-/* Perfetto puts a track's number after its name, so that of rank 3 is 1003. */
+/* Perfetto shows a track's id after its name. Ids are chosen so that rank 3's ends in 003. */
 #define NUMBER_BLOCK 1000
 
 struct trace {
     FILE *out;
-    uint64_t origin_ns; /* Times count from it, as a double cannot hold Unix nanoseconds. */
+    uint64_t origin_ns; /* Times count from here, since a double cannot hold Unix ns. */
     bool has_events;
 
     const struct barrier_info *info;
@@ -49,7 +49,8 @@ static size_t channel_count(const Muster__Barrier *barrier)
     return MIN(MAX(barrier->n_channels, 1), LIMIT_CHANNELS);
 }
 
-/* Waits on two channels overlap, so each channel has tracks of its own. They count from 1. */
+/* The number of a rank's track, from 1. Waits on two channels overlap, so each channel has tracks
+ * of its own. Writes the track's name at its first use. */
 static json_int_t track_of(struct trace *trace, uint32_t channel, rank_id rank)
 {
     const Muster__Barrier *barrier = trace->barrier;
@@ -141,7 +142,7 @@ static void marks_write(struct trace *trace, rank_id rank)
     }
 }
 
-/* The generation that is not complete, until the break or the present. */
+/* Writes the generation that is not complete, up to the break or the present. */
 static void unfinished_write(struct trace *trace, const struct wait_node *node)
 {
     const Muster__Barrier *barrier = trace->barrier;

@@ -1,4 +1,5 @@
-/* muster wait */
+/* muster wait: one wait at a barrier, for a shell script. The script is the rank, so this process
+ * finds it among its ancestors, and gives up if the script ends. */
 #include <muster.h>
 #include <signal.h>
 #include <string.h>
@@ -19,11 +20,11 @@ static void print_result(const muster_result *result)
                          wide_json(result->arrival), "waited_ns", (json_int_t)result->waited_ns));
 }
 
-/* The script that is the rank, and the processes through which it started this one. */
+/* The script, and the processes through which it started this one. */
 static struct {
     pid_t ancestor[DEPTH_MAX + 1]; /* This process first, and the script at `depth`. */
     uint32_t depth;
-    muster_barrier *barrier; /* Atomic, for the signal handler. It stands alone. */
+    muster_barrier *barrier; /* For the signal handler. Relaxed: it pairs with nothing. */
 } script;
 
 static size_t command_line_read(pid_t pid, char line[LINE_SIZE])
@@ -46,8 +47,9 @@ static bool is_wrapper(pid_t pid)
     return tail && length > own_length && !memcmp(line + length - tail, own + start, tail);
 }
 
-/* As for $(...) or a pipe. A subshell in the background is a rank of its own: it has its own
- * process group, or else ignores SIGINT. */
+/* Whether pid is a subshell of its parent, as for $(...) or a pipe. A subshell in the background
+ * does not count, since it is a rank of its own. Such a one has its own process group, or else
+ * ignores SIGINT. */
 static bool is_subshell(pid_t pid, pid_t parent)
 {
     char line[LINE_SIZE], parents[LINE_SIZE];
@@ -84,19 +86,21 @@ static void on_parent_gone(int number)
     muster_cancel(__atomic_load_n(&script.barrier, __ATOMIC_RELAXED));
 }
 
-/* A wait that outlived its script would stand in for the rank when the job is started again. */
+/* Waits, but aborts if the script ends. Otherwise this process would stand in for the rank when the
+ * job is started again. */
 static muster_code wait_for_script(muster_barrier *barrier, const char *label,
                                    muster_result *result)
 {
     __atomic_store_n(&script.barrier, barrier, __ATOMIC_RELAXED);
-    /* This is quicker than the next look. */
+    /* The signal cancels the wait sooner than the next call of has_script_ended() would. */
     sigaction(SIGRTMIN, &(struct sigaction){ .sa_handler = on_parent_gone }, NULL);
     prctl(PR_SET_PDEATHSIG, SIGRTMIN);
     muster_cancel_when(barrier, has_script_ended, NULL);
     muster_code code = MUSTER_E_CANCELLED;
     if (!has_script_ended(NULL))
         code = muster_wait_at(barrier, label, result, NULL, 0);
-    while (code == MUSTER_E_CANCELLED && !has_script_ended(NULL)) /* Only a thread of it ended. */
+    while (code == MUSTER_E_CANCELLED &&
+           !has_script_ended(NULL)) /* Only a thread of the parent ended. */
         code = muster_await(barrier, result->generation, result);
     __atomic_store_n(&script.barrier, NULL, __ATOMIC_RELAXED);
     if (code != MUSTER_E_CANCELLED)

@@ -1,4 +1,5 @@
-/* muster why */
+/* muster why: explains each barrier that is stuck or broken. lib/selection.c finds the barriers,
+ * and lib/wait_graph.c works out who keeps them waiting. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -83,7 +84,8 @@ static void print_latecomers(const Muster__Barrier *latecomers)
                string_ranks(&late).text, string_time(latecomers->opened_ns).text);
 }
 
-/* Of a barrier that an earlier chain led through, only the first line is news. */
+/* A barrier that was a node of an earlier graph is explained already, so only its first line is
+ * printed. */
 static void print_graph(const struct selection *selection, size_t index,
                         const struct wait_graph *graph, bool lists_all, bool *is_explained)
 {
@@ -133,8 +135,8 @@ static int break_compare(const void *left, const void *right)
 {
     const Muster__Barrier *a = ((const struct barrier_info *)left)->barrier,
                           *b = ((const struct barrier_info *)right)->barrier;
-    uint64_t first = a->broken_ns - 1,
-             second = b->broken_ns - 1; /* Those that are whole come last. */
+    /* An unbroken barrier has 0, which wraps around and so comes last. */
+    uint64_t first = a->broken_ns - 1, second = b->broken_ns - 1;
     int order = strcmp(a->job, b->job);
     order = order ? order : COMPARE(first, second);
     return order ? order : strcmp(a->name, b->name);

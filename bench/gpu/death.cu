@@ -12,7 +12,8 @@ constexpr size_t device_bytes = 2ULL << 30; /* Every rank holds this much on the
 
 static __global__ void wait_and_report(muster_device d, uint32_t *has_returned)
 {
-    [[maybe_unused]] const muster_code code = muster_sync_block(d); /* The host asks for it. */
+    [[maybe_unused]] const muster_code code =
+        muster_sync_block(d); /* The host checks the barrier. */
     muster_detail::store(has_returned, 1U);
 }
 
@@ -48,7 +49,7 @@ static muster_code kernel_wait(muster_barrier *barrier)
     return muster_check(barrier);
 }
 
-/* By a child, since a process that has used the card cannot fork ranks. */
+/* Done by a child process, since a process that has used the card cannot fork ranks. */
 static void print_card(const struct bench &bench)
 {
     const pid_t child = fork();

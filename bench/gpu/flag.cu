@@ -64,7 +64,7 @@ static flags flags_share(worker &w, unsigned warp)
              (uint32_t)w.job.ranks };
 }
 
-/* As Muster launches its own. */
+/* Launches the kernel as Muster launches its stream waits. */
 static void step_launch(const flags &all, const cudaDeviceProp &card, cudaStream_t stream)
 {
 #ifdef __HIPCC__

@@ -152,7 +152,8 @@ muster_options worker_options(const char *name, muster_mode mode);
 constexpr int batch_in_kernel = 5000;
 constexpr int batch_on_stream = 1000;
 
-/* It is never freed. The copy has landed when this returns. */
+/* Copies the values to device memory, which is never freed. The copy has landed when this returns.
+ */
 template <class T> T *device_copy(const std::vector<T> &values)
 {
     T *copy;
@@ -175,7 +176,7 @@ void jacobi_suite_add(worker &w);
 void open_suite_run(worker &w);
 void scale_suite_run(worker &w);
 
-/* It makes its own ranks. False: it failed, and has said why. */
+/* This suite forks its own ranks. False: it failed, and has said why. */
 bool death_suite_run(const struct bench &bench);
 
 /* In a worker that is built without NVSHMEM, these do nothing and the function is empty. */

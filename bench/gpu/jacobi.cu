@@ -171,7 +171,7 @@ static unsigned jacobi_blocks(const worker &w, const strip &s, bool is_resident)
         /* MPS has divided the card already where it was told each rank's share. */
         if (!getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"))
             most /= (w.job.ranks + w.job.devices - 1) / w.job.devices;
-        /* Its shares overlap, so grids that fill theirs do not all fit. */
+        /* The shares that MPS gives overlap, so grids that fill theirs do not all fit. */
         if (w.job.ranks > w.job.devices)
             most /= 2;
     }

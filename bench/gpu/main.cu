@@ -40,8 +40,8 @@ void worker::add(const char *suite, const char *name, bench_role role,
     forms.push_back(form);
 }
 
-/* Not by events: one that is queued behind a running kernel doubles the cost of that kernel's
- * system-scope fences, once four processes share a card. */
+/* Timed on the host and not by CUDA events. Once four processes share a card, an event that is
+ * queued behind a running kernel doubles the cost of that kernel's system-scope fences. */
 double worker::time_batch(int count, const std::function<void()> &enqueue)
 {
     must(muster_wait(job.host, "batch", NULL));

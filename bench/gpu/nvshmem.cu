@@ -42,14 +42,15 @@ template <form which> static __global__ void barriers(long *words)
     }
 }
 
-/* Its best settings for one host. Those that the user has made stay. */
+/* NVSHMEM's best settings for one host. Variables that the user has set stay. */
 static void settings_choose(const job &own)
 {
     setenv("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo", 0);
     setenv("NVSHMEM_REMOTE_TRANSPORT", "none", 0);
     setenv("NVSHMEM_DISABLE_NCCL", "1", 0);
     setenv("NVSHMEM_SYMMETRIC_SIZE", "64M", 0);
-    /* One round for threads and warps, as its blocks have. By default they take log2(ranks). */
+    /* One round for its thread and warp barriers, as its block barriers have. By default they take
+     * log2(ranks). */
     setenv("NVSHMEM_BARRIER_TG_DISSEM_KVAL", std::to_string(std::max(2, own.ranks)).c_str(), 0);
 }
 
@@ -102,7 +103,7 @@ void nvshmem_forms_add(worker &w)
         w.add_timed("kernel", name, BENCH_PEER, batch_in_kernel,
                     [&w, kernel, threads, words] { kernel<<<1, threads, 0, w.stream>>>(words); });
     };
-    /* Its block forms are fastest with one warp. */
+    /* NVSHMEM's block forms are fastest with one warp. */
     add("NVSHMEM thread", barriers<BY_THREAD>, 1);
     add("NVSHMEM warp", barriers<BY_WARP>, 32);
     add("NVSHMEM block", barriers<BY_BLOCK>, 32);

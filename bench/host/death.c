@@ -10,8 +10,8 @@
 #include "proto/limit.h"
 
 #define LARGE_BYTES (2ULL << 30)
-#define SETTLE_NS (150 * NS_PER_MS) /* The waiters' naps have then grown to their full length. */
-#define JITTER_NS (20 * NS_PER_MS)  /* So that the kill comes anywhere in a nap. */
+#define SETTLE_NS (150 * NS_PER_MS) /* By then the waiters' sleeps have their full length. */
+#define JITTER_NS (20 * NS_PER_MS)  /* So that the kill comes anywhere in a sleep. */
 
 struct scenario {
     const char *name;
@@ -29,7 +29,7 @@ static const struct scenario scenarios[] = {
 
 #define SCENARIOS (sizeof scenarios / sizeof *scenarios)
 
-/* Rank 0 is the victim. Each rank writes a byte once all have met. */
+/* Rank 0 is the victim. Each rank writes a byte to ready_fd after the first wait. */
 static int rank_main(const struct death_ranks *kind, const struct scenario *scenario,
                      const char *socket, int rank, int ranks, int ready_fd, uint64_t *returned_ns)
 {
@@ -101,7 +101,7 @@ static bool scenario_run(const struct death_ranks *kind, const struct scenario *
     return succeeded;
 }
 
-/* samples has a row of rounds for each scene, and then one for each scene's peer. */
+/* samples has a row of rounds for each scenario, and then one for each scenario's peer. */
 static void print_scenarios(const struct bench *bench, const char *suite, const double *samples)
 {
     size_t rounds = (size_t)bench->rounds;

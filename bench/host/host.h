@@ -30,7 +30,7 @@ bool suite_death_of(const struct bench *bench, const struct death_ranks *kind);
 /* Whether the code is MUSTER_OK. If not, prints the library's error. */
 bool is_ok(muster_code code);
 
-/* Takes a seat, with the default options. socket may be NULL. Returns NULL, having said why. */
+/* Opens one rank, with the default options. socket may be NULL. Returns NULL, having said why. */
 muster_barrier *rank_open(const char *socket, const char *name, int rank, int ranks);
 
 /* Does what mpirun's "--bind-to hwthread" does, and changes nothing where that was done. */
@@ -40,7 +40,7 @@ void bind_to_core(int rank);
 pid_t child_fork(void);
 void child_kill(pid_t pid);
 
-/* A daemon for a suite to kill or to weigh. */
+/* A daemon for a suite to kill or to measure. */
 struct test_daemon {
     pid_t pid;
     char folder[PATH_MAX];

@@ -94,7 +94,8 @@ static pthread_barrier_t *map_pthread_barrier(const char *name, int flags)
     return memory == MAP_FAILED ? NULL : memory;
 }
 
-/* Rank 0 makes it, and the name exists only for as long as the others need to map it. */
+/* Rank 0 makes the barrier in shared memory, whose name exists only until the others have mapped
+ * it. */
 static pthread_barrier_t *share_pthread_barrier(const struct bench *bench, muster_barrier *muster)
 {
     char name[NAME_MAX];
@@ -205,6 +206,8 @@ bool suite_crowded(const struct bench *bench)
     muster_close(barriers.muster);
     return succeeded;
 }
+
+/* The suite "open": making a barrier, and closing it again. */
 
 #define OPEN_BATCH 20
 

@@ -47,7 +47,7 @@ static double percent_since(clockid_t clock, uint64_t start_ns)
     return 100.0 * (double)(clock_read_ns(clock) - start_ns) / (IDLE_MS * NS_PER_MS);
 }
 
-/* This process holds both seats, and arrives at only one. The library's thread is counted too. */
+/* This process opens both ranks, and only one arrives. The service thread is counted too. */
 static bool measure_wait(const struct test_daemon *daemon, double figures[FIGURES])
 {
     clockid_t daemon_clock;
@@ -112,7 +112,7 @@ bool suite_idle(const struct bench *bench)
 
 /* The suite "watch": what the daemon's watching and history cost the ranks, and the daemon. */
 
-#define BATCH_NS (300 * NS_PER_MS) /* Three of the daemon's looks. */
+#define BATCH_NS (300 * NS_PER_MS) /* The daemon reads the journals three times in it. */
 #define PACED_RANKS 8
 #define PACED_BARRIERS 1000
 #define PACE_NS NS_PER_MS

@@ -30,7 +30,7 @@ const char *rank_state_name(const Muster__Seat *seat)
 
 const char *user_name(uint32_t uid)
 {
-    /* A look-up may cross the network, and most barriers have the same owner. */
+    /* Cached, since a look-up may cross the network, and most barriers have the same owner. */
     static char name[256];
     static uint32_t named;
     if (!*name || named != uid) {

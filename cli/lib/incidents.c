@@ -35,7 +35,8 @@ static bool incident_is_valid(const Muster__Incident *incident)
     return barrier_is_valid(incident->barrier) && incident->barrier->verdict;
 }
 
-/* In a listing, a file may just have been removed for its age. */
+/* NULL, having said why, if the file is no valid incident. With may_be_gone a missing file is
+ * passed over in silence: the daemon may have removed it since the folder was listed. */
 static Muster__Incident *incident_read(const char *path, bool may_be_gone)
 {
     uint8_t *bytes = NULL;
@@ -68,7 +69,8 @@ bool incidents_add_file(struct incidents *incidents, const char *path)
     return incident;
 }
 
-/* Anything but a plain file could block the reader. */
+/* False for anything but a plain file, which could block the reader, and for a file whose first
+ * bytes show that it is of another job. */
 static bool is_worth_reading(const char *path, const char *job)
 {
     uint8_t start[INCIDENT_START_BYTES];
@@ -87,7 +89,7 @@ static bool is_worth_reading(const char *path, const char *job)
 
 static void incidents_add_user(struct incidents *incidents, const char *folder, const char *job)
 {
-    DIR *listing = opendir(folder); /* Other users' folders are closed to us. */
+    DIR *listing = opendir(folder); /* Fails for other users' folders. */
     if (!listing)
         return;
     for (struct dirent *entry; (entry = readdir(listing));) {

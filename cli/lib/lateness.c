@@ -7,7 +7,7 @@
 
 #include "cli/lib/analysis.h"
 
-/* No true time or error is larger, and sums of a few such cannot overflow. */
+/* No real time or error is larger, and a sum of a few such values cannot overflow. */
 #define TIME_MASK MUSTER_WIRE_STAMP_MASK
 
 static int value_compare(const void *left, const void *right)
@@ -16,6 +16,7 @@ static int value_compare(const void *left, const void *right)
     return COMPARE(a, b);
 }
 
+/* Sorts the values, and returns the one at that percentile, or 0 if there is none. */
 static uint64_t percentile(uint64_t *values, size_t count, unsigned percent)
 {
     if (!count)
@@ -23,6 +24,8 @@ static uint64_t percentile(uint64_t *values, size_t count, unsigned percent)
     qsort(values, count, sizeof *values, value_compare);
     return values[MAX((count * percent + 99) / 100, 1) - 1];
 }
+
+/* The table of times */
 
 static struct timings timings_new(const Muster__Barrier *barrier, size_t most_rows)
 {
@@ -40,7 +43,7 @@ static struct timings timings_new(const Muster__Barrier *barrier, size_t most_ro
     return timings;
 }
 
-/* Of the rank's clock against its host's. */
+/* The error bound of the rank's clock against its host's. */
 static uint64_t own_error_ns(const struct timings *timings, rank_id rank)
 {
     return MIN(timings->barrier->seats[rank]->clock_error_ns, TIME_MASK / 4);
@@ -80,8 +83,10 @@ static void skewed_times_clear(struct timings *timings)
             timings->time_ns[i] = 0;
 }
 
-/* Every arrival at one generation comes before every arrival at the next. A clock that says
- * otherwise, against half of all, is off. Where the host's clock was set back, all are fine. */
+/* Finds clocks that are off, from two successive rows of one channel. Every arrival at one
+ * generation really comes before every arrival at the next. So a rank whose times contradict that,
+ * against half of the ranks, has a bad clock. If a time runs backwards, the host's clock was set
+ * back, and no rank is blamed. */
 static void skew_detect(struct timings *timings, const uint64_t *before, const uint64_t *after,
                         uint64_t *scratch)
 {
@@ -145,7 +150,9 @@ struct keyed_mark {
     bool is_by_number;
 };
 
-/* Where the daemon has lost count of a label, the rank's count of all its marks stands in. */
+/* Orders marks so that those of one row are adjacent. A mark's key is its label, and its count
+ * among the rank's marks with that label. Where the daemon has lost that count, the key is the
+ * count among all of the rank's marks. */
 static int key_compare(const void *left, const void *right)
 {
     const struct keyed_mark *a = left, *b = right;
@@ -178,7 +185,8 @@ static struct keyed_mark *marks_sorted(const Muster__History *history, size_t *c
     return all;
 }
 
-/* Counts of all marks only match if the ranks make the same marks. */
+/* Keys that count all marks can only be trusted if all ranks make the same marks in the same order.
+ * Two labels under one key show that they do not. */
 static bool numbers_match(const struct keyed_mark *all, size_t count)
 {
     for (size_t i = 1; i < count; i++)
@@ -219,10 +227,14 @@ struct timings timings_of_marks(const Muster__Barrier *barrier, const struct tim
     return timings;
 }
 
-/* A straggler is behind the median rank by more than some bar, in at least one meeting of 50, three
- * times as often as the typical other rank, and by three standard deviations. Counts are used
- * because one long pause of the machine outweighs any sum. Below the lowest bar lies the time that
- * Linux takes to wake ranks, which it does in much the same order each time. */
+/* The figures.
+ *
+ * A rank is late in a row if it is behind the median rank by more than a threshold. It is a
+ * straggler if, for some threshold, it is late in at least one row of 50, three times as often as
+ * the typical other rank, and more often than that rank by three standard deviations. Rows are
+ * counted and not summed, because one long pause of the machine would outweigh any sum. The lowest
+ * threshold is above the time that Linux takes to wake ranks, which it does in much the same order
+ * each time. */
 #define THRESHOLD_MIN_NS (100 * NS_PER_US)
 #define ONE_IN 50
 #define TIMES_AS_OFTEN 3
@@ -236,7 +248,8 @@ static uint64_t excess(uint64_t a, uint64_t b)
     return a > b ? a - b : 0;
 }
 
-/* Fills in the row, and how far each rank was behind the first and behind the median. */
+/* Fills in the row, and how far each rank was behind the first and behind the median. Each rank's
+ * earliest possible time is compared with the others' latest, so clock errors blame nobody. */
 static void row_compute(struct lateness *lateness, size_t index, uint64_t *past_median_ns,
                         uint64_t *scratch)
 {
@@ -280,28 +293,29 @@ static void rank_compute(struct lateness *lateness, rank_id rank, uint64_t *scra
     own->p99_ns = percentile(scratch, own->count, 99);
 }
 
-/* How often a rank was past a bar, and in how many unbroken spells. */
+/* In how many rows a rank was late, and in how many runs of successive rows. */
 struct late_rows {
     uint64_t count, runs;
 };
 
 static struct late_rows late_rows_count(const struct timings *timings,
                                         const uint64_t *past_median_ns, rank_id rank,
-                                        uint64_t bar_ns, uint64_t *found)
+                                        uint64_t threshold_ns, uint64_t *found)
 {
-    struct late_rows late_rows = { 0 };
+    struct late_rows late = { 0 };
     for (size_t i = rank; i < timings->rows * timings->ranks; i += timings->ranks) {
-        if (past_median_ns[i] <= bar_ns)
+        if (past_median_ns[i] <= threshold_ns)
             continue;
-        found[late_rows.count++] = past_median_ns[i];
-        late_rows.runs += i == rank || past_median_ns[i - timings->ranks] <= bar_ns;
+        found[late.count++] = past_median_ns[i];
+        late.runs += i == rank || past_median_ns[i - timings->ranks] <= threshold_ns;
     }
-    return late_rows;
+    return late;
 }
 
 struct threshold {
     uint64_t ns;
-    /* Where others are late in spells, or on several channels at once, many rows are one event. */
+    /* One delay makes many rows late if it lasts, or hits several channels. The variance grows by
+     * this factor. */
     uint64_t rows_per_event;
 };
 
@@ -320,7 +334,7 @@ static int late_rows_compare(const void *left, const void *right)
     return COMPARE(a->count, b->count);
 }
 
-/* Returns whether a higher bar could still name someone. */
+/* Notes the stragglers at this threshold. Returns whether a higher one could still find any. */
 static bool stragglers_find(struct lateness *lateness, const uint64_t *past_median_ns,
                             struct threshold *threshold, uint64_t *scratch)
 {
@@ -333,8 +347,8 @@ static bool stragglers_find(struct lateness *lateness, const uint64_t *past_medi
                 late_rows_count(timings, past_median_ns, rank, threshold->ns, scratch);
     qsort(by_rank, judged, sizeof *by_rank, late_rows_compare);
     uint64_t highest = by_rank[excess(judged, 1)].count;
-    struct late_rows typical =
-        by_rank[excess(judged, 2) / 2]; /* The median of all but the highest. */
+    /* The median of all ranks but the highest. */
+    struct late_rows typical = by_rank[excess(judged, 2) / 2];
     free(by_rank);
     threshold->rows_per_event =
         MAX(threshold->rows_per_event, typical.count / MAX(typical.runs, 1));
@@ -385,6 +399,8 @@ void lateness_free(struct lateness *lateness)
     free(lateness->row);
     free(lateness->rank);
 }
+
+/* Text and JSON */
 
 bool lateness_summary(const struct lateness *lateness, const char *what, struct string *out)
 {
@@ -443,7 +459,8 @@ double lateness_rate(const struct lateness *generations, const Muster__History *
 {
     if (!history->n_generations || !generations->row[0].last_ns)
         return 0;
-    /* The channels that the rows show stand for all. Generations count also where rows are lost. */
+    /* Counts by generation numbers, so lost rows count too. The channels in the rows stand for all.
+     */
     uint64_t previous[LIMIT_CHANNELS] = { 0 }, count = 0;
     for (size_t row = 0; row < history->n_generations; row++) {
         uint64_t *before = &previous[history->channels[row] % LIMIT_CHANNELS];

@@ -18,10 +18,11 @@
 
 /* Orphans are processes that ranks start and leave behind. */
 struct orphans {
-    pid_t earlier_children[8]; /* No orphans: children from before the ranks, such as a daemon. */
+    pid_t earlier_children[8]; /* Not orphans: from before the ranks, as a daemon is. */
     size_t earlier_count;
 };
 
+/* From now on, orphans among this process's descendants become its children. */
 static void orphans_adopt(struct orphans *orphans)
 {
     orphans->earlier_count =
@@ -29,7 +30,7 @@ static void orphans_adopt(struct orphans *orphans)
     prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 
-/* Returns whether there were any. */
+/* Returns whether there were any orphans. */
 static bool orphans_signal(const struct orphans *orphans, int number)
 {
     pid_t children[ORPHANS_AT_A_TIME];
@@ -42,11 +43,11 @@ static bool orphans_signal(const struct orphans *orphans, int number)
         found |= is_orphan && kill(children[i], number) == 0;
     }
     while (waitpid(-1, NULL, WNOHANG) > 0)
-        found = true; /* Its own children may have come to us since we looked. */
+        found = true; /* The orphan's own children may have been adopted since the listing. */
     return found;
 }
 
-/* Returns whether all have ended in time. */
+/* Sends `first` once, and then `again` until no orphan is left. Returns false at the timeout. */
 static bool orphans_end(const struct orphans *orphans, int first, int again, uint64_t timeout_ns)
 {
     uint64_t deadline_ns = clock_monotonic_ns() + timeout_ns;
@@ -58,9 +59,10 @@ static bool orphans_end(const struct orphans *orphans, int first, int again, uin
     return true;
 }
 
+/* Stops adopting. With may_kill, first ends all orphans. */
 static void orphans_finish(const struct orphans *orphans, bool may_kill)
 {
-    /* A moment's peace comes first, in which a `tee` on a rank's output can finish. */
+    /* First a short wait with no signal, in which a `tee` on a rank's output can finish. */
     if (may_kill && !orphans_end(orphans, 0, 0, 500 * NS_PER_MS) &&
         !orphans_end(orphans, SIGTERM, 0, 2 * NS_PER_S))
         orphans_end(orphans, SIGKILL, SIGKILL, 10 * NS_PER_S);
@@ -74,7 +76,7 @@ static void orphans_finish(const struct orphans *orphans, bool may_kill)
 /* After a failure, ranks that wait learn of it from their barrier and end by themselves. These
  * steps are for those that do not. */
 enum next_step {
-    ABORT_BARRIERS, /* Halfway through the grace. The failed rank may never have joined. */
+    ABORT_BARRIERS, /* Halfway through the grace, in case the failed rank never joined. */
     SEND_SIGTERM,
     SEND_SIGKILL
 };
@@ -163,7 +165,8 @@ static void note_failure(struct ranks *ranks, int rank, int wait_status)
         snprintf(what, sizeof what, "rank %d exited with status %d", rank,
                  WEXITSTATUS(wait_status));
 
-    /* A rank that reports another's death can be gone first, and most such ranks exit with 1. */
+    /* The first failure's status is reported, except that any other replaces a 1. A 1 usually means
+     * that the rank only saw another fail, and such a rank can still be the first to end. */
     int status = child_status(wait_status);
     bool is_first = ranks->status == 0;
     if (!is_first && (ranks->status != 1 || status == 1 || ranks->were_signalled))
@@ -199,7 +202,7 @@ static void take_next_step(struct ranks *ranks)
         Muster__Abort abort = MUSTER__ABORT__INIT;
         abort.job = (char *)launch->job;
         abort.reason = ranks->failure;
-        request_abort(NULL, &abort, &response); /* Fails if no barrier is open, which is as good. */
+        request_abort(NULL, &abort, &response); /* If this fails, no barrier was open. */
         ranks->next_step = SEND_SIGTERM;
         ranks->next_step_ns =
             launch->is_under_mps ? NEVER : clock_monotonic_ns() + launch->grace_ns / 2;
@@ -248,9 +251,12 @@ int launch_run(const struct launch *launch)
     return ranks.status;
 }
 
+/* MPS */
+
 bool mps_may_be_on(void)
 {
-    /* The daemon's socket in its default folder. A folder we may not look into counts too. */
+    /* The MPS daemon's socket, in its default folder. If that folder is closed to this user, MPS
+     * may be on too. */
     return getenv("CUDA_MPS_PIPE_DIRECTORY") || access("/tmp/nvidia-mps/control", F_OK) == 0 ||
            errno == EACCES;
 }
@@ -282,7 +288,7 @@ int mps_start(struct mps *mps)
         return 0;
     if (status != -ENOENT) {
         print_error("cannot start MPS: %s", output);
-        mps_control(mps, NULL, "quit\n", output); /* In case it came up halfway. */
+        mps_control(mps, NULL, "quit\n", output); /* In case MPS came up halfway. */
     }
     temp_dir_remove(mps->folder);
     return status == -ENOENT ? -ENOENT : -EIO;

@@ -6,11 +6,12 @@
 
 #include "cli/lib/analysis.h"
 
-/* A time by the describing host's clock, or 0. */
+/* A time by the describing host's clock, or 0, and the bound on its error. */
 struct bounded_time {
     uint64_t ns, error_ns;
 };
 
+/* Converts a time from the clock of the part's host. */
 static struct bounded_time local_time(const Muster__Barrier *barrier, const Muster__Part *part,
                                       uint64_t time_ns)
 {
@@ -23,13 +24,14 @@ static struct bounded_time local_time(const Muster__Barrier *barrier, const Must
     };
 }
 
-/* The one that was surely earlier, or else the one that is better known. */
+/* Of two times, the one whose latest possible value is earlier. */
 static struct bounded_time earlier(struct bounded_time a, struct bounded_time b)
 {
     return !b.ns || (a.ns && a.ns + a.error_ns <= b.ns + b.error_ns) ? a : b;
 }
 
-/* A broken barrier's seats keep the state and the place that they had at the break. */
+/* Swaps in the part's Seat for one rank. In a broken barrier, the rank keeps the state and the last
+ * call site that it had at the break. */
 static void seat_merge(Muster__Barrier *barrier, Muster__Part *part, size_t index)
 {
     Muster__Seat *known = barrier->seats[part->ranks[index]], *theirs = part->seats[index];
@@ -61,7 +63,8 @@ static void arrival_merge(Muster__Barrier *barrier, Muster__Part *part, size_t i
     part->arrivals[index] = known;
 }
 
-/* A part is newer than the heartbeat by which a rank was missing. */
+/* A rank counts as missing by its host's last heartbeat. Its host's part is newer, and may show
+ * that it has arrived. */
 static void missing_update(Muster__Generation *current)
 {
     size_t kept = 0;
@@ -71,6 +74,7 @@ static void missing_update(Muster__Generation *current)
     current->n_missing = kept;
 }
 
+/* Works out when the current wait began on any host, and whether any host finds it late. */
 static struct bounded_time wait_merge(Muster__Barrier *barrier, const struct parts *parts)
 {
     struct bounded_time since = { 0 };
@@ -96,7 +100,8 @@ static void list_append(uint32_t **list, size_t *count, const uint32_t *more, si
         (*list)[(*count)++] = more[i];
 }
 
-/* Each host notes only its own ranks as waiting or enqueued, and none where all were missing. */
+/* Joins the hosts' Stalls, and gives when the stall began. Each host lists only its own ranks as
+ * waiting or enqueued, and a host whose ranks were all missing has no Stall. */
 static struct bounded_time stall_merge(Muster__Barrier *barrier, const struct parts *parts)
 {
     const Muster__Stall *own = barrier->stall;
@@ -144,6 +149,8 @@ uint64_t parts_merge_state(Muster__Barrier *barrier, struct parts *parts)
     return since.ns ? since.error_ns : widest_ns;
 }
 
+/* The history */
+
 #define NO_ROW SIZE_MAX
 
 static size_t row_find(const Muster__History *history, uint64_t generation)
@@ -185,6 +192,7 @@ static bool all_have(const struct parts *parts, uint64_t generation)
     return true;
 }
 
+/* Keeps the generations that all hosts have. Those left out between two kept ones count as lost. */
 static void rows_choose(Muster__History *merged, const Muster__History *longest,
                         const struct parts *parts, size_t most)
 {
@@ -220,7 +228,7 @@ static Muster__Track *track_new(size_t rows)
     return track;
 }
 
-/* How one part's times and sites become the whole's. */
+/* What turns one part's times and site numbers into those of the merged history. */
 struct shift {
     uint64_t time_ns;
     size_t sites_before, sites;

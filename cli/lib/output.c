@@ -79,6 +79,16 @@ void print_coloured(enum colour colour, const char *escaped)
         fputs(escaped, stdout);
 }
 
+int print_finish(int status)
+{
+    if (fflush(stdout) == 0 && !ferror(stdout))
+        return status;
+    print_error("cannot write the output: %s", strerror(errno));
+    return status == EXIT_OK ? EXIT_FAILED : status;
+}
+
+/* JSON */
+
 void print_json(json_t *document)
 {
     json_dumpf(allocated(document), stdout,
@@ -92,14 +102,6 @@ json_t *text_json(const char *text)
     char escaped[ESCAPED_SIZE];
     json_t *exact = json_string(text);
     return exact ? exact : json_string(text_escape(text, escaped, sizeof escaped));
-}
-
-int print_finish(int status)
-{
-    if (fflush(stdout) == 0 && !ferror(stdout))
-        return status;
-    print_error("cannot write the output: %s", strerror(errno));
-    return status == EXIT_OK ? EXIT_FAILED : status;
 }
 
 json_t *wide_json(uint64_t number)
@@ -134,6 +136,8 @@ json_t *ranks_json(const uint32_t *ranks, size_t count)
         json_array_append_new(list, json_integer(ranks[i]));
     return list;
 }
+
+/* Strings */
 
 struct string string_format(const char *format, ...)
 {
@@ -186,6 +190,8 @@ struct string string_percent(uint64_t part, uint64_t whole)
         return string_format("<1%%");
     return part < whole && percent > 99 ? string_format(">99%%") : string_format("%.0f%%", percent);
 }
+
+/* Tables */
 
 #define COLUMN_GAP 2
 

@@ -7,6 +7,8 @@
 
 #include "cli/lib/analysis.h"
 
+/* Checking and keeping parts */
+
 /* Well above what a daemon keeps. */
 #define SITES_MAX 4096
 #define MARKS_MAX 16384
@@ -43,7 +45,8 @@ static bool part_is_valid(const Muster__Part *part, const Muster__Barrier *barri
            (!part->history || part_history_is_valid(part->history, count));
 }
 
-/* A party may have a host too many, whose ranks' numbers belong to another. */
+/* Adds the part's ranks to the known ones, unless one is known already or belongs to another host.
+ * That happens if a job has a host too many, which uses another's rank numbers. */
 static bool ranks_claim(struct parts *parts, const Muster__Part *part)
 {
     struct rank_set claimed = parts->ranks;
@@ -60,6 +63,7 @@ static bool ranks_claim(struct parts *parts, const Muster__Part *part)
     return true;
 }
 
+/* Keeps the part, unless it is invalid, of another barrier, or known already. */
 static void parts_add_packed(struct parts *parts, const uint8_t *bytes, size_t size)
 {
     Muster__Part *part = muster__part__unpack(NULL, size, bytes);
@@ -80,17 +84,21 @@ static void parts_add(struct parts *parts, const Muster__Part *part)
     free(bytes);
 }
 
+/* Whether the rank has joined on a host whose part is missing. */
 static bool parts_lack(const struct parts *parts, rank_id rank)
 {
     return !rank_set_has(&parts->ranks, rank) && *parts->barrier->seats[rank]->host;
 }
+
+/* The query: a Canvass request has the daemon ask the other hosts, and Collect requests then bring
+ * their packed parts, in pieces. */
 
 #define PIECE_TIMEOUT_NS (3 * NS_PER_S) /* Since the last piece. */
 #define SILENT_HOST_TIMEOUT_NS (100 * NS_PER_MS)
 #define QUERY_TIMEOUT_NS (30 * NS_PER_S)
 #define POLL_EVERY_NS NS_PER_MS
 
-/* A part that is on its way. */
+/* A part of which only some pieces have come. */
 struct partial {
     uint64_t sender;
     uint8_t *bytes;
@@ -106,12 +114,14 @@ struct query {
     struct string error;
 };
 
-/* NULL, with the error noted, unless all went well. */
+/* One request and its reply, which the caller frees. NULL after a failure, with query->error set.
+ */
 static Muster__Reply *query_call(struct query *query, Muster__Request *request)
 {
     uint64_t deadline_ns = clock_monotonic_ns() + PIECE_TIMEOUT_NS;
     Muster__Reply *reply;
-    socket_send(query->fd, request, -1, deadline_ns); /* A refusal can be read all the same. */
+    socket_send(query->fd, request, -1,
+                deadline_ns); /* Even if this fails, a refusal can be read. */
     int err = socket_receive(query->fd, &reply, NULL, deadline_ns);
     if (err < 0) {
         query->error = string_format("musterd did not answer: %s", strerror(-err));
@@ -137,7 +147,7 @@ static struct partial *partial_of(struct query *query, uint64_t sender)
     return &query->partials[query->count++];
 }
 
-/* After a gap, the sender's other pieces are passed over. */
+/* Appends a piece to its sender's part. If one was lost, that sender's later pieces are ignored. */
 static void piece_add(struct query *query, const Muster__Piece *piece)
 {
     size_t length = piece->data.len;
@@ -156,7 +166,8 @@ static void piece_add(struct query *query, const Muster__Piece *piece)
     *partial = query->partials[--query->count];
 }
 
-/* How long the missing parts are worth waiting for. */
+/* How long to wait for the next piece: hardly at all if only hosts that were silent last time are
+ * missing, and 0 if none is. */
 static uint64_t parts_timeout_ns(const struct parts *parts, const json_t *silent)
 {
     uint64_t timeout_ns = 0;
@@ -206,6 +217,8 @@ static void silent_hosts_update(const struct parts *parts, json_t *silent)
             json_object_set_new_nocheck(silent, parts->barrier->seats[rank]->host, json_true());
 }
 
+/* Adds the parts that come in time, and updates `silent`. Gives the error that kept the daemon from
+ * asking, if any. */
 static struct string parts_query(const char *socket, Muster__Canvass *asked, struct parts *parts,
                                  json_t *silent)
 {
@@ -229,7 +242,10 @@ static struct string parts_query(const char *socket, Muster__Canvass *asked, str
     return query.error;
 }
 
-/* Each is shared among the job's ranks, so that a large job's answers stay within the limit. */
+/* Fetching */
+
+/* The most arrivals and marks to ask for, of all ranks together. So a large job's parts stay within
+ * LIMIT_CANVASS_BYTES. */
 #define ARRIVALS_ASKED (1U << 19)
 #define MARKS_ASKED (1U << 18)
 
@@ -244,7 +260,8 @@ static Muster__Canvass canvass_request(const Muster__Barrier *barrier, uint32_t 
     asked.known_incarnation = barrier->incarnation;
     asked.generations = (uint32_t)MIN(history, ARRIVALS_ASKED / barrier->n_seats);
     asked.marks = (uint32_t)MIN(history, MARKS_ASKED / barrier->n_seats);
-    /* A running job has moved on by the time that the others answer. */
+    /* A running job moves on before the other hosts answer, so ask only for the rows that this host
+     * has. */
     if (own->history && own->history->n_generations && !own->dropped_at)
         asked.until_generation = own->history->generations[own->history->n_generations - 1];
     return asked;
@@ -254,7 +271,7 @@ static void parts_from_files(const struct incidents *incidents, struct parts *pa
 {
     for (size_t i = 0; i < incidents->count; i++)
         parts_add(parts, incidents->all[i].message->barrier->part);
-    /* These have no history, so they come second. */
+    /* A related barrier's part has no history, so it is only the second choice. */
     for (size_t i = 0; i < incidents->count && !parts->barrier->part->history; i++)
         for (size_t j = 0; j < incidents->all[i].message->n_related; j++)
             parts_add(parts, incidents->all[i].message->related[j]->part);
@@ -317,7 +334,7 @@ void remote_fetcher_free(struct remote_fetcher *fetcher)
     json_decref(fetcher->silent_hosts);
 }
 
-/* The ranks of each such host, under its name as it is. */
+/* An object with each silent host's ranks. Its keys are the hosts' names, not escaped. */
 static json_t *silent_ranks_by_host(const struct remote_result *remote)
 {
     json_t *hosts = allocated(json_object());

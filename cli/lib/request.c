@@ -24,7 +24,7 @@ static void keep_barrier(struct response *response, Muster__Reply *reply)
         response->barriers =
             reallocate(response->barriers, 2 * response->count + 1, sizeof(void *));
     response->barriers[response->count++] = reply->barrier;
-    reply->body_case = MUSTER__REPLY__BODY__NOT_SET; /* So that it outlives the reply. */
+    reply->body_case = MUSTER__REPLY__BODY__NOT_SET; /* So that the barrier outlives the reply. */
 }
 
 static muster_code request_send(const char *socket, Muster__Request *request,
@@ -37,7 +37,7 @@ static muster_code request_send(const char *socket, Muster__Request *request,
     if (code != MUSTER_OK)
         return code;
 
-    /* A daemon that refuses us says why and hangs up, so read even if the request was not sent. */
+    /* A daemon that refuses a client says why and hangs up, so read even if the send failed. */
     if (socket_send(fd, request, -1, reply_deadline_ns()) == -EMSGSIZE) {
         snprintf(response->error, sizeof response->error, "no job's name is longer than %d bytes",
                  LIMIT_NAME);
@@ -93,6 +93,7 @@ static bool is_being_fetched(const struct response *response)
     return false;
 }
 
+/* Asks again for a while if the daemon is still fetching other hosts' arrivals. */
 muster_code request_barriers(const char *socket, Muster__Status *status, struct response *response)
 {
     Muster__Request request = REQUEST_OF(STATUS, .status = status);

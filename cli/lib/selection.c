@@ -61,7 +61,8 @@ static int sources_read(struct selection *selection)
     if (selection->state_dir && access(selection->state_dir, F_OK) < 0)
         command_usage_error("there is no folder %s", selection->state_dir);
 
-    /* A chain of waits may lead through other jobs. Without history they cost little. */
+    /* A wait graph may lead through other jobs, so ask for all jobs unless history makes that
+     * costly. */
     Muster__Status status = MUSTER__STATUS__INIT;
     status.job = selection->history ? (char *)selection->job : "";
     status.history = selection->history;
@@ -95,14 +96,15 @@ static int name_compare(const Muster__Barrier *a, const Muster__Barrier *b)
     return order ? order : strcmp(a->name, b->name);
 }
 
-/* A verdict's file is the best account of an incarnation, since it shows the ranks as they were at
- * the break. A file without a verdict may be out of date, so the daemon's word is better. */
+/* Which description of one incarnation to prefer. An incident file with a verdict is best, since it
+ * shows the ranks as they were at the break. A file with only an ending may be out of date, so the
+ * daemon's description beats it. */
 static int source_preference(const struct barrier_info *info)
 {
     return !info->path ? 1 : info->barrier->verdict->is_ending ? 0 : 2;
 }
 
-/* Of the accounts of one incarnation, the best comes last. */
+/* By job, name and age. Of the descriptions of one incarnation, the best comes last. */
 static int info_compare(const void *left, const void *right)
 {
     const struct barrier_info *a = left, *b = right;
@@ -118,7 +120,8 @@ static bool is_asked_for(const struct selection *selection, const Muster__Barrie
            (!selection->name || strcmp(selection->name, barrier->name) == 0);
 }
 
-/* Whether it is another host's account of a barrier that is listed. It then serves as a part. */
+/* Whether this is another host's description of a barrier that is listed already. If so, only its
+ * part is used. */
 static bool is_listed_by_other_host(const struct selection *selection,
                                     const Muster__Barrier *barrier)
 {
@@ -131,6 +134,7 @@ static bool is_listed_by_other_host(const struct selection *selection,
     return false;
 }
 
+/* Lists every description of the job and name that were asked for. */
 static void candidates_list(struct selection *selection)
 {
     const struct response *response = &selection->response;
@@ -160,6 +164,7 @@ static void candidates_list(struct selection *selection)
     qsort(selection->infos, selection->count, sizeof *selection->infos, info_compare);
 }
 
+/* Keeps one description of each incarnation. */
 static void keep_best_source(struct selection *selection)
 {
     size_t kept = 0;
@@ -182,7 +187,7 @@ static bool is_same_family(const Muster__Barrier *a, const Muster__Barrier *b)
     return family_admits(family_of(a->family, a->n_family), family_of(b->family, b->n_family));
 }
 
-/* Whether the two have ranks, but none in common. */
+/* Whether the two are of one size, and no rank has joined both. */
 static bool have_disjoint_ranks(const Muster__Barrier *a, const Muster__Barrier *b)
 {
     bool have = a->n_seats == b->n_seats && !a->spans_hosts;
@@ -192,8 +197,8 @@ static bool have_disjoint_ranks(const Muster__Barrier *a, const Muster__Barrier 
     return have;
 }
 
-/* Ranks that come after the others have given up start an incarnation of their own, and there blame
- * those who were on time. */
+/* Ranks that come after the others have given up start an incarnation of their own, in which the
+ * ranks that were on time look missing. */
 static bool has_only_latecomers(const struct barrier_info *first, const struct barrier_info *later)
 {
     return first->barrier->verdict && info_is_blocked(later) &&
@@ -201,7 +206,8 @@ static bool has_only_latecomers(const struct barrier_info *first, const struct b
            later->barrier->opened_ns < first->barrier->broken_ns + LATECOMERS_WITHIN_NS;
 }
 
-/* Keeps what is open, and the newest of each name; but in place of a sequel, the first break. */
+/* Keeps the open incarnations, and the newest of each name. If the newest has only latecomers, the
+ * broken one before it takes its place. */
 static void keep_newest_incarnation(struct selection *selection)
 {
     struct barrier_info *all = selection->infos;
@@ -227,8 +233,8 @@ static uint64_t last_time_ns(const struct barrier_info *info)
     return barrier_time_ns(info->latecomers ? info->latecomers : info->barrier);
 }
 
-/* A name that the user gave may be used again. Then an old break counts only if it came while the
- * other barrier was there. */
+/* Users may give two runs one job name. Unless the name is known to be of one launch, an incident
+ * only belongs to the other barrier's run if it came after that barrier was opened. */
 static bool is_of_same_run(const struct barrier_info *info, const struct barrier_info *other)
 {
     return job_compare(info->barrier, other->barrier) == 0 &&
@@ -253,6 +259,7 @@ bool selection_has_split_job(const struct selection *selection, const Muster__Ba
     return has;
 }
 
+/* Keeps the runs that have an open barrier, or else the run that ended last. */
 static void keep_current_run(struct selection *selection)
 {
     const struct barrier_info *all = selection->infos, *last = all;
@@ -277,7 +284,7 @@ static void keep_current_run(struct selection *selection)
     selection->count = count;
 }
 
-/* The records only lend out their barriers, which are the inquiry's own to change. */
+/* The casts are safe: the barriers belong to the selection, and are const only for the commands. */
 static void fetch_from_other_hosts(struct selection *selection)
 {
     struct remote_fetcher *fetcher = &selection->fetcher;
@@ -289,7 +296,7 @@ static void fetch_from_other_hosts(struct selection *selection)
         if (selection->history || info_is_blocked(info))
             info->remote = remote_fetch(fetcher, (Muster__Barrier *)info->barrier, true);
 
-    /* A missing rank may wait at one of these. */
+    /* Also fetch each other barrier at which a missing rank may wait. */
     for (const struct barrier_info *info = selection->infos; info < end; info++) {
         for (size_t i = 0; i < info->related_count && info_is_blocked(info); i++) {
             Muster__Barrier *other = info->related[i];
@@ -350,6 +357,8 @@ json_t *info_json(const struct barrier_info *info)
         object_set(object, "silent_hosts", remote_silent_json(info->remote));
     return object;
 }
+
+/* Writing the selection to a file */
 
 static int export_write(const struct export_format *format, const struct selection *selection,
                         const char *path)

@@ -14,9 +14,10 @@
 #include "cli/lib/launch.h"
 
 #define CONNECT_TIMEOUT_NS (10 * NS_PER_S)
-#define START_TRIES 3 /* A daemon may end, for being idle, just as it is found. */
+#define START_TRIES 3 /* An idle daemon may exit just as it is found. */
 
-/* Only an answer shows that the daemon has counted the connection. */
+/* Connects, and sends an empty request: only the reply shows that the daemon has counted the
+ * connection, and so will not exit for being idle. */
 static muster_code daemon_connect(const char *wanted, int *fd, char socket[SOCKET_PATH_SIZE],
                                   char error[SOCKET_ERROR_SIZE])
 {
@@ -39,7 +40,8 @@ static muster_code daemon_connect(const char *wanted, int *fd, char socket[SOCKE
     return MUSTER_E_NO_DAEMON;
 }
 
-/* False, with what the daemon said in `said`, if none listens there afterwards. */
+/* Returns whether a daemon listens at that socket afterwards. If not, `output` has what musterd
+ * said. */
 static bool daemon_start(const char *musterd, const char *socket, char output[SOCKET_ERROR_SIZE])
 {
     int status = child_capture((const char *[]){ musterd, "--on-demand", "--socket", socket, NULL },
@@ -50,7 +52,8 @@ static bool daemon_start(const char *musterd, const char *socket, char output[SO
     return status == 0;
 }
 
-/* When the usual place cannot be had, a socket that only this command's ranks know will do. */
+/* Starts a daemon at `socket`. If that fails, starts one in a temporary folder, which only this
+ * command's ranks will know, and changes `socket`. */
 static bool daemon_start_somewhere(char socket[SOCKET_PATH_SIZE])
 {
     char musterd[PATH_MAX], output[SOCKET_ERROR_SIZE], second_output[SOCKET_ERROR_SIZE];
@@ -74,12 +77,16 @@ static bool daemon_start_somewhere(char socket[SOCKET_PATH_SIZE])
     return false;
 }
 
+/* Connects to the daemon. If none runs, one is started where clients look: at $MUSTER_SOCKET, or
+ * else at the user's own socket. Returns an exit status. After EXIT_OK, the daemon stays while *fd
+ * is open. */
 static int autostart_connect(int *fd, char socket[SOCKET_PATH_SIZE])
 {
     struct response response = { 0 };
     const char *named = getenv("MUSTER_SOCKET");
     muster_code code = daemon_connect(NULL, fd, socket, response.error);
-    /* Someone else's folder in the place of the user's own must not keep the user from working. */
+    /* Another user may have taken the name of this user's socket folder. That must not stop the
+     * job. */
     if (code == MUSTER_E_DENIED && !(named && *named))
         code = MUSTER_E_NO_DAEMON;
     for (int tries = 0; code == MUSTER_E_NO_DAEMON && tries < START_TRIES; tries++) {
@@ -94,7 +101,7 @@ static int autostart_connect(int *fd, char socket[SOCKET_PATH_SIZE])
     return code == MUSTER_OK ? EXIT_OK : response_fail(&response, code);
 }
 
-static int from_parent = -1; /* A pipe of guard_signal. Its end means that the front is gone. */
+static int from_parent = -1; /* A pipe of struct forwarded_signal, until the parent is gone. */
 static int child_events = -1;
 static int stop_signal;
 static pid_t terminal_group;
@@ -115,7 +122,7 @@ static sigset_t signals_to_pass_on(void)
 static int supervisor_main(int (*work)(void *), void *context)
 {
     sigset_t set;
-    sigfillset(&set); /* With SIGTTOU, so that it can write to a terminal from the background. */
+    sigfillset(&set); /* Blocking SIGTTOU allows writing to the terminal from the background. */
     sigprocmask(SIG_BLOCK, &set, NULL);
     setpgid(0, 0);
     sigemptyset(&set);
@@ -163,7 +170,8 @@ static int parent_main(pid_t supervisor, int to_supervisor, const sigset_t *awai
     return status;
 }
 
-/* The ranks get /dev/null for a stream that was closed, so that none of their files becomes one. */
+/* Gives ranks /dev/null for a stream that was closed, so that none of their files gets its number.
+ * Such a stream has the placeholder of descriptor_reserve_streams(). */
 static void fill_closed_streams(void)
 {
     int null = open("/dev/null", O_RDWR | O_CLOEXEC);
@@ -185,7 +193,7 @@ int supervisor_run(int (*work)(void *context), void *context)
     sigset_t awaited = signals_to_pass_on();
     sigaddset(&awaited, SIGCHLD);
     sigaddset(&awaited, SIGPIPE);
-    signal(SIGCHLD, SIG_DFL); /* Ignoring it, as a parent may have, would lose exit statuses. */
+    signal(SIGCHLD, SIG_DFL); /* If it was inherited as ignored, exit statuses would be lost. */
     sigprocmask(SIG_BLOCK, &awaited, NULL);
     terminal_group = has_terminal() ? getpgrp() : 0;
     fflush(stdout);

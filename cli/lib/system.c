@@ -64,6 +64,8 @@ char *first_line(char *text)
     return text;
 }
 
+/* Child processes */
+
 #define CAPTURE_TIMEOUT_NS (120 * NS_PER_S) /* A cold GPU driver can take many seconds. */
 
 static void keep_descriptors_from_exec(void)
@@ -204,6 +206,8 @@ int cores_allowed(void)
         return (int)sysconf(_SC_NPROCESSORS_ONLN);
     return CPU_COUNT(&allowed);
 }
+
+/* Muster's other programs */
 
 bool program_find(const char *built, char path[PATH_MAX])
 {

@@ -8,7 +8,8 @@
 
 #include "cli/lib/analysis.h"
 
-/* The daemon looks at one barrier after another, so stalls that end together differ a little. */
+/* The daemon looks at one barrier after another, so stalls that really end together are seen to end
+ * a little apart. */
 #define STALL_SLACK_NS (500 * NS_PER_MS)
 
 static const char *const missing_texts[][2] = {
@@ -54,7 +55,8 @@ static const Muster__Stall *stall_at_break(const Muster__Barrier *barrier)
                                                                                           : NULL;
 }
 
-/* Whether that rank of the other barrier waits now, or for a broken root did at the break. */
+/* Whether the rank waits at the other barrier: now, or if the graph's root is broken, at the time
+ * of the break. */
 static bool is_waiting(const Muster__Barrier *root, const Muster__Barrier *other, rank_id rank)
 {
     if (root->verdict) {
@@ -63,7 +65,8 @@ static bool is_waiting(const Muster__Barrier *root, const Muster__Barrier *other
                stall->until_ns + STALL_SLACK_NS >= own->until_ns &&
                list_has(stall->waiting, stall->n_waiting, rank);
     }
-    /* A GPU rank that waits for the others to open has no stamp, nor has one that dropped out. */
+    /* A rank that is neither missing nor arrived is a GPU rank that waits for the others to open,
+     * or else has dropped out. If nobody has dropped out, it waits. */
     const Muster__Generation *now = other->current;
     return !other->verdict && other->state != MUSTER__BARRIER__STATE__IDLE &&
            other->seats[rank]->state == MUSTER__SEAT__STATE__RUNNING &&
@@ -71,6 +74,7 @@ static bool is_waiting(const Muster__Barrier *root, const Muster__Barrier *other
            (barrier_arrival(other, rank) || now->total_count == other->n_seats);
 }
 
+/* How many of the barrier's ranks the process has. Stores the last one. */
 static size_t ranks_of_process(const Muster__Barrier *barrier, uint64_t process, rank_id *last)
 {
     size_t count = 0;
@@ -83,6 +87,7 @@ static size_t ranks_of_process(const Muster__Barrier *barrier, uint64_t process,
     return count;
 }
 
+/* The other barrier at which this rank's process waits, or NULL. */
 static const Muster__Barrier *elsewhere_find(const struct barrier_info *info,
                                              const Muster__Barrier *barrier, rank_id rank)
 {
@@ -92,7 +97,8 @@ static const Muster__Barrier *elsewhere_find(const struct barrier_info *info,
         const Muster__Barrier *other = i ? info->related[i - 1] : info->barrier;
         if (other->incarnation == barrier->incarnation || other->uid != barrier->uid)
             continue;
-        /* A process with several ranks has a thread or a stream for each, known by its number. */
+        /* With one rank in each barrier, the process is the rank. With several, it has a thread or
+         * a stream for each, and they are matched by their numbers. */
         size_t ranks_here = ranks_of_process(barrier, process, &there);
         size_t ranks_there = ranks_of_process(other, process, &there);
         if (ranks_here > 1 || ranks_there > 1)
@@ -131,7 +137,8 @@ static struct missing_rank missing_rank_of(const struct barrier_info *info,
         stall ? list_has(stall->enqueued, stall->n_enqueued, rank) : seat->is_enqueued;
     struct missing_rank missing = { rank, missing_state_of(seat, is_enqueued), NULL };
 
-    /* A missing rank that went during the wait would have been the verdict. */
+    /* Had the rank died or left during the wait, the verdict would say so. If it does not, the rank
+     * went later, and may have waited elsewhere at the break. */
     const Muster__Verdict *verdict = info->barrier->verdict;
     bool went_later = missing.state <= MISSING_LEFT && verdict && verdict->code != MUSTER_E_DIED &&
                       verdict->code != MUSTER_E_LEFT;
@@ -231,6 +238,8 @@ void wait_graph_free(struct wait_graph *graph)
         free(graph->nodes[i].missing);
 }
 
+/* The graph in words */
+
 #define RANKS_LISTED 4
 #define SITES_LISTED 4
 
@@ -276,7 +285,7 @@ static void explain_headline(json_t *lines, const struct wait_node *node, uint64
         waited = string_format("; the wait began at %s", since.text);
     line_add(lines, "  broken since %s%s", string_time(barrier->broken_ns).text, waited.text);
     const Muster__Departure *first = barrier->first_to_go;
-    if (first && !barrier->verdict->is_ending) /* An ending's text has it. */
+    if (first && !barrier->verdict->is_ending) /* An ending's text says this already. */
         line_add(lines, "  %s went first%s%s", barrier_rank_string(barrier, first->rank).text,
                  *first->how ? ", with " : "", first->how);
 }

@@ -56,7 +56,7 @@ int main(int argc, char **argv)
         fputs("This is a part of 'muster demo'.\n", stderr);
         return 2;
     }
-    sigset_t resume; /* Blocked before the GPU's driver starts threads that could take it. */
+    sigset_t resume; /* Blocked before the GPU's driver starts threads that could get it. */
     sigemptyset(&resume);
     sigaddset(&resume, DEMO_RESUME_SIGNAL);
     sigprocmask(SIG_BLOCK, &resume, NULL);

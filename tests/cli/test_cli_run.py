@@ -199,8 +199,8 @@ def test_no_rank_is_left_when_it_is_killed_itself(start, kill):
 
 
 def test_no_rank_is_left_when_its_guard_is_killed(start):
-    run, [guard, _] = start(2, "echo $PPID; exec sleep 600")
-    os.kill(guard, signal.SIGKILL)
+    run, [supervisor, _] = start(2, "echo $PPID; exec sleep 600")
+    os.kill(supervisor, signal.SIGKILL)
     assert run.wait(DEADLINE_S) == 137
     assert read_rest(run.stdout) == "", "the ranks have ended, or they would hold the pipe"
 

@@ -203,10 +203,10 @@ def test_suites_that_kill_run_only_if_named(machine):
     assert machine.calls() == ["cuda 1 kernel,stream,graph,grid,jacobi,gpu-open"]
 
 
-@pytest.mark.parametrize(("trouble", "tries"), [("does-not-load", []), ("cannot-run", ["nvshmem"])])
-def test_it_goes_on_without_nvshmem(machine, trouble, tries):
+@pytest.mark.parametrize(("failure", "tries"), [("does-not-load", []), ("cannot-run", ["nvshmem"])])
+def test_it_goes_on_without_nvshmem(machine, failure, tries):
     machine.add("bench/gpu/muster-bench-nvshmem")
-    machine.set(f"muster-bench-nvshmem-{trouble}")
+    machine.set(f"muster-bench-nvshmem-{failure}")
     machine.bench("--only", "kernel", "--ranks", "2,4")
     assert [call.split()[0] for call in machine.calls()] == ["mps", *tries, "cuda", "cuda", "mps"]
 
@@ -219,15 +219,15 @@ def test_amd_cards_need_no_mps(machine):
 
 
 @pytest.mark.parametrize(
-    ("trouble", "said", "runs"),
+    ("failure", "said", "runs"),
     [
         ("muster-bench-cuda-cannot-run", "at 2 ranks: the card is too old", 2),
         ("rank-1-fails", "out of luck", 2),
         ("mps-fails", "no licence to share", 0),
     ],
 )
-def test_trouble_is_reported_and_mps_is_quit(machine, trouble, said, runs):
-    machine.set(trouble)
+def test_a_failure_is_reported_and_mps_is_quit(machine, failure, said, runs):
+    machine.set(failure)
     done = machine.bench("--only", "kernel", "--ranks", "2,4", status=1)
     assert said in done.stdout + done.stderr
     assert [call.split()[0] for call in machine.calls()] == ["mps", *runs * ["cuda"], "mps"]
