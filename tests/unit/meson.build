@@ -9,11 +9,13 @@ library_objects = libmuster.extract_all_objects(recursive: false)
 
 foreach name, needs : {
   'failures': {},
+  'lateness': {'dependencies': cli_lib},
   'launchers': {'objects': library_objects},
   'ranks': {},
   'slots': {},
   'stamps': {'objects': library_objects},
   'text': {},
+  'wait_graph': {'dependencies': cli_lib},
 }
   executable('unit-' + name, name + '.c', needs.get('sources', []),
     objects: needs.get('objects', []),
