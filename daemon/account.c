@@ -15,10 +15,10 @@
 #define RESERVED_DESCRIPTORS (2 * OWN_DESCRIPTORS + FRAME_KERNEL_FDS)
 
 /* A user must leave others at least one descriptor for every so many that it holds. */
-#define SHARE_LEFT_TO_OTHERS 8
+#define HELD_PER_SPARE_DESCRIPTOR 8
 
 /* Far more than the inboxes that barriers let go at once. */
-#define STRAYS_MAX 4096
+#define CLOSE_BACKLOG_MAX 4096
 
 static uint64_t descriptor_limit(void)
 {
@@ -35,35 +35,35 @@ uint64_t accounts_descriptor_budget(void)
 
 static bool descriptors_fit(const struct account *account, uint64_t more)
 {
-    uint64_t for_others = (account->held.descriptors + more) / SHARE_LEFT_TO_OTHERS;
+    uint64_t for_others = (account->held.descriptors + more) / HELD_PER_SPARE_DESCRIPTOR;
     return account->accounts->descriptors + more + for_others <= accounts_descriptor_budget();
 }
 
-static void on_disposed(uv_async_t *disposed)
+static void on_descriptors_closed(uv_async_t *closed)
 {
-    struct accounts *accounts = disposed->data;
+    struct accounts *accounts = closed->data;
     for (struct account *account = LIST_FIRST(&accounts->all), *next; account; account = next) {
         next = LIST_NEXT(account, link);
-        size_t strays = disposal_collect(&account->strays, disposed);
-        size_t sockets = disposal_collect(&account->sockets, disposed);
-        account->strays_open -= strays;
-        account_refund(account, (struct holdings){ .descriptors = strays + sockets });
+        size_t received = closer_collect(&account->received, closed);
+        size_t sockets = closer_collect(&account->sockets, closed);
+        account->received_open -= received;
+        account_refund(account, (struct usage){ .descriptors = received + sockets });
     }
 }
 
 int accounts_init(struct accounts *accounts, uv_loop_t *loop, const struct config *config)
 {
-    *accounts = (struct accounts){ .config = config, .disposed.data = accounts };
-    disposal_setup();
-    return uv_async_init(loop, &accounts->disposed, on_disposed);
+    *accounts = (struct accounts){ .config = config, .closed.data = accounts };
+    closer_setup();
+    return uv_async_init(loop, &accounts->closed, on_descriptors_closed);
 }
 
-bool accounts_are_overdrawn(const struct accounts *accounts)
+bool accounts_are_over_budget(const struct accounts *accounts)
 {
     return accounts->descriptors > accounts_descriptor_budget() + OWN_DESCRIPTORS;
 }
 
-struct account *account_open(struct accounts *accounts, uid_t uid, struct holdings first)
+struct account *account_open(struct accounts *accounts, uid_t uid, struct usage first)
 {
     struct account *account = LIST_FIRST(&accounts->all);
     while (account && account->uid != uid)
@@ -90,10 +90,10 @@ static bool limit_holds(uint64_t held, uint64_t more, uint64_t limit, const char
                   limit, what, held, more, key);
 }
 
-bool account_has_room(const struct account *account, struct holdings more, struct outcome *outcome)
+bool account_has_room(const struct account *account, struct usage more, struct outcome *outcome)
 {
     const struct config_limits *limits = &account->accounts->config->per_user;
-    const struct holdings *held = &account->held;
+    const struct usage *held = &account->held;
     if (!limit_holds(held->connections, more.connections, limits->connections, "connections",
                      "connections", outcome) ||
         !limit_holds(held->barriers, more.barriers, limits->barriers, "barriers", "barriers",
@@ -108,7 +108,7 @@ bool account_has_room(const struct account *account, struct holdings more, struc
                   held->descriptors, descriptor_limit());
 }
 
-void account_charge(struct account *account, struct holdings more)
+void account_charge(struct account *account, struct usage more)
 {
     account->held.connections += more.connections;
     account->held.barriers += more.barriers;
@@ -117,9 +117,9 @@ void account_charge(struct account *account, struct holdings more)
     account->accounts->descriptors += more.descriptors;
 }
 
-void account_refund(struct account *account, struct holdings less)
+void account_refund(struct account *account, struct usage less)
 {
-    struct holdings *held = &account->held;
+    struct usage *held = &account->held;
     held->connections -= less.connections;
     held->barriers -= less.barriers;
     held->bytes -= less.bytes;
@@ -133,9 +133,9 @@ void account_refund(struct account *account, struct holdings less)
 
 void account_discard(struct account *account, int fd)
 {
-    if (disposal_add(&account->strays, fd, &account->accounts->disposed)) {
-        account->strays_open++;
-        account_charge(account, (struct holdings){ .descriptors = 1 });
+    if (closer_add(&account->received, fd, &account->accounts->closed)) {
+        account->received_open++;
+        account_charge(account, (struct usage){ .descriptors = 1 });
     }
 }
 
@@ -146,12 +146,12 @@ void account_hang_up(struct account *account, int socket)
     shutdown(socket, SHUT_RDWR);
     if (ioctl(socket, FIONREAD, &unread) == 0 && unread == 0)
         close(socket);
-    else if (disposal_add(&account->sockets, socket, &account->accounts->disposed))
-        account_charge(account, (struct holdings){ .descriptors = 1 });
+    else if (closer_add(&account->sockets, socket, &account->accounts->closed))
+        account_charge(account, (struct usage){ .descriptors = 1 });
 }
 
-bool account_is_clogged(const struct account *account)
+bool account_has_close_backlog(const struct account *account)
 {
-    return account->strays_open > STRAYS_MAX ||
-           (account->strays_open > OWN_DESCRIPTORS && !descriptors_fit(account, 0));
+    return account->received_open > CLOSE_BACKLOG_MAX ||
+           (account->received_open > OWN_DESCRIPTORS && !descriptors_fit(account, 0));
 }

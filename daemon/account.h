@@ -8,7 +8,7 @@
 #include "daemon/disposal.h"
 #include "daemon/outcome.h"
 
-struct holdings {
+struct usage {
     uint64_t connections;
     uint64_t barriers;
     uint64_t bytes;
@@ -19,7 +19,7 @@ struct accounts {
     const struct config *config;
     LIST_HEAD(, account) all;
     uint64_t descriptors;
-    uv_async_t disposed;
+    uv_async_t closed;
 };
 
 /* Lives for as long as it holds anything. */
@@ -27,10 +27,10 @@ struct account {
     LIST_ENTRY(account) link;
     struct accounts *accounts;
     uid_t uid;
-    struct holdings held;
+    struct usage held;
     /* Apart, so that a stray that never closes does not make refused connections pile up. */
-    struct disposal strays, sockets;
-    uint64_t strays_open;
+    struct closer received, sockets;
+    uint64_t received_open;
 };
 
 int accounts_init(struct accounts *accounts, uv_loop_t *loop, const struct config *config);
@@ -39,18 +39,18 @@ int accounts_init(struct accounts *accounts, uv_loop_t *loop, const struct confi
 uint64_t accounts_descriptor_budget(void);
 
 /* Whether refused connections that are still to be closed have eaten into the reserve. */
-bool accounts_are_overdrawn(const struct accounts *accounts);
+bool accounts_are_over_budget(const struct accounts *accounts);
 
 /* Finds or makes the account, and charges it whatever the limits. NULL: out of memory. */
-struct account *account_open(struct accounts *accounts, uid_t uid, struct holdings first);
+struct account *account_open(struct accounts *accounts, uid_t uid, struct usage first);
 
 /* Whether the limits leave room for more. If not, outcome says which does not. */
-bool account_has_room(const struct account *account, struct holdings more, struct outcome *outcome);
+bool account_has_room(const struct account *account, struct usage more, struct outcome *outcome);
 
-void account_charge(struct account *account, struct holdings more);
+void account_charge(struct account *account, struct usage more);
 
 /* Frees the account if that was all it held. */
-void account_refund(struct account *account, struct holdings less);
+void account_refund(struct account *account, struct usage less);
 
 /* Takes over a descriptor that the user sent, and charges for it until it is closed. */
 void account_discard(struct account *account, int fd);
@@ -59,6 +59,6 @@ void account_discard(struct account *account, int fd);
 void account_hang_up(struct account *account, int socket);
 
 /* Whether so many of the user's descriptors are still to be closed that no more may come in. */
-bool account_is_clogged(const struct account *account);
+bool account_has_close_backlog(const struct account *account);
 
 #endif

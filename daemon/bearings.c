@@ -10,7 +10,7 @@
 /* No true offset or error is larger, and sums of a few such cannot overflow. */
 #define SANE_NS (INT64_MAX / 4)
 
-void bearings_update(struct bearings *known, struct bearings newest)
+void clock_offset_update(struct clock_offset *known, struct clock_offset newest)
 {
     known->party = newest.party;
     if (newest.measured_ns <= known->measured_ns || newest.error_ns > SANE_NS / 4 ||
@@ -28,12 +28,12 @@ void bearings_update(struct bearings *known, struct bearings newest)
     *known = newest;
 }
 
-uint32_t bearings_error_us(const struct bearings *bearings, uint64_t wall_ns)
+uint32_t clock_offset_error_us(const struct clock_offset *clock, uint64_t wall_ns)
 {
-    if (!bearings->measured_ns)
+    if (!clock->measured_ns)
         return UINT32_MAX;
-    uint64_t then_ns = clock_wall_ns() - (clock_monotonic_ns() - bearings->measured_ns);
+    uint64_t then_ns = clock_wall_ns() - (clock_monotonic_ns() - clock->measured_ns);
     uint64_t drift_ns = (MAX(wall_ns, then_ns) - MIN(wall_ns, then_ns)) / NS_PER_NS_OF_DRIFT;
     /* One for rounding up, and one because the store tells its time in whole microseconds. */
-    return (uint32_t)MIN((bearings->error_ns + drift_ns) / NS_PER_US + 2, UINT32_MAX);
+    return (uint32_t)MIN((clock->error_ns + drift_ns) / NS_PER_US + 2, UINT32_MAX);
 }

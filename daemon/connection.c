@@ -7,19 +7,19 @@
 #include "daemon/tally.h"
 #include "proto/limit.h"
 
-static const struct holdings connection_cost = { .connections = 1, .descriptors = 1 };
+static const struct usage connection_cost = { .connections = 1, .descriptors = 1 };
 
 static Muster__Reply outcome_reply(const struct outcome *outcome)
 {
     Muster__Reply reply = MUSTER__REPLY__INIT;
-    tally_code(tally.refusals, outcome->code);
+    counters_code(counters.refusals, outcome->code);
     reply.version = PROTOCOL_VERSION;
     reply.code = outcome->code;
     reply.message = (char *)outcome->message;
     return reply;
 }
 
-void connection_turn_away(int socket, const struct outcome *outcome)
+void connection_reject(int socket, const struct outcome *outcome)
 {
     uint8_t bytes[2 * sizeof outcome->message];
     Muster__Reply reply = outcome_reply(outcome);
@@ -47,7 +47,7 @@ void connection_reply(struct connection *connection, Muster__Reply *reply, int p
 {
     /* Linux limits the descriptors that one sender has under way, and all users share that. */
     if (pass_fd >= 0 && connection->has_passed_fd &&
-        parting_has_unread_replies(connection->socket)) {
+        linger_has_unread_replies(connection->socket)) {
         connection->has_failed = true;
         return;
     }
@@ -74,7 +74,7 @@ void connection_reply_outcome(struct connection *connection, const struct outcom
 static bool request_take(struct connection *connection, struct outcome *outcome)
 {
     struct frame_reader *reader = &connection->reader;
-    if (account_is_clogged(connection->account))
+    if (account_has_close_backlog(connection->account))
         return refuse(outcome, MUSTER_E_LIMIT,
                       "too many descriptors that you sent are still being closed; try again later");
     int progress = frame_read(reader, connection->socket);
@@ -106,8 +106,8 @@ static bool buffers_charge(struct connection *connection)
 {
     struct outcome unused;
     account_refund(connection->account, connection->buffered);
-    connection->buffered = (struct holdings){ .bytes = connection->output_size,
-                                              .descriptors = connection->reader.fd >= 0 };
+    connection->buffered = (struct usage){ .bytes = connection->output_size,
+                                           .descriptors = connection->reader.fd >= 0 };
     bool fits = account_has_room(connection->account, connection->buffered, &unused);
     account_charge(connection->account, connection->buffered);
     return fits;
@@ -126,8 +126,8 @@ static void connection_close(struct connection *connection)
     frame_reader_clear(&connection->reader);
     free(connection->output);
     if (connection->has_passed_fd)
-        parting_start(connection->poll.loop, connection->account, connection->socket,
-                      connection_cost);
+        linger_start(connection->poll.loop, connection->account, connection->socket,
+                     connection_cost);
     else
         account_hang_up(connection->account, connection->socket);
     account_refund(connection->account, connection->buffered);
@@ -135,7 +135,7 @@ static void connection_close(struct connection *connection)
 }
 
 /* One step a turn, so that no client can keep the loop to itself. */
-static void on_ready(uv_poll_t *poll, int status, int events)
+static void on_socket_ready(uv_poll_t *poll, int status, int events)
 {
     (void)events;
     struct connection *connection = poll->data;
@@ -148,7 +148,7 @@ static void on_ready(uv_poll_t *poll, int status, int events)
         connection->has_failed = true;
 
     if (outcome.code != MUSTER_OK)
-        connection_turn_away(connection->socket, &outcome);
+        connection_reject(connection->socket, &outcome);
     if (connection->has_failed || !buffers_charge(connection)) {
         connection_close(connection);
         return;
@@ -156,7 +156,7 @@ static void on_ready(uv_poll_t *poll, int status, int events)
     int wanted = connection->output || connection->owes_more ? UV_WRITABLE : UV_READABLE;
     wanted = connection->is_paused ? 0 : wanted;
     if (wanted != connection->events)
-        uv_poll_start(poll, wanted, on_ready);
+        uv_poll_start(poll, wanted, on_socket_ready);
     connection->events = wanted;
 }
 
@@ -165,14 +165,14 @@ void connection_pause(struct connection *connection)
     connection->is_paused = connection->owes_more = true;
 }
 
-void connection_go_on(struct connection *connection)
+void connection_resume(struct connection *connection)
 {
     connection->is_paused = false;
     connection->events = UV_WRITABLE;
-    uv_poll_start(&connection->poll, connection->events, on_ready);
+    uv_poll_start(&connection->poll, connection->events, on_socket_ready);
 }
 
-static void stray_discard(void *account, int fd)
+static void descriptor_discard(void *account, int fd)
 {
     account_discard(account, fd);
 }
@@ -186,8 +186,8 @@ bool connection_start(struct connection *connection, uv_loop_t *loop, int socket
     if (uv_poll_init(loop, &connection->poll, socket) < 0)
         return false;
     connection->poll.data = connection;
-    frame_reader_init(&connection->reader, LIMIT_REQUEST_BYTES, stray_discard, account);
+    frame_reader_init(&connection->reader, LIMIT_REQUEST_BYTES, descriptor_discard, account);
     account_charge(account, connection_cost);
-    uv_poll_start(&connection->poll, connection->events, on_ready);
+    uv_poll_start(&connection->poll, connection->events, on_socket_ready);
     return true;
 }

@@ -25,7 +25,7 @@ struct connection {
     struct account *account;
     const struct connection_handlers *handlers;
     struct frame_reader reader;
-    struct holdings buffered; /* What is charged for the reader and the output. */
+    struct usage buffered; /* What is charged for the reader and the output. */
     uint8_t *output;
     size_t output_size;
     size_t output_sent;
@@ -45,9 +45,9 @@ void connection_reply_outcome(struct connection *connection, const struct outcom
 
 /* From request(), in place of a reply. After connection_go_on(), resume() is asked for that. */
 void connection_pause(struct connection *connection);
-void connection_go_on(struct connection *connection);
+void connection_resume(struct connection *connection);
 
 /* Tells a client that is not served why. The caller then hangs up. */
-void connection_turn_away(int socket, const struct outcome *outcome);
+void connection_reject(int socket, const struct outcome *outcome);
 
 #endif

@@ -7,10 +7,10 @@
 
 #include "common/util/clock.h"
 
-#define NUDGE_SIGNAL SIGURG
-#define NUDGE_EVERY_NS NS_PER_MS
+#define INTERRUPT_SIGNAL SIGURG
+#define INTERRUPT_EVERY_NS NS_PER_MS
 
-struct disposal_batch {
+struct closer_batch {
     uv_async_t *done;
     bool is_closed;
     size_t count;
@@ -18,34 +18,36 @@ struct disposal_batch {
     int fd[];
 };
 
-static void on_nudge(int signal)
+static void on_interrupt(int signal)
 {
     (void)signal;
 }
 
-void disposal_setup(void)
+void closer_setup(void)
 {
-    struct sigaction action = { .sa_handler = on_nudge, .sa_flags = SA_RESTART };
-    sigaction(NUDGE_SIGNAL, &action, NULL);
+    struct sigaction action = { .sa_handler = on_interrupt, .sa_flags = SA_RESTART };
+    sigaction(INTERRUPT_SIGNAL, &action, NULL);
 }
 
-static void *batch_close(void *argument)
+static void *batch_close_all(void *argument)
 {
-    struct disposal_batch *batch = argument;
+    struct closer_batch *batch = argument;
     uv_async_t *done = batch->done;
 
     /* A signal ends a socket's lingering, and the descriptor is closed all the same. */
-    timer_t nudger;
-    struct sigevent nudge = { .sigev_notify = SIGEV_THREAD_ID, .sigev_signo = NUDGE_SIGNAL };
-    nudge._sigev_un._tid = gettid();
-    struct itimerspec often = { clock_timespec(NUDGE_EVERY_NS), clock_timespec(NUDGE_EVERY_NS) };
-    bool is_nudged = timer_create(CLOCK_MONOTONIC, &nudge, &nudger) == 0;
-    if (is_nudged)
-        timer_settime(nudger, 0, &often, NULL);
+    timer_t timer;
+    struct sigevent interrupt = { .sigev_notify = SIGEV_THREAD_ID,
+                                  .sigev_signo = INTERRUPT_SIGNAL };
+    interrupt._sigev_un._tid = gettid();
+    struct itimerspec often = { clock_timespec(INTERRUPT_EVERY_NS),
+                                clock_timespec(INTERRUPT_EVERY_NS) };
+    bool is_interrupted = timer_create(CLOCK_MONOTONIC, &interrupt, &timer) == 0;
+    if (is_interrupted)
+        timer_settime(timer, 0, &often, NULL);
     for (size_t i = 0; i < batch->count; i++)
         close(batch->fd[i]);
-    if (is_nudged)
-        timer_delete(nudger);
+    if (is_interrupted)
+        timer_delete(timer);
 
     /* Pairs with the acquire load in disposal_collect(), which then frees the batch. */
     __atomic_store_n(&batch->is_closed, true, __ATOMIC_RELEASE);
@@ -53,23 +55,23 @@ static void *batch_close(void *argument)
     return NULL;
 }
 
-static void batch_start(struct disposal *disposal, uv_async_t *done)
+static void batch_start(struct closer *closer, uv_async_t *done)
 {
-    if (disposal->closing || !disposal->waiting)
+    if (closer->closing || !closer->waiting)
         return;
-    disposal->closing = disposal->waiting;
-    disposal->waiting = NULL;
-    disposal->closing->done = done;
+    closer->closing = closer->waiting;
+    closer->waiting = NULL;
+    closer->closing->done = done;
     pthread_t thread;
-    if (pthread_create(&thread, NULL, batch_close, disposal->closing) == 0)
+    if (pthread_create(&thread, NULL, batch_close_all, closer->closing) == 0)
         pthread_detach(thread);
     else
-        batch_close(disposal->closing);
+        batch_close_all(closer->closing);
 }
 
-bool disposal_add(struct disposal *disposal, int fd, uv_async_t *done)
+bool closer_add(struct closer *closer, int fd, uv_async_t *done)
 {
-    struct disposal_batch *batch = disposal->waiting;
+    struct closer_batch *batch = closer->waiting;
     size_t count = batch ? batch->count : 0;
     if (!batch || count == batch->room) {
         size_t room = 2 * count + 8;
@@ -78,22 +80,22 @@ bool disposal_add(struct disposal *disposal, int fd, uv_async_t *done)
             close(fd);
             return false;
         }
-        *batch = (struct disposal_batch){ .count = count, .room = room };
-        disposal->waiting = batch;
+        *batch = (struct closer_batch){ .count = count, .room = room };
+        closer->waiting = batch;
     }
     batch->fd[batch->count++] = fd;
-    batch_start(disposal, done);
+    batch_start(closer, done);
     return true;
 }
 
-size_t disposal_collect(struct disposal *disposal, uv_async_t *done)
+size_t closer_collect(struct closer *closer, uv_async_t *done)
 {
     /* Pairs with the release store in batch_close(): the thread is done with the batch. */
-    if (!disposal->closing || !__atomic_load_n(&disposal->closing->is_closed, __ATOMIC_ACQUIRE))
+    if (!closer->closing || !__atomic_load_n(&closer->closing->is_closed, __ATOMIC_ACQUIRE))
         return 0;
-    size_t count = disposal->closing->count;
-    free(disposal->closing);
-    disposal->closing = NULL;
-    batch_start(disposal, done);
+    size_t count = closer->closing->count;
+    free(closer->closing);
+    closer->closing = NULL;
+    batch_start(closer, done);
     return count;
 }

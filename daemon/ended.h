@@ -11,8 +11,8 @@
 
 #define ENDED_KEEP_NS (3600 * NS_PER_S)
 
-struct ending {
-    TAILQ_ENTRY(ending) link;
+struct ended_barrier {
+    TAILQ_ENTRY(ended_barrier) link;
     uint64_t number; /* Grows along the list, from 1. */
     uint64_t expires_ns;
     uid_t uid;
@@ -23,7 +23,7 @@ struct ending {
 };
 
 struct ended {
-    TAILQ_HEAD(endings, ending) all;
+    TAILQ_HEAD(ended_list, ended_barrier) all;
     uint64_t last_number;
     size_t bytes;
 };
@@ -32,6 +32,6 @@ void ended_init(struct ended *ended);
 void ended_add(struct ended *ended, const Muster__Barrier *barrier);
 
 /* The first after that number, or NULL. It lasts until the next call. */
-const struct ending *ended_after(struct ended *ended, uint64_t number);
+const struct ended_barrier *ended_after(struct ended *ended, uint64_t number);
 
 #endif

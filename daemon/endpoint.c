@@ -15,7 +15,7 @@
 #include "daemon/log.h"
 
 /* A daemon that was just told to stop, or killed, may hold the lock a moment longer. */
-#define LOCK_PATIENCE_NS (2 * NS_PER_S)
+#define LOCK_TIMEOUT_NS (2 * NS_PER_S)
 #define LOCK_RETRY_NS (5 * NS_PER_MS)
 
 static bool someone_listens(const char *path)
@@ -29,9 +29,9 @@ static bool someone_listens(const char *path)
     return true;
 }
 
-static bool complain(const char *what, const char *path)
+static bool log_failure(const char *what, const char *path)
 {
-    log_line("cannot %s %s: %s; choose another place with --socket", what, path, strerror(errno));
+    log_error("cannot %s %s: %s; choose another place with --socket", what, path, strerror(errno));
     return false;
 }
 
@@ -47,17 +47,18 @@ static bool socket_folder_make(const char *path)
     int made = mkdir(folder, is_own ? 0700 : 0755);
     umask(mask);
     if (made < 0 && errno != EEXIST)
-        return complain("make the folder", folder);
+        return log_failure("make the folder", folder);
     if (is_own && socket_check_folder(path) < 0) {
-        log_line("%s is not yours alone; it must belong to you and have mode 0700, or use --socket",
-                 folder);
+        log_error(
+            "%s is not yours alone; it must belong to you and have mode 0700, or use --socket",
+            folder);
         return false;
     }
     return true;
 }
 
 /* Returns the locked folder, or -errno. -EAGAIN: another daemon has it, or just removed it. */
-static int notes_folder_lock(const char *path)
+static int state_folder_lock(const char *path)
 {
     if (mkdir(path, 0700) < 0 && errno != EEXIST)
         return -errno;
@@ -79,24 +80,24 @@ static int notes_folder_lock(const char *path)
 }
 
 /* Gives the locked folder in *folder. */
-static enum endpoint_claim place_take(const struct endpoint *endpoint, uint64_t patience_ns,
+static enum endpoint_claim path_claim(const struct endpoint *endpoint, uint64_t timeout_ns,
                                       int *folder)
 {
     if (!socket_folder_make(endpoint->path))
         return ENDPOINT_FAILED;
-    uint64_t deadline_ns = clock_monotonic_ns() + patience_ns;
+    uint64_t deadline_ns = clock_monotonic_ns() + timeout_ns;
     *folder = -EAGAIN;
     while (endpoint->is_passed || !someone_listens(endpoint->path)) {
-        *folder = notes_folder_lock(endpoint->notes_path);
+        *folder = state_folder_lock(endpoint->state_path);
         if (*folder != -EAGAIN || clock_monotonic_ns() >= deadline_ns)
             break;
         clock_sleep(LOCK_RETRY_NS);
     }
     if (*folder >= 0 || *folder == -EAGAIN)
         return *folder >= 0 ? ENDPOINT_CLAIMED : ENDPOINT_TAKEN;
-    log_line("cannot use the folder %s: %s; it must be this user's alone, so remove it or choose "
-             "another --socket",
-             endpoint->notes_path, strerror(-*folder));
+    log_error("cannot use the folder %s: %s; it must be this user's alone, so remove it or choose "
+              "another --socket",
+              endpoint->state_path, strerror(-*folder));
     return ENDPOINT_FAILED;
 }
 
@@ -104,12 +105,12 @@ enum endpoint_claim endpoint_claim(struct endpoint *endpoint, const char *path, 
 {
     *endpoint = (struct endpoint){ .socket = passed_socket, .is_passed = passed_socket >= 0 };
     snprintf(endpoint->path, sizeof endpoint->path, "%s", path);
-    snprintf(endpoint->notes_path, sizeof endpoint->notes_path, "%s" ENDPOINT_NOTES_SUFFIX, path);
-    return place_take(endpoint, LOCK_PATIENCE_NS, &endpoint->notes_folder);
+    snprintf(endpoint->state_path, sizeof endpoint->state_path, "%s" STATE_FOLDER_SUFFIX, path);
+    return path_claim(endpoint, LOCK_TIMEOUT_NS, &endpoint->state_folder);
 }
 
 /* An open socket or folder keeps its inode's number from being used again. */
-static bool is_at(const char *path, const struct stat *own)
+static bool is_same_file(const char *path, const struct stat *own)
 {
     struct stat named;
     return lstat(path, &named) == 0 && named.st_ino == own->st_ino && named.st_dev == own->st_dev;
@@ -117,13 +118,13 @@ static bool is_at(const char *path, const struct stat *own)
 
 bool endpoint_has_socket(const struct endpoint *endpoint)
 {
-    return is_at(endpoint->path, &endpoint->socket_file);
+    return is_same_file(endpoint->path, &endpoint->socket_file);
 }
 
 bool endpoint_has_folder(const struct endpoint *endpoint)
 {
     struct stat held;
-    return fstat(endpoint->notes_folder, &held) == 0 && is_at(endpoint->notes_path, &held);
+    return fstat(endpoint->state_folder, &held) == 0 && is_same_file(endpoint->state_path, &held);
 }
 
 enum endpoint_claim endpoint_reclaim(struct endpoint *endpoint)
@@ -131,9 +132,9 @@ enum endpoint_claim endpoint_reclaim(struct endpoint *endpoint)
     int folder;
     if (endpoint_has_folder(endpoint))
         return ENDPOINT_CLAIMED;
-    enum endpoint_claim claim = place_take(endpoint, 0, &folder);
+    enum endpoint_claim claim = path_claim(endpoint, 0, &folder);
     if (claim == ENDPOINT_CLAIMED) {
-        dup3(folder, endpoint->notes_folder, O_CLOEXEC);
+        dup3(folder, endpoint->state_folder, O_CLOEXEC);
         close(folder);
     }
     return claim;
@@ -146,16 +147,16 @@ bool endpoint_listen(struct endpoint *endpoint)
     struct stat old;
     if (lstat(endpoint->path, &old) == 0) {
         if (!S_ISSOCK(old.st_mode)) {
-            log_line("%s exists and is no socket; move it, or choose another --socket",
-                     endpoint->path);
+            log_error("%s exists and is no socket; move it, or choose another --socket",
+                      endpoint->path);
             return false;
         }
         if (unlink(endpoint->path) < 0)
-            return complain("remove the stale socket", endpoint->path);
+            return log_failure("remove the stale socket", endpoint->path);
     }
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0)
-        return complain("make the socket", endpoint->path);
+        return log_failure("make the socket", endpoint->path);
 
     /* Anyone who can reach the folder may connect. Credentials keep the users apart. */
     struct sockaddr_un address = { .sun_family = AF_UNIX };
@@ -164,13 +165,13 @@ bool endpoint_listen(struct endpoint *endpoint)
     int bound = bind(fd, (struct sockaddr *)&address, sizeof address);
     umask(mask);
     if (bound < 0) {
-        complain("make the socket", endpoint->path);
+        log_failure("make the socket", endpoint->path);
         close(fd);
         return false;
     }
     endpoint->socket = fd;
     lstat(endpoint->path, &endpoint->socket_file);
-    return listen(fd, SOMAXCONN) == 0 || complain("listen on", endpoint->path);
+    return listen(fd, SOMAXCONN) == 0 || log_failure("listen on", endpoint->path);
 }
 
 void endpoint_release(struct endpoint *endpoint)
@@ -179,5 +180,5 @@ void endpoint_release(struct endpoint *endpoint)
     if (!endpoint->is_passed && endpoint_has_socket(endpoint))
         unlink(endpoint->path);
     if (endpoint_has_folder(endpoint))
-        rmdir(endpoint->notes_path);
+        rmdir(endpoint->state_path);
 }

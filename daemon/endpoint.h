@@ -8,12 +8,12 @@
 
 #include "common/ipc/socket.h"
 
-#define ENDPOINT_NOTES_SUFFIX ".notes"
+#define STATE_FOLDER_SUFFIX ".notes"
 
 struct endpoint {
     char path[SOCKET_PATH_SIZE];
-    char notes_path[SOCKET_PATH_SIZE + sizeof ENDPOINT_NOTES_SUFFIX];
-    int notes_folder; /* It keeps its number when the folder is made anew. */
+    char state_path[SOCKET_PATH_SIZE + sizeof STATE_FOLDER_SUFFIX];
+    int state_folder; /* It keeps its number when the folder is made anew. */
     int socket;
     struct stat socket_file;
     bool is_passed; /* The socket is the service manager's, and outlives the daemon. */

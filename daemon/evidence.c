@@ -15,15 +15,15 @@
 #define STUCK_LEAST_MS 10000
 #define STUCK_AT_STOP_MS 500
 
-void evidence_init(struct evidence *evidence, uv_loop_t *loop, const struct config *config)
+void incidents_init(struct incidents *incidents, uv_loop_t *loop, const struct config *config)
 {
-    ended_init(&evidence->ended);
-    incident_writer_init(&evidence->writer, loop, config);
+    ended_init(&incidents->ended);
+    incident_writer_init(&incidents->writer, loop, config);
 }
 
-static void last_look(struct barrier *barrier)
+static void final_sample(struct barrier *barrier)
 {
-    progress_look(barrier, barrier->account->accounts->config->warn_after_ms);
+    progress_sample(barrier, barrier->account->accounts->config->warn_after_ms);
 }
 
 /* Whether the missing ranks may have been waiting there. */
@@ -73,8 +73,8 @@ static uint8_t *incident_describe(const struct barrier *barrier,
     return bytes;
 }
 
-void evidence_of_break(struct evidence *evidence, struct barrier *barrier, bool is_settled,
-                       const struct barrier *first)
+void incident_record_verdict(struct incidents *incidents, struct barrier *barrier, bool is_settled,
+                             const struct barrier *first)
 {
     bool is_known = barrier->broken_ns != 0;
     if (barrier->incident_is_final || (is_known && !is_settled))
@@ -82,64 +82,64 @@ void evidence_of_break(struct evidence *evidence, struct barrier *barrier, bool 
     barrier->incident_is_final = is_settled;
     if (!is_known)
         barrier->broken_ns = clock_wall_ns();
-    if (!incident_writer_has_room(&evidence->writer, barrier->id->uid))
+    if (!incident_writer_has_room(&incidents->writer, barrier->id->uid))
         return;
-    last_look(barrier);
+    final_sample(barrier);
     struct incident_file file = { .uid = barrier->id->uid,
                                   .incarnation = barrier->incarnation,
                                   .replaces = is_known };
     file.bytes = incident_describe(barrier, NULL, first, &file.size);
-    incident_writer_add(&evidence->writer, file);
+    incident_writer_add(&incidents->writer, file);
 }
 
-void evidence_of_trouble(struct evidence *evidence, struct barrier *barrier, bool daemon_stops,
-                         const struct barrier *first)
+void incident_record_postmortem(struct incidents *incidents, struct barrier *barrier,
+                                bool daemon_stops, const struct barrier *first)
 {
     uint64_t late_ms = MAX(barrier->account->accounts->config->warn_after_ms, STUCK_LEAST_MS);
-    bool is_worth_a_look = barrier->ended_ns || daemon_stops;
+    bool may_have_failed = barrier->ended_ns || daemon_stops;
     for (uint32_t index = 0; index < barrier->shape.channels; index++)
-        is_worth_a_look |= barrier->channel[index].is_late;
+        may_have_failed |= barrier->channel[index].is_late;
     if (daemon_stops)
-        last_look(barrier);
+        final_sample(barrier);
 
     struct postmortem postmortem;
-    bool is_troubled =
-        is_worth_a_look &&
+    bool has_failed =
+        may_have_failed &&
         postmortem_make(barrier, (daemon_stops ? STUCK_AT_STOP_MS : late_ms) * NS_PER_MS,
                         &postmortem);
-    uint64_t digest = is_troubled ? hash_bytes(postmortem.text, strlen(postmortem.text)) : 0;
-    if (is_troubled ? digest == barrier->postmortem_digest : !barrier->has_postmortem)
+    uint64_t digest = has_failed ? hash_bytes(postmortem.text, strlen(postmortem.text)) : 0;
+    if (has_failed ? digest == barrier->postmortem_digest : !barrier->has_postmortem)
         return;
-    if (is_troubled && barrier->ended_ns) {
+    if (has_failed && barrier->ended_ns) {
         struct log_event event = {
             "ended",           barrier->id->uid,      barrier->id->job,
             barrier->id->name, postmortem.generation, code_name(postmortem.code)
         };
         log_barrier(&event, "uid %u: %s", barrier->id->uid, postmortem.text);
     }
-    barrier->has_postmortem = is_troubled;
+    barrier->has_postmortem = has_failed;
     barrier->postmortem_digest = digest;
     struct incident_file file = { .uid = barrier->id->uid,
                                   .incarnation = barrier->incarnation,
                                   .is_ending = true,
                                   .replaces = true };
-    if (is_troubled && !incident_writer_has_room(&evidence->writer, barrier->id->uid))
+    if (has_failed && !incident_writer_has_room(&incidents->writer, barrier->id->uid))
         return;
-    if (is_troubled) {
-        last_look(barrier);
+    if (has_failed) {
+        final_sample(barrier);
         file.bytes = incident_describe(barrier, &postmortem, first, &file.size);
     }
-    incident_writer_add(&evidence->writer, file);
+    incident_writer_add(&incidents->writer, file);
 }
 
-void evidence_of_end(struct evidence *evidence, struct barrier *barrier)
+void ended_record(struct incidents *incidents, struct barrier *barrier)
 {
-    if (barrier_is_away(barrier) || !barrier->ended_ns)
+    if (barrier_is_recovering(barrier) || !barrier->ended_ns)
         return;
-    last_look(barrier);
+    final_sample(barrier);
     struct report *report = report_new(barrier, SIZE_MAX);
     if (report) {
-        ended_add(&evidence->ended, report_message(report));
+        ended_add(&incidents->ended, report_message(report));
         report_free(report);
     }
 }

@@ -44,7 +44,7 @@ static bool library_load(void)
     void *library = dlopen(LIBRARY, RTLD_NOW);
     if (library FUNCTIONS(LOAD))
         return true;
-    log_line("cannot serve metrics: %s; install " LIBRARY, dlerror());
+    log_error("cannot serve metrics: %s; install " LIBRARY, dlerror());
     return false;
 }
 
@@ -158,9 +158,9 @@ struct exporter *exporter_start(uv_loop_t *loop, const struct registry *registry
     struct exporter *exporter = calloc(1, sizeof *exporter);
     int err = exporter ? server_start(exporter, loop, config) : -ENOMEM;
     if (err) {
-        log_line("cannot serve metrics on %s port %d: %s; change metrics.address or metrics.port, "
-                 "and reload",
-                 config->address, (int)config->port, strerror(-err));
+        log_error("cannot serve metrics on %s port %d: %s; change metrics.address or metrics.port, "
+                  "and reload",
+                  config->address, (int)config->port, strerror(-err));
         free(exporter);
         return NULL;
     }
@@ -168,7 +168,7 @@ struct exporter *exporter_start(uv_loop_t *loop, const struct registry *registry
     uv_timer_init(loop, &exporter->timer);
     exporter->poll.data = exporter->timer.data = exporter;
     uv_poll_start(&exporter->poll, UV_READABLE, on_ready);
-    log_news("serves metrics on %s port %d", config->address, (int)config->port);
+    log_info("serves metrics on %s port %d", config->address, (int)config->port);
     return exporter;
 }
 

@@ -6,8 +6,8 @@ struct exporter *exporter_start(uv_loop_t *loop, const struct registry *registry
                                 const struct config_metrics *config)
 {
     (void)loop, (void)registry, (void)config;
-    log_line("metrics.port: this musterd was built without HTTP; build it with -Dhttp=enabled, or "
-             "use 'muster metrics'");
+    log_error("metrics.port: this musterd was built without HTTP; build it with -Dhttp=enabled, or "
+              "use 'muster metrics'");
     return NULL;
 }
 

@@ -9,27 +9,27 @@
 /* Each is shared among the ranks, so that a large barrier costs no more than a small one. */
 #define ARRIVALS_KEPT 32768
 #define MARKS_KEPT 16384
-#define ARRIVALS_PER_LOOK 8192
+#define ARRIVALS_PER_SAMPLE 8192
 #define ROWS_MOST 2048
 #define MARKS_MOST 1024
 #define BUSY_CHANNELS_MOST 4
 
-static struct ring rows_ring(uint32_t ranks)
+static struct ring rows_ring(uint32_t seats)
 {
     return (struct ring){ .item_size =
-                              sizeof(struct history_row) + ranks * sizeof(struct history_event),
-                          .capacity = MIN(ROWS_MOST, ARRIVALS_KEPT / ranks) };
+                              sizeof(struct history_row) + seats * sizeof(struct history_event),
+                          .capacity = MIN(ROWS_MOST, ARRIVALS_KEPT / seats) };
 }
 
-static struct ring marks_ring(uint32_t ranks)
+static struct ring marks_ring(uint32_t seats)
 {
     return (struct ring){ .item_size = sizeof(struct history_mark),
-                          .capacity = MIN(MARKS_MOST, MARKS_KEPT / ranks) };
+                          .capacity = MIN(MARKS_MOST, MARKS_KEPT / seats) };
 }
 
 static size_t fixed_size(const struct segment_shape *shape)
 {
-    return sizeof(struct history) + shape->seats * sizeof(struct history_rank) +
+    return sizeof(struct history) + shape->seats * sizeof(struct history_seat) +
            shape->channels * sizeof(uint64_t);
 }
 
@@ -42,19 +42,19 @@ size_t history_size(const struct segment_shape *shape)
            HISTORY_SITES * sizeof(struct history_site);
 }
 
-struct history *history_new(const struct segment_shape *shape, const struct bearings *bearings)
+struct history *history_new(const struct segment_shape *shape, const struct clock_offset *clock)
 {
     struct history *history = calloc(1, fixed_size(shape));
     if (!history)
         return NULL;
-    history->bearings = bearings;
-    history->ranks = shape->seats;
-    history->read = (uint64_t *)&history->rank[shape->seats];
+    history->clock = clock;
+    history->seats = shape->seats;
+    history->read = (uint64_t *)&history->seat[shape->seats];
     history->rows = rows_ring(shape->seats);
     history->sites =
         (struct ring){ .item_size = sizeof(struct history_site), .capacity = HISTORY_SITES };
-    for (uint32_t rank = 0; rank < shape->seats; rank++)
-        history->rank[rank].marks = marks_ring(shape->seats);
+    for (seat_id seat = 0; seat < shape->seats; seat++)
+        history->seat[seat].marks = marks_ring(shape->seats);
     return history;
 }
 
@@ -62,8 +62,8 @@ void history_free(struct history *history)
 {
     if (!history)
         return;
-    for (uint32_t rank = 0; rank < history->ranks; rank++)
-        ring_free(&history->rank[rank].marks);
+    for (seat_id seat = 0; seat < history->seats; seat++)
+        ring_free(&history->seat[seat].marks);
     ring_free(&history->rows);
     ring_free(&history->sites);
     free(history);
@@ -72,8 +72,8 @@ void history_free(struct history *history)
 bool history_is_empty(const struct history *history)
 {
     uint64_t pushed = history->rows.pushed;
-    for (uint32_t rank = 0; rank < history->ranks; rank++)
-        pushed |= history->rank[rank].marks.pushed;
+    for (seat_id seat = 0; seat < history->seats; seat++)
+        pushed |= history->seat[seat].marks.pushed;
     return !pushed;
 }
 
@@ -93,27 +93,28 @@ static uint64_t site_intern(struct ring *sites, const struct segment_site *text)
     return sites->pushed;
 }
 
-static uint32_t clock_error_us(const struct history *history, const struct event *seen)
+static uint32_t clock_error_us(const struct history *history, const struct event *observed)
 {
-    return history->bearings && seen->time_ns ? bearings_error_us(history->bearings, seen->time_ns)
-                                              : 0;
+    return history->clock && observed->time_ns
+               ? clock_offset_error_us(history->clock, observed->time_ns)
+               : 0;
 }
 
 static struct history_event event_of(struct history *history, const struct segment *segment,
-                                     uint32_t rank, const struct event *seen)
+                                     seat_id seat, const struct event *observed)
 {
-    struct history_event event = { .stamp = seen->stamp, .time_ns = seen->time_ns };
-    if (history->bearings && event.time_ns)
-        event.time_ns -= (uint64_t)history->bearings->offset_ns;
-    if (!seen->site)
+    struct history_event event = { .stamp = observed->stamp, .time_ns = observed->time_ns };
+    if (history->clock && event.time_ns)
+        event.time_ns -= (uint64_t)history->clock->offset_ns;
+    if (!observed->site)
         return event;
-    uint32_t *id = &history->rank[rank].site_id[seen->site % SEGMENT_SITES];
-    uint64_t *number = &history->rank[rank].site_number[seen->site % SEGMENT_SITES];
-    if (*id != seen->site || !ring_item(&history->sites, *number)) {
+    uint32_t *id = &history->seat[seat].site_id[observed->site % SEGMENT_SITES];
+    uint64_t *number = &history->seat[seat].site_number[observed->site % SEGMENT_SITES];
+    if (*id != observed->site || !ring_item(&history->sites, *number)) {
         struct segment_site text;
-        if (!observe_site(segment, rank, seen->site, &text))
+        if (!observe_site(segment, seat, observed->site, &text))
             return event;
-        *id = seen->site;
+        *id = observed->site;
         *number = site_intern(&history->sites, &text);
     }
     event.site = *number;
@@ -124,13 +125,13 @@ static struct history_event event_of(struct history *history, const struct segme
 static bool row_copy(struct history *history, const struct segment *segment, uint32_t channel,
                      uint64_t generation, const struct event *latest)
 {
-    uint32_t ranks = history->ranks;
-    struct event seen[LIMIT_SEATS];
-    for (uint32_t rank = 0; rank < ranks; rank++) {
-        if (latest[rank].drops && latest[rank].number < generation)
-            seen[rank] = (struct event){ 0 };
-        else if (!observe_arrival(segment, channel, rank, generation, &seen[rank]) ||
-                 !seen[rank].time_ns)
+    uint32_t seats = history->seats;
+    struct event observed[LIMIT_SEATS];
+    for (seat_id seat = 0; seat < seats; seat++) {
+        if (latest[seat].drops && latest[seat].number < generation)
+            observed[seat] = (struct event){ 0 };
+        else if (!observe_arrival(segment, channel, seat, generation, &observed[seat]) ||
+                 !observed[seat].time_ns)
             return false;
     }
     struct history_row *row = ring_push(&history->rows);
@@ -139,9 +140,9 @@ static bool row_copy(struct history *history, const struct segment *segment, uin
     row->generation = generation;
     row->channel = channel;
     row->clock_error_us = 0;
-    for (uint32_t rank = 0; rank < ranks; rank++) {
-        row->arrival[rank] = event_of(history, segment, rank, &seen[rank]);
-        uint32_t error_us = clock_error_us(history, &seen[rank]);
+    for (seat_id seat = 0; seat < seats; seat++) {
+        row->arrival[seat] = event_of(history, segment, seat, &observed[seat]);
+        uint32_t error_us = clock_error_us(history, &observed[seat]);
         row->clock_error_us = MAX(row->clock_error_us, error_us);
     }
     return true;
@@ -162,11 +163,11 @@ static bool channel_copy(struct history *history, const struct segment *segment,
     struct event latest[LIMIT_SEATS];
     uint64_t lowest = UINT64_MAX;
     uint64_t highest = 0;
-    for (uint32_t rank = 0; rank < history->ranks; rank++) {
-        latest[rank] = observe_latest(segment, channel, rank);
-        highest = MAX(highest, latest[rank].number);
-        if (!latest[rank].drops)
-            lowest = MIN(lowest, latest[rank].number);
+    for (seat_id seat = 0; seat < history->seats; seat++) {
+        latest[seat] = observe_latest(segment, channel, seat);
+        highest = MAX(highest, latest[seat].number);
+        if (!latest[seat].drops)
+            lowest = MIN(lowest, latest[seat].number);
     }
     uint64_t first = segment->shape.first_generation;
     uint64_t complete = MIN(lowest, highest) - (first - 1);
@@ -184,7 +185,7 @@ static bool channel_copy(struct history *history, const struct segment *segment,
     return has_news;
 }
 
-static uint64_t occurrence_next(struct history *history, struct history_rank *own, uint64_t number)
+static uint64_t occurrence_next(struct history *history, struct history_seat *own, uint64_t number)
 {
     const struct history_site *site = ring_item(&history->sites, number);
     if (!site || own->has_lost_count) {
@@ -200,45 +201,45 @@ static uint64_t occurrence_next(struct history *history, struct history_rank *ow
     return 0;
 }
 
-static void marks_copy(struct history *history, const struct segment *segment, uint32_t rank,
+static void marks_copy(struct history *history, const struct segment *segment, seat_id seat,
                        enum segment_mark_source source)
 {
-    struct history_rank *own = &history->rank[rank];
-    uint64_t count = observe_mark_count(segment, rank, source);
+    struct history_seat *own = &history->seat[seat];
+    uint64_t count = observe_mark_count(segment, seat, source);
     uint64_t *read = &own->marks_read[source];
     own->marks_lost += backlog_skip(read, count, SEGMENT_MARKS);
     for (; *read < count; ++*read) {
-        struct event seen;
-        bool is_there = observe_mark(segment, rank, source, *read + 1, &seen);
+        struct event observed;
+        bool is_there = observe_mark(segment, seat, source, *read + 1, &observed);
         /* The count runs ahead of the entries, so only one that it has lapped is lost. */
-        if (!is_there && observe_mark_count(segment, rank, source) - *read <= SEGMENT_MARKS)
+        if (!is_there && observe_mark_count(segment, seat, source) - *read <= SEGMENT_MARKS)
             return;
         struct history_mark *mark = is_there ? ring_push(&own->marks) : NULL;
         own->marks_lost += !mark;
         own->has_lost_count |= own->marks_lost != 0;
         if (!mark)
             continue;
-        *mark = (struct history_mark){ .event = event_of(history, segment, rank, &seen),
+        *mark = (struct history_mark){ .event = event_of(history, segment, seat, &observed),
                                        .number = *read + 1,
                                        .source = source,
-                                       .clock_error_us = clock_error_us(history, &seen) };
+                                       .clock_error_us = clock_error_us(history, &observed) };
         mark->occurrence = occurrence_next(history, own, mark->event.site);
     }
 }
 
-void history_look(struct history *history, const struct segment *segment)
+void history_sample(struct history *history, const struct segment *segment)
 {
     /* A long run of a few channels tells more than a moment of all. So once the ring is full, the
      * first that have news stand for the rest. */
     uint32_t channels = segment->shape.channels;
-    uint64_t rows = MIN(history->rows.capacity, ARRIVALS_PER_LOOK / history->ranks);
+    uint64_t rows = MIN(history->rows.capacity, ARRIVALS_PER_SAMPLE / history->seats);
     uint64_t most = MIN(rows / MIN(channels, BUSY_CHANNELS_MOST), segment->journal_length);
     for (uint32_t channel = 0, busy = 0; channel < channels; channel++) {
         bool is_copied = busy < BUSY_CHANNELS_MOST || history->rows.pushed < history->rows.capacity;
         busy += channel_copy(history, segment, channel, is_copied ? most : 0);
     }
-    for (uint32_t rank = 0; rank < history->ranks; rank++) {
-        marks_copy(history, segment, rank, SEGMENT_MARKS_OF_HOST);
-        marks_copy(history, segment, rank, SEGMENT_MARKS_OF_GPU);
+    for (seat_id seat = 0; seat < history->seats; seat++) {
+        marks_copy(history, segment, seat, SEGMENT_MARKS_OF_HOST);
+        marks_copy(history, segment, seat, SEGMENT_MARKS_OF_GPU);
     }
 }

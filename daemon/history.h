@@ -37,7 +37,7 @@ struct history_mark {
     uint32_t clock_error_us;
 };
 
-struct history_rank {
+struct history_seat {
     struct ring marks;
     uint64_t marks_read[SEGMENT_MARK_SOURCES];
     uint64_t marks_lost;
@@ -51,25 +51,25 @@ struct history_rank {
 struct history {
     /* Not NULL across hosts. Then times are by the store's clock, and each row and mark has the
      * bound that held when it was copied. */
-    const struct bearings *bearings;
+    const struct clock_offset *clock;
     struct ring rows;
     struct ring sites;
     uint64_t lost;  /* Complete generations that never became a row. */
     uint64_t *read; /* [channel]: how many generations are dealt with. */
     uint64_t mark_label[HISTORY_MARK_LABELS];
-    uint32_t ranks;
-    struct history_rank rank[];
+    uint32_t seats;
+    struct history_seat seat[];
 };
 
 /* The most memory that a history of this shape takes. */
 size_t history_size(const struct segment_shape *shape);
 
 /* NULL: out of memory. history_free() takes that too. */
-struct history *history_new(const struct segment_shape *shape, const struct bearings *bearings);
+struct history *history_new(const struct segment_shape *shape, const struct clock_offset *clock);
 void history_free(struct history *history);
 
 /* Copies what is new. The work is bounded however fast the ranks run. */
-void history_look(struct history *history, const struct segment *segment);
+void history_sample(struct history *history, const struct segment *segment);
 
 bool history_is_empty(const struct history *history);
 

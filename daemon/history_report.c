@@ -36,7 +36,7 @@ static void sites_describe(const struct ring *sites, Muster__History *out, char 
     }
 }
 
-static void marks_describe(const struct history *history, const struct history_rank *own,
+static void marks_describe(const struct history *history, const struct history_seat *own,
                            size_t most, Muster__Track *out, char **next)
 {
     out->mark_count = own->marks.pushed + own->marks_lost;
@@ -57,7 +57,7 @@ static void marks_describe(const struct history *history, const struct history_r
     }
 }
 
-static Muster__Track *track_describe(const struct history *history, uint32_t rank, size_t rows,
+static Muster__Track *track_describe(const struct history *history, seat_id seat, size_t rows,
                                      char **next)
 {
     Muster__Track *out = take(next, 1, sizeof *out);
@@ -66,26 +66,26 @@ static Muster__Track *track_describe(const struct history *history, uint32_t ran
     out->stamps = take(next, rows, sizeof *out->stamps);
     out->times_ns = take(next, rows, sizeof *out->times_ns);
     out->sites = take(next, rows, sizeof *out->sites);
-    out->n_clock_errors_us = history->bearings ? rows : 0;
+    out->n_clock_errors_us = history->clock ? rows : 0;
     out->clock_errors_us = take(next, out->n_clock_errors_us, sizeof *out->clock_errors_us);
     for (size_t i = 0; i < rows; i++) {
         const struct history_row *row = newest(&history->rows, rows, i);
-        if (history->bearings)
+        if (history->clock)
             out->clock_errors_us[i] = row->clock_error_us;
-        out->stamps[i] = row->arrival[rank].stamp;
-        out->times_ns[i] = row->arrival[rank].time_ns;
-        out->sites[i] = site_index(&history->sites, row->arrival[rank].site);
+        out->stamps[i] = row->arrival[seat].stamp;
+        out->times_ns[i] = row->arrival[seat].time_ns;
+        out->sites[i] = site_index(&history->sites, row->arrival[seat].site);
     }
     return out;
 }
 
 static size_t block_size(const struct history *history, size_t rows, size_t most)
 {
-    size_t columns = 2 + (history->bearings ? 4 : 3) * (size_t)history->ranks;
+    size_t columns = 2 + (history->clock ? 4 : 3) * (size_t)history->seats;
     size_t size = sizeof(Muster__History) + columns * rows * sizeof(uint64_t) +
                   ring_count(&history->sites) * (sizeof(void *) + sizeof(Muster__Site));
-    for (uint32_t rank = 0; rank < history->ranks; rank++) {
-        size_t marks = MIN(most, ring_count(&history->rank[rank].marks));
+    for (seat_id seat = 0; seat < history->seats; seat++) {
+        size_t marks = MIN(most, ring_count(&history->seat[seat].marks));
         size += sizeof(void *) + sizeof(Muster__Track) +
                 marks * (sizeof(void *) + sizeof(Muster__Mark));
     }
@@ -111,11 +111,11 @@ Muster__History *history_report(const struct history *history, size_t most)
         out->channels[i] = row->channel;
     }
     sites_describe(&history->sites, out, &next);
-    out->n_tracks = history->ranks;
+    out->n_tracks = history->seats;
     out->tracks = take(&next, out->n_tracks, sizeof(void *));
-    for (uint32_t rank = 0; rank < history->ranks; rank++) {
-        out->tracks[rank] = track_describe(history, rank, rows, &next);
-        marks_describe(history, &history->rank[rank], most, out->tracks[rank], &next);
+    for (seat_id seat = 0; seat < history->seats; seat++) {
+        out->tracks[seat] = track_describe(history, seat, rows, &next);
+        marks_describe(history, &history->seat[seat], most, out->tracks[seat], &next);
     }
     return out;
 }

@@ -3,7 +3,7 @@
 #include "daemon/cluster/cluster.h"
 #include "daemon/log.h"
 
-#define LOOKS_PER_LIMIT 8
+#define IDLE_CHECKS_PER_LIMIT 8
 
 bool idle_is_in_use(const struct registry *registry)
 {
@@ -11,10 +11,10 @@ bool idle_is_in_use(const struct registry *registry)
     LIST_FOREACH(account, &registry->accounts->all, link)
     if (account->held.connections)
         return true;
-    return !TAILQ_EMPTY(&registry->all) || cluster_has_envoys();
+    return !TAILQ_EMPTY(&registry->all) || cluster_has_proxies();
 }
 
-static void on_look(uv_timer_t *timer)
+static void on_idle_check(uv_timer_t *timer)
 {
     struct idle *idle = timer->data;
     uint64_t now_ms = uv_now(timer->loop);
@@ -24,7 +24,7 @@ static void on_look(uv_timer_t *timer)
         idle->busy_ms = now_ms;
     idle->last_incarnation = idle->registry->last_incarnation;
     if (now_ms - idle->busy_ms >= idle->limit_ms) {
-        log_news("exits, having been idle");
+        log_info("exits, having been idle");
         uv_stop(timer->loop);
     }
 }
@@ -38,6 +38,6 @@ void idle_start(struct idle *idle, uv_loop_t *loop, const struct registry *regis
     *idle = (struct idle){ .registry = registry, .limit_ms = limit_ms, .busy_ms = uv_now(loop) };
     uv_timer_init(loop, &idle->timer);
     idle->timer.data = idle;
-    uint64_t period_ms = limit_ms / LOOKS_PER_LIMIT + 1;
-    uv_timer_start(&idle->timer, on_look, period_ms, period_ms);
+    uint64_t period_ms = limit_ms / IDLE_CHECKS_PER_LIMIT + 1;
+    uv_timer_start(&idle->timer, on_idle_check, period_ms, period_ms);
 }

@@ -18,8 +18,8 @@
 #include "common/util/clock.h"
 
 #define NAME_SIZE 64
-#define DRAFT_SUFFIX ".draft"
-#define DRAFT_STALE_NS (600 * NS_PER_S) /* Until then another daemon may be writing it. */
+#define TEMP_SUFFIX ".draft"
+#define TEMP_STALE_NS (600 * NS_PER_S) /* Until then another daemon may be writing it. */
 #define FILES_PER_USER 1000
 #define FOLDER_FLAGS (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
 
@@ -62,27 +62,27 @@ static struct posix_acl_xattr_entry acl_entry(uint16_t tag, uint16_t rights, uin
 
 /* The daemon has no right to give files away, so an access list lets the user and the
  * administrators in. They cannot write there. */
-static bool folder_share(int folder, uid_t uid, const struct config *config)
+static bool folder_grant_access(int folder, uid_t uid, const struct config *config)
 {
-    const uint16_t look = ACL_READ | ACL_EXECUTE;
+    const uint16_t read_only = ACL_READ | ACL_EXECUTE;
     const uint32_t nobody = (uint32_t)ACL_UNDEFINED_ID;
     struct {
         struct posix_acl_xattr_header header;
         struct posix_acl_xattr_entry entry[6];
     } acl = { .header = { htole32(POSIX_ACL_XATTR_VERSION) } };
     size_t count = 0;
-    acl.entry[count++] = acl_entry(ACL_USER_OBJ, look | ACL_WRITE, nobody);
-    acl.entry[count++] = acl_entry(ACL_USER, look, uid);
+    acl.entry[count++] = acl_entry(ACL_USER_OBJ, read_only | ACL_WRITE, nobody);
+    acl.entry[count++] = acl_entry(ACL_USER, read_only, uid);
     acl.entry[count++] = acl_entry(ACL_GROUP_OBJ, 0, nobody);
     if (config->admin_group[0])
-        acl.entry[count++] = acl_entry(ACL_GROUP, look, config->admin_gid);
-    acl.entry[count++] = acl_entry(ACL_MASK, look, nobody);
+        acl.entry[count++] = acl_entry(ACL_GROUP, read_only, config->admin_gid);
+    acl.entry[count++] = acl_entry(ACL_MASK, read_only, nobody);
     acl.entry[count++] = acl_entry(ACL_OTHER, 0, nobody);
     return fsetxattr(folder, "system.posix_acl_access", &acl,
                      sizeof acl.header + count * sizeof *acl.entry, 0) == 0;
 }
 
-static int draft_write(int folder, const char *name, const struct incident_file *file)
+static int temp_write(int folder, const char *name, const struct incident_file *file)
 {
     int fd = openat(folder, name, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0644);
     if (fd < 0)
@@ -105,7 +105,7 @@ static int draft_write(int folder, const char *name, const struct incident_file 
 int incident_folder_write(const struct config *config, const struct incident_file *file,
                           bool *is_private)
 {
-    char user[NAME_SIZE], name[NAME_SIZE], draft[NAME_SIZE];
+    char user[NAME_SIZE], name[NAME_SIZE], temp[NAME_SIZE];
     snprintf(user, sizeof user, "%u", file->uid);
     snprintf(name, sizeof name, "%" PRIu64 "%s", file->incarnation,
              file->is_ending ? INCIDENT_ENDING_SUFFIX : INCIDENT_SUFFIX);
@@ -115,21 +115,22 @@ int incident_folder_write(const struct config *config, const struct incident_fil
         unlink(path);
         return 0;
     }
-    snprintf(draft, sizeof draft, "%" PRIu64 DRAFT_SUFFIX, file->incarnation);
+    snprintf(temp, sizeof temp, "%" PRIu64 TEMP_SUFFIX, file->incarnation);
     int all = folder_enter(incident_folder_open_state(config->state_dir), INCIDENT_FOLDER, 0755,
                            O_NOFOLLOW);
     int folder = folder_enter(all, user, 0700, O_NOFOLLOW);
     if (folder < 0)
         return folder;
-    *is_private = !folder_share(folder, file->uid, config) && file->uid != geteuid() && file->uid;
+    *is_private =
+        !folder_grant_access(folder, file->uid, config) && file->uid != geteuid() && file->uid;
 
     int err = 0;
     if (file->replaces || faccessat(folder, name, F_OK, 0) < 0) {
-        err = draft_write(folder, draft, file);
-        if (!err && renameat(folder, draft, folder, name) < 0)
+        err = temp_write(folder, temp, file);
+        if (!err && renameat(folder, temp, folder, name) < 0)
             err = -errno;
         if (err)
-            unlinkat(folder, draft, 0);
+            unlinkat(folder, temp, 0);
         else
             fsync(folder);
     }
@@ -137,7 +138,7 @@ int incident_folder_write(const struct config *config, const struct incident_fil
     return err;
 }
 
-struct kept {
+struct stored_file {
     uint64_t written_ns;
     uint64_t size;
     char name[NAME_SIZE];
@@ -145,15 +146,15 @@ struct kept {
 
 static int newest_first(const void *left, const void *right)
 {
-    const struct kept *a = left;
-    const struct kept *b = right;
+    const struct stored_file *a = left;
+    const struct stored_file *b = right;
     if (a->written_ns != b->written_ns)
         return a->written_ns > b->written_ns ? -1 : 1;
     return strcmp(b->name, a->name);
 }
 
 /* Lists the incidents, newest first, and removes stale drafts. The caller frees *files. */
-static size_t files_list(DIR *folder, uint64_t now_ns, struct kept **files)
+static size_t files_list(DIR *folder, uint64_t now_ns, struct stored_file **files)
 {
     size_t count = 0;
     for (struct dirent *entry; (entry = readdir(folder));) {
@@ -162,14 +163,14 @@ static size_t files_list(DIR *folder, uint64_t now_ns, struct kept **files)
         if (!dot || strlen(entry->d_name) >= NAME_SIZE ||
             fstatat(dirfd(folder), entry->d_name, &about, AT_SYMLINK_NOFOLLOW) < 0)
             continue;
-        struct kept file = { .written_ns = (uint64_t)about.st_mtim.tv_sec * NS_PER_S +
-                                           (uint64_t)about.st_mtim.tv_nsec,
-                             .size = (uint64_t)about.st_size };
-        if (strcmp(dot, DRAFT_SUFFIX) == 0 && file.written_ns + DRAFT_STALE_NS < now_ns)
+        struct stored_file file = { .written_ns = (uint64_t)about.st_mtim.tv_sec * NS_PER_S +
+                                                  (uint64_t)about.st_mtim.tv_nsec,
+                                    .size = (uint64_t)about.st_size };
+        if (strcmp(dot, TEMP_SUFFIX) == 0 && file.written_ns + TEMP_STALE_NS < now_ns)
             unlinkat(dirfd(folder), entry->d_name, 0);
         if (!incident_is_file_name(entry->d_name))
             continue;
-        struct kept *longer = reallocarray(*files, count + 1, sizeof file);
+        struct stored_file *longer = reallocarray(*files, count + 1, sizeof file);
         if (!longer)
             break;
         memcpy(file.name, entry->d_name, strlen(entry->d_name));
@@ -185,7 +186,7 @@ static size_t files_list(DIR *folder, uint64_t now_ns, struct kept **files)
 static void user_sweep(DIR *folder, const struct config_incidents *keep, uint64_t *next_ns)
 {
     uint64_t now_ns = clock_wall_ns();
-    struct kept *files = NULL;
+    struct stored_file *files = NULL;
     size_t count = files_list(folder, now_ns, &files);
     uint64_t bytes = 0;
     for (size_t i = 0; i < count; i++) {

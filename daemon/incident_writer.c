@@ -39,13 +39,13 @@ static void batch_end(struct incident_writer *writer)
     for (struct incident_job *job; (job = STAILQ_FIRST(&writer->batch));) {
         STAILQ_REMOVE_HEAD(&writer->batch, link);
         if (job->err)
-            log_line("uid %u: cannot write an incident to %s: %s; make room there, or choose "
-                     "another state_dir",
-                     job->file.uid, writer->settings.state_dir, strerror(-job->err));
+            log_error("uid %u: cannot write an incident to %s: %s; make room there, or choose "
+                      "another state_dir",
+                      job->file.uid, writer->settings.state_dir, strerror(-job->err));
         if (job->is_private && !writer->has_warned_of_privacy)
-            log_line("users cannot read their incidents in %s; choose a state_dir on a file "
-                     "system with POSIX access lists",
-                     writer->settings.state_dir);
+            log_error("users cannot read their incidents in %s; choose a state_dir on a file "
+                      "system with POSIX access lists",
+                      writer->settings.state_dir);
         writer->has_warned_of_privacy |= job->is_private;
         free(job->file.bytes);
         free(job);
@@ -107,8 +107,8 @@ bool incident_writer_has_room(const struct incident_writer *writer, uid_t uid)
          job = STAILQ_NEXT(job, link))
         bytes += job->file.uid == uid ? WAITING_BYTES_LEAST + job->file.size : 0;
     if (bytes >= WAITING_BYTES_PER_USER)
-        log_line("uid %u: an incident is not kept, since the disk of %s is too far behind", uid,
-                 writer->config->state_dir);
+        log_error("uid %u: an incident is not kept, since the disk of %s is too far behind", uid,
+                  writer->config->state_dir);
     return bytes < WAITING_BYTES_PER_USER;
 }
 
@@ -120,7 +120,7 @@ void incident_writer_add(struct incident_writer *writer, struct incident_file fi
     }
     struct incident_job *job = file.bytes || file.is_ending ? malloc(sizeof *job) : NULL;
     if (!job) {
-        log_line("uid %u: an incident is not kept, for lack of memory", file.uid);
+        log_error("uid %u: an incident is not kept, for lack of memory", file.uid);
         free(file.bytes);
         return;
     }

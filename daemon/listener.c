@@ -10,8 +10,8 @@
 #include "daemon/session.h"
 
 #define PAUSE_MS 20
-#define MEND_AFTER_MS 200 /* The socket's whole folder may be about to go. */
-#define MEND_AGAIN_MS 2000
+#define REPAIR_AFTER_MS 200 /* The socket's whole folder may be about to go. */
+#define REPAIR_AGAIN_MS 2000
 
 static void on_pause_over(uv_timer_t *pause);
 
@@ -21,7 +21,7 @@ static void on_connection(uv_poll_t *poll, int status, int events)
     (void)status;
     (void)events;
     struct listener *listener = poll->data;
-    if (!accounts_are_overdrawn(listener->watch->registry->accounts)) {
+    if (!accounts_are_over_budget(listener->watch->registry->accounts)) {
         int socket = accept4(listener->socket, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
         if (socket >= 0)
             session_start(listener->watch, socket);
@@ -39,14 +39,14 @@ static void on_pause_over(uv_timer_t *pause)
     uv_poll_start(&listener->poll, UV_READABLE, on_connection);
 }
 
-static void on_mend(uv_timer_t *timer);
+static void on_repair(uv_timer_t *timer);
 
 static void on_file_event(uv_fs_event_t *handle, const char *name, int events, int status)
 {
     (void)name, (void)events, (void)status;
     struct listener *listener = handle->data;
-    if (!uv_is_active((uv_handle_t *)&listener->mending))
-        uv_timer_start(&listener->mending, on_mend, MEND_AFTER_MS, 0);
+    if (!uv_is_active((uv_handle_t *)&listener->repair))
+        uv_timer_start(&listener->repair, on_repair, REPAIR_AFTER_MS, 0);
 }
 
 static int socket_serve(struct listener *listener)
@@ -60,7 +60,7 @@ static int socket_serve(struct listener *listener)
         uv_fs_event_stop(&listener->file_events);
         /* Linux may be out of watches. */
         if (uv_fs_event_start(&listener->file_events, on_file_event, listener->endpoint->path, 0))
-            uv_timer_start(&listener->mending, on_mend, MEND_AGAIN_MS, MEND_AGAIN_MS);
+            uv_timer_start(&listener->repair, on_repair, REPAIR_AGAIN_MS, REPAIR_AGAIN_MS);
     }
     return uv_poll_start(&listener->poll, UV_READABLE, on_connection);
 }
@@ -82,25 +82,25 @@ static void on_old_socket_closed(uv_handle_t *poll)
 }
 
 /* Ranks hand their barriers to the daemon that has the place, once this one is gone. */
-static void give_way(struct listener *listener, const char *why)
+static void exit_for_other_daemon(struct listener *listener, const char *why)
 {
-    if (cluster_has_envoys()) /* Those would break. */
+    if (cluster_has_proxies()) /* Those would break. */
         return;
-    log_news("exits, since %s", why);
+    log_info("exits, since %s", why);
     uv_stop(listener->pause.loop);
 }
 
-static void on_mend(uv_timer_t *timer)
+static void on_repair(uv_timer_t *timer)
 {
     struct listener *listener = timer->data;
     struct endpoint *endpoint = listener->endpoint;
     struct registry *registry = listener->watch->registry;
     if (endpoint_has_socket(endpoint))
         return;
-    uv_timer_start(timer, on_mend, MEND_AGAIN_MS, 0);
+    uv_timer_start(timer, on_repair, REPAIR_AGAIN_MS, 0);
     bool has_folder = endpoint_has_folder(endpoint);
     if (!has_folder && listener->is_on_demand && !idle_is_in_use(registry)) {
-        give_way(listener, "its folder was deleted");
+        exit_for_other_daemon(listener, "its folder was deleted");
         return;
     }
     listener->has_waited = !has_folder && !listener->has_waited;
@@ -108,10 +108,10 @@ static void on_mend(uv_timer_t *timer)
         return;
     enum endpoint_claim claim = endpoint_reclaim(endpoint);
     if (claim == ENDPOINT_TAKEN)
-        give_way(listener, "another daemon has taken its socket's place");
+        exit_for_other_daemon(listener, "another daemon has taken its socket's place");
     if (claim != ENDPOINT_CLAIMED || !endpoint_listen(endpoint))
         return;
-    log_news("its socket was deleted, and it listens on %s again", endpoint->path);
+    log_info("its socket was deleted, and it listens on %s again", endpoint->path);
     registry_note_again(registry);
     uv_timer_stop(&listener->pause);
     uv_close((uv_handle_t *)&listener->poll, on_old_socket_closed);
@@ -123,8 +123,8 @@ int listener_start(struct listener *listener, uv_loop_t *loop, struct endpoint *
     *listener =
         (struct listener){ .watch = watch, .endpoint = endpoint, .is_on_demand = is_on_demand };
     uv_timer_init(loop, &listener->pause);
-    uv_timer_init(loop, &listener->mending);
+    uv_timer_init(loop, &listener->repair);
     uv_fs_event_init(loop, &listener->file_events);
-    listener->pause.data = listener->mending.data = listener->file_events.data = listener;
+    listener->pause.data = listener->repair.data = listener->file_events.data = listener;
     return socket_serve(listener);
 }

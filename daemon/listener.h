@@ -14,7 +14,7 @@ struct listener {
     struct endpoint *endpoint;
     bool is_on_demand;
     uv_fs_event_t file_events;
-    uv_timer_t mending;
+    uv_timer_t repair;
     bool has_waited; /* For whoever deleted the folder to start another daemon there. */
 };
 

@@ -33,11 +33,12 @@ static bool listing_send_open(struct listing *listing)
 {
     for (struct barrier *barrier; (barrier = cursor_next(&listing->cursor));) {
         if (!listing_includes(listing, barrier->id->uid, barrier->id->job) ||
-            !watch_look(listing->watch, barrier, &listing->newest) || barrier_is_away(barrier))
+            !barrier_sample(listing->watch, barrier, &listing->newest) ||
+            barrier_is_recovering(barrier))
             continue;
         struct report *report = report_new(barrier, listing->history);
         if (report)
-            report_message(report)->is_being_fetched = cluster_survey(barrier);
+            report_message(report)->is_being_fetched = cluster_refresh(barrier);
         listing_send(listing, report ? report_message(report) : NULL);
         if (report)
             report_free(report);
@@ -48,14 +49,14 @@ static bool listing_send_open(struct listing *listing)
 
 static bool listing_send_ended(struct listing *listing)
 {
-    const struct ending *ending =
-        ended_after(&listing->watch->registry->evidence.ended, listing->ending);
-    while (ending && !listing_includes(listing, ending->uid, ending->job))
-        ending = TAILQ_NEXT(ending, link);
-    if (!ending)
+    const struct ended_barrier *entry =
+        ended_after(&listing->watch->registry->incidents.ended, listing->last_ended);
+    while (entry && !listing_includes(listing, entry->uid, entry->job))
+        entry = TAILQ_NEXT(entry, link);
+    if (!entry)
         return false;
-    listing->ending = ending->number;
-    Muster__Barrier *barrier = muster__barrier__unpack(NULL, ending->size, ending->packed);
+    listing->last_ended = entry->number;
+    Muster__Barrier *barrier = muster__barrier__unpack(NULL, entry->size, entry->packed);
     if (barrier && !listing->history) {
         muster__history__free_unpacked(barrier->history, NULL);
         barrier->history = NULL;
@@ -86,7 +87,7 @@ void listing_start(struct listing *listing, struct connection *connection, struc
                                  .newest = process_newest(),
                                  .is_of_all_users = is_of_all_users,
                                  .history = status->history,
-                                 .ending = status->with_ended ? 0 : UINT64_MAX };
+                                 .last_ended = status->with_ended ? 0 : UINT64_MAX };
     snprintf(listing->job, sizeof listing->job, "%s", status->job);
     cursor_open(&listing->cursor, watch->registry);
     listing_resume(listing);

@@ -13,7 +13,7 @@ struct listing {
     struct process newest; /* As for registry_review(), from when it started. */
     bool is_of_all_users;
     uint32_t history;
-    uint64_t ending; /* The number of the last one dealt with. */
+    uint64_t last_ended; /* The number of the last one dealt with. */
     char job[LIMIT_NAME + 1];
 };
 

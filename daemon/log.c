@@ -35,17 +35,17 @@ log_write(int priority, const struct log_event *event, const char *format, va_li
 {
     static uint64_t lost_and_told;
     char raw[PIPE_BUF];
-    if (tally.log_lines_lost > lost_and_told) {
+    if (counters.log_lines_lost > lost_and_told) {
         snprintf(raw, sizeof raw, "%" PRIu64 " lines were lost while the log was not read",
-                 tally.log_lines_lost - lost_and_told);
+                 counters.log_lines_lost - lost_and_told);
         if (line_write(LOG_WARNING, NULL, raw))
-            lost_and_told = tally.log_lines_lost;
+            lost_and_told = counters.log_lines_lost;
     }
     vsnprintf(raw, sizeof raw, format, arguments);
-    tally.log_lines_lost += !line_write(priority, event, raw);
+    counters.log_lines_lost += !line_write(priority, event, raw);
 }
 
-void log_line(const char *format, ...)
+void log_error(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -53,7 +53,7 @@ void log_line(const char *format, ...)
     va_end(arguments);
 }
 
-void log_news(const char *format, ...)
+void log_info(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);

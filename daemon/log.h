@@ -19,10 +19,10 @@ struct log_event {
 };
 
 /* Something failed in the daemon. */
-__attribute__((format(printf, 1, 2))) void log_line(const char *format, ...);
+__attribute__((format(printf, 1, 2))) void log_error(const char *format, ...);
 
 /* All is well. */
-__attribute__((format(printf, 1, 2))) void log_news(const char *format, ...);
+__attribute__((format(printf, 1, 2))) void log_info(const char *format, ...);
 
 /* A user's barrier is in trouble. */
 __attribute__((format(printf, 2, 3))) void log_barrier(const struct log_event *event,

@@ -86,21 +86,21 @@ static int options_parse(struct options *options, int count, char **arguments)
         case 'i':
             if (!quantity_parse(optarg, QUANTITY_MS, &options->idle_ms) && options->idle_ms)
                 break;
-            log_line("--exit-when-idle needs a time above 0, such as 10m, not \"%.40s\"", optarg);
+            log_error("--exit-when-idle needs a time above 0, such as 10m, not \"%.40s\"", optarg);
             return EXIT_USAGE;
         case 'v':
         case 'h':
             fputs(option == 'h' ? usage : "musterd " MUSTER_VERSION "\n", stdout);
             return EXIT_SUCCESS;
         default:
-            log_line("%s %s; see 'musterd --help'", arguments[optind - 1],
-                     option == ':' ? "needs a value" : "is no option");
+            log_error("%s %s; see 'musterd --help'", arguments[optind - 1],
+                      option == ':' ? "needs a value" : "is no option");
             return EXIT_USAGE;
         }
     }
     if (optind == count)
         return GO_ON;
-    log_line("unexpected argument %s; see 'musterd --help'", arguments[optind]);
+    log_error("unexpected argument %s; see 'musterd --help'", arguments[optind]);
     return EXIT_USAGE;
 }
 
@@ -128,7 +128,7 @@ static int stop_on(uv_signal_t *handle, uv_loop_t *loop, int number)
 static bool has_started(int err)
 {
     if (err)
-        log_line("cannot start: %s; check the limits on memory and open files", uv_strerror(err));
+        log_error("cannot start: %s; check the limits on memory and open files", uv_strerror(err));
     return !err;
 }
 
@@ -147,7 +147,7 @@ static bool daemon_run(struct config *config, const struct options *options, int
     static struct reload reload;
     static uv_timer_t watchdog;
 
-    tally.started_wall_ns = clock_wall_ns();
+    counters.started_wall_ns = clock_wall_ns();
     signal(SIGHUP, SIG_IGN); /* Until there is something to reload. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
@@ -160,14 +160,14 @@ static bool daemon_run(struct config *config, const struct options *options, int
     bool is_on_demand = options->given.is_on_demand;
     enum endpoint_claim claim = endpoint_claim(&endpoint, config->socket, passed_socket);
     if (claim == ENDPOINT_TAKEN && !is_on_demand)
-        log_line("another daemon is already running on %s; stop it, or choose another --socket",
-                 config->socket);
+        log_error("another daemon is already running on %s; stop it, or choose another --socket",
+                  config->socket);
     if (claim != ENDPOINT_CLAIMED)
         return claim == ENDPOINT_TAKEN && is_on_demand;
     session_setup();
-    note_queue_start(&loop, endpoint.notes_folder);
-    cluster_resume(config->socket, endpoint.notes_folder);
-    registry_init(&registry, &accounts, endpoint.notes_folder);
+    note_queue_start(&loop, endpoint.state_folder);
+    cluster_resume(config->socket, endpoint.state_folder);
+    registry_init(&registry, &accounts, endpoint.state_folder);
     watch_init(&watch, &loop, &registry);
 
     bool serves = has_started(reload_start(&reload, &loop, config, &options->given, &registry)) &&
@@ -176,12 +176,12 @@ static bool daemon_run(struct config *config, const struct options *options, int
     if (serves) {
         if (is_on_demand)
             on_demand_detach(config);
-        log_news("version " MUSTER_VERSION " listens on %s", endpoint.path);
-        manager_tell("READY=1");
-        manager_watchdog_start(&watchdog, &loop);
+        log_info("version " MUSTER_VERSION " listens on %s", endpoint.path);
+        systemd_notify("READY=1");
+        systemd_watchdog_start(&watchdog, &loop);
         idle_start(&idle, &loop, &registry, options->idle_ms);
         uv_run(&loop, UV_RUN_DEFAULT);
-        manager_tell("STOPPING=1");
+        systemd_notify("STOPPING=1");
     }
     registry_finish(&registry);
     endpoint_release(&endpoint);
@@ -202,7 +202,7 @@ int main(int count, char **arguments)
     }
     int passed_socket;
     char passed_path[SOCKET_PATH_SIZE];
-    if (!manager_socket(&passed_socket, passed_path))
+    if (!systemd_socket(&passed_socket, passed_path))
         return EXIT_FAILURE;
     if (passed_socket >= 0)
         options.given.socket = passed_path;

@@ -9,7 +9,7 @@
 
 #define FEEDS_PER_PERIOD 3
 
-bool manager_socket(int *socket, char path[SOCKET_PATH_SIZE])
+bool systemd_socket(int *socket, char path[SOCKET_PATH_SIZE])
 {
     *socket = -1;
     path[0] = '\0';
@@ -21,8 +21,8 @@ bool manager_socket(int *socket, char path[SOCKET_PATH_SIZE])
     if (count != 1 || sd_is_socket_unix(SD_LISTEN_FDS_START, SOCK_STREAM, true, NULL, 0) <= 0 ||
         getsockname(SD_LISTEN_FDS_START, (struct sockaddr *)&address, &size) < 0 ||
         address.sun_path[0] != '/' || address.sun_path[SOCKET_PATH_SIZE - 1]) {
-        log_line("the service manager must pass one listening Unix socket with a path; give "
-                 "musterd.socket one line such as ListenStream=" SOCKET_SYSTEM_PATH);
+        log_error("the service manager must pass one listening Unix socket with a path; give "
+                  "musterd.socket one line such as ListenStream=" SOCKET_SYSTEM_PATH);
         return false;
     }
     snprintf(path, SOCKET_PATH_SIZE, "%s", address.sun_path);
@@ -30,7 +30,7 @@ bool manager_socket(int *socket, char path[SOCKET_PATH_SIZE])
     return true;
 }
 
-void manager_tell(const char *state)
+void systemd_notify(const char *state)
 {
     sd_notify(false, state);
 }
@@ -38,10 +38,10 @@ void manager_tell(const char *state)
 static void on_feed(uv_timer_t *timer)
 {
     (void)timer;
-    manager_tell("WATCHDOG=1");
+    systemd_notify("WATCHDOG=1");
 }
 
-void manager_watchdog_start(uv_timer_t *timer, uv_loop_t *loop)
+void systemd_watchdog_start(uv_timer_t *timer, uv_loop_t *loop)
 {
     uint64_t period_us;
     if (sd_watchdog_enabled(false, &period_us) <= 0)

@@ -10,12 +10,12 @@
 
 /* Takes the listening socket that was passed, with its path, or sets *socket to -1. False: what
  * was passed is of no use, and that is logged. */
-bool manager_socket(int *socket, char path[SOCKET_PATH_SIZE]);
+bool systemd_socket(int *socket, char path[SOCKET_PATH_SIZE]);
 
 /* Lines such as "READY=1". */
-void manager_tell(const char *state);
+void systemd_notify(const char *state);
 
 /* Feeds the watchdog, if there is one, for as long as the loop turns. */
-void manager_watchdog_start(uv_timer_t *timer, uv_loop_t *loop);
+void systemd_watchdog_start(uv_timer_t *timer, uv_loop_t *loop);
 
 #endif

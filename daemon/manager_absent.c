@@ -1,19 +1,19 @@
 /* Takes the place of manager.c in a build without libsystemd. */
 #include "daemon/manager.h"
 
-bool manager_socket(int *socket, char path[SOCKET_PATH_SIZE])
+bool systemd_socket(int *socket, char path[SOCKET_PATH_SIZE])
 {
     *socket = -1;
     path[0] = '\0';
     return true;
 }
 
-void manager_tell(const char *state)
+void systemd_notify(const char *state)
 {
     (void)state;
 }
 
-void manager_watchdog_start(uv_timer_t *timer, uv_loop_t *loop)
+void systemd_watchdog_start(uv_timer_t *timer, uv_loop_t *loop)
 {
     (void)timer, (void)loop;
 }

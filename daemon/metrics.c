@@ -49,12 +49,12 @@ static void family_write(FILE *out, const char *name, const char *type, const ch
 static void barrier_count(const struct barrier *barrier, uint64_t now_ns,
                           struct barrier_totals *totals)
 {
-    for (uint32_t rank = 0; rank < barrier->shape.seats; rank++) {
-        bool is_member = barrier->seat[rank].claim == CLAIM_MEMBER;
+    for (seat_id seat = 0; seat < barrier->shape.seats; seat++) {
+        bool is_member = barrier->seat[seat].claim == CLAIM_MEMBER;
         totals->ranks += is_member;
-        totals->skewed_ranks += is_member && barrier->seat[rank].clock_skew_ns;
+        totals->skewed_ranks += is_member && barrier->seat[seat].clock_skew_ns;
     }
-    if (barrier_is_away(barrier)) {
+    if (barrier_is_recovering(barrier)) {
         totals->recovering++;
     } else if (barrier->linger_until_ns) {
         totals->deserted++;
@@ -100,49 +100,50 @@ static void barriers_write(FILE *out, const struct registry *registry)
 static void events_write(FILE *out)
 {
     count_write(out, "barriers_opened_total", "counter", "Barriers that were started.",
-                tally.barriers_opened);
+                counters.barriers_opened);
     family_write(out, "barriers_broken_total", "counter", "Barriers that broke.", "cause",
-                 (struct labelled[]){ { "timeout", tally.verdicts[MUSTER_E_TIMEOUT] },
-                                      { "died", tally.verdicts[MUSTER_E_DIED] },
-                                      { "left", tally.verdicts[MUSTER_E_LEFT] },
-                                      { "aborted", tally.verdicts[MUSTER_E_ABORTED] },
-                                      { "mismatch", tally.verdicts[MUSTER_E_MISMATCH] },
-                                      { "gpu", tally.verdicts[MUSTER_E_GPU] },
-                                      { "invalid", tally.verdicts[MUSTER_E_INVALID] },
+                 (struct labelled[]){ { "timeout", counters.verdicts[MUSTER_E_TIMEOUT] },
+                                      { "died", counters.verdicts[MUSTER_E_DIED] },
+                                      { "left", counters.verdicts[MUSTER_E_LEFT] },
+                                      { "aborted", counters.verdicts[MUSTER_E_ABORTED] },
+                                      { "mismatch", counters.verdicts[MUSTER_E_MISMATCH] },
+                                      { "gpu", counters.verdicts[MUSTER_E_GPU] },
+                                      { "invalid", counters.verdicts[MUSTER_E_INVALID] },
                                       { 0 } });
     count_write(out, "late_waits_total", "counter", "Waits that were longer than warn_after.",
-                tally.late_waits);
+                counters.late_waits);
     family_write(out, "requests_refused_total", "counter", "Requests that were refused.", "cause",
-                 (struct labelled[]){ { "limit", tally.refusals[MUSTER_E_LIMIT] },
-                                      { "denied", tally.refusals[MUSTER_E_DENIED] },
-                                      { "taken", tally.refusals[MUSTER_E_TAKEN] },
-                                      { "mismatch", tally.refusals[MUSTER_E_MISMATCH] },
-                                      { "invalid", tally.refusals[MUSTER_E_INVALID] },
-                                      { "unsupported", tally.refusals[MUSTER_E_UNSUPPORTED] },
+                 (struct labelled[]){ { "limit", counters.refusals[MUSTER_E_LIMIT] },
+                                      { "denied", counters.refusals[MUSTER_E_DENIED] },
+                                      { "taken", counters.refusals[MUSTER_E_TAKEN] },
+                                      { "mismatch", counters.refusals[MUSTER_E_MISMATCH] },
+                                      { "invalid", counters.refusals[MUSTER_E_INVALID] },
+                                      { "unsupported", counters.refusals[MUSTER_E_UNSUPPORTED] },
                                       { 0 } });
 }
 
 static void generations_write(FILE *out)
 {
     count_write(out, "generations_total", "counter", "Generations at which all members arrived.",
-                tally.generations);
+                counters.generations);
     head_write(out, "arrival_spread_seconds", "histogram",
                "From the first arrival of a generation to the last. Of fast barriers, a sample.");
     uint64_t count = 0;
-    for (size_t bucket = 0; bucket <= TALLY_SPREAD_BOUNDS; bucket++) {
+    for (size_t bucket = 0; bucket <= COUNTERS_SPREAD_BOUNDS; bucket++) {
         char bound[16] = "+Inf";
-        if (bucket < TALLY_SPREAD_BOUNDS)
-            snprintf(bound, sizeof bound, "%g", (double)tally_spread_bound_ns[bucket] / NS_PER_S);
-        count += tally.spreads[bucket];
+        if (bucket < COUNTERS_SPREAD_BOUNDS)
+            snprintf(bound, sizeof bound, "%g",
+                     (double)counters_spread_bound_ns[bucket] / NS_PER_S);
+        count += counters.spreads[bucket];
         fprintf(out, "muster_arrival_spread_seconds_bucket{le=\"%s\"} %" PRIu64 "\n", bound, count);
     }
-    fprintf(out, "muster_arrival_spread_seconds_sum %.9f\n", tally.spread_sum_s);
+    fprintf(out, "muster_arrival_spread_seconds_sum %.9f\n", counters.spread_sum_s);
     fprintf(out, "muster_arrival_spread_seconds_count %" PRIu64 "\n", count);
 }
 
 static void daemon_write(FILE *out, const struct accounts *accounts)
 {
-    struct holdings held = { 0 };
+    struct usage held = { 0 };
     for (const struct account *account = LIST_FIRST(&accounts->all); account;
          account = LIST_NEXT(account, link)) {
         held.connections += account->held.connections;
@@ -151,10 +152,10 @@ static void daemon_write(FILE *out, const struct accounts *accounts)
     family_write(out, "build_info", "gauge", "The daemon's version.", "version",
                  (struct labelled[]){ { MUSTER_VERSION, 1 }, { 0 } });
     seconds_write(out, "start_time_seconds", "gauge", "When the daemon started, in Unix time.",
-                  tally.started_wall_ns);
+                  counters.started_wall_ns);
     count_write(out, "config_last_reload_successful", "gauge",
                 "0 if the last reload failed, so that older settings are in force.",
-                !tally.reload_has_failed);
+                !counters.reload_has_failed);
     count_write(out, "connections", "gauge", "Clients' connections.", held.connections);
     count_write(out, "memory_bytes", "gauge", "Memory that is charged to users.", held.bytes);
     count_write(out, "descriptors", "gauge", "Descriptors that are held for users.",
@@ -162,7 +163,7 @@ static void daemon_write(FILE *out, const struct accounts *accounts)
     count_write(out, "descriptors_limit", "gauge", "The most that can be held for users.",
                 accounts_descriptor_budget());
     count_write(out, "log_lines_lost_total", "counter", "Lines that the log had no room for.",
-                tally.log_lines_lost);
+                counters.log_lines_lost);
 }
 
 char *metrics_text(const struct registry *registry)

@@ -28,7 +28,7 @@ struct user_queue {
     uid_t uid;
     struct changes writes, removals;
     uint64_t last_number;
-    LIST_HEAD(, note_waiter) waiters;
+    LIST_HEAD(, write_waiter) waiters;
     uv_work_t work;
     struct changes batch; /* The worker's, until it posts `done`. */
     uv_sem_t done;
@@ -100,7 +100,7 @@ static void batch_end(struct user_queue *user)
     for (struct change *change = TAILQ_FIRST(&user->batch), *next; change; change = next) {
         next = TAILQ_NEXT(change, link);
         if (change->err && !queues.is_failing)
-            log_line(
+            log_error(
                 "cannot write notes beside the socket: %s; barriers work, but after a restart a "
                 "late rank may miss the others",
                 strerror(change->err));
@@ -117,7 +117,7 @@ static void on_batch_done(uv_work_t *work, int status)
     struct user_queue *user = work->data;
     batch_end(user);
     const struct change *next_write = TAILQ_FIRST(&user->writes);
-    for (struct note_waiter *waiter = LIST_FIRST(&user->waiters), *next; waiter; waiter = next) {
+    for (struct write_waiter *waiter = LIST_FIRST(&user->waiters), *next; waiter; waiter = next) {
         next = LIST_NEXT(waiter, link);
         if (!next_write || next_write->number > waiter->until) {
             note_queue_cancel(waiter);
@@ -207,7 +207,7 @@ void note_queue_remove(uid_t uid, const char *name)
         change_add(uid, name, NULL, 0, false);
 }
 
-bool note_queue_await(uid_t uid, struct note_waiter *waiter)
+bool note_queue_await(uid_t uid, struct write_waiter *waiter)
 {
     struct user_queue *user = user_find(uid);
     if (!user || !user->last_number)
@@ -217,7 +217,7 @@ bool note_queue_await(uid_t uid, struct note_waiter *waiter)
     return true;
 }
 
-void note_queue_cancel(struct note_waiter *waiter)
+void note_queue_cancel(struct write_waiter *waiter)
 {
     if (waiter->until)
         LIST_REMOVE(waiter, link);

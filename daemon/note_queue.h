@@ -10,10 +10,10 @@
 #define NOTE_NAME_SIZE 32
 
 /* Starts zeroed. */
-struct note_waiter {
-    LIST_ENTRY(note_waiter) link;
+struct write_waiter {
+    LIST_ENTRY(write_waiter) link;
     uint64_t until; /* 0: it does not wait. */
-    void (*done)(struct note_waiter *waiter);
+    void (*done)(struct write_waiter *waiter);
 };
 
 /* The folder is borrowed. */
@@ -24,8 +24,8 @@ void note_queue_write(uid_t uid, const char *name, const void *bytes, size_t siz
 void note_queue_remove(uid_t uid, const char *name);
 
 /* Has waiter->done() called once the user's writes so far are over. False: they are over now. */
-bool note_queue_await(uid_t uid, struct note_waiter *waiter);
-void note_queue_cancel(struct note_waiter *waiter);
+bool note_queue_await(uid_t uid, struct write_waiter *waiter);
+void note_queue_cancel(struct write_waiter *waiter);
 
 /* For when the loop has stopped: blocks until all is done. */
 void note_queue_finish(void);

@@ -20,9 +20,9 @@ static char *file_name(uint64_t number, char name[NOTE_NAME_SIZE])
     return name;
 }
 
-static size_t seat_offset(uint32_t rank)
+static size_t seat_offset(seat_id seat)
 {
-    return offsetof(struct note, seat) + rank * sizeof(struct note_seat);
+    return offsetof(struct note, seat) + seat * sizeof(struct note_seat);
 }
 
 /* Returns the length, or -1. */
@@ -42,8 +42,8 @@ static bool note_is_sound(const struct note *note, ssize_t length)
                     note->version == NOTE_VERSION && segment_size(&note->shape) &&
                     length == (ssize_t)seat_offset(note->shape.seats) && !note->job[LIMIT_NAME] &&
                     !note->name[LIMIT_NAME];
-    for (uint32_t rank = 0; is_sound && rank < note->shape.seats; rank++)
-        is_sound = note->seat[rank].claim <= CLAIM_OVER;
+    for (seat_id seat = 0; is_sound && seat < note->shape.seats; seat++)
+        is_sound = note->seat[seat].claim <= CLAIM_ENDED;
     return is_sound;
 }
 
@@ -57,7 +57,7 @@ static void note_load(struct notes *notes, const char *name, note_found_fn *foun
 
     struct note note = { 0 };
     if (!note_is_sound(&note, file_read(notes->folder, name, &note, sizeof note))) {
-        log_line("dropping the note %s, which is torn or of another version", name);
+        log_error("dropping the note %s, which is torn or of another version", name);
     } else if (memcmp(note.boot_id, notes->boot_id, sizeof note.boot_id) == 0) {
         found(context, &note, number);
         return;
@@ -98,10 +98,10 @@ void notes_write(struct notes *notes, struct barrier *barrier)
     memcpy(note.boot_id, notes->boot_id, sizeof note.boot_id);
     snprintf(note.job, sizeof note.job, "%s", barrier->id->job);
     snprintf(note.name, sizeof note.name, "%s", barrier->id->name);
-    for (uint32_t rank = 0; rank < barrier->shape.seats; rank++) {
-        const struct seat *seat = &barrier->seat[rank];
-        note.seat[rank] =
-            (struct note_seat){ seat->holder.start_ticks, seat->holder.pid, seat->claim };
+    for (seat_id seat = 0; seat < barrier->shape.seats; seat++) {
+        const struct seat_info *info = &barrier->seat[seat];
+        note.seat[seat] =
+            (struct note_seat){ info->holder.start_ticks, info->holder.pid, info->claim };
     }
     bool is_new = !barrier->note;
     if (is_new)

@@ -28,7 +28,7 @@ void on_demand_fork(void)
     int ends[2];
     pid_t child = pipe2(ends, O_CLOEXEC) < 0 ? -1 : fork();
     if (child < 0) {
-        log_line("cannot start a process: %s", strerror(errno));
+        log_error("cannot start a process: %s", strerror(errno));
         exit(EXIT_FAILURE);
     }
     close(ends[child ? 1 : 0]);

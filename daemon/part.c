@@ -16,7 +16,7 @@ struct block {
 };
 
 /* The barrier's seat has the host's clock mixed in, which a part tells apart. */
-static Muster__Seat seat_of(const struct barrier *barrier, uint32_t seat, Muster__Seat described)
+static Muster__Seat seat_of(const struct barrier *barrier, seat_id seat, Muster__Seat described)
 {
     struct segment_profile profile = { 0 };
     if (described.process)
@@ -30,7 +30,7 @@ static Muster__Seat seat_of(const struct barrier *barrier, uint32_t seat, Muster
 static uint64_t dropped_at(const struct barrier *barrier)
 {
     uint64_t generation = 0;
-    for (uint32_t seat = 0; seat < shape_local_seats(&barrier->shape); seat++) {
+    for (seat_id seat = 0; seat < shape_local_seats(&barrier->shape); seat++) {
         struct event latest = observe_latest(&barrier->segment, 0, seat);
         if (!latest.drops)
             return 0;
@@ -49,8 +49,8 @@ Muster__Part *part_new(const struct barrier *barrier, const Muster__Barrier *who
     Muster__Part *part = &block->part;
     muster__part__init(part);
     size_t count = 0;
-    for (uint32_t seat = 0; seat < seats; seat++) {
-        uint32_t rank = seat_to_rank(&barrier->segment, seat);
+    for (seat_id seat = 0; seat < seats; seat++) {
+        rank_id rank = seat_to_rank(&barrier->segment, seat);
         if (rank >= whole->n_seats)
             continue;
         block->ranks[count] = rank;
@@ -67,10 +67,10 @@ Muster__Part *part_new(const struct barrier *barrier, const Muster__Barrier *who
         history->n_releases = history->n_generations;
         history->n_tracks = count;
     }
-    part->party = barrier->bearings.party;
+    part->party = barrier->clock.party;
     part->host = (char *)cluster_host_name();
-    part->clock_offset_ns = barrier->bearings.offset_ns;
-    part->clock_error_us = bearings_error_us(&barrier->bearings, whole->described_ns);
+    part->clock_offset_ns = barrier->clock.offset_ns;
+    part->clock_error_us = clock_offset_error_us(&barrier->clock, whole->described_ns);
     part->ranks = block->ranks;
     part->seats = block->seats;
     part->arrivals = block->arrivals;

@@ -3,14 +3,14 @@
  * Linux lets an unprivileged user have only so many descriptors under way, and counts that one
  * against the daemon until the client reads it or closes. If the client's account were free of it
  * before then, one user could use up the allowance, and nobody would get a segment. */
-#ifndef DAEMON_PARTING_H
-#define DAEMON_PARTING_H
+#ifndef DAEMON_LINGER_H
+#define DAEMON_LINGER_H
 
 #include "daemon/account.h"
 
-bool parting_has_unread_replies(int socket);
+bool linger_has_unread_replies(int socket);
 
 /* As account_hang_up(), but the user is charged `cost` for as long as replies are unread. */
-void parting_start(uv_loop_t *loop, struct account *account, int socket, struct holdings cost);
+void linger_start(uv_loop_t *loop, struct account *account, int socket, struct usage cost);
 
 #endif

@@ -17,7 +17,7 @@ struct postmortem {
 };
 
 /* Call it as a seat's connection ends. The order of those tells who went first. */
-void postmortem_note_hang_up(struct barrier *barrier, uint32_t rank, int socket);
+void postmortem_record_hang_up(struct barrier *barrier, seat_id seat, int socket);
 
 /* Asks Linux how the processes ended. True while that may still change what is found. */
 bool postmortem_collect(struct barrier *barrier);

@@ -24,20 +24,20 @@ static uint64_t wait_start_ns(const struct barrier *barrier, const struct snapsh
     uint64_t now_ns = clock_monotonic_ns();
     uint64_t wall_ns = clock_wall_ns();
     uint64_t first_ns = wall_ns;
-    for (uint32_t rank = 0; rank < barrier->shape.seats; rank++) {
-        const struct event *arrival = &now->arrival[rank];
+    for (seat_id seat = 0; seat < barrier->shape.seats; seat++) {
+        const struct event *arrival = &now->arrival[seat];
         if (arrival->stamp)
             first_ns = MIN(first_ns, arrival->time_ns ? arrival->time_ns : arrival->stamp);
     }
-    return now_ns - MIN(wall_ns - first_ns, now_ns - barrier->looked_ns);
+    return now_ns - MIN(wall_ns - first_ns, now_ns - barrier->sampled_ns);
 }
 
 /* An arrival that drops, or whose rank has gone, keeps nobody waiting. */
 static bool someone_is_kept_waiting(const struct barrier *barrier, const struct snapshot *now)
 {
-    SEAT_SET_FOR_EACH (rank, &now->members)
-        if (!seat_set_has(&now->missing, rank) && !now->arrival[rank].drops &&
-            barrier->seat[rank].claim == CLAIM_MEMBER)
+    SEAT_SET_FOR_EACH (seat, &now->members)
+        if (!seat_set_has(&now->missing, seat) && !now->arrival[seat].drops &&
+            barrier->seat[seat].claim == CLAIM_MEMBER)
             return true;
     return false;
 }
@@ -56,12 +56,12 @@ static void lateness_log(const struct barrier *barrier, uint32_t channel,
 {
     struct seat_set unopened = { 0 };
     struct seat_set stopped = { 0 };
-    SEAT_SET_FOR_EACH (rank, &now->missing) {
-        const struct seat *seat = &barrier->seat[rank];
-        if (seat->claim == CLAIM_NONE)
-            seat_set_add(&unopened, rank);
-        else if (process_state(seat->holder) == PROCESS_STOPPED)
-            seat_set_add(&stopped, rank);
+    SEAT_SET_FOR_EACH (seat, &now->missing) {
+        const struct seat_info *info = &barrier->seat[seat];
+        if (info->claim == CLAIM_NONE)
+            seat_set_add(&unopened, seat);
+        else if (process_state(info->holder) == PROCESS_STOPPED)
+            seat_set_add(&stopped, seat);
     }
     char who[3 * RANK_SET_TEXT_SIZE] = "";
     const struct segment *s = &barrier->segment;
@@ -75,7 +75,7 @@ static void lateness_log(const struct barrier *barrier, uint32_t channel,
     if (barrier->shape.channels > 1)
         snprintf(where, sizeof where, " of channel %u", channel);
     char duration[TEXT_DURATION_SIZE];
-    tally.late_waits++;
+    counters.late_waits++;
     struct log_event event = { "late",           barrier->id->uid,
                                barrier->id->job, barrier->id->name,
                                now->generation,  NULL };
@@ -86,28 +86,28 @@ static void lateness_log(const struct barrier *barrier, uint32_t channel,
 
 /* Judges a new arrival's time by the two looks that it lies between. The result is the least by
  * which the rank's clock is off. */
-static void skew_judge(struct barrier *barrier, uint32_t rank, uint64_t time_ns)
+static void skew_measure(struct barrier *barrier, seat_id seat, uint64_t time_ns)
 {
     /* If the host's clock has been set in between, times by the old and by the new one are fine. */
-    uint64_t elapsed_ns = clock_monotonic_ns() - barrier->looked_ns;
+    uint64_t elapsed_ns = clock_monotonic_ns() - barrier->sampled_ns;
     uint64_t wall_ns = clock_wall_ns();
-    uint64_t earliest_ns = MIN(barrier->looked_wall_ns, wall_ns - elapsed_ns);
-    uint64_t latest_ns = MAX(wall_ns, barrier->looked_wall_ns + elapsed_ns);
+    uint64_t earliest_ns = MIN(barrier->sampled_wall_ns, wall_ns - elapsed_ns);
+    uint64_t latest_ns = MAX(wall_ns, barrier->sampled_wall_ns + elapsed_ns);
 
     struct segment_profile profile;
-    observe_profile(&barrier->segment, rank, &profile);
+    observe_profile(&barrier->segment, seat, &profile);
     uint64_t slack_ns = SKEW_SLACK_NS + (profile.clock_error_ns & MUSTER_WIRE_STAMP_MASK);
     int64_t skew_ns = 0;
     if (time_ns > latest_ns + slack_ns)
         skew_ns = (int64_t)(time_ns - latest_ns);
     else if (time_ns + slack_ns < earliest_ns)
         skew_ns = -(int64_t)(earliest_ns - time_ns);
-    barrier->seat[rank].clock_skew_ns = skew_ns;
+    barrier->seat[seat].clock_skew_ns = skew_ns;
 }
 
 /* Of the waits that one look sees, the longest is kept. */
-static void stall_note(struct barrier *barrier, uint32_t channel, const struct snapshot *now,
-                       uint64_t since_ns, uint64_t wall_ns)
+static void stall_record(struct barrier *barrier, uint32_t channel, const struct snapshot *now,
+                         uint64_t since_ns, uint64_t wall_ns)
 {
     if (barrier->stall.until_ns == wall_ns && barrier->stall.since_ns <= since_ns)
         return;
@@ -116,12 +116,12 @@ static void stall_note(struct barrier *barrier, uint32_t channel, const struct s
                            .since_ns = since_ns,
                            .until_ns = wall_ns,
                            .missing = now->missing };
-    SEAT_SET_FOR_EACH (rank, &now->members) {
-        if (!seat_set_has(&now->missing, rank)) {
-            if (!now->arrival[rank].drops)
-                seat_set_add(&stall.waiting, rank);
-        } else if (observe_is_enqueued(&barrier->segment, channel, rank)) {
-            seat_set_add(&stall.enqueued, rank);
+    SEAT_SET_FOR_EACH (seat, &now->members) {
+        if (!seat_set_has(&now->missing, seat)) {
+            if (!now->arrival[seat].drops)
+                seat_set_add(&stall.waiting, seat);
+        } else if (observe_is_enqueued(&barrier->segment, channel, seat)) {
+            seat_set_add(&stall.enqueued, seat);
         }
     }
     if (verdict_is_set(&barrier->segment))
@@ -132,13 +132,13 @@ static void stall_note(struct barrier *barrier, uint32_t channel, const struct s
             snapshot_missing(&barrier->segment, now->generation, &now->missing);
 }
 
-void progress_look(struct barrier *barrier, uint64_t warn_after_ms)
+void progress_sample(struct barrier *barrier, uint64_t warn_after_ms)
 {
     uint64_t now_ns = clock_monotonic_ns();
     uint64_t wall_ns = clock_wall_ns();
-    uint32_t ranks = barrier->shape.seats;
+    uint32_t seats = barrier->shape.seats;
     uint64_t new_time_ns[LIMIT_SEATS];
-    memset(new_time_ns, 0, ranks * sizeof *new_time_ns);
+    memset(new_time_ns, 0, seats * sizeof *new_time_ns);
     bool is_quiet = verdict_is_set(&barrier->segment);
 
     for (uint32_t index = 0; index < barrier->shape.channels; index++) {
@@ -150,7 +150,7 @@ void progress_look(struct barrier *barrier, uint64_t warn_after_ms)
             *channel = (struct channel){ now.generation, wait_start_ns(barrier, &now), false };
 
         if (channel->generation && now_ns >= channel->since_ns + STALL_FROM_NS)
-            stall_note(barrier, index, &now, wall_ns - (now_ns - channel->since_ns), wall_ns);
+            stall_record(barrier, index, &now, wall_ns - (now_ns - channel->since_ns), wall_ns);
         if (channel->generation && !channel->is_late &&
             now_ns >= channel->since_ns + warn_after_ms * NS_PER_MS &&
             someone_is_kept_waiting(barrier, &now)) {
@@ -160,19 +160,19 @@ void progress_look(struct barrier *barrier, uint64_t warn_after_ms)
                 lateness_log(barrier, index, &now, now_ns - channel->since_ns);
             is_quiet = true;
         }
-        for (uint32_t rank = 0; rank < ranks; rank++) {
-            if (now.arrival[rank].stamp > barrier->seat[rank].newest_stamp) {
-                barrier->seat[rank].newest_stamp = now.arrival[rank].stamp;
-                new_time_ns[rank] = now.arrival[rank].time_ns & MUSTER_WIRE_STAMP_MASK;
+        for (seat_id seat = 0; seat < seats; seat++) {
+            if (now.arrival[seat].stamp > barrier->seat[seat].newest_stamp) {
+                barrier->seat[seat].newest_stamp = now.arrival[seat].stamp;
+                new_time_ns[seat] = now.arrival[seat].time_ns & MUSTER_WIRE_STAMP_MASK;
             }
         }
     }
-    for (uint32_t rank = 0; rank < ranks; rank++)
-        if (new_time_ns[rank])
-            skew_judge(barrier, rank, new_time_ns[rank]);
-    if (barrier->envoy)
-        bearings_update(&barrier->bearings, cluster_bearings(barrier));
-    spread_look(barrier->history, &barrier->segment);
-    barrier->looked_ns = now_ns;
-    barrier->looked_wall_ns = wall_ns;
+    for (seat_id seat = 0; seat < seats; seat++)
+        if (new_time_ns[seat])
+            skew_measure(barrier, seat, new_time_ns[seat]);
+    if (barrier->proxy)
+        clock_offset_update(&barrier->clock, cluster_clock(barrier));
+    history_sample_and_count(barrier->history, &barrier->segment);
+    barrier->sampled_ns = now_ns;
+    barrier->sampled_wall_ns = wall_ns;
 }

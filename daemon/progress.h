@@ -6,6 +6,6 @@
 
 /* Reads every channel once, and brings the history up to date. Logs each wait that has passed
  * warn_after, once. */
-void progress_look(struct barrier *barrier, uint64_t warn_after_ms);
+void progress_sample(struct barrier *barrier, uint64_t warn_after_ms);
 
 #endif

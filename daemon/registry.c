@@ -13,7 +13,7 @@
 #include "daemon/tally.h"
 
 /* The incarnations of one name, oldest first. */
-struct lineage {
+struct name_entry {
     struct barrier_name id; /* First, so that a name serves as the key. */
     TAILQ_HEAD(incarnations, barrier) incarnations;
     char text[];
@@ -31,33 +31,34 @@ static int name_compare(const void *left, const void *right)
     return order ? order : strcmp(a->name, b->name);
 }
 
-static struct lineage *lineage_find(const struct registry *registry, const struct barrier_name *id)
+static struct name_entry *name_entry_find(const struct registry *registry,
+                                          const struct barrier_name *id)
 {
-    struct lineage **found = tfind(id, &registry->lineages, name_compare);
+    struct name_entry **found = tfind(id, &registry->names, name_compare);
     return found ? *found : NULL;
 }
 
-static struct lineage *lineage_add(struct registry *registry, const struct barrier_name *id)
+static struct name_entry *name_entry_add(struct registry *registry, const struct barrier_name *id)
 {
     size_t job_size = strlen(id->job) + 1;
     size_t name_size = strlen(id->name) + 1;
-    struct lineage *lineage = malloc(sizeof *lineage + job_size + name_size);
-    if (!lineage)
+    struct name_entry *name_entry = malloc(sizeof *name_entry + job_size + name_size);
+    if (!name_entry)
         return NULL;
-    lineage->id = *id;
-    lineage->id.job = memcpy(lineage->text, id->job, job_size);
-    lineage->id.name = memcpy(lineage->text + job_size, id->name, name_size);
-    TAILQ_INIT(&lineage->incarnations);
-    if (tsearch(lineage, &registry->lineages, name_compare))
-        return lineage;
-    free(lineage);
+    name_entry->id = *id;
+    name_entry->id.job = memcpy(name_entry->text, id->job, job_size);
+    name_entry->id.name = memcpy(name_entry->text + job_size, id->name, name_size);
+    TAILQ_INIT(&name_entry->incarnations);
+    if (tsearch(name_entry, &registry->names, name_compare))
+        return name_entry;
+    free(name_entry);
     return NULL;
 }
 
 struct barrier *registry_oldest(const struct registry *registry, const struct barrier_name *id)
 {
-    struct lineage *lineage = lineage_find(registry, id);
-    return lineage ? TAILQ_FIRST(&lineage->incarnations) : NULL;
+    struct name_entry *name_entry = name_entry_find(registry, id);
+    return name_entry ? TAILQ_FIRST(&name_entry->incarnations) : NULL;
 }
 
 struct barrier *registry_add(struct registry *registry, const struct barrier_name *id,
@@ -66,23 +67,23 @@ struct barrier *registry_add(struct registry *registry, const struct barrier_nam
     struct barrier *barrier = barrier_new(registry->accounts, id->uid, shape);
     if (!barrier)
         return NULL;
-    struct lineage *lineage = lineage_find(registry, id);
-    lineage = lineage ? lineage : lineage_add(registry, id);
-    if (!lineage) {
+    struct name_entry *name_entry = name_entry_find(registry, id);
+    name_entry = name_entry ? name_entry : name_entry_add(registry, id);
+    if (!name_entry) {
         barrier_free(barrier);
         return NULL;
     }
-    barrier->lineage = lineage;
-    barrier->id = &lineage->id;
+    barrier->name_entry = name_entry;
+    barrier->id = &name_entry->id;
     barrier->incarnation = incarnation;
 
-    struct barrier *older = TAILQ_LAST(&lineage->incarnations, incarnations);
+    struct barrier *older = TAILQ_LAST(&name_entry->incarnations, incarnations);
     while (older && older->incarnation > incarnation)
-        older = TAILQ_PREV(older, incarnations, in_lineage);
+        older = TAILQ_PREV(older, incarnations, in_name);
     if (older)
-        TAILQ_INSERT_AFTER(&lineage->incarnations, older, barrier, in_lineage);
+        TAILQ_INSERT_AFTER(&name_entry->incarnations, older, barrier, in_name);
     else
-        TAILQ_INSERT_HEAD(&lineage->incarnations, barrier, in_lineage);
+        TAILQ_INSERT_HEAD(&name_entry->incarnations, barrier, in_name);
     TAILQ_INSERT_TAIL(&registry->all, barrier, in_registry);
     return barrier;
 }
@@ -95,14 +96,14 @@ static void verdict_review(struct registry *registry, struct barrier *barrier)
     verdict_collect(segment, verdict_daemon(segment));
     if (barrier->incident_is_final || !verdict_read(segment, &verdict))
         return;
-    bool is_news = !barrier->verdict_seen_ns;
-    if (is_news)
+    bool is_new = !barrier->verdict_seen_ns;
+    if (is_new)
         barrier->verdict_seen_ns = clock_monotonic_ns();
-    evidence_of_break(&registry->evidence, barrier, verdict.is_settled,
-                      TAILQ_FIRST(&registry->all));
-    if (!is_news)
+    incident_record_verdict(&registry->incidents, barrier, verdict.is_settled,
+                            TAILQ_FIRST(&registry->all));
+    if (!is_new)
         return;
-    tally_code(tally.verdicts, verdict.code);
+    counters_code(counters.verdicts, verdict.code);
     struct log_event event = {
         "broken",          barrier->id->uid,           barrier->id->job,
         barrier->id->name, verdict.failure.generation, code_name(verdict.code)
@@ -127,20 +128,20 @@ void registry_remove(struct registry *registry, struct barrier *barrier)
     for (struct cursor *c = LIST_FIRST(&registry->cursors); c; c = LIST_NEXT(c, link))
         if (c->next == barrier)
             c->next = TAILQ_NEXT(barrier, in_registry);
-    evidence_of_end(&registry->evidence, barrier);
+    ended_record(&registry->incidents, barrier);
     notes_remove(barrier);
     TAILQ_REMOVE(&registry->all, barrier, in_registry);
-    struct lineage *lineage = barrier->lineage;
-    TAILQ_REMOVE(&lineage->incarnations, barrier, in_lineage);
-    if (TAILQ_EMPTY(&lineage->incarnations)) {
-        tdelete(lineage, &registry->lineages, name_compare);
-        free(lineage);
+    struct name_entry *name_entry = barrier->name_entry;
+    TAILQ_REMOVE(&name_entry->incarnations, barrier, in_name);
+    if (TAILQ_EMPTY(&name_entry->incarnations)) {
+        tdelete(name_entry, &registry->names, name_compare);
+        free(name_entry);
     }
     barrier_free(barrier);
 }
 
 /* Frees the barrier if it has no member. Its last may have closed only a moment ago. */
-static bool barrier_gives_way(struct registry *registry, struct barrier *barrier)
+static bool barrier_evict(struct registry *registry, struct barrier *barrier)
 {
     if (!registry_review(registry, barrier, NULL))
         return true;
@@ -159,7 +160,7 @@ bool registry_make_room(struct registry *registry, struct account *account,
         while (next && !has_freed) {
             struct barrier *barrier = next;
             next = TAILQ_NEXT(barrier, in_registry);
-            has_freed = barrier->account == account && barrier_gives_way(registry, barrier);
+            has_freed = barrier->account == account && barrier_evict(registry, barrier);
         }
         if (!has_freed)
             return false;
@@ -172,17 +173,17 @@ static void members_review(struct registry *registry, struct barrier *barrier,
                            const struct process *newest, uint64_t now_ns)
 {
     bool has_changed = false;
-    for (uint32_t rank = 0; rank < shape_local_seats(&barrier->shape); rank++)
-        has_changed |= barrier_review_seat(barrier, rank, now_ns);
+    for (seat_id seat = 0; seat < shape_local_seats(&barrier->shape); seat++)
+        has_changed |= barrier_review_seat(barrier, seat, now_ns);
 
-    struct census census = barrier_census(barrier);
-    if (census.members) {
+    struct seat_counts counts = barrier_count_seats(barrier);
+    if (counts.members) {
         if (has_changed)
             notes_write(&registry->notes, barrier);
         if (newest && !barrier->was_deserted)
             barrier->last_alive = *newest;
     } else {
-        bool lingers = census.unused && !barrier_is_away(barrier);
+        bool lingers = counts.unused && !barrier_is_recovering(barrier);
         barrier->was_deserted = true;
         barrier->ended_ns = clock_wall_ns();
         barrier->linger_until_ns = now_ns + (lingers ? barrier->timeout_ms * NS_PER_MS : 0);
@@ -198,10 +199,11 @@ bool registry_review(struct registry *registry, struct barrier *barrier,
     if (!barrier->linger_until_ns)
         members_review(registry, barrier, newest, now_ns);
     /* After the members: a rank sets its verdict before it goes. */
-    if (!barrier_is_away(barrier)) {
+    if (!barrier_is_recovering(barrier)) {
         barrier->awaits_statuses = postmortem_collect(barrier);
         verdict_review(registry, barrier);
-        evidence_of_trouble(&registry->evidence, barrier, false, TAILQ_FIRST(&registry->all));
+        incident_record_postmortem(&registry->incidents, barrier, false,
+                                   TAILQ_FIRST(&registry->all));
     }
     if (!barrier->linger_until_ns || now_ns < barrier->linger_until_ns || barrier->awaits_statuses)
         return true;
@@ -221,40 +223,41 @@ static void on_note(void *context, const struct note *note, uint64_t number)
     barrier->note = number;
     barrier->family = note->family;
     barrier->timeout_ms = note->timeout_ms;
-    for (uint32_t rank = 0; rank < note->shape.seats; rank++) {
-        const struct note_seat *noted = &note->seat[rank];
-        struct seat *seat = &barrier->seat[rank];
-        seat->holder = (struct process){ .pid = noted->pid, .start_ticks = noted->start_ticks };
-        seat->claim = (enum seat_claim)noted->claim;
-        if (seat->claim == CLAIM_MEMBER)
-            barrier_expect(barrier, rank);
+    for (seat_id seat = 0; seat < note->shape.seats; seat++) {
+        const struct note_seat *noted = &note->seat[seat];
+        struct seat_info *info = &barrier->seat[seat];
+        info->holder = (struct process){ .pid = noted->pid, .start_ticks = noted->start_ticks };
+        info->claim = (enum seat_claim)noted->claim;
+        if (info->claim == CLAIM_MEMBER)
+            barrier_expect(barrier, seat);
     }
     registry_review(registry, barrier, NULL);
 }
 
-void registry_init(struct registry *registry, struct accounts *accounts, int notes_folder)
+void registry_init(struct registry *registry, struct accounts *accounts, int state_folder)
 {
     *registry = (struct registry){ .accounts = accounts };
     TAILQ_INIT(&registry->all);
-    evidence_init(&registry->evidence, accounts->disposed.loop, accounts->config);
-    notes_load(&registry->notes, notes_folder, on_note, registry);
+    incidents_init(&registry->incidents, accounts->closed.loop, accounts->config);
+    notes_load(&registry->notes, state_folder, on_note, registry);
 }
 
 void registry_finish(struct registry *registry)
 {
     for (struct barrier *barrier = TAILQ_FIRST(&registry->all); barrier;
          barrier = TAILQ_NEXT(barrier, in_registry)) {
-        if (barrier_is_away(barrier))
+        if (barrier_is_recovering(barrier))
             continue;
         if (!barrier->linger_until_ns)
             members_review(registry, barrier, NULL, clock_monotonic_ns());
         postmortem_collect(barrier);
-        barrier->is_last_look = true;
+        barrier->is_daemon_stopping = true;
         verdict_review(registry, barrier);
-        evidence_of_trouble(&registry->evidence, barrier, true, TAILQ_FIRST(&registry->all));
+        incident_record_postmortem(&registry->incidents, barrier, true,
+                                   TAILQ_FIRST(&registry->all));
     }
     note_queue_finish();
-    incident_writer_finish(&registry->evidence.writer);
+    incident_writer_finish(&registry->incidents.writer);
 }
 
 void registry_note_again(struct registry *registry)

@@ -15,15 +15,15 @@ struct cursor {
 struct registry {
     struct accounts *accounts;
     struct notes notes;
-    struct evidence evidence;
-    void *lineages; /* A tsearch() tree. */
+    struct incidents incidents;
+    void *names; /* A tsearch() tree. */
     TAILQ_HEAD(, barrier) all;
     LIST_HEAD(, cursor) cursors;
     uint64_t last_incarnation;
 };
 
 /* Starts with the barriers that an earlier daemon noted in that folder. */
-void registry_init(struct registry *registry, struct accounts *accounts, int notes_folder);
+void registry_init(struct registry *registry, struct accounts *accounts, int state_folder);
 
 /* The oldest incarnation of a name, or NULL. TAILQ_NEXT() by in_lineage gives the others. */
 struct barrier *registry_oldest(const struct registry *registry, const struct barrier_name *id);

@@ -31,7 +31,7 @@ static bool exporter_follow(struct reload *reload, const struct config_metrics *
 
 static bool change_refuse(const char *key)
 {
-    log_line("%s: cannot change while musterd runs; restart it, or change the key back", key);
+    log_error("%s: cannot change while musterd runs; restart it, or change the key back", key);
     return false;
 }
 
@@ -74,14 +74,14 @@ static void on_hang_up(uv_signal_t *signal, int number)
     char state[64];
     snprintf(state, sizeof state, "RELOADING=1\nMONOTONIC_USEC=%" PRIu64,
              clock_monotonic_ns() / NS_PER_US);
-    manager_tell(state);
-    tally.reload_has_failed = !settings_replace(signal->data);
-    if (tally.reload_has_failed) {
-        log_line("the reload failed, so the old settings stay");
-        manager_tell("READY=1\nSTATUS=The last reload failed, so the old settings stay");
+    systemd_notify(state);
+    counters.reload_has_failed = !settings_replace(signal->data);
+    if (counters.reload_has_failed) {
+        log_error("the reload failed, so the old settings stay");
+        systemd_notify("READY=1\nSTATUS=The last reload failed, so the old settings stay");
     } else {
-        log_news("reloaded the settings");
-        manager_tell("READY=1\nSTATUS=");
+        log_info("reloaded the settings");
+        systemd_notify("READY=1\nSTATUS=");
     }
 }
 

@@ -21,7 +21,7 @@ struct rank_report {
     struct segment_profile profile;
     struct segment_site site, last_site;
     char uuid[UUID_TEXT_SIZE];
-    struct segment_remote_rank far;
+    struct segment_remote_rank remote;
 };
 
 struct report {
@@ -66,68 +66,68 @@ static void uuid_write(const struct segment_profile *profile, char text[UUID_TEX
                          i >= 4 && i <= 10 && i % 2 == 0 ? "-" : "", profile->gpu_uuid[i]);
 }
 
-static Muster__Seat__State seat_state(const struct seat *seat, enum seat_state observed)
+static Muster__Seat__State seat_state(const struct seat_info *info, enum seat_state observed)
 {
     if (observed == SEAT_LEFT)
         return MUSTER__SEAT__STATE__LEFT;
     if (observed == SEAT_DEAD)
         return MUSTER__SEAT__STATE__DEAD;
-    if (seat->claim == CLAIM_NONE)
+    if (info->claim == CLAIM_NONE)
         return MUSTER__SEAT__STATE__NEVER_JOINED;
-    return process_state(seat->holder) == PROCESS_STOPPED ? MUSTER__SEAT__STATE__STOPPED
+    return process_state(info->holder) == PROCESS_STOPPED ? MUSTER__SEAT__STATE__STOPPED
                                                           : MUSTER__SEAT__STATE__RUNNING;
 }
 
-static void seat_describe(const struct barrier *barrier, uint32_t channel, uint32_t rank,
+static void seat_describe(const struct barrier *barrier, uint32_t channel, seat_id seat,
                           struct rank_report *out)
 {
     const struct segment *segment = &barrier->segment;
-    enum seat_state observed = observe_seat(segment, rank);
-    Muster__Seat *seat = &out->seat;
-    muster__seat__init(seat);
-    seat->state = seat_state(&barrier->seat[rank], observed);
-    seat->pid = (uint32_t)barrier_seat_pid(barrier, rank);
+    enum seat_state observed = observe_seat(segment, seat);
+    Muster__Seat *message = &out->seat;
+    muster__seat__init(message);
+    message->state = seat_state(&barrier->seat[seat], observed);
+    message->pid = (uint32_t)barrier_seat_pid(barrier, seat);
     if (observed < SEAT_OPEN)
         return;
-    observe_profile(segment, rank, &out->profile);
-    seat->process = out->profile.process;
-    seat->mode = out->profile.mode;
-    seat->note = out->profile.note;
-    seat->clock_error_ns = out->profile.clock_error_ns;
-    seat->clock_skew_ns = barrier->seat[rank].clock_skew_ns;
-    seat->is_enqueued = observe_is_enqueued(segment, channel, rank);
+    observe_profile(segment, seat, &out->profile);
+    message->process = out->profile.process;
+    message->mode = out->profile.mode;
+    message->note = out->profile.note;
+    message->clock_error_ns = out->profile.clock_error_ns;
+    message->clock_skew_ns = barrier->seat[seat].clock_skew_ns;
+    message->is_enqueued = observe_is_enqueued(segment, channel, seat);
     if (out->profile.gpu_vendor) {
         uuid_write(&out->profile, out->uuid);
-        seat->gpu_uuid = out->uuid;
-        seat->gpu_pci = out->profile.gpu_pci;
+        message->gpu_uuid = out->uuid;
+        message->gpu_pci = out->profile.gpu_pci;
     }
 }
 
-static void arrival_describe(const struct segment *segment, uint32_t rank, const struct event *seen,
+static void arrival_describe(const struct segment *segment, seat_id seat, const struct event *seen,
                              struct segment_site *site, Muster__Arrival *out)
 {
     muster__arrival__init(out);
     out->stamp = seen->stamp;
     out->time_ns = seen->time_ns;
-    if (observe_site(segment, rank, seen->site, site)) {
+    if (observe_site(segment, seat, seen->site, site)) {
         out->label = site->label;
         out->file = site->file;
         out->line = site->line;
     }
 }
 
-Muster__Arrival *report_last_seen(const struct segment *segment, uint32_t channel, uint32_t rank,
+Muster__Arrival *report_last_seen(const struct segment *segment, uint32_t channel, seat_id seat,
                                   struct segment_site *site, Muster__Arrival *out)
 {
-    struct event newest = observe_latest(segment, channel, rank);
-    observe_arrival(segment, channel, rank, newest.number, &newest); /* For its time. */
+    struct event newest = observe_latest(segment, channel, seat);
+    observe_arrival(segment, channel, seat, newest.number, &newest); /* For its time. */
     for (enum segment_mark_source source = 0; source < SEGMENT_MARK_SOURCES; source++) {
         struct event mark;
-        if (observe_mark(segment, rank, source, observe_mark_count(segment, rank, source), &mark) &&
+        if (observe_mark(segment, seat, source, observe_mark_count(segment, seat, source), &mark) &&
             mark.stamp > newest.stamp)
             newest = mark;
     }
-    arrival_describe(segment, rank, &newest, site, out);
+    arrival_describe(segment, seat, &newest, site, out);
     return newest.stamp ? out : NULL;
 }
 
@@ -164,7 +164,7 @@ static bool channel_describe(struct report *report, const struct barrier *barrie
     out->generation = now->generation;
     out->is_complete = now->is_complete;
     out->total_count = rank_set_count(&now->members);
-    for (uint32_t rank = 0; rank < shape_ranks(&barrier->shape); rank++)
+    for (rank_id rank = 0; rank < shape_ranks(&barrier->shape); rank++)
         out->arrived_count += report->seen[rank].stamp != 0;
     out->missing = ranks_list(report, &now->missing, &out->n_missing);
     if (is_waiting && barrier->channel[index].generation == now->generation)
@@ -215,26 +215,27 @@ static uint32_t channel_longest_waiting(const struct barrier *barrier)
     return longest;
 }
 
-static void far_rank_describe(const struct segment *segment, uint32_t rank, struct rank_report *out)
+static void remote_rank_describe(const struct segment *segment, rank_id rank,
+                                 struct rank_report *out)
 {
-    remote_rank_read(segment, rank, &out->far);
-    out->seat.host = out->far.host;
-    out->seat.clock_error_ns += out->far.clock_error_ns;
-    if (out->far.clock_skew_ns)
-        out->seat.clock_skew_ns = out->far.clock_skew_ns;
-    if (rank_to_seat(segment, rank) < LIMIT_SEATS)
+    remote_rank_read(segment, rank, &out->remote);
+    out->seat.host = out->remote.host;
+    out->seat.clock_error_ns += out->remote.clock_error_ns;
+    if (out->remote.clock_skew_ns)
+        out->seat.clock_skew_ns = out->remote.clock_skew_ns;
+    if (rank_to_seat(segment, rank) != NO_SEAT)
         return;
-    out->seat.pid = out->far.pid;
-    if (out->far.state <= MUSTER__SEAT__STATE__DEAD)
-        out->seat.state = (Muster__Seat__State)out->far.state;
+    out->seat.pid = out->remote.pid;
+    if (out->remote.state <= MUSTER__SEAT__STATE__DEAD)
+        out->seat.state = (Muster__Seat__State)out->remote.state;
 }
 
-static void rank_describe(const struct barrier *barrier, uint32_t channel, uint32_t rank,
+static void rank_describe(const struct barrier *barrier, uint32_t channel, rank_id rank,
                           const struct event *seen, bool is_missing, struct rank_report *out)
 {
     const struct segment *segment = &barrier->segment;
-    uint32_t seat = segment->cluster ? rank_to_seat(segment, rank) : rank;
-    if (seat < LIMIT_SEATS) {
+    seat_id seat = rank_to_seat(segment, rank);
+    if (seat != NO_SEAT) {
         seat_describe(barrier, channel, seat, out);
         arrival_describe(segment, seat, seen, &out->site, &out->arrival);
         if (is_missing && out->seat.process)
@@ -251,7 +252,7 @@ static void rank_describe(const struct barrier *barrier, uint32_t channel, uint3
             out->arrival = *last_seen;
     }
     if (segment->cluster)
-        far_rank_describe(segment, rank, out);
+        remote_rank_describe(segment, rank, out);
 }
 
 static void report_fill(struct report *report, const struct barrier *barrier,
@@ -288,7 +289,7 @@ static void report_fill(struct report *report, const struct barrier *barrier,
     }
     if (has_first) {
         muster__departure__init(out->first_to_go = &report->first_to_go_message);
-        out->first_to_go->rank = report->first_to_go.job_rank;
+        out->first_to_go->rank = report->first_to_go.rank;
         out->first_to_go->how = report->first_to_go.how;
     }
     struct job_snapshot now;
@@ -306,7 +307,7 @@ static void report_fill(struct report *report, const struct barrier *barrier,
 
     uint32_t ranks = shape_ranks(&barrier->shape);
     out->spans_hosts = barrier->shape.job_ranks != 0;
-    for (uint32_t rank = 0; rank < ranks; rank++) {
+    for (rank_id rank = 0; rank < ranks; rank++) {
         struct rank_report *own = &report->rank[rank];
         rank_describe(barrier, current, rank, &report->seen[rank],
                       rank_set_has(&now.missing, rank) ||

@@ -16,7 +16,7 @@ struct report *report_new_with(const struct barrier *barrier, size_t history,
 void report_free(struct report *report);
 
 /* Fills in a seat's newest arrival or mark, whose text is in *site. Gives out, or NULL for none. */
-Muster__Arrival *report_last_seen(const struct segment *segment, uint32_t channel, uint32_t rank,
+Muster__Arrival *report_last_seen(const struct segment *segment, uint32_t channel, seat_id seat,
                                   struct segment_site *site, Muster__Arrival *out);
 
 #endif

@@ -16,15 +16,15 @@
 #define INCARNATION_MAX (1ULL << 63) /* Leaves room to count on. */
 
 /* One Open, with its defaults filled in. */
-struct application {
+struct open_request {
     struct registry *registry;
-    const struct applicant *by;
+    const struct requester *by;
     struct outcome *outcome;
     struct barrier_name id;
     struct family family;
     struct segment_shape shape;
-    uint32_t rank; /* The seat. */
-    uint32_t job_rank;
+    seat_id seat; /* The seat. */
+    rank_id rank;
     uint64_t timeout_ms;
 };
 
@@ -43,7 +43,7 @@ static bool name_is_valid(const char *text, const char *what, struct outcome *ou
                   strlen(text), LIMIT_NAME);
 }
 
-static bool span_is_valid(const struct application *a, const Muster__Open *open)
+static bool span_is_valid(const struct open_request *a, const Muster__Open *open)
 {
     if (cluster_obstacle() && !open->incarnation)
         return refuse(a->outcome, MUSTER_E_UNSUPPORTED,
@@ -54,14 +54,14 @@ static bool span_is_valid(const struct application *a, const Muster__Open *open)
         return refuse(a->outcome, MUSTER_E_LIMIT,
                       "%u ranks are too many; a barrier that spans hosts has at most %d",
                       open->job_ranks, LIMIT_RANKS);
-    return (a->rank < shape_local_seats(&a->shape) && open->job_rank < open->job_ranks &&
+    return (a->seat < shape_local_seats(&a->shape) && open->job_rank < open->job_ranks &&
             open->node < LIMIT_RANKS) ||
            refuse(a->outcome, MUSTER_E_INVALID,
                   "rank %u of %u, or its place on this host, is out of range; ranks count from 0",
                   open->job_rank, open->job_ranks);
 }
 
-static bool application_is_valid(const struct application *a, const Muster__Open *open)
+static bool open_is_valid(const struct open_request *a, const Muster__Open *open)
 {
     if (open->segment_version != SEGMENT_VERSION)
         return refuse(a->outcome, MUSTER_E_UNSUPPORTED,
@@ -71,9 +71,9 @@ static bool application_is_valid(const struct application *a, const Muster__Open
     if (!name_is_valid(a->id.job, "job", a->outcome) ||
         !name_is_valid(a->id.name, "barrier's name", a->outcome))
         return false;
-    if (a->rank >= a->shape.seats)
+    if (a->seat >= a->shape.seats)
         return refuse(a->outcome, MUSTER_E_INVALID,
-                      "rank %u is out of range for %u ranks; ranks count from 0", a->rank,
+                      "rank %u is out of range for %u ranks; ranks count from 0", a->seat,
                       a->shape.seats);
     if (open->job_ranks && !span_is_valid(a, open))
         return false;
@@ -90,12 +90,12 @@ static bool application_is_valid(const struct application *a, const Muster__Open
                   LIMIT_SEGMENT_BYTES >> 20);
 }
 
-static bool shapes_agree(const struct application *a, const struct barrier *barrier)
+static bool shapes_agree(const struct open_request *a, const struct barrier *barrier)
 {
     return segment_shapes_agree(&a->shape, &barrier->shape);
 }
 
-static bool refuse_shape(const struct application *a, const struct barrier *barrier)
+static bool refuse_shape(const struct open_request *a, const struct barrier *barrier)
 {
     const char *what = "ranks";
     uint64_t theirs = shape_ranks(&barrier->shape);
@@ -118,24 +118,24 @@ static bool refuse_shape(const struct application *a, const struct barrier *barr
     return refuse(a->outcome, MUSTER_E_MISMATCH,
                   "%s/%s is open with %" PRIu64 " %s, but rank %u asks for %" PRIu64
                   "; all ranks must agree, and another run needs another job",
-                  a->id.job, a->id.name, theirs, what, a->job_rank, ours);
+                  a->id.job, a->id.name, theirs, what, a->rank, ours);
 }
 
-static bool refuse_taken(const struct application *a, const struct barrier *barrier)
+static bool refuse_taken(const struct open_request *a, const struct barrier *barrier)
 {
-    if (process_is_same(barrier->seat[a->rank].holder, a->by->process))
+    if (process_is_same(barrier->seat[a->seat].holder, a->by->process))
         return refuse(
             a->outcome, MUSTER_E_TAKEN,
             "rank %u of %s/%s is held by pid %d, which is this process; close the barrier "
             "that it opened earlier, or go on using that one",
-            a->job_rank, a->id.job, a->id.name, a->by->process.pid);
+            a->rank, a->id.job, a->id.name, a->by->process.pid);
     return refuse(a->outcome, MUSTER_E_TAKEN,
                   "rank %u of %s/%s is held by pid %d; give each rank its own number, and each "
                   "run its own job",
-                  a->job_rank, a->id.job, a->id.name, barrier_seat_pid(barrier, a->rank));
+                  a->rank, a->id.job, a->id.name, barrier_seat_pid(barrier, a->seat));
 }
 
-static bool refuse_system(const struct application *a, int err)
+static bool refuse_system(const struct open_request *a, int err)
 {
     if (err == -EDQUOT)
         return refuse(a->outcome, MUSTER_E_LIMIT,
@@ -148,23 +148,23 @@ static bool refuse_system(const struct application *a, int err)
 }
 
 /* Whether the applicant was given this seat by a daemon that died before its reply got through. */
-static bool is_repeat(const struct application *a, const struct barrier *barrier)
+static bool is_repeat(const struct open_request *a, const struct barrier *barrier)
 {
     if (!shapes_agree(a, barrier))
         return false;
-    const struct seat *seat = &barrier->seat[a->rank];
-    return seat->claim == CLAIM_MEMBER && !seat->ticket &&
-           process_is_same(seat->holder, a->by->process) &&
-           barrier_seat_state(barrier, a->rank) == SEAT_UNUSED;
+    const struct seat_info *info = &barrier->seat[a->seat];
+    return info->claim == CLAIM_MEMBER && !info->ref &&
+           process_is_same(info->holder, a->by->process) &&
+           barrier_seat_state(barrier, a->seat) == SEAT_UNUSED;
 }
 
-static enum choice choose_away(const struct application *a, struct barrier *barrier)
+static enum choice choose_recovering(const struct open_request *a, struct barrier *barrier)
 {
     /* Whoever asks for its own seat again will not hand it back. If the seat was used after all,
      * the segment will show that. */
     if (is_repeat(a, barrier))
-        barrier->seat[a->rank].claim = CLAIM_NONE;
-    if (!barrier_census(barrier).members) {
+        barrier->seat[a->seat].claim = CLAIM_NONE;
+    if (!barrier_count_seats(barrier).members) {
         registry_remove(a->registry, barrier);
         return CHOICE_PASS_OVER;
     }
@@ -175,27 +175,27 @@ static enum choice choose_away(const struct application *a, struct barrier *barr
     return CHOICE_REFUSE;
 }
 
-static enum choice choose(const struct application *a, struct barrier *barrier)
+static enum choice choose(const struct open_request *a, struct barrier *barrier)
 {
-    if (barrier_is_away(barrier))
-        return choose_away(a, barrier);
+    if (barrier_is_recovering(barrier))
+        return choose_recovering(a, barrier);
     /* A slow starter learns what became of its peers, and a restarted job begins clean. */
     if (barrier->was_deserted && !process_started_by(a->by->process, barrier->last_alive))
         return CHOICE_PASS_OVER;
     if (barrier->linger_until_ns)
-        return shapes_agree(a, barrier) && barrier->seat[a->rank].claim == CLAIM_NONE
+        return shapes_agree(a, barrier) && barrier->seat[a->seat].claim == CLAIM_NONE
                    ? CHOICE_JOIN
                    : CHOICE_PASS_OVER;
 
     enum seat_claim claim =
-        a->rank < barrier->shape.seats ? barrier->seat[a->rank].claim : CLAIM_NONE;
+        a->seat < barrier->shape.seats ? barrier->seat[a->seat].claim : CLAIM_NONE;
     if (shapes_agree(a, barrier) && (claim == CLAIM_NONE || is_repeat(a, barrier)))
         return CHOICE_JOIN;
-    struct census census = barrier_census(barrier);
-    if (claim == CLAIM_OVER || census.dead || verdict_is_set(&barrier->segment))
+    struct seat_counts counts = barrier_count_seats(barrier);
+    if (claim == CLAIM_ENDED || counts.dead || verdict_is_set(&barrier->segment))
         return CHOICE_PASS_OVER;
     /* A rank that the old size lacks may be the first of the next round, while this one closes. */
-    if (claim == CLAIM_NONE && census.left && !census.unused)
+    if (claim == CLAIM_NONE && counts.left && !counts.unused)
         return CHOICE_PASS_OVER;
     if (shapes_agree(a, barrier))
         refuse_taken(a, barrier);
@@ -204,7 +204,7 @@ static enum choice choose(const struct application *a, struct barrier *barrier)
     return CHOICE_REFUSE;
 }
 
-static struct barrier *barrier_admit(const struct application *a, uint64_t incarnation)
+static struct barrier *barrier_admit(const struct open_request *a, uint64_t incarnation)
 {
     if (!registry_make_room(a->registry, a->by->account, &a->shape, a->outcome))
         return NULL;
@@ -218,7 +218,7 @@ static struct barrier *barrier_admit(const struct application *a, uint64_t incar
     return barrier;
 }
 
-static struct barrier *barrier_start(const struct application *a, uint64_t after)
+static struct barrier *barrier_start(const struct open_request *a, uint64_t after)
 {
     /* The clock keeps numbers growing across restarts. `after` comes from a client, so it must not
      * move the count that all users share. */
@@ -236,18 +236,18 @@ static struct barrier *barrier_start(const struct application *a, uint64_t after
         refuse_system(a, err);
         return NULL;
     }
-    barrier->looked_ns = clock_monotonic_ns();
-    barrier->looked_wall_ns = wall_ns;
-    tally.barriers_opened++;
+    barrier->sampled_ns = clock_monotonic_ns();
+    barrier->sampled_wall_ns = wall_ns;
+    counters.barriers_opened++;
     return barrier;
 }
 
-static struct barrier *barrier_to_join(const struct application *a, uint64_t after)
+static struct barrier *barrier_to_join(const struct open_request *a, uint64_t after)
 {
     struct barrier *next = registry_oldest(a->registry, &a->id);
     while (next) {
         struct barrier *barrier = next;
-        next = TAILQ_NEXT(barrier, in_lineage);
+        next = TAILQ_NEXT(barrier, in_name);
         if (barrier->incarnation <= after || !family_admits(barrier->family, a->family))
             continue;
         after = barrier->incarnation;
@@ -272,7 +272,7 @@ static bool is_same_segment(int ours, int theirs)
 /* Returns 0, having taken over fd, or -errno. */
 static int segment_take_back(struct barrier *barrier, int fd)
 {
-    if (barrier_is_away(barrier))
+    if (barrier_is_recovering(barrier))
         return segment_adopt(&barrier->segment, fd, &barrier->shape);
     if (!is_same_segment(barrier->segment.fd, fd))
         return -EPROTO;
@@ -280,18 +280,18 @@ static int segment_take_back(struct barrier *barrier, int fd)
     return 0;
 }
 
-static struct barrier *barrier_handed_back(const struct application *a, uint64_t incarnation,
+static struct barrier *barrier_handed_back(const struct open_request *a, uint64_t incarnation,
                                            int *fd)
 {
     struct barrier *known = registry_oldest(a->registry, &a->id);
     while (known && known->incarnation != incarnation)
-        known = TAILQ_NEXT(known, in_lineage);
+        known = TAILQ_NEXT(known, in_name);
     if (known && !shapes_agree(a, known)) {
         refuse_shape(a, known);
         return NULL;
     }
-    const struct seat *seat = known ? &known->seat[a->rank] : NULL;
-    if (seat && seat->ticket && seat->holder.pid != a->by->process.pid) {
+    const struct seat_info *info = known ? &known->seat[a->seat] : NULL;
+    if (info && info->ref && info->holder.pid != a->by->process.pid) {
         refuse_taken(a, known);
         return NULL;
     }
@@ -314,14 +314,14 @@ static struct barrier *barrier_handed_back(const struct application *a, uint64_t
     return NULL;
 }
 
-bool seating_open(struct registry *registry, const struct applicant *applicant,
-                  const Muster__Open *open, int *segment_fd, struct outcome *outcome)
+bool admission_open(struct registry *registry, const struct requester *requester,
+                    const Muster__Open *open, int *segment_fd, struct outcome *outcome)
 {
-    struct application a = {
+    struct open_request a = {
         .registry = registry,
-        .by = applicant,
+        .by = requester,
         .outcome = outcome,
-        .id = { .uid = applicant->account->uid,
+        .id = { .uid = requester->account->uid,
                 .job = open->job,
                 .name = open->name,
                 .node = open->node },
@@ -330,11 +330,11 @@ bool seating_open(struct registry *registry, const struct applicant *applicant,
                    .channels = MAX(open->channels, 1),
                    .first_generation = MAX(open->first_generation, 1),
                    .job_ranks = open->job_ranks },
-        .rank = open->rank,
-        .job_rank = open->job_ranks ? open->job_rank : open->rank,
-        .timeout_ms = seating_timeout_ms(registry, open),
+        .seat = open->rank,
+        .rank = open->job_ranks ? open->job_rank : open->rank,
+        .timeout_ms = admission_timeout_ms(registry, open),
     };
-    if (!application_is_valid(&a, open))
+    if (!open_is_valid(&a, open))
         return false;
     struct barrier *barrier = open->incarnation
                                   ? barrier_handed_back(&a, open->incarnation, segment_fd)
@@ -344,18 +344,18 @@ bool seating_open(struct registry *registry, const struct applicant *applicant,
     if (open->incarnation)
         barrier->was_deserted = false;
     /* The daemon before may have written it as it stopped. */
-    barrier->has_postmortem |= open->incarnation && !barrier->looked_ns;
+    barrier->has_postmortem |= open->incarnation && !barrier->sampled_ns;
     if (!barrier->was_deserted)
         barrier->last_alive = process_newest();
     family_narrow(&barrier->family, &a.family);
     barrier->is_one_launch |= open->is_one_launch;
-    barrier_seat(barrier, a.rank, applicant->process, applicant->ticket);
-    cluster_seat(barrier, a.rank, a.job_rank);
+    barrier_seat(barrier, a.seat, requester->process, requester->ref);
+    cluster_seat(barrier, a.seat, a.rank);
     notes_write(&registry->notes, barrier);
     return true;
 }
 
-uint64_t seating_timeout_ms(const struct registry *registry, const Muster__Open *open)
+uint64_t admission_timeout_ms(const struct registry *registry, const Muster__Open *open)
 {
     return open->timeout_ms ? open->timeout_ms : registry->accounts->config->default_timeout_ms;
 }

@@ -4,16 +4,16 @@
 
 #include "daemon/registry.h"
 
-struct applicant {
+struct requester {
     struct account *account;
     struct process process;
-    struct ticket *ticket; /* Gets the seat. */
+    struct seat_ref *ref; /* Gets the seat. */
 };
 
 /* Serves both kinds of Open. To keep a handed-back segment, it sets *segment_fd to -1. */
-bool seating_open(struct registry *registry, const struct applicant *applicant,
-                  const Muster__Open *open, int *segment_fd, struct outcome *outcome);
+bool admission_open(struct registry *registry, const struct requester *requester,
+                    const Muster__Open *open, int *segment_fd, struct outcome *outcome);
 
-uint64_t seating_timeout_ms(const struct registry *registry, const Muster__Open *open);
+uint64_t admission_timeout_ms(const struct registry *registry, const Muster__Open *open);
 
 #endif

@@ -21,8 +21,8 @@ struct session {
     struct connection connection; /* First, so that handlers can cast. */
     struct watch *watch;
     struct ucred peer;
-    struct ticket ticket;
-    struct note_waiter noting;
+    struct seat_ref ref;
+    struct write_waiter saving;
     Muster__Opened opened;
     bool owes_opened, has_segment;
     struct canvass *canvass; /* Or NULL. */
@@ -31,7 +31,7 @@ struct session {
 
 /* In a user namespace, all whom it does not map appear under one id. Gives that, or -1 if everyone
  * is mapped. `kind` is "uid" or "gid". */
-static int64_t stranger_id(const char *kind)
+static int64_t unmapped_id(const char *kind)
 {
     char path[64], map[128] = "", id[16] = "65534";
     snprintf(path, sizeof path, "/proc/self/%s_map", kind);
@@ -48,12 +48,12 @@ static int64_t stranger_id(const char *kind)
     return maps_all ? -1 : strtol(id, NULL, 10);
 }
 
-static int64_t stranger_uid, stranger_gid;
+static int64_t unmapped_uid, unmapped_gid;
 
 void session_setup(void)
 {
-    stranger_uid = stranger_id("uid");
-    stranger_gid = stranger_id("gid");
+    unmapped_uid = unmapped_id("uid");
+    unmapped_gid = unmapped_id("gid");
 }
 
 static bool peer_is_in_group(const struct session *session, gid_t gid)
@@ -74,7 +74,7 @@ static bool peer_is_in_group(const struct session *session, gid_t gid)
 static bool peer_is_administrator(const struct session *session)
 {
     const struct config *config = session->watch->registry->accounts->config;
-    return session->peer.uid == 0 || (config->admin_group[0] && config->admin_gid != stranger_gid &&
+    return session->peer.uid == 0 || (config->admin_group[0] && config->admin_gid != unmapped_gid &&
                                       peer_is_in_group(session, config->admin_gid));
 }
 
@@ -82,7 +82,7 @@ static bool peer_is_administrator(const struct session *session)
 
 static void opened_send(struct session *session)
 {
-    const struct barrier *barrier = session->ticket.barrier;
+    const struct barrier *barrier = session->ref.barrier;
     Muster__Reply reply = MUSTER__REPLY__INIT;
     session->owes_opened = false;
     reply.code = barrier ? MUSTER_OK : MUSTER_PENDING;
@@ -92,40 +92,41 @@ static void opened_send(struct session *session)
                      barrier && !session->has_segment ? barrier->segment.fd : -1);
 }
 
-static void on_noted(struct note_waiter *waiter)
+static void on_saved(struct write_waiter *waiter)
 {
-    struct session *session = (void *)((char *)waiter - offsetof(struct session, noting));
-    connection_go_on(&session->connection);
+    struct session *session = (void *)((char *)waiter - offsetof(struct session, saving));
+    connection_resume(&session->connection);
 }
 
 static bool serve_open(struct session *session, const Muster__Open *open, struct outcome *outcome)
 {
     struct connection *connection = &session->connection;
     struct registry *registry = session->watch->registry;
-    if (session->ticket.barrier)
+    if (session->ref.barrier)
         return refuse(outcome, MUSTER_E_INVALID,
                       "this connection holds a seat; use one connection for each");
-    struct applicant applicant = { .account = connection->account,
+    struct requester requester = { .account = connection->account,
                                    .process = process_identify(session->peer.pid),
-                                   .ticket = &session->ticket };
-    if (!seating_open(registry, &applicant, open, &connection->reader.fd, outcome))
+                                   .ref = &session->ref };
+    if (!admission_open(registry, &requester, open, &connection->reader.fd, outcome))
         return false;
-    uint64_t timeout_ms = seating_timeout_ms(registry, open);
-    struct segment *segment = &session->ticket.barrier->segment;
-    const char *reason = shell_ranks_note(session->peer.uid, applicant.process, open, timeout_ms);
+    uint64_t timeout_ms = admission_timeout_ms(registry, open);
+    struct segment *segment = &session->ref.barrier->segment;
+    const char *reason =
+        script_ranks_record(session->peer.uid, requester.process, open, timeout_ms);
     if (reason)
         verdict_abort(segment, verdict_daemon(segment), reason);
     watch_wake(session->watch);
 
     muster__opened__init(&session->opened);
-    session->opened.incarnation = session->ticket.barrier->incarnation;
+    session->opened.incarnation = session->ref.barrier->incarnation;
     session->opened.keeps_apart = true;
     session->opened.pid = (uint32_t)session->peer.pid;
     session->opened.timeout_ms = timeout_ms;
     session->has_segment = open->incarnation != 0;
     /* Whoever gets a segment is on disk first. */
-    session->noting.done = on_noted;
-    session->owes_opened = note_queue_await(session->peer.uid, &session->noting);
+    session->saving.done = on_saved;
+    session->owes_opened = note_queue_await(session->peer.uid, &session->saving);
     if (session->owes_opened)
         connection_pause(connection);
     else
@@ -135,19 +136,19 @@ static bool serve_open(struct session *session, const Muster__Open *open, struct
 
 static bool session_is_seated(const struct session *session, struct outcome *outcome)
 {
-    return session->ticket.barrier ||
+    return session->ref.barrier ||
            refuse(outcome, MUSTER_E_INVALID, "this connection holds no seat; open one first");
 }
 
 static bool serve_withdraw(struct session *session, struct outcome *outcome)
 {
     struct registry *registry = session->watch->registry;
-    struct barrier *barrier = session->ticket.barrier;
+    struct barrier *barrier = session->ref.barrier;
     if (!session_is_seated(session, outcome))
         return false;
-    if (!barrier_withdraw(&session->ticket))
+    if (!barrier_withdraw(&session->ref))
         return refuse(outcome, MUSTER_E_INVALID, "this seat is in use; close it instead");
-    if (barrier_census(barrier).unused == shape_local_seats(&barrier->shape))
+    if (barrier_count_seats(barrier).unused == shape_local_seats(&barrier->shape))
         registry_remove(registry, barrier);
     else
         notes_write(&registry->notes, barrier);
@@ -158,11 +159,11 @@ static bool serve_share(struct session *session, struct outcome *outcome)
 {
     struct connection *connection = &session->connection;
     if (!session_is_seated(session, outcome) ||
-        !account_has_room(connection->account, (struct holdings){ .descriptors = 1 }, outcome))
+        !account_has_room(connection->account, (struct usage){ .descriptors = 1 }, outcome))
         return false;
     if (connection->reader.fd < 0)
         return refuse(outcome, MUSTER_E_INVALID, "Share came without its inbox's descriptor");
-    barrier_keep_inbox(session->ticket.barrier, session->ticket.rank, connection->reader.fd);
+    barrier_keep_inbox(session->ref.barrier, session->ref.seat, connection->reader.fd);
     connection->reader.fd = -1;
     return false;
 }
@@ -172,7 +173,7 @@ static bool serve_fetch(struct session *session, const Muster__Fetch *fetch,
 {
     if (!session_is_seated(session, outcome))
         return false;
-    const struct barrier *barrier = session->ticket.barrier;
+    const struct barrier *barrier = session->ref.barrier;
     if (fetch->rank >= barrier->shape.seats)
         return refuse(outcome, MUSTER_E_INVALID, "rank %u is out of range for %u ranks",
                       fetch->rank, barrier->shape.seats);
@@ -203,9 +204,9 @@ static void barrier_abort(struct barrier *barrier, const char *reason)
     struct snapshot now;
     verdict_abort(&barrier->segment, verdict_daemon(&barrier->segment), reason);
     snapshot_take(&barrier->segment, 0, &now);
-    for (uint32_t rank = 0; rank < barrier->shape.seats && !now.is_complete; rank++)
-        if (barrier->seat[rank].claim == CLAIM_MEMBER)
-            shell_ranks_excuse(barrier->seat[rank].holder);
+    for (seat_id seat = 0; seat < barrier->shape.seats && !now.is_complete; seat++)
+        if (barrier->seat[seat].claim == CLAIM_MEMBER)
+            script_ranks_clear_abort(barrier->seat[seat].holder);
 }
 
 static bool serve_abort(struct session *session, const Muster__Abort *abort,
@@ -220,7 +221,7 @@ static bool serve_abort(struct session *session, const Muster__Abort *abort,
         return refuse(outcome, MUSTER_E_LIMIT, "the reason has %zu bytes; shorten it to at most %d",
                       strlen(abort->reason), LIMIT_REASON);
 
-    bool has_found = shell_ranks_abort(uid, abort);
+    bool has_found = script_ranks_abort(uid, abort);
     struct cursor cursor;
     cursor_open(&cursor, registry);
     for (struct barrier *barrier; (barrier = cursor_next(&cursor));) {
@@ -228,7 +229,7 @@ static bool serve_abort(struct session *session, const Muster__Abort *abort,
             (abort->name[0] && strcmp(barrier->id->name, abort->name) != 0))
             continue;
         has_found = true;
-        if (barrier_is_away(barrier))
+        if (barrier_is_recovering(barrier))
             refuse(outcome, MUSTER_PENDING,
                    "musterd has restarted, and no rank has handed %s/%s back yet; try again",
                    barrier->id->job, barrier->id->name);
@@ -341,13 +342,13 @@ static void on_resume(struct connection *connection)
 static void on_closed(struct connection *connection)
 {
     struct session *session = (struct session *)connection;
-    struct barrier *barrier = session->ticket.barrier;
+    struct barrier *barrier = session->ref.barrier;
     listing_stop(&session->listing);
     canvass_close(session->canvass);
-    note_queue_cancel(&session->noting);
+    note_queue_cancel(&session->saving);
     if (barrier) {
-        postmortem_note_hang_up(barrier, session->ticket.rank, connection->socket);
-        barrier_unseat(&session->ticket);
+        postmortem_record_hang_up(barrier, session->ref.seat, connection->socket);
+        barrier_unseat(&session->ref);
         registry_review(session->watch->registry, barrier, NULL);
     }
 }
@@ -363,13 +364,12 @@ static bool session_admit(struct watch *watch, int socket, struct account *accou
     static const struct connection_handlers handlers = {
         .request = on_request, .resume = on_resume, .closed = on_closed, .release = on_release
     };
-    if (peer->uid == stranger_uid)
+    if (peer->uid == unmapped_uid)
         return refuse(
             outcome, MUSTER_E_DENIED,
             "musterd runs in a user namespace that does not map you, so it cannot tell you "
             "from other users; run it outside, or use a daemon of your own");
-    if (!account_has_room(account, (struct holdings){ .connections = 1, .descriptors = 1 },
-                          outcome))
+    if (!account_has_room(account, (struct usage){ .connections = 1, .descriptors = 1 }, outcome))
         return false;
     struct session *session = calloc(1, sizeof *session);
     if (!session ||
@@ -384,7 +384,7 @@ static bool session_admit(struct watch *watch, int socket, struct account *accou
 
 void session_start(struct watch *watch, int socket)
 {
-    const struct holdings meanwhile = { .bytes = sizeof(struct session) };
+    const struct usage meanwhile = { .bytes = sizeof(struct session) };
     struct ucred peer;
     socklen_t size = sizeof peer;
     struct account *account = NULL;
@@ -396,7 +396,7 @@ void session_start(struct watch *watch, int socket)
     }
     struct outcome outcome;
     if (!session_admit(watch, socket, account, &peer, &outcome)) {
-        connection_turn_away(socket, &outcome);
+        connection_reject(socket, &outcome);
         account_hang_up(account, socket);
     }
     account_refund(account, meanwhile);

@@ -12,8 +12,8 @@ static bool path_set(char *field, size_t size, const char *path, const char *wha
 {
     if (path[0] && (size_t)snprintf(field, size, "%s", path) < size)
         return true;
-    log_line("the %s \"%.200s\" has %zu bytes; choose one of 1 to %zu", what, path, strlen(path),
-             size - 1);
+    log_error("the %s \"%.200s\" has %zu bytes; choose one of 1 to %zu", what, path, strlen(path),
+              size - 1);
     return false;
 }
 
@@ -49,7 +49,7 @@ bool settings_read(struct config *config, const struct settings_given *given)
     char error[CONFIG_ERROR_SIZE];
     config_init(config);
     if (file && !config_load(config, file, error)) {
-        log_line("%s", error);
+        log_error("%s", error);
         return false;
     }
     if ((given->socket || !config->socket[0]) &&

@@ -16,8 +16,8 @@
  */
 #define ABORT_LASTS_MS 600000
 
-struct shell_rank {
-    LIST_ENTRY(shell_rank) link;
+struct script_rank {
+    LIST_ENTRY(script_rank) link;
     uid_t uid;
     uint32_t rank;
     struct process script;
@@ -29,12 +29,12 @@ struct shell_rank {
     char reason[LIMIT_REASON + 1];
 };
 
-static LIST_HEAD(, shell_rank) all; /* Newest first. */
+static LIST_HEAD(, script_rank) all; /* Newest first. */
 
 /* Takes the rank off the list, or else its user's oldest if there are too many. Else NULL. */
-static struct shell_rank *rank_take(uid_t uid, const char *job, uint32_t rank)
+static struct script_rank *rank_take(uid_t uid, const char *job, uint32_t rank)
 {
-    struct shell_rank *found = LIST_FIRST(&all);
+    struct script_rank *found = LIST_FIRST(&all);
     for (size_t count = 0; found; found = LIST_NEXT(found, link))
         if (found->uid == uid &&
             ((found->rank == rank && !strcmp(found->job, job)) || ++count == COUNT_PER_USER))
@@ -44,8 +44,8 @@ static struct shell_rank *rank_take(uid_t uid, const char *job, uint32_t rank)
     return found;
 }
 
-const char *shell_ranks_note(uid_t uid, struct process opener, const Muster__Open *open,
-                             uint64_t timeout_ms)
+const char *script_ranks_record(uid_t uid, struct process opener, const Muster__Open *open,
+                                uint64_t timeout_ms)
 {
     if (!open->script_depth || open->incarnation)
         return NULL;
@@ -55,14 +55,14 @@ const char *shell_ranks_note(uid_t uid, struct process opener, const Muster__Ope
     struct process script = process_identify(pid);
     uint32_t number = open->job_ranks ? open->job_rank : open->rank;
 
-    struct shell_rank *rank = rank_take(uid, open->job, number);
+    struct script_rank *rank = rank_take(uid, open->job, number);
     if (!rank && !(rank = calloc(1, sizeof *rank)))
         return NULL;
     /* Scripts that the daemon cannot see count as the same. */
     bool is_same = rank->rank == number && !strcmp(rank->job, open->job) &&
                    rank->script.pid == script.pid && rank->script.start_ticks == script.start_ticks;
     if (!is_same) {
-        *rank = (struct shell_rank){ .uid = uid, .rank = number, .script = script };
+        *rank = (struct script_rank){ .uid = uid, .rank = number, .script = script };
         snprintf(rank->job, sizeof rank->job, "%s", open->job);
     }
     rank->opener = opener;
@@ -75,10 +75,10 @@ const char *shell_ranks_note(uid_t uid, struct process opener, const Muster__Ope
     return rank->reason;
 }
 
-bool shell_ranks_abort(uid_t uid, const Muster__Abort *abort)
+bool script_ranks_abort(uid_t uid, const Muster__Abort *abort)
 {
     bool has_found = false;
-    for (struct shell_rank *rank = LIST_FIRST(&all); rank; rank = LIST_NEXT(rank, link)) {
+    for (struct script_rank *rank = LIST_FIRST(&all); rank; rank = LIST_NEXT(rank, link)) {
         if (rank->uid != uid || strcmp(rank->job, abort->job) != 0 ||
             process_state(rank->script) == PROCESS_GONE)
             continue;
@@ -91,13 +91,13 @@ bool shell_ranks_abort(uid_t uid, const Muster__Abort *abort)
     return has_found;
 }
 
-void shell_ranks_excuse(struct process opener)
+void script_ranks_clear_abort(struct process opener)
 {
-    const struct shell_rank *told = LIST_FIRST(&all);
+    const struct script_rank *told = LIST_FIRST(&all);
     while (told && !process_is_same(told->opener, opener))
         told = LIST_NEXT(told, link);
     /* One script may run the waits of several ranks. */
-    for (struct shell_rank *rank = LIST_FIRST(&all); rank && told; rank = LIST_NEXT(rank, link))
+    for (struct script_rank *rank = LIST_FIRST(&all); rank && told; rank = LIST_NEXT(rank, link))
         if (rank == told ||
             (process_is_same(rank->script, told->script) && !strcmp(rank->job, told->job)))
             rank->aborted_until_ns = 0;

@@ -8,13 +8,13 @@
 
 /* Call it for every open. If the opener's script was aborted since its last wait, this gives the
  * reason, once, which lasts until the next call. Else NULL. */
-const char *shell_ranks_note(uid_t uid, struct process opener, const Muster__Open *open,
-                             uint64_t timeout_ms);
+const char *script_ranks_record(uid_t uid, struct process opener, const Muster__Open *open,
+                                uint64_t timeout_ms);
 
 /* Has the next wait of each of the job's scripts fail. False if it has none that still runs. */
-bool shell_ranks_abort(uid_t uid, const Muster__Abort *abort);
+bool script_ranks_abort(uid_t uid, const Muster__Abort *abort);
 
 /* That process is in a wait that the abort has broken, so its script needs no second telling. */
-void shell_ranks_excuse(struct process opener);
+void script_ranks_clear_abort(struct process opener);
 
 #endif

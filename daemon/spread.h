@@ -5,6 +5,6 @@
 #include "daemon/history.h"
 
 /* history_look(), with what it finds added to the tally. */
-void spread_look(struct history *history, const struct segment *segment);
+void history_sample_and_count(struct history *history, const struct segment *segment);
 
 #endif

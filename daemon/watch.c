@@ -13,12 +13,12 @@
 #define SLICE_NS (2 * NS_PER_MS)
 #define REST_PER_SLICE 10
 
-bool watch_look(struct watch *watch, struct barrier *barrier, const struct process *newest)
+bool barrier_sample(struct watch *watch, struct barrier *barrier, const struct process *newest)
 {
     if (!registry_review(watch->registry, barrier, newest))
         return false;
-    if (!barrier_is_away(barrier))
-        progress_look(barrier, watch->registry->accounts->config->warn_after_ms);
+    if (!barrier_is_recovering(barrier))
+        progress_sample(barrier, watch->registry->accounts->config->warn_after_ms);
     return true;
 }
 
@@ -42,7 +42,7 @@ static void on_tick(uv_timer_t *timer)
         cursor_open(&watch->cursor, watch->registry);
 
     for (struct barrier *barrier; (barrier = cursor_next(&watch->cursor));) {
-        watch_look(watch, barrier, &newest);
+        barrier_sample(watch, barrier, &newest);
         uint64_t spent_ns = clock_monotonic_ns() - start_ns;
         if (spent_ns > SLICE_NS) {
             uint64_t rest_ms = spent_ns * REST_PER_SLICE / NS_PER_MS;

@@ -16,6 +16,6 @@ void watch_init(struct watch *watch, uv_loop_t *loop, struct registry *registry)
 void watch_wake(struct watch *watch);
 
 /* One look, now. `newest` is as for registry_review(). False: the barrier has been freed. */
-bool watch_look(struct watch *watch, struct barrier *barrier, const struct process *newest);
+bool barrier_sample(struct watch *watch, struct barrier *barrier, const struct process *newest);
 
 #endif

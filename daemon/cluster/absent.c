@@ -9,14 +9,14 @@ bool cluster_start(uv_loop_t *loop, const struct config_store *config, struct wa
 {
     (void)loop, (void)watch;
     if (config->address[0])
-        log_line("store.address: %s; build it with -Dcluster=enabled, or remove the key",
-                 cluster_obstacle());
+        log_error("store.address: %s; build it with -Dcluster=enabled, or remove the key",
+                  cluster_obstacle());
     return !config->address[0];
 }
 
-void cluster_resume(const char *socket, int notes_folder)
+void cluster_resume(const char *socket, int state_folder)
 {
-    (void)socket, (void)notes_folder;
+    (void)socket, (void)state_folder;
 }
 
 const char *cluster_obstacle(void)
@@ -30,30 +30,30 @@ int cluster_admit(struct barrier *barrier, struct process opener)
     return -ENOTSUP;
 }
 
-void cluster_seat(struct barrier *barrier, uint32_t seat, uint32_t job_rank)
+void cluster_seat(struct barrier *barrier, seat_id seat, rank_id rank)
 {
-    (void)barrier, (void)seat, (void)job_rank;
+    (void)barrier, (void)seat, (void)rank;
 }
 
-bool cluster_survey(const struct barrier *barrier)
+bool cluster_refresh(const struct barrier *barrier)
 {
     (void)barrier;
     return false;
 }
 
-Muster__Arrival *cluster_last_seen(const struct barrier *barrier, uint32_t job_rank)
+Muster__Arrival *cluster_last_seen(const struct barrier *barrier, rank_id rank)
 {
-    (void)barrier, (void)job_rank;
+    (void)barrier, (void)rank;
     return NULL;
 }
 
-struct bearings cluster_bearings(const struct barrier *barrier)
+struct clock_offset cluster_clock(const struct barrier *barrier)
 {
     (void)barrier;
-    return (struct bearings){ 0 };
+    return (struct clock_offset){ 0 };
 }
 
-void cluster_unseat(struct barrier *barrier, uint32_t seat)
+void cluster_unseat(struct barrier *barrier, seat_id seat)
 {
     (void)barrier, (void)seat;
 }
@@ -93,12 +93,12 @@ void canvass_close(struct canvass *canvass)
     (void)canvass;
 }
 
-bool cluster_has_envoys(void)
+bool cluster_has_proxies(void)
 {
     return false;
 }
 
-void cluster_dismiss(struct barrier *barrier)
+void cluster_detach(struct barrier *barrier)
 {
     (void)barrier;
 }

@@ -58,7 +58,7 @@ struct canvass *canvass_open(const Muster__Canvass *asked, uid_t asker, struct o
         refuse(outcome, MUSTER_E_UNSUPPORTED, "%s", cluster_obstacle());
         return NULL;
     }
-    store_tend(canvasses.store); /* Closed ones stay until a dead link is given up. */
+    store_poll(canvasses.store); /* Closed ones stay until a dead link is given up. */
     unsigned count = 0;
     for (struct canvass *other = LIST_FIRST(&canvasses.all); other; other = LIST_NEXT(other, link))
         count += other->asker == asker;
@@ -108,7 +108,7 @@ static Muster__Pieces *pieces_unpack(const redisReply *list)
     return all;
 }
 
-static void on_answer(redisAsyncContext *context, void *reply, void *data)
+static void on_reply(redisAsyncContext *context, void *reply, void *data)
 {
     struct canvass *canvass = data;
     const redisReply *answer = question_answer(context, reply);
@@ -135,8 +135,7 @@ static void question_send(struct canvass *canvass)
     store_call_number(&call, QUESTION_KEEP_MS);
     store_call_text(&call, STORE_CHANNEL_OF_ALL);
     store_call_text(&call, text);
-    canvass->is_asked = canvass->is_calling =
-        store_send(canvasses.store, &call, on_answer, canvass);
+    canvass->is_asked = canvass->is_calling = store_send(canvasses.store, &call, on_reply, canvass);
 }
 
 static void pieces_fetch(struct canvass *canvass)
@@ -146,13 +145,13 @@ static void pieces_fetch(struct canvass *canvass)
     store_call_number(&call, QUESTION_PIECE_BYTES);
     store_call_number(&call, QUESTION_KEEP_MS);
     store_call_number(&call, PIECES_AT_ONCE);
-    canvass->is_calling = store_send(canvasses.store, &call, on_answer, canvass);
+    canvass->is_calling = store_send(canvasses.store, &call, on_reply, canvass);
 }
 
 Muster__Pieces *canvass_collect(struct canvass *canvass)
 {
     struct store *store = canvasses.store;
-    store_tend(store); /* No barrier may need it any more. */
+    store_poll(store); /* No barrier may need it any more. */
     muster__pieces__free_unpacked(canvass->given, NULL);
     canvass->given = canvass->arrived;
     canvass->arrived = NULL;
@@ -160,7 +159,7 @@ Muster__Pieces *canvass_collect(struct canvass *canvass)
         pieces_fetch(canvass);
     else if (!canvass->is_calling)
         question_send(canvass);
-    canvass->nothing.trouble = store->trouble[0] ? store->trouble : canvass->refusal;
+    canvass->nothing.trouble = store->error[0] ? store->error : canvass->refusal;
     return canvass->given ? canvass->given : &canvass->nothing;
 }
 

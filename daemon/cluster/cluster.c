@@ -30,116 +30,118 @@ static struct {
     struct store store;
     uv_timer_t timer;
     uv_async_t arrivals;
-    TAILQ_HEAD(, envoy) envoys; /* Oldest first. */
+    TAILQ_HEAD(, proxy) proxies; /* Oldest first. */
 } cluster;
 
 /* The incarnations of a name must reach the store in their order. */
-static bool is_next_to_join(const struct envoy *envoy)
+static bool is_next_to_join(const struct proxy *proxy)
 {
-    for (const struct envoy *older = TAILQ_FIRST(&cluster.envoys); older != envoy;
+    for (const struct proxy *older = TAILQ_FIRST(&cluster.proxies); older != proxy;
          older = TAILQ_NEXT(older, link))
-        if (!older->views[0] && strcmp(older->origin.tag, envoy->origin.tag) == 0)
+        if (!older->group_key[0] &&
+            strcmp(older->identity.key_prefix, proxy->identity.key_prefix) == 0)
             return false;
     return true;
 }
 
 /* Until a rank has taken hold of its seat, it may withdraw, and the other hosts must not count on
  * this incarnation. */
-static bool is_worth_telling(const struct envoy *envoy)
+static bool is_ready_to_join(const struct proxy *proxy)
 {
-    SEAT_SET_FOR_EACH (seat, &envoy->origin.seated)
-        if (envoy->dismissed_ns || observe_seat(&envoy->segment, seat) >= SEAT_OPEN)
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated)
+        if (proxy->detached_ns || observe_seat(&proxy->segment, seat) >= SEAT_OPEN)
             return true;
     return false;
 }
 
-static void envoy_tend(struct envoy *envoy)
+static void proxy_poll(struct proxy *proxy)
 {
-    envoy_submit(envoy);
-    if (envoy->views[0])
-        heartbeat_send(envoy);
-    else if (is_worth_telling(envoy) && is_next_to_join(envoy))
-        party_join(envoy);
-    seeker_tend(envoy);
-    finder_tend(envoy);
+    proxy_submit(proxy);
+    if (proxy->group_key[0])
+        heartbeat_send(proxy);
+    else if (is_ready_to_join(proxy) && is_next_to_join(proxy))
+        group_join(proxy);
+    mark_searches_poll(proxy);
+    mark_subscriptions_poll(proxy);
 }
 
-static void envoy_free(struct envoy *envoy)
+static void proxy_free(struct proxy *proxy)
 {
-    TAILQ_REMOVE(&cluster.envoys, envoy, link);
-    remnant_remove(envoy);
-    lookout_stop(&envoy->lookout);
-    seeker_finish(envoy);
-    finder_finish(envoy);
-    roster_finish(&envoy->roster);
-    segment_destroy(&envoy->segment);
-    free(envoy);
+    TAILQ_REMOVE(&cluster.proxies, proxy, link);
+    remnant_remove(proxy);
+    proxy_thread_stop(&proxy->thread);
+    seeker_finish(proxy);
+    finder_finish(proxy);
+    membership_finish(&proxy->membership);
+    segment_destroy(&proxy->segment);
+    free(proxy);
 }
 
 static void on_tick(uv_timer_t *timer)
 {
     uptime_ms(); /* It must be read often. */
-    store_tend(&cluster.store);
-    for (struct envoy *next = TAILQ_FIRST(&cluster.envoys); next;) {
-        struct envoy *envoy = next;
-        next = TAILQ_NEXT(envoy, link);
-        envoy_submit(envoy);
-        ruling_on_store(envoy);
+    store_poll(&cluster.store);
+    for (struct proxy *next = TAILQ_FIRST(&cluster.proxies); next;) {
+        struct proxy *proxy = next;
+        next = TAILQ_NEXT(proxy, link);
+        proxy_submit(proxy);
+        proxy_check_store(proxy);
         /* To keep up with when its ranks were last alive. */
-        if (!envoy->dismissed_ns && clock_monotonic_ns() - envoy->noted_ns > envoy_period_ns(envoy))
-            remnant_write(envoy);
-        if (party_can_leave(envoy))
-            envoy_free(envoy);
+        if (!proxy->detached_ns && clock_monotonic_ns() - proxy->noted_ns > proxy_period_ns(proxy))
+            remnant_write(proxy);
+        if (group_can_leave(proxy))
+            proxy_free(proxy);
         else
-            envoy_tend(envoy);
+            proxy_poll(proxy);
     }
-    if (TAILQ_EMPTY(&cluster.envoys))
+    if (TAILQ_EMPTY(&cluster.proxies))
         uv_timer_stop(timer);
 }
 
 static void on_arrivals(uv_async_t *signal)
 {
     (void)signal;
-    for (struct envoy *envoy = TAILQ_FIRST(&cluster.envoys); envoy;
-         envoy = TAILQ_NEXT(envoy, link)) {
-        envoy_submit(envoy);
-        if (envoy->heartbeat.is_poked)
-            heartbeat_send(envoy);
-        if (envoy->tickets_seen != mark_lookups_started(&envoy->segment))
-            seeker_tend(envoy);
+    for (struct proxy *proxy = TAILQ_FIRST(&cluster.proxies); proxy;
+         proxy = TAILQ_NEXT(proxy, link)) {
+        proxy_submit(proxy);
+        if (proxy->heartbeat.is_requested)
+            heartbeat_send(proxy);
+        if (proxy->lookups_seen != mark_lookups_started(&proxy->segment))
+            mark_searches_poll(proxy);
     }
 }
 
 static void on_ready(void)
 {
-    for (struct envoy *envoy = TAILQ_FIRST(&cluster.envoys); envoy;
-         envoy = TAILQ_NEXT(envoy, link)) {
-        envoy->heartbeat.is_poked = true;
-        envoy_tend(envoy);
+    for (struct proxy *proxy = TAILQ_FIRST(&cluster.proxies); proxy;
+         proxy = TAILQ_NEXT(proxy, link)) {
+        proxy->heartbeat.is_requested = true;
+        proxy_poll(proxy);
     }
 }
 
-static void envoy_hear(struct envoy *envoy, const char *news)
+static void proxy_receive(struct proxy *proxy, const char *message)
 {
-    if (news[0] == ' ') {
-        envoy_hear_result(envoy, news);
-    } else if (news[0] == LETTER_QUERY) {
-        finder_hear(envoy, news + 1);
-    } else if (news[0] == LETTER_FIND) {
-        seeker_hear(envoy, news + 1);
+    if (message[0] == ' ') {
+        proxy_receive_result(proxy, message);
+    } else if (message[0] == LETTER_QUERY) {
+        mark_request_receive(proxy, message + 1);
+    } else if (message[0] == LETTER_FIND) {
+        mark_answer_receive(proxy, message + 1);
     } else {
-        envoy->heartbeat.is_poked = true;
-        heartbeat_send(envoy);
+        proxy->heartbeat.is_requested = true;
+        heartbeat_send(proxy);
     }
 }
 
-static void on_news(const char *news)
+static void on_store_message(const char *message)
 {
-    if (respondent_hear(news))
+    if (respondent_hear(message))
         return;
-    for (struct envoy *envoy = TAILQ_FIRST(&cluster.envoys); envoy; envoy = TAILQ_NEXT(envoy, link))
-        if (strncmp(news, envoy->me, strlen(envoy->me)) == 0)
-            envoy_hear(envoy, news + strlen(envoy->me));
+    for (struct proxy *proxy = TAILQ_FIRST(&cluster.proxies); proxy;
+         proxy = TAILQ_NEXT(proxy, link))
+        if (strncmp(message, proxy->name, strlen(proxy->name)) == 0)
+            proxy_receive(proxy, message + strlen(proxy->name));
 }
 
 bool cluster_start(uv_loop_t *loop, const struct config_store *config, struct watch *watch)
@@ -150,16 +152,17 @@ bool cluster_start(uv_loop_t *loop, const struct config_store *config, struct wa
     if (!config->host_name[0])
         gethostname(cluster.config.host_name, sizeof config->host_name - 1);
     struct store *store = &cluster.store;
-    *store = (struct store){
-        .loop = loop, .config = &cluster.config, .on_news = on_news, .on_ready = on_ready
-    };
-    TAILQ_INIT(&cluster.envoys);
+    *store = (struct store){ .loop = loop,
+                             .config = &cluster.config,
+                             .on_store_message = on_store_message,
+                             .on_ready = on_ready };
+    TAILQ_INIT(&cluster.proxies);
     uv_timer_init(loop, &cluster.timer);
     canvass_use(store);
     respondent_start(store, watch);
     int err = uv_async_init(loop, &cluster.arrivals, on_arrivals);
     if (err)
-        log_line("cannot prepare for the store: %s", uv_strerror(err));
+        log_error("cannot prepare for the store: %s", uv_strerror(err));
     return !err && store_init(store);
 }
 
@@ -169,92 +172,92 @@ const char *cluster_obstacle(void)
 }
 
 /* Takes over the segment, whatever the outcome. */
-static int envoy_equip(struct envoy *envoy, const struct segment *segment)
+static int proxy_init(struct proxy *proxy, const struct segment *segment)
 {
-    envoy->segment = *segment;
-    const struct segment *s = &envoy->segment;
+    proxy->segment = *segment;
+    const struct segment *s = &proxy->segment;
     s->seat[shape_proxy_seat(&s->shape)].profile.connected = 1;
     memcpy(s->cluster->host, cluster.config.host_name, sizeof s->cluster->host);
-    int err = roster_init(&envoy->roster, s->shape.job_ranks)
-                  ? lookout_start(&envoy->lookout, s, &cluster.arrivals)
+    int err = membership_init(&proxy->membership, s->shape.job_ranks)
+                  ? proxy_thread_start(&proxy->thread, s, &cluster.arrivals)
                   : -ENOMEM;
     if (err) {
-        roster_finish(&envoy->roster);
-        segment_destroy(&envoy->segment);
+        membership_finish(&proxy->membership);
+        segment_destroy(&proxy->segment);
     }
     return err;
 }
 
 /* Takes over the segment, whatever the outcome. */
-static int envoy_start(struct segment *segment, const struct origin *origin, struct envoy **out)
+static int proxy_start(struct segment *segment, const struct identity *identity, struct proxy **out)
 {
-    struct envoy *envoy = calloc(1, sizeof *envoy);
-    if (!envoy) {
+    struct proxy *proxy = calloc(1, sizeof *proxy);
+    if (!proxy) {
         segment_destroy(segment);
         return -ENOMEM;
     }
-    int err = envoy_equip(envoy, segment);
+    int err = proxy_init(proxy, segment);
     if (err) {
-        free(envoy);
+        free(proxy);
         return err;
     }
-    envoy->store = &cluster.store;
-    envoy->origin = *origin;
-    envoy->done = segment->shape.first_generation - 1;
-    envoy_note_answer(envoy);
-    roster_name(cluster.store.daemon_id, origin->token, envoy->me);
-    snprintf(envoy->lobby, sizeof envoy->lobby, "%s:lobby", origin->tag);
-    snprintf(envoy->run, sizeof envoy->run, "%s:run", origin->tag);
-    TAILQ_INSERT_TAIL(&cluster.envoys, envoy, link);
+    proxy->store = &cluster.store;
+    proxy->identity = *identity;
+    proxy->done = segment->shape.first_generation - 1;
+    proxy_record_reply(proxy);
+    proxy_name(cluster.store.daemon_id, identity->proxy_id, proxy->name);
+    snprintf(proxy->pending_key, sizeof proxy->pending_key, "%s:lobby", identity->key_prefix);
+    snprintf(proxy->generation_key, sizeof proxy->generation_key, "%s:run", identity->key_prefix);
+    TAILQ_INSERT_TAIL(&cluster.proxies, proxy, link);
     uv_timer_start(&cluster.timer, on_tick, 0, TICK_MS);
-    *out = envoy;
+    *out = proxy;
     return 0;
 }
 
 /* Its segment is a blank one in which no rank ever arrives, so all that it can do is break. */
-static void on_remnant(const struct origin *origin, const struct segment_shape *shape)
+static void on_remnant(const struct identity *identity, const struct segment_shape *shape)
 {
     struct segment blank;
-    struct envoy *envoy;
-    if (segment_create(&blank, shape, 0) || envoy_start(&blank, origin, &envoy))
+    struct proxy *proxy;
+    if (segment_create(&blank, shape, 0) || proxy_start(&blank, identity, &proxy))
         return;
-    envoy->noted_ns = envoy->dismissed_ns = clock_monotonic_ns();
-    envoy->heartbeat.count = UINT32_MAX; /* Beyond any that its own daemon may have sent. */
-    SEAT_SET_FOR_EACH (seat, &origin->seated) {
-        seat_assign_rank(&envoy->segment, seat, origin->job_rank[seat]);
-        if (origin->holder[seat].pid && process_state(origin->holder[seat]) != PROCESS_GONE)
-            envoy->origin.alive_ns = envoy->dismissed_ns;
+    proxy->noted_ns = proxy->detached_ns = clock_monotonic_ns();
+    proxy->heartbeat.count = UINT32_MAX; /* Beyond any that its own daemon may have sent. */
+    SEAT_SET_FOR_EACH (seat, &identity->seated) {
+        seat_assign_rank(&proxy->segment, seat, identity->rank[seat]);
+        if (identity->holder[seat].pid && process_state(identity->holder[seat]) != PROCESS_GONE)
+            proxy->identity.alive_ns = proxy->detached_ns;
     }
-    ruling_make(envoy, MUSTER_E_DIED, ": musterd ended on host %s", cluster.config.host_name);
+    proxy_fail(proxy, MUSTER_E_DIED, ": musterd ended on host %s", cluster.config.host_name);
 }
 
 /* It stays the same when the daemon restarts, so that no host ever joins its own past. Containers
  * may share all but the socket's folder. */
-static uint64_t daemon_id_of(const char *socket, int notes_folder)
+static uint64_t daemon_id_of(const char *socket, int state_folder)
 {
     struct stat folder = { 0 };
     char boot_id[NOTE_BOOT_ID_SIZE];
     char text[2 * PATH_MAX];
-    fstatat(notes_folder, "..", &folder, 0);
+    fstatat(state_folder, "..", &folder, 0);
     notes_boot_id(boot_id);
     snprintf(text, sizeof text, "%s %s %ju %ju %s", boot_id, cluster.config.host_name,
              (uintmax_t)folder.st_dev, (uintmax_t)folder.st_ino, socket);
     return hash_bytes(text, strlen(text));
 }
 
-void cluster_resume(const char *socket, int notes_folder)
+void cluster_resume(const char *socket, int state_folder)
 {
     if (cluster_obstacle())
         return;
-    cluster.store.daemon_id = daemon_id_of(socket, notes_folder);
-    remnants_load(notes_folder, cluster.store.daemon_id, on_remnant);
+    cluster.store.daemon_id = daemon_id_of(socket, state_folder);
+    remnants_load(state_folder, cluster.store.daemon_id, on_remnant);
 }
 
-static int origin_make(const struct barrier *barrier, struct process opener, struct origin *out)
+static int identity_make(const struct barrier *barrier, struct process opener, struct identity *out)
 {
     const struct barrier_name *id = barrier->id;
     uint64_t now_ns = clock_monotonic_ns();
-    *out = (struct origin){
+    *out = (struct identity){
         .uid = id->uid, .timeout_ms = barrier->timeout_ms, .admitted_ns = now_ns, .alive_ns = now_ns
     };
     /* In doubt the opener counts as younger, which keeps it from an older job's party. */
@@ -262,24 +265,26 @@ static int origin_make(const struct barrier *barrier, struct process opener, str
         opener.start_ticks ? (opener.start_ticks + 1) * (NS_PER_S / (uint64_t)sysconf(_SC_CLK_TCK))
                            : clock_read_ns(CLOCK_BOOTTIME);
     /* The braces put all keys of a barrier in one hash slot. */
-    snprintf(out->tag, sizeof out->tag, "muster:2:{%u:%016" PRIx64 "%016" PRIx64 "}", id->uid,
-             hash_bytes(id->job, strlen(id->job)) ^ barrier->family.id[0],
+    snprintf(out->key_prefix, sizeof out->key_prefix, "muster:2:{%u:%016" PRIx64 "%016" PRIx64 "}",
+             id->uid, hash_bytes(id->job, strlen(id->job)) ^ barrier->family.id[0],
              hash_bytes(id->name, strlen(id->name)));
-    int err = uv_random(NULL, NULL, &out->token, sizeof out->token, 0, NULL);
-    out->token = (uint64_t)id->node << 48 | out->token >> 16; /* See node_of() in common.lua. */
+    int err = uv_random(NULL, NULL, &out->proxy_id, sizeof out->proxy_id, 0, NULL);
+    out->proxy_id =
+        (uint64_t)id->node << 48 | out->proxy_id >> 16; /* See node_of() in common.lua. */
     return err;
 }
 
 int cluster_admit(struct barrier *barrier, struct process opener)
 {
     unsigned count = 0;
-    for (struct envoy *other = TAILQ_FIRST(&cluster.envoys); other; other = TAILQ_NEXT(other, link))
-        count += other->origin.uid == barrier->id->uid;
+    for (struct proxy *other = TAILQ_FIRST(&cluster.proxies); other;
+         other = TAILQ_NEXT(other, link))
+        count += other->identity.uid == barrier->id->uid;
     if (count >= CLUSTER_BARRIERS_PER_USER)
         return -EDQUOT;
-    struct origin origin;
+    struct identity identity;
     struct segment segment;
-    int err = origin_make(barrier, opener, &origin);
+    int err = identity_make(barrier, opener, &identity);
     if (err)
         return err;
     int fd = fcntl(barrier->segment.fd, F_DUPFD_CLOEXEC, 0);
@@ -290,57 +295,58 @@ int cluster_admit(struct barrier *barrier, struct process opener)
         close(fd);
         return err;
     }
-    return envoy_start(&segment, &origin, &barrier->envoy);
+    return proxy_start(&segment, &identity, &barrier->proxy);
 }
 
-void cluster_seat(struct barrier *barrier, uint32_t seat, uint32_t job_rank)
+void cluster_seat(struct barrier *barrier, seat_id seat, rank_id rank)
 {
-    struct envoy *envoy = barrier->envoy;
-    if (!envoy)
+    struct proxy *proxy = barrier->proxy;
+    if (!proxy)
         return;
-    seat_set_add(&envoy->origin.seated, seat);
-    envoy->origin.job_rank[seat] = job_rank;
-    envoy->origin.holder[seat] = barrier->seat[seat].holder;
-    seat_assign_rank(&envoy->segment, seat, job_rank);
-    remnant_write(envoy);
+    seat_set_add(&proxy->identity.seated, seat);
+    proxy->identity.rank[seat] = rank;
+    proxy->identity.holder[seat] = barrier->seat[seat].holder;
+    seat_assign_rank(&proxy->segment, seat, rank);
+    remnant_write(proxy);
 }
 
-void cluster_unseat(struct barrier *barrier, uint32_t seat)
+void cluster_unseat(struct barrier *barrier, seat_id seat)
 {
-    struct envoy *envoy = barrier->envoy;
-    if (!envoy)
+    struct proxy *proxy = barrier->proxy;
+    if (!proxy)
         return;
-    seat_set_remove(&envoy->origin.seated, seat);
-    remnant_write(envoy);
+    seat_set_remove(&proxy->identity.seated, seat);
+    remnant_write(proxy);
 }
 
-bool cluster_survey(const struct barrier *barrier)
+bool cluster_refresh(const struct barrier *barrier)
 {
-    return barrier->envoy && heartbeat_survey(barrier->envoy);
+    return barrier->proxy && heartbeat_survey(barrier->proxy);
 }
 
-Muster__Arrival *cluster_last_seen(const struct barrier *barrier, uint32_t job_rank)
+Muster__Arrival *cluster_last_seen(const struct barrier *barrier, rank_id rank)
 {
-    const Muster__RankView *rank =
-        barrier->envoy ? roster_rank(&barrier->envoy->roster, job_rank) : NULL;
-    return rank ? rank->last_seen : NULL;
+    const Muster__RankState *state =
+        barrier->proxy ? membership_rank(&barrier->proxy->membership, rank) : NULL;
+    return state ? state->last_seen : NULL;
 }
 
-struct bearings cluster_bearings(const struct barrier *barrier)
+struct clock_offset cluster_clock(const struct barrier *barrier)
 {
-    const struct envoy *envoy = barrier->envoy;
-    if (!envoy || !envoy->views[0])
-        return (struct bearings){ 0 };
-    return (struct bearings){ .party = hash_bytes(envoy->views, strlen(envoy->views)) | 1,
-                              .offset_ns = envoy->clock_offset_ns,
-                              .error_ns = envoy->clock_error_ns,
-                              .measured_ns = envoy->clock_error_ns ? envoy->answered_ns : 0 };
+    const struct proxy *proxy = barrier->proxy;
+    if (!proxy || !proxy->group_key[0])
+        return (struct clock_offset){ 0 };
+    return (struct clock_offset){ .party =
+                                      hash_bytes(proxy->group_key, strlen(proxy->group_key)) | 1,
+                                  .offset_ns = proxy->clock_offset_ns,
+                                  .error_ns = proxy->clock_error_ns,
+                                  .measured_ns = proxy->clock_error_ns ? proxy->replied_ns : 0 };
 }
 
 const struct departure *cluster_first_loss(const struct barrier *barrier)
 {
-    return barrier->envoy && barrier->envoy->first_far_loss.seen_ns
-               ? &barrier->envoy->first_far_loss
+    return barrier->proxy && barrier->proxy->first_remote_loss.seen_ns
+               ? &barrier->proxy->first_remote_loss
                : NULL;
 }
 
@@ -352,7 +358,7 @@ bool cluster_probe(struct outcome *outcome)
     muster_code code = store_probe(store);
     return refuse(outcome, code, "%s%s%s", cluster.config.address,
                   code == MUSTER_E_UNSUPPORTED ? " fails: " : "",
-                  code == MUSTER_E_UNSUPPORTED ? store->trouble : "");
+                  code == MUSTER_E_UNSUPPORTED ? store->error : "");
 }
 
 const char *cluster_host_name(void)
@@ -360,15 +366,15 @@ const char *cluster_host_name(void)
     return cluster.config.host_name;
 }
 
-bool cluster_has_envoys(void)
+bool cluster_has_proxies(void)
 {
-    return !TAILQ_EMPTY(&cluster.envoys);
+    return !TAILQ_EMPTY(&cluster.proxies);
 }
 
-void cluster_dismiss(struct barrier *barrier)
+void cluster_detach(struct barrier *barrier)
 {
-    if (!barrier->envoy)
+    if (!barrier->proxy)
         return;
-    barrier->envoy->dismissed_ns = clock_monotonic_ns();
+    barrier->proxy->detached_ns = clock_monotonic_ns();
     respondent_linger();
 }

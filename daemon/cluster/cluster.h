@@ -18,7 +18,7 @@ struct watch;
 bool cluster_start(uv_loop_t *loop, const struct config_store *config, struct watch *watch);
 
 /* Call it once the socket is this daemon's. It takes up what the daemon before left untold. */
-void cluster_resume(const char *socket, int notes_folder);
+void cluster_resume(const char *socket, int state_folder);
 
 /* Why no barrier can span hosts here, or NULL. */
 const char *cluster_obstacle(void);
@@ -27,18 +27,18 @@ const char *cluster_obstacle(void);
  * -EDQUOT: its user has too many. */
 int cluster_admit(struct barrier *barrier, struct process opener);
 
-void cluster_seat(struct barrier *barrier, uint32_t seat, uint32_t job_rank);
-void cluster_unseat(struct barrier *barrier, uint32_t seat);
+void cluster_seat(struct barrier *barrier, seat_id seat, rank_id rank);
+void cluster_unseat(struct barrier *barrier, seat_id seat);
 
 /* Fetches where all far ranks stand, unless that was just done. True: wait for it, and ask again.
  */
-bool cluster_survey(const struct barrier *barrier);
+bool cluster_refresh(const struct barrier *barrier);
 
 /* Where a far rank was last seen, or NULL. It lasts until the loop runs again. */
-Muster__Arrival *cluster_last_seen(const struct barrier *barrier, uint32_t job_rank);
+Muster__Arrival *cluster_last_seen(const struct barrier *barrier, rank_id rank);
 
 /* What the last heartbeat found. All 0 for a barrier without an envoy. */
-struct bearings cluster_bearings(const struct barrier *barrier);
+struct clock_offset cluster_clock(const struct barrier *barrier);
 
 /* The first rank of another host that was heard not to have ended well, or NULL. */
 const struct departure *cluster_first_loss(const struct barrier *barrier);
@@ -49,9 +49,9 @@ bool cluster_probe(struct outcome *outcome);
 const char *cluster_host_name(void);
 
 /* Those of dismissed barriers count too, since other hosts still need them. */
-bool cluster_has_envoys(void);
+bool cluster_has_proxies(void);
 
 /* The barrier is about to be freed. Its envoy stays until the other hosts have what they need. */
-void cluster_dismiss(struct barrier *barrier);
+void cluster_detach(struct barrier *barrier);
 
 #endif

@@ -6,9 +6,9 @@
 #include "daemon/cluster/ruling.h"
 
 /* Arrives as a host rank does, but with the job's release for its stamp. */
-static void seat_arrive(const struct segment *s, uint64_t generation, const struct share *result)
+static void seat_arrive(const struct segment *s, uint64_t generation, const struct partial *result)
 {
-    uint32_t seat = shape_proxy_seat(&s->shape);
+    seat_id seat = shape_proxy_seat(&s->shape);
     struct muster_wire_slot *slot = &segment_record(s, 0, seat)->slot[generation & 1];
     struct muster_wire_entry *entry =
         &segment_journal(s, 0, seat)[generation & (s->journal_length - 1)];
@@ -21,132 +21,131 @@ static void seat_arrive(const struct segment *s, uint64_t generation, const stru
     futex_wake_sleepers(&s->sleepers[0].futex[generation & 1]);
 }
 
-static void result_take(struct envoy *envoy, uint64_t generation, const char *text)
+static void result_take(struct proxy *proxy, uint64_t generation, const char *text)
 {
-    struct share result;
-    if (!envoy->share[0] || generation <= envoy->done)
+    struct partial result;
+    if (!proxy->partial[0] || generation <= proxy->done)
         return;
-    if (generation > envoy->done + 1) {
+    if (generation > proxy->done + 1) {
         /* The others have gone on, as they can once all ranks here have dropped. */
-        if (!envoy->stays) {
-            envoy->share[0] = '\0';
-            envoy->done++;
-            envoy->hosts = 0;
+        if (!proxy->stays) {
+            proxy->partial[0] = '\0';
+            proxy->done++;
+            proxy->active_hosts = 0;
         }
         return;
     }
-    if (!share_read(text, &result))
+    if (!partial_read(text, &result))
         return;
-    if (!share_range_is_one(&result.calls) || !share_range_is_one(&result.labels)) {
-        ruling_on_mismatch(envoy, &result);
+    if (!partial_range_is_one(&result.calls) || !partial_range_is_one(&result.labels)) {
+        proxy_fail_on_mismatch(proxy, &result);
         return;
     }
-    seat_arrive(&envoy->segment, generation, &result);
-    envoy->done = generation;
-    envoy->hosts = result.hosts_staying;
-    snprintf(envoy->result, sizeof envoy->result, "%s", text);
-    envoy->share[0] = '\0';
-    envoy->is_submitted = false;
+    seat_arrive(&proxy->segment, generation, &result);
+    proxy->done = generation;
+    proxy->active_hosts = result.hosts_staying;
+    snprintf(proxy->result, sizeof proxy->result, "%s", text);
+    proxy->partial[0] = '\0';
+    proxy->is_submitted = false;
 }
 
-const redisReply *envoy_answer(struct envoy *envoy, const redisAsyncContext *context,
-                               const void *reply, size_t strings, size_t lists)
+const redisReply *proxy_reply(struct proxy *proxy, const redisAsyncContext *context,
+                              const void *raw, size_t strings, size_t lists)
 {
-    envoy->calls_out--;
-    const redisReply *answer = store_answer(context, reply, REDIS_REPLY_ARRAY);
-    if (!answer || answer->elements != strings + lists)
+    proxy->calls_out--;
+    const redisReply *reply = store_reply(context, raw, REDIS_REPLY_ARRAY);
+    if (!reply || reply->elements != strings + lists)
         return NULL;
-    for (size_t part = 0; part < answer->elements; part++)
-        if (answer->element[part]->type !=
-            (part < strings ? REDIS_REPLY_STRING : REDIS_REPLY_ARRAY))
+    for (size_t part = 0; part < reply->elements; part++)
+        if (reply->element[part]->type != (part < strings ? REDIS_REPLY_STRING : REDIS_REPLY_ARRAY))
             return NULL;
-    return answer;
+    return reply;
 }
 
-uint64_t envoy_answer_number(const redisReply *answer, size_t part)
+uint64_t reply_number(const redisReply *reply, size_t part)
 {
-    return strtoull(answer->element[part]->str, NULL, 10);
+    return strtoull(reply->element[part]->str, NULL, 10);
 }
 
-bool envoy_send_timed(struct envoy *envoy, struct store_call *call, redisCallbackFn *on_answer)
+bool proxy_send_timed(struct proxy *proxy, struct store_call *call, redisCallbackFn *on_reply)
 {
-    envoy->sent_ns = clock_monotonic_ns();
-    envoy->sent_wall_ns = clock_wall_ns();
-    bool is_sent = store_send(envoy->store, call, on_answer, envoy);
-    envoy->calls_out += is_sent;
+    proxy->sent_ns = clock_monotonic_ns();
+    proxy->sent_wall_ns = clock_wall_ns();
+    bool is_sent = store_send(proxy->store, call, on_reply, proxy);
+    proxy->calls_out += is_sent;
     return is_sent;
 }
 
 /* The store read its clock between the call's start and now. */
-void envoy_clock_take(struct envoy *envoy, const redisReply *answer, size_t part)
+void proxy_clock_take(struct proxy *proxy, const redisReply *reply, size_t part)
 {
-    uint64_t store_ns = envoy_answer_number(answer, part) * NS_PER_S +
-                        envoy_answer_number(answer, part + 1) * NS_PER_US;
-    envoy->clock_error_ns = (clock_monotonic_ns() - envoy->sent_ns) / 2;
-    envoy->clock_offset_ns = (int64_t)(envoy->sent_wall_ns + envoy->clock_error_ns - store_ns);
+    uint64_t store_ns =
+        reply_number(reply, part) * NS_PER_S + reply_number(reply, part + 1) * NS_PER_US;
+    proxy->clock_error_ns = (clock_monotonic_ns() - proxy->sent_ns) / 2;
+    proxy->clock_offset_ns = (int64_t)(proxy->sent_wall_ns + proxy->clock_error_ns - store_ns);
 }
 
-void envoy_step_take(struct envoy *envoy, const redisReply *answer)
+void proxy_step_take(struct proxy *proxy, const redisReply *reply)
 {
-    result_take(envoy, envoy_answer_number(answer, STEP_DONE), answer->element[STEP_RESULT]->str);
+    result_take(proxy, reply_number(reply, STEP_DONE), reply->element[STEP_RESULT]->str);
 }
 
-void envoy_step_fill(const struct envoy *envoy, struct store_call *call)
+void proxy_step_fill(const struct proxy *proxy, struct store_call *call)
 {
-    store_call_text(call, envoy->lobby);
-    store_call_text(call, envoy->views);
-    store_call_text(call, envoy->run);
-    store_call_text(call, envoy->me);
-    store_call_number(call, ENVOY_KEEP_MS);
-    store_call_number(call, envoy->done);
-    store_call_text(call, envoy->result);
-    store_call_number(call, envoy->hosts);
-    store_call_text(call, envoy->share);
+    store_call_text(call, proxy->pending_key);
+    store_call_text(call, proxy->group_key);
+    store_call_text(call, proxy->generation_key);
+    store_call_text(call, proxy->name);
+    store_call_number(call, PROXY_KEEP_MS);
+    store_call_number(call, proxy->done);
+    store_call_text(call, proxy->result);
+    store_call_number(call, proxy->active_hosts);
+    store_call_text(call, proxy->partial);
 }
 
-static void on_submitted(redisAsyncContext *context, void *reply, void *envoy)
+static void on_submitted(redisAsyncContext *context, void *raw, void *proxy)
 {
-    const redisReply *answer = envoy_answer(envoy, context, reply, STEP_PARTS, 0);
-    if (answer)
-        envoy_step_take(envoy, answer);
+    const redisReply *reply = proxy_reply(proxy, context, raw, STEP_PARTS, 0);
+    if (reply)
+        proxy_step_take(proxy, reply);
 }
 
 /* Kernels look at the verdict only now and then, so they may arrive beyond its generation. */
-static bool is_past_verdict(const struct envoy *envoy)
+static bool is_past_verdict(const struct proxy *proxy)
 {
     struct verdict verdict;
-    return verdict_read(&envoy->segment, &verdict) && verdict.is_settled &&
-           verdict.failure.generation <= envoy->done;
+    return verdict_read(&proxy->segment, &verdict) && verdict.is_settled &&
+           verdict.failure.generation <= proxy->done;
 }
 
-void envoy_submit(struct envoy *envoy)
+void proxy_submit(struct proxy *proxy)
 {
-    struct share share;
-    if (!envoy->share[0] && !is_past_verdict(envoy) &&
-        lookout_share(&envoy->lookout, envoy->done + 1, &share)) {
-        share_write(&share, envoy->share);
-        envoy->stays = share.hosts_staying;
+    struct partial partial;
+    if (!proxy->partial[0] && !is_past_verdict(proxy) &&
+        proxy_thread_partial(&proxy->thread, proxy->done + 1, &partial)) {
+        partial_write(&partial, proxy->partial);
+        proxy->stays = partial.hosts_staying;
     }
-    if (!envoy->share[0] || !envoy->hosts || envoy->is_submitted)
+    if (!proxy->partial[0] || !proxy->active_hosts || proxy->is_submitted)
         return;
-    if (!envoy->stays) {
+    if (!proxy->stays) {
         /* A heartbeat brings the drops with the share, so the host is never missed afterwards. */
-        envoy->is_submitted = true;
-        envoy_poke(envoy);
+        proxy->is_submitted = true;
+        proxy_request_heartbeat(proxy);
         return;
     }
     /* If this is lost, every heartbeat brings the share again. */
-    struct store_call call = store_call_start(envoy->store, STORE_STEP);
-    envoy_step_fill(envoy, &call);
-    envoy->is_submitted = store_send(envoy->store, &call, on_submitted, envoy);
-    envoy->calls_out += envoy->is_submitted;
+    struct store_call call = store_call_start(proxy->store, STORE_STEP);
+    proxy_step_fill(proxy, &call);
+    proxy->is_submitted = store_send(proxy->store, &call, on_submitted, proxy);
+    proxy->calls_out += proxy->is_submitted;
 }
 
-void envoy_hear_result(struct envoy *envoy, const char *news)
+void proxy_receive_result(struct proxy *proxy, const char *message)
 {
     char *result;
-    uint64_t roster_id = strtoull(news, &result, 16);
+    uint64_t membership_id = strtoull(message, &result, 16);
     uint64_t generation = strtoull(result, &result, 10);
-    if (*result == ' ' && envoy->roster.id && roster_id == envoy->roster.id)
-        result_take(envoy, generation, result + 1);
+    if (*result == ' ' && proxy->membership.id && membership_id == proxy->membership.id)
+        result_take(proxy, generation, result + 1);
 }

@@ -8,83 +8,88 @@
 #include "daemon/cluster/party.h"
 
 /* A seeker repeats its query in every period. */
-#define LAPSE_PERIODS 3
+#define SUBSCRIPTION_PERIODS 3
 
 /* Of all barriers. Beyond this, a query is only answered each time it comes. */
-#define VIGILS_MOST 4096
-static unsigned vigil_count;
+#define SUBSCRIPTIONS_MOST 4096
+static unsigned subscription_count;
 
 /* One host's standing query. */
-struct vigil {
-    LIST_ENTRY(vigil) link;
+struct subscription {
+    LIST_ENTRY(subscription) link;
     uint64_t key;
-    uint32_t seeker; /* In the roster. */
+    uint32_t requester; /* In the roster. */
     uint64_t asked_ns;
     struct mark_scan scan;
 };
 
-static void vigil_free(struct vigil *vigil)
+static void subscription_free(struct subscription *subscription)
 {
-    LIST_REMOVE(vigil, link);
-    free(vigil);
-    vigil_count--;
+    LIST_REMOVE(subscription, link);
+    free(subscription);
+    subscription_count--;
 }
 
 /* Frees the vigil once its answer is final. If that gets lost, the query comes again. */
-static void vigil_keep(struct envoy *envoy, struct vigil *vigil, bool must_answer)
+static void subscription_poll(struct proxy *proxy, struct subscription *subscription,
+                              bool must_answer)
 {
-    struct mark_match *find = &vigil->scan.match;
+    struct mark_match *match = &subscription->scan.match;
     /* Marks are read after the seats, so one that a rank made before it died is found. */
-    find->code = mark_scan_status(&vigil->scan.query, &envoy->segment, LIMIT_SEATS);
-    mark_scan_step(&vigil->scan, &envoy->segment);
-    bool is_final = find->code != MUSTER_PENDING || mark_match_is_found(find);
+    match->code = mark_scan_status(&subscription->scan.query, &proxy->segment, LIMIT_SEATS);
+    mark_scan_step(&subscription->scan, &proxy->segment);
+    bool is_final = match->code != MUSTER_PENDING || mark_match_is_found(match);
     if (is_final || must_answer)
-        letter_send_find(envoy, &envoy->roster.host[vigil->seeker], vigil->key, find);
-    if (is_final || vigil_count > VIGILS_MOST)
-        vigil_free(vigil);
+        letter_send_find(proxy, &proxy->membership.host[subscription->requester], subscription->key,
+                         match);
+    if (is_final || subscription_count > SUBSCRIPTIONS_MOST)
+        subscription_free(subscription);
 }
 
-void finder_hear(struct envoy *envoy, const char *letter)
+void mark_request_receive(struct proxy *proxy, const char *letter)
 {
     struct mark_query query;
-    const struct roster_host *sender = letter_read_query(envoy, letter, &query);
+    const struct host *sender = letter_read_query(proxy, letter, &query);
     /* As with arrivals, a restarted job must not go on by the marks of the dead one. */
-    bool is_accepted = envoy->roster.id && !verdict_is_set(&envoy->segment);
-    if (!sender || (!is_accepted && party_is_younger_job(envoy, sender)))
+    bool is_accepted = proxy->membership.id && !verdict_is_set(&proxy->segment);
+    if (!sender || (!is_accepted && group_is_younger_job(proxy, sender)))
         return;
     uint64_t key = letter_key(&query);
-    uint32_t seeker = (uint32_t)(sender - envoy->roster.host);
-    struct vigil *vigil = LIST_FIRST(&envoy->vigils);
-    while (vigil && (vigil->key != key || vigil->seeker != seeker))
-        vigil = LIST_NEXT(vigil, link);
-    if (!vigil) {
-        vigil = malloc(sizeof *vigil);
-        if (!vigil)
+    uint32_t requester = (uint32_t)(sender - proxy->membership.host);
+    struct subscription *subscription = LIST_FIRST(&proxy->subscriptions);
+    while (subscription && (subscription->key != key || subscription->requester != requester))
+        subscription = LIST_NEXT(subscription, link);
+    if (!subscription) {
+        subscription = malloc(sizeof *subscription);
+        if (!subscription)
             return;
-        *vigil = (struct vigil){ .key = key, .seeker = seeker, .scan.query = query };
-        LIST_INSERT_HEAD(&envoy->vigils, vigil, link);
-        vigil_count++;
+        *subscription =
+            (struct subscription){ .key = key, .requester = requester, .scan.query = query };
+        LIST_INSERT_HEAD(&proxy->subscriptions, subscription, link);
+        subscription_count++;
     }
-    vigil->asked_ns = clock_monotonic_ns();
-    vigil_keep(envoy, vigil, true);
+    subscription->asked_ns = clock_monotonic_ns();
+    subscription_poll(proxy, subscription, true);
 }
 
-void finder_tend(struct envoy *envoy)
+void mark_subscriptions_poll(struct proxy *proxy)
 {
     uint64_t now_ns = clock_monotonic_ns();
-    for (struct vigil *vigil = LIST_FIRST(&envoy->vigils), *next; vigil; vigil = next) {
-        next = LIST_NEXT(vigil, link);
-        if (now_ns - vigil->asked_ns > LAPSE_PERIODS * envoy_period_ns(envoy))
-            vigil_free(vigil);
+    for (struct subscription *subscription = LIST_FIRST(&proxy->subscriptions), *next; subscription;
+         subscription = next) {
+        next = LIST_NEXT(subscription, link);
+        if (now_ns - subscription->asked_ns > SUBSCRIPTION_PERIODS * proxy_period_ns(proxy))
+            subscription_free(subscription);
         else
-            vigil_keep(envoy, vigil, false);
+            subscription_poll(proxy, subscription, false);
     }
 }
 
-void finder_finish(struct envoy *envoy)
+void finder_finish(struct proxy *proxy)
 {
-    for (struct vigil *vigil = LIST_FIRST(&envoy->vigils), *next; vigil; vigil = next) {
-        next = LIST_NEXT(vigil, link);
-        vigil_free(vigil);
+    for (struct subscription *subscription = LIST_FIRST(&proxy->subscriptions), *next; subscription;
+         subscription = next) {
+        next = LIST_NEXT(subscription, link);
+        subscription_free(subscription);
     }
 }

@@ -5,8 +5,8 @@
 
 #include "daemon/cluster/envoy.h"
 
-void finder_hear(struct envoy *envoy, const char *letter);
-void finder_tend(struct envoy *envoy);
-void finder_finish(struct envoy *envoy);
+void mark_request_receive(struct proxy *proxy, const char *letter);
+void mark_subscriptions_poll(struct proxy *proxy);
+void finder_finish(struct proxy *proxy);
 
 #endif

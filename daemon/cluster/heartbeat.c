@@ -15,167 +15,167 @@
 
 #define LAGGARDS_AT_ONCE 4
 #define SURVEY_FRESH_NS (250 * NS_PER_MS)
-#define SURVEY_PATIENCE_NS NS_PER_S
+#define SURVEY_TIMEOUT_NS NS_PER_S
 
 /* While this host hears nothing, the others may not be heard either. So of a gap between answers,
  * only as much counts as a link that works can take. */
 #define GAP_MOST_PERIODS 10
 
 /* As heartbeat.lua gives them. */
-enum answer_part {
-    ANSWER_SECONDS = STEP_PARTS,
-    ANSWER_MICROSECONDS,
-    ANSWER_HAS_PLACE,
-    ANSWER_CURSOR,
-    ANSWER_HAS_MORE,
-    ANSWER_HAS_VERDICT,
-    ANSWER_VERDICT,
-    ANSWER_ROLL,
-    ANSWER_SUSPECTS,
-    ANSWER_ARRIVED,
-    ANSWER_VIEWS
+enum reply_part {
+    REPLY_SECONDS = STEP_PARTS,
+    REPLY_MICROSECONDS,
+    REPLY_HAS_ASSIGNMENT,
+    REPLY_CURSOR,
+    REPLY_HAS_MORE,
+    REPLY_HAS_VERDICT,
+    REPLY_VERDICT,
+    REPLY_HOST_LIST,
+    REPLY_SUSPECTS,
+    REPLY_ARRIVED,
+    REPLY_STATES
 };
 
 /* Returns the new end of the list. */
-static char *name_append(char *at, const struct roster_host *host)
+static char *name_append(char *at, const struct host *host)
 {
-    char name[ROSTER_NAME_SIZE];
-    return at + sprintf(at, "%s ", roster_name(host->view->daemon_id, host->token, name));
+    char name[PROXY_NAME_SIZE];
+    return at + sprintf(at, "%s ", proxy_name(host->state->daemon_id, host->proxy_id, name));
 }
 
 /* Of several in one view, one that says why it went is the likelier cause of the others. */
-static void first_loss_note(struct envoy *envoy, const Muster__HostView *view)
+static void first_loss_record(struct proxy *proxy, const Muster__HostState *state)
 {
-    struct departure *first = &envoy->first_far_loss;
-    if (first->seen_ns || view->token == envoy->origin.token)
+    struct departure *first = &proxy->first_remote_loss;
+    if (first->seen_ns || state->proxy_id == proxy->identity.proxy_id)
         return;
-    for (size_t i = 0; i < view->n_ranks && !first->how[0]; i++) {
-        const Muster__RankView *rank = view->ranks[i];
-        if (!roster_rank_is_gone(rank) || rank->ended_well || rank->drops ||
-            rank->rank >= envoy->roster.job_ranks || (first->seen_ns && !rank->bad_end[0]))
+    for (size_t i = 0; i < state->n_ranks && !first->how[0]; i++) {
+        const Muster__RankState *rank = state->ranks[i];
+        if (!rank_is_gone(rank) || rank->ended_well || rank->drops ||
+            rank->rank >= proxy->membership.job_ranks || (first->seen_ns && !rank->bad_end[0]))
             continue;
-        *first = (struct departure){ .job_rank = rank->rank, .seen_ns = clock_monotonic_ns() };
+        *first = (struct departure){ .rank = rank->rank, .seen_ns = clock_monotonic_ns() };
         snprintf(first->how, sizeof first->how, "%s", rank->bad_end);
     }
 }
 
-static void view_take(struct envoy *envoy, const redisReply *packed)
+static void state_take(struct proxy *proxy, const redisReply *packed)
 {
-    uint64_t max_skew_ns = envoy->store->config->max_clock_skew_ms * NS_PER_MS;
-    struct roster_host *host = packed->type == REDIS_REPLY_STRING
-                                   ? roster_hear(&envoy->roster, packed->str, packed->len)
-                                   : NULL;
+    uint64_t max_skew_ns = proxy->store->config->max_clock_skew_ms * NS_PER_MS;
+    struct host *host = packed->type == REDIS_REPLY_STRING
+                            ? membership_update(&proxy->membership, packed->str, packed->len)
+                            : NULL;
     if (!host)
         return;
-    first_loss_note(envoy, host->view);
-    roster_publish(host->view, &envoy->segment, max_skew_ns);
-    int64_t skew_ns = roster_skew_ns(host->view, max_skew_ns);
+    first_loss_record(proxy, host->state);
+    host_state_to_segment(host->state, &proxy->segment, max_skew_ns);
+    int64_t skew_ns = host_skew_ns(host->state, max_skew_ns);
     char amount[TEXT_DURATION_SIZE];
     if (!skew_ns || host->clock_is_logged)
         return;
     host->clock_is_logged = true;
-    log_line("the clock of host %s is %s %s the store's; synchronize them", host->view->host,
-             text_duration((uint64_t)llabs(skew_ns | 1), amount),
-             skew_ns > 0 ? "ahead of" : "behind");
+    log_error("the clock of host %s is %s %s the store's; synchronize them", host->state->host,
+              text_duration((uint64_t)llabs(skew_ns | 1), amount),
+              skew_ns > 0 ? "ahead of" : "behind");
 }
 
 /* Those that nobody depends on are struck off with the next heartbeat, to make room for others. */
-static void suspects_take(struct envoy *envoy, const char *names, uint64_t gap_ns)
+static void suspects_take(struct proxy *proxy, const char *names, uint64_t gap_ns)
 {
-    char *spent = envoy->heartbeat.spent;
+    char *finished = proxy->heartbeat.finished;
     size_t left = strlen(names);
-    envoy->roster.round++;
-    for (int i = 0; i < ENVOY_SUSPECTS && left >= ROSTER_NAME_SIZE - 1; i++) {
-        struct roster_host *host = roster_find(&envoy->roster, roster_token_of(names));
-        if (host ? roster_is_spent(host->view, envoy->done) : envoy->roster.id != 0)
-            spent += sprintf(spent, "%.*s ", ROSTER_NAME_SIZE - 1, names);
+    proxy->membership.round++;
+    for (int i = 0; i < PROXY_SUSPECTS && left >= PROXY_NAME_SIZE - 1; i++) {
+        struct host *host = membership_find(&proxy->membership, proxy_id_of_name(names));
+        if (host ? host_is_finished(host->state, proxy->done) : proxy->membership.id != 0)
+            finished += sprintf(finished, "%.*s ", PROXY_NAME_SIZE - 1, names);
         else if (host)
-            roster_suspect(&envoy->roster, host,
-                           MIN(gap_ns, GAP_MOST_PERIODS * envoy_period_ns(envoy)));
-        names += MIN(left, ROSTER_NAME_SIZE);
-        left -= MIN(left, ROSTER_NAME_SIZE);
+            membership_suspect(&proxy->membership, host,
+                               MIN(gap_ns, GAP_MOST_PERIODS * proxy_period_ns(proxy)));
+        names += MIN(left, PROXY_NAME_SIZE);
+        left -= MIN(left, PROXY_NAME_SIZE);
     }
 }
 
-static void verdict_take(struct envoy *envoy, const redisReply *answer)
+static void verdict_take(struct proxy *proxy, const redisReply *reply)
 {
-    struct heartbeat *beat = &envoy->heartbeat;
-    const redisReply *verdict = answer->element[ANSWER_VERDICT];
+    struct heartbeat *beat = &proxy->heartbeat;
+    const redisReply *verdict = reply->element[REPLY_VERDICT];
     bool was_left_out = beat->store_has_verdict;
-    beat->store_has_verdict = envoy_answer_number(answer, ANSWER_HAS_VERDICT);
+    beat->store_has_verdict = reply_number(reply, REPLY_HAS_VERDICT);
     /* If the store has lost the verdict, it is news again. */
-    beat->news_stored = was_left_out && !beat->store_has_verdict ? 0 : beat->news_sent;
+    beat->digest_stored = was_left_out && !beat->store_has_verdict ? 0 : beat->digest_sent;
     if (verdict->len)
-        ruling_import(envoy, verdict->str, verdict->len);
+        proxy_import_verdict(proxy, verdict->str, verdict->len);
 }
 
-static void on_beaten(redisAsyncContext *context, void *reply, void *data)
+static void on_heartbeat_reply(redisAsyncContext *context, void *raw, void *data)
 {
-    struct envoy *envoy = data;
-    struct heartbeat *beat = &envoy->heartbeat;
+    struct proxy *proxy = data;
+    struct heartbeat *beat = &proxy->heartbeat;
     beat->is_out = false;
-    const redisReply *answer = envoy_answer(envoy, context, reply, ANSWER_VIEWS, 1);
-    if (!answer)
+    const redisReply *reply = proxy_reply(proxy, context, raw, REPLY_STATES, 1);
+    if (!reply)
         return;
-    uint64_t gap_ns = clock_monotonic_ns() - envoy->answered_ns;
-    envoy_note_answer(envoy);
-    remnant_remove(envoy);
-    beat->answered_count = beat->count;
-    beat->cursor = envoy_answer_number(answer, ANSWER_CURSOR);
-    envoy_step_take(envoy, answer);
-    envoy_clock_take(envoy, answer, ANSWER_SECONDS);
+    uint64_t gap_ns = clock_monotonic_ns() - proxy->replied_ns;
+    proxy_record_reply(proxy);
+    remnant_remove(proxy);
+    beat->replied_count = beat->count;
+    beat->cursor = reply_number(reply, REPLY_CURSOR);
+    proxy_step_take(proxy, reply);
+    proxy_clock_take(proxy, reply, REPLY_SECONDS);
 
-    const redisReply *views = answer->element[ANSWER_VIEWS];
-    for (size_t i = 0; i < views->elements; i++)
-        view_take(envoy, views->element[i]);
-    const redisReply *arrived = answer->element[ANSWER_ARRIVED];
-    roster_publish_arrivals(&envoy->segment, envoy_answer_number(answer, STEP_DONE) + 1,
-                            arrived->str, arrived->len);
-    verdict_take(envoy, answer);
+    const redisReply *states = reply->element[REPLY_STATES];
+    for (size_t i = 0; i < states->elements; i++)
+        state_take(proxy, states->element[i]);
+    const redisReply *arrived = reply->element[REPLY_ARRIVED];
+    arrivals_to_segment(&proxy->segment, reply_number(reply, STEP_DONE) + 1, arrived->str,
+                        arrived->len);
+    verdict_take(proxy, reply);
 
-    const char *roll = answer->element[ANSWER_ROLL]->str;
-    beat->owes_roll = envoy->roster.id && strcmp(roll, "yours") == 0;
-    beat->spent[0] = '\0';
-    if (strcmp(roll, "called") == 0)
-        suspects_take(envoy, answer->element[ANSWER_SUSPECTS]->str, gap_ns);
+    const char *host_list = reply->element[REPLY_HOST_LIST]->str;
+    beat->owes_host_list = proxy->membership.id && strcmp(host_list, "yours") == 0;
+    beat->finished[0] = '\0';
+    if (strcmp(host_list, "called") == 0)
+        suspects_take(proxy, reply->element[REPLY_SUSPECTS]->str, gap_ns);
 
-    bool has_more = envoy_answer_number(answer, ANSWER_HAS_MORE);
+    bool has_more = reply_number(reply, REPLY_HAS_MORE);
     if (!has_more && beat->survey_has_begun) {
-        beat->surveyed_ns = envoy->answered_ns;
+        beat->surveyed_ns = proxy->replied_ns;
         beat->survey_asked_ns = 0;
         beat->survey_has_begun = false;
     }
-    if (!has_more && !envoy->roster.id)
-        party_review(envoy);
-    if (!envoy->roster.id && !envoy_answer_number(answer, ANSWER_HAS_PLACE))
-        ruling_make(envoy, MUSTER_E_DIED, ": the store lost its data before all hosts had joined");
-    envoy->was_heard = true;
-    ruling_on_hosts(envoy);
-    beat->is_poked |= has_more || beat->owes_roll;
-    if (beat->is_poked || beat->survey_asked_ns)
-        heartbeat_send(envoy);
+    if (!has_more && !proxy->membership.id)
+        group_review(proxy);
+    if (!proxy->membership.id && !reply_number(reply, REPLY_HAS_ASSIGNMENT))
+        proxy_fail(proxy, MUSTER_E_DIED, ": the store lost its data before all hosts had joined");
+    proxy->is_announced = true;
+    proxy_check_hosts(proxy);
+    beat->is_requested |= has_more || beat->owes_host_list;
+    if (beat->is_requested || beat->survey_asked_ns)
+        heartbeat_send(proxy);
 }
 
-static bool is_behind(const struct envoy *envoy, const struct roster_host *host)
+static bool is_behind(const struct proxy *proxy, const struct host *host)
 {
-    for (size_t i = 0; i < host->view->n_ranks; i++) {
-        const Muster__RankView *rank = host->view->ranks[i];
-        if (!rank->drops && !roster_rank_is_gone(rank) && rank->rank < envoy->roster.job_ranks &&
-            remote_rank_generation(&envoy->segment, rank->rank) <= envoy->done)
+    for (size_t i = 0; i < host->state->n_ranks; i++) {
+        const Muster__RankState *rank = host->state->ranks[i];
+        if (!rank->drops && !rank_is_gone(rank) && rank->rank < proxy->membership.job_ranks &&
+            remote_rank_generation(&proxy->segment, rank->rank) <= proxy->done)
             return true;
     }
     return false;
 }
 
 /* The next few hosts with a missing rank, so that a verdict finds where those were last seen. */
-static void laggards_name(struct envoy *envoy, char *names)
+static void laggards_name(struct proxy *proxy, char *names)
 {
-    const struct roster *roster = &envoy->roster;
-    for (uint32_t looked = 0, named = 0; looked < roster->count && named < LAGGARDS_AT_ONCE;
+    const struct membership *membership = &proxy->membership;
+    for (uint32_t looked = 0, named = 0; looked < membership->count && named < LAGGARDS_AT_ONCE;
          looked++) {
-        const struct roster_host *host =
-            &roster->host[envoy->heartbeat.next_laggard++ % roster->count];
-        if (host->token != envoy->origin.token && is_behind(envoy, host)) {
+        const struct host *host =
+            &membership->host[proxy->heartbeat.next_laggard++ % membership->count];
+        if (host->proxy_id != proxy->identity.proxy_id && is_behind(proxy, host)) {
             names = name_append(names, host);
             named++;
         }
@@ -183,92 +183,94 @@ static void laggards_name(struct envoy *envoy, char *names)
 }
 
 /* The caller frees it. NULL unless it is owed. */
-static char *roll_write(const struct envoy *envoy)
+static char *host_list_text(const struct proxy *proxy)
 {
-    const struct roster *roster = &envoy->roster;
-    char *roll =
-        envoy->heartbeat.owes_roll ? calloc((size_t)roster->count + 1, ROSTER_NAME_SIZE) : NULL;
-    char *at = roll;
-    for (uint32_t index = 0; roll && index < roster->count; index++)
-        at = name_append(at, &roster->host[index]);
-    return roll;
+    const struct membership *membership = &proxy->membership;
+    char *host_list = proxy->heartbeat.owes_host_list
+                          ? calloc((size_t)membership->count + 1, PROXY_NAME_SIZE)
+                          : NULL;
+    char *at = host_list;
+    for (uint32_t index = 0; host_list && index < membership->count; index++)
+        at = name_append(at, &membership->host[index]);
+    return host_list;
 }
 
-static void beat_send(struct envoy *envoy, const struct view *view, bool is_urgent)
+static void beat_send(struct proxy *proxy, const struct own_state *state, bool is_urgent)
 {
-    struct heartbeat *beat = &envoy->heartbeat;
-    uint8_t verdict[RULING_PACKED_SIZE];
-    size_t verdict_length = beat->store_has_verdict ? 0 : ruling_export(envoy, verdict);
+    struct heartbeat *beat = &proxy->heartbeat;
+    uint8_t verdict[PACKED_VERDICT_SIZE];
+    size_t verdict_length = beat->store_has_verdict ? 0 : proxy_export_verdict(proxy, verdict);
     /* After the view and the verdict: a rank that arrived and then went must not fail that
      * generation. */
-    envoy_submit(envoy);
+    proxy_submit(proxy);
 
-    char ranks[VIEW_RANKS_TEXT_SIZE];
-    char laggards[LAGGARDS_AT_ONCE * ROSTER_NAME_SIZE + 1] = "";
-    char spent[sizeof beat->spent + ROSTER_NAME_SIZE];
-    char *roll = roll_write(envoy);
-    bool stands_still = beat->sent_done == envoy->done;
+    char ranks[RANKS_TEXT_SIZE];
+    char laggards[LAGGARDS_AT_ONCE * PROXY_NAME_SIZE + 1] = "";
+    char finished[sizeof beat->finished + PROXY_NAME_SIZE];
+    char *host_list = host_list_text(proxy);
+    bool stands_still = beat->sent_done == proxy->done;
     if (stands_still)
-        laggards_name(envoy, laggards);
-    snprintf(spent, sizeof spent, "%s%s", beat->spent, view->is_spent ? envoy->me : "");
+        laggards_name(proxy, laggards);
+    snprintf(finished, sizeof finished, "%s%s", beat->finished,
+             state->is_finished ? proxy->name : "");
 
-    struct store_call call = store_call_start(envoy->store, STORE_STEP);
-    envoy_step_fill(envoy, &call);
-    store_call_bytes(&call, view->packed, view->length);
+    struct store_call call = store_call_start(proxy->store, STORE_STEP);
+    proxy_step_fill(proxy, &call);
+    store_call_bytes(&call, state->packed, state->length);
     store_call_number(&call, beat->count);
-    store_call_number(&call, beat->answered_count);
+    store_call_number(&call, beat->replied_count);
     store_call_number(&call, beat->cursor);
-    store_call_number(&call, view->kind);
-    store_call_number(&call, view->opened);
-    store_call_number(&call, envoy->segment.shape.job_ranks);
+    store_call_number(&call, state->version);
+    store_call_number(&call, state->opened);
+    store_call_number(&call, proxy->segment.shape.job_ranks);
     store_call_bytes(&call, verdict, verdict_length);
-    store_call_number(&call, !verdict_is_set(&envoy->segment));
+    store_call_number(&call, !verdict_is_set(&proxy->segment));
     store_call_number(&call, is_urgent);
-    store_call_number(&call, envoy_period_ns(envoy) / NS_PER_MS + 1);
-    store_call_number(&call, view_deserted_for_ms(envoy));
-    store_call_text(&call, envoy->roster.id ? "" : view_ranks_text(envoy, ranks));
-    store_call_text(&call, view->arrivals);
+    store_call_number(&call, proxy_period_ns(proxy) / NS_PER_MS + 1);
+    store_call_number(&call, proxy_deserted_for_ms(proxy));
+    store_call_text(&call, proxy->membership.id ? "" : proxy_ranks_text(proxy, ranks));
+    store_call_text(&call, state->arrivals);
     store_call_number(&call, stands_still);
     store_call_text(&call, laggards);
-    store_call_text(&call, spent);
-    store_call_text(&call, roll ? roll : "");
-    beat->sent_done = envoy->done;
-    beat->is_out = envoy_send_timed(envoy, &call, on_beaten);
-    free(roll);
+    store_call_text(&call, finished);
+    store_call_text(&call, host_list ? host_list : "");
+    beat->sent_done = proxy->done;
+    beat->is_out = proxy_send_timed(proxy, &call, on_heartbeat_reply);
+    free(host_list);
 }
 
-void heartbeat_send(struct envoy *envoy)
+void heartbeat_send(struct proxy *proxy)
 {
-    struct heartbeat *beat = &envoy->heartbeat;
-    uint64_t news = view_news(envoy);
-    bool is_urgent = news != beat->news_stored;
+    struct heartbeat *beat = &proxy->heartbeat;
+    uint64_t digest = proxy_digest(proxy);
+    bool is_urgent = digest != beat->digest_stored;
     bool begins_survey = beat->survey_asked_ns && !beat->survey_has_begun;
-    bool is_due = is_urgent || begins_survey || beat->is_poked ||
-                  clock_monotonic_ns() - envoy->sent_ns >= envoy_period_ns(envoy);
-    struct view view;
-    if (!is_due || beat->is_out || !envoy->views[0] || !store_is_ready(envoy->store) ||
-        !view_pack(envoy, beat->count + 1, &view))
+    bool is_due = is_urgent || begins_survey || beat->is_requested ||
+                  clock_monotonic_ns() - proxy->sent_ns >= proxy_period_ns(proxy);
+    struct own_state state;
+    if (!is_due || beat->is_out || !proxy->group_key[0] || !store_is_ready(proxy->store) ||
+        !own_state_pack(proxy, beat->count + 1, &state))
         return;
     beat->count++;
-    beat->news_sent = news;
-    beat->is_poked = false;
+    beat->digest_sent = digest;
+    beat->is_requested = false;
     if (begins_survey) {
         beat->cursor = 0; /* Every host is in the news once. */
         beat->survey_has_begun = true;
     }
-    beat_send(envoy, &view, is_urgent);
-    free(view.packed);
+    beat_send(proxy, &state, is_urgent);
+    free(state.packed);
 }
 
-bool heartbeat_survey(struct envoy *envoy)
+bool heartbeat_survey(struct proxy *proxy)
 {
-    struct heartbeat *beat = &envoy->heartbeat;
+    struct heartbeat *beat = &proxy->heartbeat;
     uint64_t now_ns = clock_monotonic_ns();
-    if (!envoy->was_heard || !store_is_ready(envoy->store) ||
+    if (!proxy->is_announced || !store_is_ready(proxy->store) ||
         now_ns - beat->surveyed_ns < SURVEY_FRESH_NS)
         return false;
     if (!beat->survey_asked_ns)
         beat->survey_asked_ns = now_ns;
-    heartbeat_send(envoy);
-    return now_ns - beat->survey_asked_ns < SURVEY_PATIENCE_NS;
+    heartbeat_send(proxy);
+    return now_ns - beat->survey_asked_ns < SURVEY_TIMEOUT_NS;
 }

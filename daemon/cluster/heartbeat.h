@@ -5,9 +5,9 @@
 #include "daemon/cluster/envoy.h"
 
 /* Sends one, if one is due. */
-void heartbeat_send(struct envoy *envoy);
+void heartbeat_send(struct proxy *proxy);
 
 /* Reads every host's view, unless that has just been done. True while it is worth waiting for. */
-bool heartbeat_survey(struct envoy *envoy);
+bool heartbeat_survey(struct proxy *proxy);
 
 #endif

@@ -12,16 +12,15 @@
 uint64_t letter_key(const struct mark_query *query);
 
 /* False: the link is down or has no room, so try again. */
-bool letter_send_query(struct envoy *envoy, const struct roster_host *to,
-                       const struct mark_query *query);
-void letter_send_find(struct envoy *envoy, const struct roster_host *to, uint64_t key,
-                      const struct mark_match *find);
+bool letter_send_query(struct proxy *proxy, const struct host *to, const struct mark_query *query);
+void letter_send_find(struct proxy *proxy, const struct host *to, uint64_t key,
+                      const struct mark_match *match);
 
 /* These take what follows the first character, and give the sender. NULL: it is not of the roster,
  * or the text is no such letter. */
-struct roster_host *letter_read_query(const struct envoy *envoy, const char *text,
-                                      struct mark_query *query);
-struct roster_host *letter_read_find(const struct envoy *envoy, const char *text, uint64_t *key,
-                                     struct mark_match *find);
+struct host *letter_read_query(const struct proxy *proxy, const char *text,
+                               struct mark_query *query);
+struct host *letter_read_find(const struct proxy *proxy, const char *text, uint64_t *key,
+                              struct mark_match *match);
 
 #endif

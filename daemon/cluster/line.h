@@ -11,7 +11,7 @@ struct tls;
 
 /* Takes over the context, and keeps it in *owner until hiredis frees it: then *owner is NULL.
  * With tls, commands are held back until the server has shown who it is. */
-bool line_attach(uv_loop_t *loop, redisAsyncContext *context, struct tls *tls,
-                 redisAsyncContext **owner);
+bool adapter_attach(uv_loop_t *loop, redisAsyncContext *context, struct tls *tls,
+                    redisAsyncContext **owner);
 
 #endif

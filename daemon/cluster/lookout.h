@@ -1,7 +1,7 @@
 /* The thread that holds the envoy's seat and watches this host's arrivals. When it ends, or the
  * daemon does, the ranks see that seat as dead. */
-#ifndef DAEMON_CLUSTER_LOOKOUT_H
-#define DAEMON_CLUSTER_LOOKOUT_H
+#ifndef DAEMON_CLUSTER_PROXY_THREAD_H
+#define DAEMON_CLUSTER_PROXY_THREAD_H
 
 #include <linux/futex.h>
 #include <semaphore.h>
@@ -9,10 +9,10 @@
 
 #include "daemon/cluster/share.h"
 
-struct lookout {
+struct proxy_thread {
     const struct segment *segment;
     uv_async_t *signal;
-    pthread_t thread;
+    pthread_t handle;
     struct robust_list_head robust_head;
     struct robust_list robust_entry;
     sem_t is_seated;
@@ -20,16 +20,17 @@ struct lookout {
 
     pthread_mutex_t lock;    /* For the rest. */
     uint64_t generation;     /* The newest at which all of this host's members have arrived, */
-    struct share share;      /* what they brought, */
+    struct partial partial;  /* what they brought, */
     struct seat_set members; /* and who of them goes on. */
 };
 
 /* Sends `signal` whenever this host completes a generation, or a rank draws a ticket. Returns 0 or
  * -errno. */
-int lookout_start(struct lookout *lookout, const struct segment *segment, uv_async_t *signal);
-void lookout_stop(struct lookout *lookout);
+int proxy_thread_start(struct proxy_thread *thread, const struct segment *segment,
+                       uv_async_t *signal);
+void proxy_thread_stop(struct proxy_thread *thread);
 
 /* False unless this host has completed that generation. */
-bool lookout_share(struct lookout *lookout, uint64_t generation, struct share *out);
+bool proxy_thread_partial(struct proxy_thread *thread, uint64_t generation, struct partial *out);
 
 #endif

@@ -56,5 +56,5 @@ struct store_call question_call(const struct question *question, const char *scr
 
 const redisReply *question_answer(const redisAsyncContext *context, const void *reply)
 {
-    return store_answer(context, reply, reply ? ((const redisReply *)reply)->type : 0);
+    return store_reply(context, reply, reply ? ((const redisReply *)reply)->type : 0);
 }

@@ -6,12 +6,12 @@
 #include "daemon/cluster/envoy.h"
 
 /* Writes the envoy's note, unless the envoy was heard. A failure stops nothing. */
-void remnant_write(struct envoy *envoy);
+void remnant_write(struct proxy *proxy);
 
 /* Call it before the envoy can submit: a remnant knows of no generation but the first. */
-void remnant_remove(struct envoy *envoy);
+void remnant_remove(struct proxy *proxy);
 
-typedef void remnant_found_fn(const struct origin *origin, const struct segment_shape *shape);
+typedef void remnant_found_fn(const struct identity *identity, const struct segment_shape *shape);
 
 /* Calls found() for each sound note of this daemon id, oldest first, and removes the others. */
 void remnants_load(int folder, uint64_t daemon_id, remnant_found_fn *found);

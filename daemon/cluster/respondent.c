@@ -38,7 +38,7 @@ static struct {
     uint8_t *answer; /* A packed Part, or NULL. */
     size_t size, sent;
     uint64_t rest_until_ns;
-} respondent;
+} responder;
 
 static bool is_asked_for(const Muster__Canvass *asked, uid_t uid, uint64_t party,
                          uint64_t incarnation)
@@ -48,18 +48,18 @@ static bool is_asked_for(const Muster__Canvass *asked, uid_t uid, uint64_t party
 
 static struct barrier *open_find(uint64_t incarnation, uid_t uid)
 {
-    struct barrier *barrier = TAILQ_FIRST(&respondent.watch->registry->all);
+    struct barrier *barrier = TAILQ_FIRST(&responder.watch->registry->all);
     while (barrier && (barrier->incarnation != incarnation || barrier->id->uid != uid))
         barrier = TAILQ_NEXT(barrier, in_registry);
     return barrier;
 }
 
-static const struct ending *ended_find(uint64_t incarnation, uid_t uid)
+static const struct ended_barrier *ended_find(uint64_t incarnation, uid_t uid)
 {
-    const struct ending *ending = ended_after(&respondent.watch->registry->evidence.ended, 0);
-    while (ending && (ending->incarnation != incarnation || ending->uid != uid))
-        ending = TAILQ_NEXT(ending, link);
-    return ending;
+    const struct ended_barrier *entry = ended_after(&responder.watch->registry->incidents.ended, 0);
+    while (entry && (entry->incarnation != incarnation || entry->uid != uid))
+        entry = TAILQ_NEXT(entry, link);
+    return entry;
 }
 
 /* NULL if there is no such part, or no memory. */
@@ -67,7 +67,7 @@ static uint8_t *answer_make(const Muster__Canvass *asked, uint64_t incarnation, 
 {
     uint8_t *answer = NULL;
     struct barrier *barrier = open_find(incarnation, asked->uid);
-    if (barrier && watch_look(respondent.watch, barrier, NULL)) {
+    if (barrier && barrier_sample(responder.watch, barrier, NULL)) {
         struct report *report = report_new(barrier, asked->generations ? SIZE_MAX : 0);
         if (report) {
             answer = part_pack(report_message(report)->part, asked, size);
@@ -75,9 +75,9 @@ static uint8_t *answer_make(const Muster__Canvass *asked, uint64_t incarnation, 
         }
         return answer;
     }
-    const struct ending *ending = ended_find(incarnation, asked->uid);
+    const struct ended_barrier *entry = ended_find(incarnation, asked->uid);
     Muster__Barrier *ended =
-        ending ? muster__barrier__unpack(NULL, ending->size, ending->packed) : NULL;
+        entry ? muster__barrier__unpack(NULL, entry->size, entry->packed) : NULL;
     if (ended)
         answer = part_pack(ended->part, asked, size);
     muster__barrier__free_unpacked(ended, NULL);
@@ -90,16 +90,16 @@ static void on_pushed(redisAsyncContext *context, void *reply, void *unused);
 static void next_plan(void)
 {
     uint64_t now_ns = clock_monotonic_ns();
-    uint64_t rest_ns = MAX(respondent.rest_until_ns, now_ns) - now_ns;
-    uv_timer_start(&respondent.next, on_next, rest_ns / NS_PER_MS, 0);
+    uint64_t rest_ns = MAX(responder.rest_until_ns, now_ns) - now_ns;
+    uv_timer_start(&responder.next, on_next, rest_ns / NS_PER_MS, 0);
 }
 
 static void answer_end(void)
 {
-    free(respondent.answer);
-    respondent.answer = NULL;
-    respondent.first = (respondent.first + 1) % QUEUE_LENGTH;
-    if (--respondent.count)
+    free(responder.answer);
+    responder.answer = NULL;
+    responder.first = (responder.first + 1) % QUEUE_LENGTH;
+    if (--responder.count)
         next_plan();
 }
 
@@ -107,19 +107,19 @@ static bool piece_push(void)
 {
     static uint8_t packed[QUESTION_PIECE_BYTES + 64];
     Muster__Piece piece = MUSTER__PIECE__INIT;
-    piece.sender = respondent.store->daemon_id ^ respondent.queue[respondent.first].incarnation;
-    piece.size = (uint32_t)respondent.size;
-    piece.offset = (uint32_t)respondent.sent;
-    piece.data.data = respondent.answer + respondent.sent;
-    piece.data.len = MIN(respondent.size - respondent.sent, QUESTION_PIECE_BYTES);
-    respondent.sent += piece.data.len;
+    piece.sender = responder.store->daemon_id ^ responder.queue[responder.first].incarnation;
+    piece.size = (uint32_t)responder.size;
+    piece.offset = (uint32_t)responder.sent;
+    piece.data.data = responder.answer + responder.sent;
+    piece.data.len = MIN(responder.size - responder.sent, QUESTION_PIECE_BYTES);
+    responder.sent += piece.data.len;
 
     struct question_keys keys;
     struct store_call call =
-        question_call(&respondent.queue[respondent.first].question, push_script, &keys);
+        question_call(&responder.queue[responder.first].question, push_script, &keys);
     store_call_bytes(&call, packed, muster__piece__pack(&piece, packed));
     store_call_number(&call, QUESTION_KEEP_MS);
-    return store_send(respondent.store, &call, on_pushed, NULL);
+    return store_send(responder.store, &call, on_pushed, NULL);
 }
 
 static void on_pushed(redisAsyncContext *context, void *reply, void *unused)
@@ -127,31 +127,30 @@ static void on_pushed(redisAsyncContext *context, void *reply, void *unused)
     (void)unused;
     const redisReply *answer = question_answer(context, reply);
     bool is_wanted = answer && answer->type == REDIS_REPLY_INTEGER && answer->integer;
-    if (!is_wanted || respondent.sent == respondent.size || !piece_push())
+    if (!is_wanted || responder.sent == responder.size || !piece_push())
         answer_end();
 }
 
 static void on_next(uv_timer_t *timer)
 {
     (void)timer;
-    const struct queued *first = &respondent.queue[respondent.first];
+    const struct queued *first = &responder.queue[responder.first];
     uint64_t start_ns = clock_monotonic_ns(), worked_ns = clock_read_ns(CLOCK_THREAD_CPUTIME_ID);
     if (start_ns - first->heard_ns < QUESTION_KEEP_MS * NS_PER_MS)
-        respondent.answer =
-            answer_make(&first->question.asked, first->incarnation, &respondent.size);
-    respondent.sent = 0;
+        responder.answer = answer_make(&first->question.asked, first->incarnation, &responder.size);
+    responder.sent = 0;
     worked_ns = clock_read_ns(CLOCK_THREAD_CPUTIME_ID) - worked_ns;
-    respondent.rest_until_ns = start_ns + worked_ns * REST_PER_WORK;
-    if (!respondent.answer || !piece_push())
+    responder.rest_until_ns = start_ns + worked_ns * REST_PER_WORK;
+    if (!responder.answer || !piece_push())
         answer_end();
 }
 
 static bool queue_has_room(uid_t uid)
 {
     size_t own = 0;
-    for (size_t i = 0; i < respondent.count; i++)
-        own += respondent.queue[(respondent.first + i) % QUEUE_LENGTH].question.asked.uid == uid;
-    return respondent.count < QUEUE_LENGTH && own < QUEUED_PER_USER;
+    for (size_t i = 0; i < responder.count; i++)
+        own += responder.queue[(responder.first + i) % QUEUE_LENGTH].question.asked.uid == uid;
+    return responder.count < QUEUE_LENGTH && own < QUEUED_PER_USER;
 }
 
 static void part_offer(const struct question *question, uid_t uid, uint64_t party,
@@ -159,46 +158,45 @@ static void part_offer(const struct question *question, uid_t uid, uint64_t part
 {
     if (!is_asked_for(&question->asked, uid, party, incarnation) || !queue_has_room(uid))
         return;
-    respondent.queue[(respondent.first + respondent.count) % QUEUE_LENGTH] =
+    responder.queue[(responder.first + responder.count) % QUEUE_LENGTH] =
         (struct queued){ *question, incarnation, clock_monotonic_ns() };
-    if (!respondent.count++)
+    if (!responder.count++)
         next_plan();
 }
 
 /* Containers may make this daemon the host of several parts. */
-bool respondent_hear(const char *news)
+bool respondent_hear(const char *message)
 {
-    struct registry *registry = respondent.watch->registry;
+    struct registry *registry = responder.watch->registry;
     struct question question;
-    if (!question_read(news, &question))
+    if (!question_read(message, &question))
         return false;
     for (const struct barrier *barrier = TAILQ_FIRST(&registry->all); barrier;
          barrier = TAILQ_NEXT(barrier, in_registry))
-        part_offer(&question, barrier->id->uid, cluster_bearings(barrier).party,
-                   barrier->incarnation);
-    for (const struct ending *ending = ended_after(&registry->evidence.ended, 0); ending;
-         ending = TAILQ_NEXT(ending, link))
-        part_offer(&question, ending->uid, ending->party, ending->incarnation);
+        part_offer(&question, barrier->id->uid, cluster_clock(barrier).party, barrier->incarnation);
+    for (const struct ended_barrier *entry = ended_after(&registry->incidents.ended, 0); entry;
+         entry = TAILQ_NEXT(entry, link))
+        part_offer(&question, entry->uid, entry->party, entry->incarnation);
     return true;
 }
 
 static void on_linger(uv_timer_t *timer)
 {
-    store_tend(respondent.store);
-    if (clock_monotonic_ns() > respondent.linger_until_ns)
+    store_poll(responder.store);
+    if (clock_monotonic_ns() > responder.linger_until_ns)
         uv_timer_stop(timer);
 }
 
 void respondent_linger(void)
 {
-    respondent.linger_until_ns = clock_monotonic_ns() + ENDED_KEEP_NS;
-    uv_timer_start(&respondent.linger, on_linger, LINGER_TICK_MS, LINGER_TICK_MS);
+    responder.linger_until_ns = clock_monotonic_ns() + ENDED_KEEP_NS;
+    uv_timer_start(&responder.linger, on_linger, LINGER_TICK_MS, LINGER_TICK_MS);
 }
 
 void respondent_start(struct store *store, struct watch *watch)
 {
-    respondent.store = store;
-    respondent.watch = watch;
-    uv_timer_init(store->loop, &respondent.next);
-    uv_timer_init(store->loop, &respondent.linger);
+    responder.store = store;
+    responder.watch = watch;
+    uv_timer_init(store->loop, &responder.next);
+    uv_timer_init(store->loop, &responder.linger);
 }

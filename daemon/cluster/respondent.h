@@ -8,7 +8,7 @@
 void respondent_start(struct store *store, struct watch *watch);
 
 /* Takes any news from the store. False if it is no question. */
-bool respondent_hear(const char *news);
+bool respondent_hear(const char *message);
 
 /* A barrier has ended. Keeps the link up for as long as its part is kept. */
 void respondent_linger(void);

@@ -9,192 +9,196 @@
 #include "common/util/clock.h"
 #include "common/util/hash.h"
 
-bool roster_init(struct roster *roster, uint32_t job_ranks)
+bool membership_init(struct membership *membership, uint32_t job_ranks)
 {
-    *roster = (struct roster){ .job_ranks = job_ranks,
-                               .host_after = calloc(job_ranks, sizeof *roster->host_after) };
-    return roster->host_after != NULL;
+    *membership = (struct membership){ .job_ranks = job_ranks,
+                                       .host_plus_one =
+                                           calloc(job_ranks, sizeof *membership->host_plus_one) };
+    return membership->host_plus_one != NULL;
 }
 
-char *roster_name(uint64_t daemon_id, uint64_t token, char name[ROSTER_NAME_SIZE])
+char *proxy_name(uint64_t daemon_id, uint64_t proxy_id, char name[PROXY_NAME_SIZE])
 {
-    snprintf(name, ROSTER_NAME_SIZE, "%016" PRIx64 ".%016" PRIx64, daemon_id, token);
+    snprintf(name, PROXY_NAME_SIZE, "%016" PRIx64 ".%016" PRIx64, daemon_id, proxy_id);
     return name;
 }
 
-uint64_t roster_token_of(const char *name)
+uint64_t proxy_id_of_name(const char *name)
 {
     const char *dot = strchr(name, '.');
     return dot ? strtoull(dot + 1, NULL, 16) : 0;
 }
 
-struct roster_host *roster_find(const struct roster *roster, uint64_t token)
+struct host *membership_find(const struct membership *membership, uint64_t proxy_id)
 {
-    for (uint32_t index = 0; index < roster->count; index++)
-        if (roster->host[index].token == token)
-            return &roster->host[index];
+    for (uint32_t index = 0; index < membership->count; index++)
+        if (membership->host[index].proxy_id == proxy_id)
+            return &membership->host[index];
     return NULL;
 }
 
-struct roster_host *roster_host_of(const struct roster *roster, uint32_t job_rank)
+struct host *membership_host_of(const struct membership *membership, rank_id rank)
 {
-    uint32_t after = job_rank < roster->job_ranks ? roster->host_after[job_rank] : 0;
-    return after ? &roster->host[after - 1] : NULL;
+    uint32_t plus_one = rank < membership->job_ranks ? membership->host_plus_one[rank] : 0;
+    return plus_one ? &membership->host[plus_one - 1] : NULL;
 }
 
-const Muster__RankView *roster_rank(const struct roster *roster, uint32_t job_rank)
+const Muster__RankState *membership_rank(const struct membership *membership, rank_id rank)
 {
-    const struct roster_host *host = roster_host_of(roster, job_rank);
-    for (size_t i = 0; host && i < host->view->n_ranks; i++)
-        if (host->view->ranks[i]->rank == job_rank)
-            return host->view->ranks[i];
+    const struct host *host = membership_host_of(membership, rank);
+    for (size_t i = 0; host && i < host->state->n_ranks; i++)
+        if (host->state->ranks[i]->rank == rank)
+            return host->state->ranks[i];
     return NULL;
 }
 
-static bool view_is_sound(const Muster__HostView *view)
+static bool state_is_sound(const Muster__HostState *state)
 {
-    bool is_sound = view->job_ranks <= LIMIT_RANKS && view->n_ranks <= view->host_ranks &&
-                    view->host_ranks <= LIMIT_SEATS;
-    for (size_t i = 0; i < view->n_ranks; i++)
-        is_sound &= view->ranks[i]->rank < view->job_ranks;
+    bool is_sound = state->job_ranks <= LIMIT_RANKS && state->n_ranks <= state->host_ranks &&
+                    state->host_ranks <= LIMIT_SEATS;
+    for (size_t i = 0; i < state->n_ranks; i++)
+        is_sound &= state->ranks[i]->rank < state->job_ranks;
     return is_sound;
 }
 
-static struct roster_host *host_add(struct roster *roster, uint64_t token)
+static struct host *host_add(struct membership *membership, uint64_t proxy_id)
 {
-    if (roster->id || roster->count == LIMIT_RANKS)
+    if (membership->id || membership->count == LIMIT_RANKS)
         return NULL;
-    struct roster_host *grown = reallocarray(roster->host, roster->count + 1, sizeof *grown);
+    struct host *grown = reallocarray(membership->host, membership->count + 1, sizeof *grown);
     if (!grown)
         return NULL;
-    roster->host = grown;
-    grown[roster->count] = (struct roster_host){ .token = token };
-    return &grown[roster->count++];
+    membership->host = grown;
+    grown[membership->count] = (struct host){ .proxy_id = proxy_id };
+    return &grown[membership->count++];
 }
 
-struct roster_host *roster_hear(struct roster *roster, const void *packed, size_t length)
+struct host *membership_update(struct membership *membership, const void *packed, size_t length)
 {
-    Muster__HostView *view = muster__host_view__unpack(NULL, length, packed);
-    if (!view)
+    Muster__HostState *state = muster__host_state__unpack(NULL, length, packed);
+    if (!state)
         return NULL;
-    struct roster_host *host = NULL;
-    if (view_is_sound(view)) {
-        host = roster_find(roster, view->token);
-        host = host ? host : host_add(roster, view->token);
+    struct host *host = NULL;
+    if (state_is_sound(state)) {
+        host = membership_find(membership, state->proxy_id);
+        host = host ? host : host_add(membership, state->proxy_id);
     }
     /* After a failover the store may give an older view than the last. */
-    if (!host || (host->view && view->beat <= host->view->beat)) {
-        muster__host_view__free_unpacked(view, NULL);
+    if (!host || (host->state && state->beat <= host->state->beat)) {
+        muster__host_state__free_unpacked(state, NULL);
         return NULL;
     }
-    if (host->view)
-        muster__host_view__free_unpacked(host->view, NULL);
-    host->view = view;
+    if (host->state)
+        muster__host_state__free_unpacked(host->state, NULL);
+    host->state = state;
     host->read_ns = clock_monotonic_ns();
-    for (size_t i = 0; i < view->n_ranks; i++)
-        if (view->ranks[i]->rank < roster->job_ranks)
-            roster->host_after[view->ranks[i]->rank] = (uint16_t)(host - roster->host + 1);
+    for (size_t i = 0; i < state->n_ranks; i++)
+        if (state->ranks[i]->rank < membership->job_ranks)
+            membership->host_plus_one[state->ranks[i]->rank] =
+                (uint16_t)(host - membership->host + 1);
     return host;
 }
 
-const char *roster_close(struct roster *roster, const struct segment_shape *shape)
+const char *membership_complete(struct membership *membership, const struct segment_shape *shape)
 {
     struct rank_set known = { 0 };
     uint32_t seats = 0;
     uint64_t id = 0;
-    for (uint32_t index = 0; index < roster->count; index++) {
-        const Muster__HostView *view = roster->host[index].view;
-        if (view->job_ranks != shape->job_ranks)
+    for (uint32_t index = 0; index < membership->count; index++) {
+        const Muster__HostState *state = membership->host[index].state;
+        if (state->job_ranks != shape->job_ranks)
             return "the number of ranks";
-        if (view->first_generation != shape->first_generation)
+        if (state->first_generation != shape->first_generation)
             return "the first generation";
-        for (size_t i = 0; i < view->n_ranks; i++) {
-            if (rank_set_has(&known, view->ranks[i]->rank))
+        for (size_t i = 0; i < state->n_ranks; i++) {
+            if (rank_set_has(&known, state->ranks[i]->rank))
                 return "who has which rank";
-            rank_set_put(&known, view->ranks[i]->rank, true);
+            rank_set_put(&known, state->ranks[i]->rank, true);
         }
-        seats += view->host_ranks;
-        id += hash_bytes(&view->token, sizeof view->token);
+        seats += state->host_ranks;
+        id += hash_bytes(&state->proxy_id, sizeof state->proxy_id);
     }
     if (seats > shape->job_ranks)
         return "how many ranks each has";
     if (rank_set_count(&known) == shape->job_ranks)
-        roster->id = id | 1;
+        membership->id = id | 1;
     return NULL;
 }
 
-void roster_suspect(const struct roster *roster, struct roster_host *host, uint64_t elapsed_ns)
+void membership_suspect(const struct membership *membership, struct host *host, uint64_t elapsed_ns)
 {
     bool goes_on =
-        host->suspected_in + 1 == roster->round && host->suspected_beat == host->view->beat;
+        host->suspected_in + 1 == membership->round && host->suspected_beat == host->state->beat;
     host->silent_ns = goes_on ? host->silent_ns + elapsed_ns : 0;
-    host->suspected_in = roster->round;
-    host->suspected_beat = host->view->beat;
+    host->suspected_in = membership->round;
+    host->suspected_beat = host->state->beat;
 }
 
-uint64_t roster_silence_ns(const struct roster *roster, const struct roster_host *host)
+uint64_t membership_silence_ns(const struct membership *membership, const struct host *host)
 {
-    bool goes_on = host->suspected_in == roster->round && host->suspected_beat == host->view->beat;
+    bool goes_on =
+        host->suspected_in == membership->round && host->suspected_beat == host->state->beat;
     return goes_on ? host->silent_ns : 0;
 }
 
-bool roster_is_spent(const Muster__HostView *view, uint64_t done)
+bool host_is_finished(const Muster__HostState *state, uint64_t done)
 {
-    bool is_spent = true;
-    for (size_t i = 0; i < view->n_ranks; i++) {
-        const Muster__RankView *rank = view->ranks[i];
-        is_spent &= (rank->drops || roster_rank_is_gone(rank)) && rank->generation <= done;
+    bool is_finished = true;
+    for (size_t i = 0; i < state->n_ranks; i++) {
+        const Muster__RankState *rank = state->ranks[i];
+        is_finished &= (rank->drops || rank_is_gone(rank)) && rank->generation <= done;
     }
-    return is_spent;
+    return is_finished;
 }
 
-int64_t roster_skew_ns(const Muster__HostView *view, uint64_t max_skew_ns)
+int64_t host_skew_ns(const Muster__HostState *state, uint64_t max_skew_ns)
 {
-    int64_t offset_ns = view->clock_offset_ns;
+    int64_t offset_ns = state->clock_offset_ns;
     uint64_t size_ns = offset_ns < 0 ? -(uint64_t)offset_ns : (uint64_t)offset_ns;
-    return size_ns > max_skew_ns + view->clock_error_ns ? offset_ns : 0;
+    return size_ns > max_skew_ns + state->clock_error_ns ? offset_ns : 0;
 }
 
-void roster_publish(const Muster__HostView *view, const struct segment *s, uint64_t max_skew_ns)
+void host_state_to_segment(const Muster__HostState *state, const struct segment *s,
+                           uint64_t max_skew_ns)
 {
-    for (size_t i = 0; i < view->n_ranks; i++) {
-        const Muster__RankView *rank = view->ranks[i];
-        struct segment_remote_rank far = {
+    for (size_t i = 0; i < state->n_ranks; i++) {
+        const Muster__RankState *rank = state->ranks[i];
+        struct segment_remote_rank remote = {
             .generation = rank->generation,
             .stamp = rank->stamp | (rank->drops ? MUSTER_WIRE_DROPS : 0),
-            .clock_skew_ns = roster_skew_ns(view, max_skew_ns),
-            .clock_error_ns = view->clock_error_ns + (uint64_t)llabs(view->clock_offset_ns | 1),
+            .clock_skew_ns = host_skew_ns(state, max_skew_ns),
+            .clock_error_ns = state->clock_error_ns + (uint64_t)llabs(state->clock_offset_ns | 1),
             .pid = rank->pid,
             .state = rank->state,
         };
-        snprintf(far.host, sizeof far.host, "%s", view->host);
+        snprintf(remote.host, sizeof remote.host, "%s", state->host);
         if (rank->rank < s->shape.job_ranks)
-            remote_rank_write(s, rank->rank, &far);
+            remote_rank_write(s, rank->rank, &remote);
     }
 }
 
-void roster_publish_arrivals(const struct segment *s, uint64_t generation, const char *bits,
-                             size_t length)
+void arrivals_to_segment(const struct segment *s, uint64_t generation, const char *bits,
+                         size_t length)
 {
     /* Until the rank's view is read, the present stands in for its stamp. */
     uint64_t stamp =
         muster_wire_stamp(clock_wall_ns(), observe_latest(s, 0, shape_proxy_seat(&s->shape)).stamp);
-    for (uint32_t rank = 0; rank < s->shape.job_ranks && rank / 8 < length; rank++) {
+    for (rank_id rank = 0; rank < s->shape.job_ranks && rank / 8 < length; rank++) {
         if (!((unsigned char)bits[rank / 8] & 0x80U >> rank % 8) ||
             remote_rank_generation(s, rank) >= generation)
             continue;
-        struct segment_remote_rank far;
-        remote_rank_read(s, rank, &far);
-        far.generation = generation;
-        far.stamp = stamp;
-        remote_rank_write(s, rank, &far);
+        struct segment_remote_rank remote;
+        remote_rank_read(s, rank, &remote);
+        remote.generation = generation;
+        remote.stamp = stamp;
+        remote_rank_write(s, rank, &remote);
     }
 }
 
-void roster_finish(struct roster *roster)
+void membership_finish(struct membership *membership)
 {
-    for (uint32_t index = 0; index < roster->count; index++)
-        muster__host_view__free_unpacked(roster->host[index].view, NULL);
-    free(roster->host);
-    free(roster->host_after);
+    for (uint32_t index = 0; index < membership->count; index++)
+        muster__host_state__free_unpacked(membership->host[index].state, NULL);
+    free(membership->host);
+    free(membership->host_plus_one);
 }

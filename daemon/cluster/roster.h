@@ -1,78 +1,80 @@
 /* The hosts of one barrier, as their heartbeats tell. Every change in kind of a host's view is read
  * here: ranks that open, drop, stop or go. Where its ranks stand is read only now and then. */
-#ifndef DAEMON_CLUSTER_ROSTER_H
-#define DAEMON_CLUSTER_ROSTER_H
+#ifndef DAEMON_CLUSTER_MEMBERSHIP_H
+#define DAEMON_CLUSTER_MEMBERSHIP_H
 
 #include "common/ipc/socket.h"
 #include "common/shm/shm.h"
 
-#define ROSTER_NAME_SIZE (2 * 16 + 2)
+#define PROXY_NAME_SIZE (2 * 16 + 2)
 
-struct roster_host {
-    uint64_t token;
-    Muster__HostView *view; /* The newest that was read, */
-    uint64_t read_ns;       /* and when that first was. */
-    uint64_t found_ns;      /* When it last answered a query about marks. */
+struct host {
+    uint64_t proxy_id;
+    Muster__HostState *state; /* The newest that was read, */
+    uint64_t read_ns;         /* and when that first was. */
+    uint64_t mark_answer_ns;  /* When it last answered a query about marks. */
     bool clock_is_logged;
 
     /* See roster_suspect(). */
     uint64_t suspected_in, suspected_beat, silent_ns;
 };
 
-struct roster {
+struct membership {
     /* Not 0 once every rank is known. It is made of the hosts' tokens and never changes, so only
      * incarnations that have all accepted each other ever count towards one release. */
     uint64_t id;
     uint32_t count;
-    struct roster_host *host; /* A host keeps its index. */
+    struct host *host; /* A host keeps its index. */
     uint32_t job_ranks;
-    uint16_t *host_after; /* By the job's rank: the index plus one, or 0. */
-    uint64_t round;       /* Counts the times that the store has named suspects. */
+    uint16_t *host_plus_one; /* By the job's rank: the index plus one, or 0. */
+    uint64_t round;          /* Counts the times that the store has named suspects. */
 };
 
 /* False: out of memory. */
-bool roster_init(struct roster *roster, uint32_t job_ranks);
-void roster_finish(struct roster *roster);
+bool membership_init(struct membership *membership, uint32_t job_ranks);
+void membership_finish(struct membership *membership);
 
 /* What the store calls a host's incarnation. Returns name. */
-char *roster_name(uint64_t daemon_id, uint64_t token, char name[ROSTER_NAME_SIZE]);
-uint64_t roster_token_of(const char *name);
+char *proxy_name(uint64_t daemon_id, uint64_t proxy_id, char name[PROXY_NAME_SIZE]);
+uint64_t proxy_id_of_name(const char *name);
 
 /* These give NULL for what is not known. Hosts may move in memory at roster_hear(). */
-struct roster_host *roster_find(const struct roster *roster, uint64_t token);
-struct roster_host *roster_host_of(const struct roster *roster, uint32_t job_rank);
-const Muster__RankView *roster_rank(const struct roster *roster, uint32_t job_rank);
+struct host *membership_find(const struct membership *membership, uint64_t proxy_id);
+struct host *membership_host_of(const struct membership *membership, rank_id rank);
+const Muster__RankState *membership_rank(const struct membership *membership, rank_id rank);
 
 /* Takes in a packed view, and gives its host if that is news. Views of strangers to a complete
  * roster are ignored. */
-struct roster_host *roster_hear(struct roster *roster, const void *packed, size_t length);
+struct host *membership_update(struct membership *membership, const void *packed, size_t length);
 
 /* Sets the id if the roster is complete. Gives why the hosts cannot form one barrier, or NULL. */
-const char *roster_close(struct roster *roster, const struct segment_shape *shape);
+const char *membership_complete(struct membership *membership, const struct segment_shape *shape);
 
 /* In this round, the store has named the host as one of those that it heard longest ago. A silent
  * host is named in every round, with the same view, and only then does the time count. */
-void roster_suspect(const struct roster *roster, struct roster_host *host, uint64_t elapsed_ns);
+void membership_suspect(const struct membership *membership, struct host *host,
+                        uint64_t elapsed_ns);
 
 /* How long the host is known to have been silent, as of the last round. */
-uint64_t roster_silence_ns(const struct roster *roster, const struct roster_host *host);
+uint64_t membership_silence_ns(const struct membership *membership, const struct host *host);
 
-static inline bool roster_rank_is_gone(const Muster__RankView *rank)
+static inline bool rank_is_gone(const Muster__RankState *rank)
 {
     return rank->state == MUSTER__SEAT__STATE__DEAD || rank->state == MUSTER__SEAT__STATE__LEFT;
 }
 
 /* Whether no generation after `done` can get a share from that host. Its silence says nothing. */
-bool roster_is_spent(const Muster__HostView *view, uint64_t done);
+bool host_is_finished(const Muster__HostState *state, uint64_t done);
 
 /* Copies what a view says of its ranks into the segment. */
-void roster_publish(const Muster__HostView *view, const struct segment *s, uint64_t max_skew_ns);
+void host_state_to_segment(const Muster__HostState *state, const struct segment *s,
+                           uint64_t max_skew_ns);
 
 /* Notes in the segment that the ranks in the store's bit string have arrived at a generation. */
-void roster_publish_arrivals(const struct segment *s, uint64_t generation, const char *bits,
-                             size_t length);
+void arrivals_to_segment(const struct segment *s, uint64_t generation, const char *bits,
+                         size_t length);
 
 /* The host's clock minus the store's, if that is surely more than the bound. Otherwise 0. */
-int64_t roster_skew_ns(const Muster__HostView *view, uint64_t max_skew_ns);
+int64_t host_skew_ns(const Muster__HostState *state, uint64_t max_skew_ns);
 
 #endif

@@ -4,18 +4,18 @@
 
 #include "config/config.h"
 
-#define ROUTE_PASSWORD_SIZE 1024
+#define PASSWORD_SIZE 1024
 
-struct route {
+struct store_address {
     char host[CONFIG_TEXT_SIZE];
     const char *port; /* Points into the config. NULL for a Unix socket. */
     struct tls *tls;  /* NULL without TLS. It lasts as long as the daemon. */
 };
 
 /* False, with the cause logged: the settings cannot work. */
-bool route_init(struct route *route, const struct config_store *config);
+bool address_init(struct store_address *address, const struct config_store *config);
 
 /* Call it at every connection, so that a new password needs no restart. False sets errno. */
-bool route_password_read(const char *path, char password[ROUTE_PASSWORD_SIZE]);
+bool password_read(const char *path, char password[PASSWORD_SIZE]);
 
 #endif

@@ -10,8 +10,8 @@
 static void verdict_enter(const struct segment *s, muster_code code, uint64_t generation,
                           const struct rank_set *missing, const char *cause, const char *reason)
 {
-    uint32_t seat = shape_proxy_seat(&s->shape);
-    struct failure_info scene = { .generation = generation, .reporter = seat };
+    seat_id seat = shape_proxy_seat(&s->shape);
+    struct failure_info failure = { .generation = generation, .reporter = seat };
     if (verdict_is_set(s))
         return;
     /* Both are published by the swap of the verdict word. */
@@ -20,139 +20,139 @@ static void verdict_enter(const struct segment *s, muster_code code, uint64_t ge
     if (code == MUSTER_E_ABORTED)
         verdict_abort(s, seat, reason);
     else
-        verdict_propose(s, seat, code, &scene);
+        verdict_propose(s, seat, code, &failure);
 }
 
-static void ruling_enter(const struct envoy *envoy, muster_code code, const char *cause,
-                         bool have_all_arrived)
+static void fail_next_generation(const struct proxy *proxy, muster_code code, const char *cause,
+                                 bool have_all_arrived)
 {
     struct rank_set missing = { 0 };
-    if (!have_all_arrived && !verdict_is_set(&envoy->segment))
-        missing = snapshot_missing(&envoy->segment, envoy->done + 1, NULL);
-    verdict_enter(&envoy->segment, code, envoy->done + 1, &missing, cause, "");
+    if (!have_all_arrived && !verdict_is_set(&proxy->segment))
+        missing = snapshot_missing(&proxy->segment, proxy->done + 1, NULL);
+    verdict_enter(&proxy->segment, code, proxy->done + 1, &missing, cause, "");
 }
 
-void ruling_make(const struct envoy *envoy, muster_code code, const char *cause, ...)
+void proxy_fail(const struct proxy *proxy, muster_code code, const char *cause, ...)
 {
     char text[SEGMENT_CAUSE_TEXT_SIZE];
     va_list arguments;
     va_start(arguments, cause);
     vsnprintf(text, sizeof text, cause, arguments);
     va_end(arguments);
-    ruling_enter(envoy, code, text, false);
+    fail_next_generation(proxy, code, text, false);
 }
 
-static void deed_append(char cause[SEGMENT_CAUSE_TEXT_SIZE], const struct share_claim *claim,
-                        bool is_call)
+static void value_append(char cause[SEGMENT_CAUSE_TEXT_SIZE], const struct partial_value *value,
+                         bool is_call)
 {
     char name[CALL_NAME_SIZE];
     size_t used = strlen(cause);
     const char *separator = used ? "," : ":";
     if (is_call)
         snprintf(cause + used, SEGMENT_CAUSE_TEXT_SIZE - used, "%s rank %u called %s%s%s",
-                 separator, claim->job_rank, call_name((uint32_t)claim->key, name),
-                 claim->text[0] ? " at " : "", claim->text);
+                 separator, value->rank, call_name((uint32_t)value->key, name),
+                 value->text[0] ? " at " : "", value->text);
     else
         snprintf(cause + used, SEGMENT_CAUSE_TEXT_SIZE - used, "%s rank %u said \"%s\"", separator,
-                 claim->job_rank, claim->text);
+                 value->rank, value->text);
 }
 
-void ruling_on_mismatch(const struct envoy *envoy, const struct share *result)
+void proxy_fail_on_mismatch(const struct proxy *proxy, const struct partial *result)
 {
     char cause[SEGMENT_CAUSE_TEXT_SIZE] = "";
-    bool is_about_calls = !share_range_is_one(&result->calls);
-    const struct share_range *range = is_about_calls ? &result->calls : &result->labels;
-    bool is_in_order = range->lowest.job_rank < range->highest.job_rank;
-    deed_append(cause, is_in_order ? &range->lowest : &range->highest, is_about_calls);
-    deed_append(cause, is_in_order ? &range->highest : &range->lowest, is_about_calls);
-    ruling_enter(envoy, MUSTER_E_MISMATCH, cause, true);
+    bool is_about_calls = !partial_range_is_one(&result->calls);
+    const struct partial_range *range = is_about_calls ? &result->calls : &result->labels;
+    bool is_in_order = range->lowest.rank < range->highest.rank;
+    value_append(cause, is_in_order ? &range->lowest : &range->highest, is_about_calls);
+    value_append(cause, is_in_order ? &range->highest : &range->lowest, is_about_calls);
+    fail_next_generation(proxy, MUSTER_E_MISMATCH, cause, true);
 }
 
-static bool someone_waits(const struct envoy *envoy)
+static bool someone_waits(const struct proxy *proxy)
 {
-    SEAT_SET_FOR_EACH (seat, &envoy->origin.seated) {
-        struct event latest = observe_latest(&envoy->segment, 0, seat);
-        if (latest.number > envoy->done && !latest.drops &&
-            observe_seat(&envoy->segment, seat) == SEAT_OPEN)
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated) {
+        struct event latest = observe_latest(&proxy->segment, 0, seat);
+        if (latest.number > proxy->done && !latest.drops &&
+            observe_seat(&proxy->segment, seat) == SEAT_OPEN)
             return true;
     }
     return false;
 }
 
-static void gone_judge(const struct envoy *envoy, Muster__Seat__State state)
+static void gone_ranks_check(const struct proxy *proxy, Muster__Seat__State how)
 {
-    bool is_dead = state == MUSTER__SEAT__STATE__DEAD;
-    for (uint32_t index = 0; index < envoy->roster.count; index++) {
-        const Muster__HostView *view = envoy->roster.host[index].view;
-        for (size_t i = 0; i < view->n_ranks; i++) {
-            const Muster__RankView *rank = view->ranks[i];
-            if (rank->state == state && !rank->drops && rank->generation <= envoy->done)
-                ruling_make(envoy, is_dead ? MUSTER_E_DIED : MUSTER_E_LEFT,
-                            ": rank %u (pid %u) %s on host %s%s%s", rank->rank, rank->pid,
-                            is_dead ? "died" : "closed it", view->host,
-                            rank->bad_end[0] ? " with " : "", rank->bad_end);
+    bool is_dead = how == MUSTER__SEAT__STATE__DEAD;
+    for (uint32_t index = 0; index < proxy->membership.count; index++) {
+        const Muster__HostState *state = proxy->membership.host[index].state;
+        for (size_t i = 0; i < state->n_ranks; i++) {
+            const Muster__RankState *rank = state->ranks[i];
+            if (rank->state == how && !rank->drops && rank->generation <= proxy->done)
+                proxy_fail(proxy, is_dead ? MUSTER_E_DIED : MUSTER_E_LEFT,
+                           ": rank %u (pid %u) %s on host %s%s%s", rank->rank, rank->pid,
+                           is_dead ? "died" : "closed it", state->host,
+                           rank->bad_end[0] ? " with " : "", rank->bad_end);
         }
     }
 }
 
-static void loss_judge(const struct envoy *envoy, const Muster__HostView *view)
+static void lost_host_fail(const struct proxy *proxy, const Muster__HostState *state)
 {
     struct rank_set ranks = { 0 };
     char text[RANK_SET_TEXT_SIZE];
-    for (size_t i = 0; i < view->n_ranks; i++)
-        if (!view->ranks[i]->drops || view->ranks[i]->generation > envoy->done)
-            rank_set_put(&ranks, view->ranks[i]->rank, true);
+    for (size_t i = 0; i < state->n_ranks; i++)
+        if (!state->ranks[i]->drops || state->ranks[i]->generation > proxy->done)
+            rank_set_put(&ranks, state->ranks[i]->rank, true);
     if (!rank_set_is_empty(&ranks))
-        ruling_make(envoy, MUSTER_E_DIED, ": host %s was lost, with %s %s", view->host,
-                    rank_set_count(&ranks) == 1 ? "rank" : "ranks", rank_set_text(&ranks, text));
+        proxy_fail(proxy, MUSTER_E_DIED, ": host %s was lost, with %s %s", state->host,
+                   rank_set_count(&ranks) == 1 ? "rank" : "ranks", rank_set_text(&ranks, text));
 }
 
-void ruling_on_hosts(const struct envoy *envoy)
+void proxy_check_hosts(const struct proxy *proxy)
 {
-    if (verdict_is_set(&envoy->segment) || !someone_waits(envoy))
+    if (verdict_is_set(&proxy->segment) || !someone_waits(proxy))
         return;
-    gone_judge(envoy, MUSTER__SEAT__STATE__DEAD);
-    gone_judge(envoy, MUSTER__SEAT__STATE__LEFT);
-    for (uint32_t index = 0; index < envoy->roster.count; index++) {
-        const struct roster_host *host = &envoy->roster.host[index];
-        if (envoy_finds_too_long(envoy, roster_silence_ns(&envoy->roster, host)))
-            loss_judge(envoy, host->view);
+    gone_ranks_check(proxy, MUSTER__SEAT__STATE__DEAD);
+    gone_ranks_check(proxy, MUSTER__SEAT__STATE__LEFT);
+    for (uint32_t index = 0; index < proxy->membership.count; index++) {
+        const struct host *host = &proxy->membership.host[index];
+        if (proxy_is_past_lost_after(proxy, membership_silence_ns(&proxy->membership, host)))
+            lost_host_fail(proxy, host->state);
     }
 }
 
-void ruling_on_store(const struct envoy *envoy)
+void proxy_check_store(const struct proxy *proxy)
 {
-    const struct store *store = envoy->store;
-    if (store->trouble[0] && envoy_has_lost_store(envoy) && someone_waits(envoy))
-        ruling_make(envoy, MUSTER_E_DIED, ": host %s lost the store at %s (%s)",
-                    store->config->host_name, store->config->address, store->trouble);
+    const struct store *store = proxy->store;
+    if (store->error[0] && proxy_has_lost_store(proxy) && someone_waits(proxy))
+        proxy_fail(proxy, MUSTER_E_DIED, ": host %s lost the store at %s (%s)",
+                   store->config->host_name, store->config->address, store->error);
 }
 
-size_t ruling_export(const struct envoy *envoy, uint8_t packed[RULING_PACKED_SIZE])
+size_t proxy_export_verdict(const struct proxy *proxy, uint8_t packed[PACKED_VERDICT_SIZE])
 {
     struct verdict verdict;
     char cause[SEGMENT_CAUSE_TEXT_SIZE];
     uint32_t missing[LIMIT_RANKS];
-    if (!verdict_read(&envoy->segment, &verdict))
+    if (!verdict_read(&proxy->segment, &verdict))
         return 0;
     Muster__Verdict message = MUSTER__VERDICT__INIT;
     message.code = verdict.code;
     message.generation = verdict.failure.generation;
     message.reason = verdict.cause.reason;
-    message.text = verdict_cause_text(&envoy->segment, &verdict, cause);
+    message.text = verdict_cause_text(&proxy->segment, &verdict, cause);
     message.missing = missing;
     message.n_missing = rank_set_list(&verdict.missing, missing);
     return muster__verdict__pack(&message, packed);
 }
 
-void ruling_import(const struct envoy *envoy, const void *packed, size_t length)
+void proxy_import_verdict(const struct proxy *proxy, const void *packed, size_t length)
 {
     Muster__Verdict *message = muster__verdict__unpack(NULL, length, packed);
     if (!message)
         return;
     struct rank_set missing = rank_set_of_list(message->missing, message->n_missing);
     muster_code code = message->code <= UINT8_MAX ? (muster_code)message->code : MUSTER_E_BROKEN;
-    verdict_enter(&envoy->segment, code, message->generation, &missing, message->text,
+    verdict_enter(&proxy->segment, code, message->generation, &missing, message->text,
                   message->reason);
     muster__verdict__free_unpacked(message, NULL);
 }

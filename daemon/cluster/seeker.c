@@ -13,24 +13,24 @@
 #define UNANSWERED_MOST 1024
 
 /* One host's part in a quest. */
-struct lead {
+struct target {
     uint64_t asked_ns; /* 0: never. */
     uint64_t begun_ns;
     bool has_answered;
-    muster_code prospect;
+    muster_code status;
 };
 
 /* One query, however many tickets hold it. */
-struct quest {
+struct search {
     uint64_t key; /* First, so that a key serves for a search. */
-    LIST_ENTRY(quest) link;
+    LIST_ENTRY(search) link;
     struct mark_query query;
     uint64_t wanted_ns;
-    bool is_held;     /* By a ticket, in this round. */
-    bool is_surveyed; /* Every host that it is about has answered, or is lost. */
-    struct mark_match find;
-    uint32_t lead_count;
-    struct lead *lead; /* For any rank, as the roster's hosts. Otherwise one. */
+    bool is_in_use;   /* By a ticket, in this round. */
+    bool all_replied; /* Every host that it is about has answered, or is lost. */
+    struct mark_match match;
+    uint32_t target_count;
+    struct target *target; /* For any rank, as the roster's hosts. Otherwise one. */
 };
 
 static int key_compare(const void *left, const void *right)
@@ -40,242 +40,242 @@ static int key_compare(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-static struct quest *quest_find(const struct envoy *envoy, uint64_t key)
+static struct search *search_find(const struct proxy *proxy, uint64_t key)
 {
-    struct quest **found = tfind(&key, &envoy->quests_by_key, key_compare);
+    struct search **found = tfind(&key, &proxy->searches_by_key, key_compare);
     return found ? *found : NULL;
 }
 
-static struct quest *quest_add(struct envoy *envoy, const struct mark_query *query)
+static struct search *search_add(struct proxy *proxy, const struct mark_query *query)
 {
-    struct quest *quest = malloc(sizeof *quest);
-    if (!quest)
+    struct search *search = malloc(sizeof *search);
+    if (!search)
         return NULL;
-    *quest = (struct quest){ .key = letter_key(query), .query = *query };
-    if (!tsearch(quest, &envoy->quests_by_key, key_compare)) {
-        free(quest);
+    *search = (struct search){ .key = letter_key(query), .query = *query };
+    if (!tsearch(search, &proxy->searches_by_key, key_compare)) {
+        free(search);
         return NULL;
     }
-    LIST_INSERT_HEAD(&envoy->quests, quest, link);
-    return quest;
+    LIST_INSERT_HEAD(&proxy->searches, search, link);
+    return search;
 }
 
-static void quest_free(struct envoy *envoy, struct quest *quest)
+static void search_free(struct proxy *proxy, struct search *search)
 {
-    tdelete(quest, &envoy->quests_by_key, key_compare);
-    LIST_REMOVE(quest, link);
-    free(quest->lead);
-    free(quest);
+    tdelete(search, &proxy->searches_by_key, key_compare);
+    LIST_REMOVE(search, link);
+    free(search->target);
+    free(search);
 }
 
 /* NULL if the quest is not about that host, or for lack of memory. */
-static struct lead *lead_of(const struct envoy *envoy, struct quest *quest,
-                            const struct roster_host *host)
+static struct target *target_of(const struct proxy *proxy, struct search *search,
+                                const struct host *host)
 {
-    const struct roster *roster = &envoy->roster;
-    bool is_about_all = quest->query.rank == MARK_ANY_RANK;
-    uint32_t count = is_about_all ? roster->count : 1;
-    if (!is_about_all && host != roster_host_of(roster, (uint32_t)quest->query.rank))
+    const struct membership *membership = &proxy->membership;
+    bool is_about_all = search->query.rank == MARK_ANY_RANK;
+    uint32_t count = is_about_all ? membership->count : 1;
+    if (!is_about_all && host != membership_host_of(membership, (uint32_t)search->query.rank))
         return NULL;
-    if (quest->lead_count < count) {
-        struct lead *grown = reallocarray(quest->lead, count, sizeof *grown);
+    if (search->target_count < count) {
+        struct target *grown = reallocarray(search->target, count, sizeof *grown);
         if (!grown)
             return NULL;
-        quest->lead = grown;
-        while (quest->lead_count < count)
-            grown[quest->lead_count++] = (struct lead){ .prospect = MUSTER_PENDING };
+        search->target = grown;
+        while (search->target_count < count)
+            grown[search->target_count++] = (struct target){ .status = MUSTER_PENDING };
     }
-    return &quest->lead[is_about_all ? host - roster->host : 0];
+    return &search->target[is_about_all ? host - membership->host : 0];
 }
 
 /* An envoy whose ranks have gone without a mark may not be there to answer, but its view tells. */
-static muster_code prospect_by_view(const struct mark_query *query, const Muster__HostView *view)
+static muster_code status_from_state(const struct mark_query *query, const Muster__HostState *state)
 {
     bool is_about_all = query->rank == MARK_ANY_RANK;
-    muster_code prospect =
-        is_about_all && view->n_ranks < view->host_ranks ? MUSTER_PENDING : MUSTER_OK;
-    for (size_t i = 0; i < view->n_ranks; i++) {
-        const Muster__RankView *rank = view->ranks[i];
+    muster_code status =
+        is_about_all && state->n_ranks < state->host_ranks ? MUSTER_PENDING : MUSTER_OK;
+    for (size_t i = 0; i < state->n_ranks; i++) {
+        const Muster__RankState *rank = state->ranks[i];
         if (!is_about_all && rank->rank != query->rank)
             continue;
-        if (!roster_rank_is_gone(rank) || rank->has_marks)
+        if (!rank_is_gone(rank) || rank->has_marks)
             return MUSTER_PENDING;
-        prospect = mark_status_merge(
-            prospect, rank->state == MUSTER__SEAT__STATE__DEAD ? MUSTER_E_DIED : MUSTER_E_LEFT);
+        status = mark_status_merge(
+            status, rank->state == MUSTER__SEAT__STATE__DEAD ? MUSTER_E_DIED : MUSTER_E_LEFT);
     }
-    return prospect;
+    return status;
 }
 
-static bool query_send(struct envoy *envoy, const struct roster_host *host,
-                       const struct mark_query *query)
+static bool query_send(struct proxy *proxy, const struct host *host, const struct mark_query *query)
 {
     uint64_t now_ns = uptime_ns();
-    if (now_ns - envoy->found_ns > envoy_period_ns(envoy)) {
-        envoy->found_ns = now_ns;
-        envoy->queries_out = 0; /* They count as lost. */
+    if (now_ns - proxy->mark_answer_ns > proxy_period_ns(proxy)) {
+        proxy->mark_answer_ns = now_ns;
+        proxy->queries_out = 0; /* They count as lost. */
     }
-    if (envoy->queries_out >= UNANSWERED_MOST || !letter_send_query(envoy, host, query))
+    if (proxy->queries_out >= UNANSWERED_MOST || !letter_send_query(proxy, host, query))
         return false;
-    envoy->queries_out++;
-    envoy->queries_sent++;
+    proxy->queries_out++;
+    proxy->queries_sent++;
     return true;
 }
 
 /* Asks the host if that is due, and adds what is known of it to the quest's state. */
-static void lead_follow(struct envoy *envoy, struct quest *quest, const struct roster_host *host)
+static void target_poll(struct proxy *proxy, struct search *search, const struct host *host)
 {
     uint64_t now_ns = uptime_ns();
-    struct lead *lead = lead_of(envoy, quest, host);
-    if (!lead) {
-        quest->find.code = MUSTER_PENDING;
+    struct target *target = target_of(proxy, search, host);
+    if (!target) {
+        search->match.code = MUSTER_PENDING;
         return;
     }
-    if (lead->prospect == MUSTER_PENDING)
-        lead->prospect = prospect_by_view(&quest->query, host->view);
-    muster_code prospect = lead->prospect;
-    if (prospect == MUSTER_PENDING) {
-        lead->begun_ns = lead->begun_ns ? lead->begun_ns : now_ns;
+    if (target->status == MUSTER_PENDING)
+        target->status = status_from_state(&search->query, host->state);
+    muster_code status = target->status;
+    if (status == MUSTER_PENDING) {
+        target->begun_ns = target->begun_ns ? target->begun_ns : now_ns;
         /* A host ignores the query until it has read this one's view, so that is tried soon. */
-        uint64_t pause_ns = envoy_period_ns(envoy);
-        if (!lead->has_answered)
-            pause_ns = MIN(pause_ns, FIRST_RETRY_NS + (now_ns - lead->begun_ns) / 2);
-        if (now_ns - lead->asked_ns >= pause_ns && query_send(envoy, host, &quest->query))
-            lead->asked_ns = now_ns;
+        uint64_t pause_ns = proxy_period_ns(proxy);
+        if (!target->has_answered)
+            pause_ns = MIN(pause_ns, FIRST_RETRY_NS + (now_ns - target->begun_ns) / 2);
+        if (now_ns - target->asked_ns >= pause_ns && query_send(proxy, host, &search->query))
+            target->asked_ns = now_ns;
         /* Any answer of the host counts, since this query may be waiting for its turn. */
-        if (envoy_finds_too_long(envoy, now_ns - MAX(lead->begun_ns, host->found_ns)))
-            prospect = MUSTER_E_BROKEN;
+        if (proxy_is_past_lost_after(proxy, now_ns - MAX(target->begun_ns, host->mark_answer_ns)))
+            status = MUSTER_E_BROKEN;
         else
-            quest->is_surveyed &= lead->has_answered;
+            search->all_replied &= target->has_answered;
     }
-    quest->find.code = mark_status_merge((muster_code)quest->find.code, prospect);
+    search->match.code = mark_status_merge((muster_code)search->match.code, status);
 }
 
-static void quest_pursue(struct envoy *envoy, struct quest *quest)
+static void search_poll(struct proxy *proxy, struct search *search)
 {
-    const struct roster *roster = &envoy->roster;
-    bool is_about_all = quest->query.rank == MARK_ANY_RANK;
-    const struct roster_host *first =
-        is_about_all ? roster->host : roster_host_of(roster, (uint32_t)quest->query.rank);
-    uint32_t count = is_about_all ? roster->count : first != NULL;
-    quest->is_surveyed = envoy->was_heard;
-    quest->find.code = MUSTER_OK;
+    const struct membership *membership = &proxy->membership;
+    bool is_about_all = search->query.rank == MARK_ANY_RANK;
+    const struct host *first = is_about_all
+                                   ? membership->host
+                                   : membership_host_of(membership, (uint32_t)search->query.rank);
+    uint32_t count = is_about_all ? membership->count : first != NULL;
+    search->all_replied = proxy->is_announced;
+    search->match.code = MUSTER_OK;
     for (uint32_t index = 0; index < count; index++)
-        if (first[index].token != envoy->origin.token)
-            lead_follow(envoy, quest, &first[index]);
+        if (first[index].proxy_id != proxy->identity.proxy_id)
+            target_poll(proxy, search, &first[index]);
 
     /* Hosts that have not joined yet may make the mark, unless the store is lost. */
-    if (quest->find.code == MUSTER_OK || (is_about_all && !roster->id)) {
-        bool is_lost = envoy_has_lost_store(envoy);
-        quest->find.code = is_lost ? MUSTER_E_BROKEN : MUSTER_PENDING;
-        quest->is_surveyed |= is_lost;
+    if (search->match.code == MUSTER_OK || (is_about_all && !membership->id)) {
+        bool is_lost = proxy_has_lost_store(proxy);
+        search->match.code = is_lost ? MUSTER_E_BROKEN : MUSTER_PENDING;
+        search->all_replied |= is_lost;
     }
 }
 
 /* True if the rank should look at it. */
-static bool ticket_serve(struct envoy *envoy, struct mark_lookup *ticket)
+static bool lookup_serve(struct proxy *proxy, struct mark_lookup *lookup)
 {
     /* A sequence lock: the acquire load and the fence pair with their twins in ticket_draw(). The
      * other words stand alone, or are the daemon's own. */
     struct mark_query query;
-    uint64_t id = __atomic_load_n(&ticket->id, __ATOMIC_ACQUIRE);
-    if (!id || __atomic_load_n(&ticket->answered_id, __ATOMIC_RELAXED) == id)
+    uint64_t id = __atomic_load_n(&lookup->id, __ATOMIC_ACQUIRE);
+    if (!id || __atomic_load_n(&lookup->answered_id, __ATOMIC_RELAXED) == id)
         return false;
-    shm_copy_out(&query, &ticket->query, sizeof query);
+    shm_copy_out(&query, &lookup->query, sizeof query);
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
-    if (__atomic_load_n(&ticket->id, __ATOMIC_RELAXED) != id)
+    if (__atomic_load_n(&lookup->id, __ATOMIC_RELAXED) != id)
         return false;
     query.label[LIMIT_LABEL] = '\0';
 
-    bool is_wanted = __atomic_exchange_n(&ticket->is_wanted, 0, __ATOMIC_RELAXED);
-    struct quest *quest = quest_find(envoy, letter_key(&query));
-    if (!quest && is_wanted)
-        quest = quest_add(envoy, &query);
-    if (!quest)
+    bool is_wanted = __atomic_exchange_n(&lookup->is_wanted, 0, __ATOMIC_RELAXED);
+    struct search *search = search_find(proxy, letter_key(&query));
+    if (!search && is_wanted)
+        search = search_add(proxy, &query);
+    if (!search)
         return false;
     if (is_wanted)
-        quest->wanted_ns = uptime_ns();
-    if (!quest->is_held)
-        quest_pursue(envoy, quest);
-    quest->is_held = true;
-    if (!quest->is_surveyed)
+        search->wanted_ns = uptime_ns();
+    if (!search->is_in_use)
+        search_poll(proxy, search);
+    search->is_in_use = true;
+    if (!search->all_replied)
         return false;
-    if (quest->find.code == MUSTER_PENDING && !mark_match_is_found(&quest->find))
-        return __atomic_exchange_n(&ticket->all_replied_id, id, __ATOMIC_RELAXED) != id;
-    shm_copy_in(&ticket->match, &quest->find, sizeof quest->find);
+    if (search->match.code == MUSTER_PENDING && !mark_match_is_found(&search->match))
+        return __atomic_exchange_n(&lookup->all_replied_id, id, __ATOMIC_RELAXED) != id;
+    shm_copy_in(&lookup->match, &search->match, sizeof search->match);
     /* Pairs with the acquire load in ticket_read(), and publishes the find. */
-    __atomic_store_n(&ticket->answered_id, id, __ATOMIC_RELEASE);
+    __atomic_store_n(&lookup->answered_id, id, __ATOMIC_RELEASE);
     return true;
 }
 
 /* The link may not take all queries, so a round begins behind the last ticket that got one out. */
-static bool tickets_serve(struct envoy *envoy)
+static bool lookups_serve(struct proxy *proxy)
 {
-    const struct segment *s = &envoy->segment;
+    const struct segment *s = &proxy->segment;
     struct seat_set open = { 0 };
-    SEAT_SET_FOR_EACH (seat, &envoy->origin.seated)
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated)
         if (observe_seat(s, seat) == SEAT_OPEN)
             seat_set_add(&open, seat);
-    bool has_news = false;
+    bool has_update = false;
     uint32_t count = shape_proxy_seat(&s->shape) * SEGMENT_LOOKUPS;
-    for (uint32_t first = envoy->next_ticket, step = 0; step < count; step++) {
+    for (uint32_t first = proxy->next_lookup, step = 0; step < count; step++) {
         uint32_t index = (first + step) % count;
-        uint64_t queries_sent = envoy->queries_sent;
+        uint64_t queries_sent = proxy->queries_sent;
         if (seat_set_has(&open, index / SEGMENT_LOOKUPS))
-            has_news |= ticket_serve(envoy, &s->lookups[index]);
-        if (envoy->queries_sent != queries_sent)
-            envoy->next_ticket = index + 1;
+            has_update |= lookup_serve(proxy, &s->lookups[index]);
+        if (proxy->queries_sent != queries_sent)
+            proxy->next_lookup = index + 1;
     }
-    return has_news;
+    return has_update;
 }
 
-void seeker_tend(struct envoy *envoy)
+void mark_searches_poll(struct proxy *proxy)
 {
-    const struct segment *s = &envoy->segment;
-    envoy->tickets_seen = mark_lookups_started(s);
-    if (!envoy->tickets_seen)
+    const struct segment *s = &proxy->segment;
+    proxy->lookups_seen = mark_lookups_started(s);
+    if (!proxy->lookups_seen)
         return;
-    if (tickets_serve(envoy))
+    if (lookups_serve(proxy))
         futex_wake_sleepers(&s->header->mark_futex);
 
     /* A quest outlasts the last call for long enough to find that a host is lost. */
-    uint64_t lapse_ns = envoy->store->config->lost_after_ms * NS_PER_MS;
-    for (struct quest *quest = LIST_FIRST(&envoy->quests), *next; quest; quest = next) {
-        next = LIST_NEXT(quest, link);
-        if (!quest->is_held || uptime_ns() - quest->wanted_ns > lapse_ns)
-            quest_free(envoy, quest);
+    uint64_t expiry_ns = proxy->store->config->lost_after_ms * NS_PER_MS;
+    for (struct search *search = LIST_FIRST(&proxy->searches), *next; search; search = next) {
+        next = LIST_NEXT(search, link);
+        if (!search->is_in_use || uptime_ns() - search->wanted_ns > expiry_ns)
+            search_free(proxy, search);
         else
-            quest->is_held = false;
+            search->is_in_use = false;
     }
 }
 
-void seeker_hear(struct envoy *envoy, const char *letter)
+void mark_answer_receive(struct proxy *proxy, const char *letter)
 {
     uint64_t key;
-    struct mark_match find;
-    struct roster_host *sender = letter_read_find(envoy, letter, &key, &find);
+    struct mark_match match;
+    struct host *sender = letter_read_find(proxy, letter, &key, &match);
     if (!sender)
         return;
-    envoy->found_ns = sender->found_ns = uptime_ns();
-    envoy->queries_out -= envoy->queries_out > 0;
-    struct quest *quest = quest_find(envoy, key);
-    struct lead *lead = quest ? lead_of(envoy, quest, sender) : NULL;
-    if (!lead)
+    proxy->mark_answer_ns = sender->mark_answer_ns = uptime_ns();
+    proxy->queries_out -= proxy->queries_out > 0;
+    struct search *search = search_find(proxy, key);
+    struct target *target = search ? target_of(proxy, search, sender) : NULL;
+    if (!target)
         return;
-    lead->has_answered = true;
-    if (find.code == MUSTER_E_DIED || find.code == MUSTER_E_LEFT)
-        lead->prospect = (muster_code)find.code;
-    mark_match_merge(&quest->find, &find);
+    target->has_answered = true;
+    if (match.code == MUSTER_E_DIED || match.code == MUSTER_E_LEFT)
+        target->status = (muster_code)match.code;
+    mark_match_merge(&search->match, &match);
     /* Many answers that come at once are served together. */
-    if (envoy->queries_out > UNANSWERED_MOST / 2)
+    if (proxy->queries_out > UNANSWERED_MOST / 2)
         return;
-    envoy->tickets_seen = 0;
-    uv_async_send(envoy->lookout.signal);
+    proxy->lookups_seen = 0;
+    uv_async_send(proxy->thread.signal);
 }
 
-void seeker_finish(struct envoy *envoy)
+void seeker_finish(struct proxy *proxy)
 {
-    for (struct quest *quest = LIST_FIRST(&envoy->quests), *next; quest; quest = next) {
-        next = LIST_NEXT(quest, link);
-        quest_free(envoy, quest);
+    for (struct search *search = LIST_FIRST(&proxy->searches), *next; search; search = next) {
+        next = LIST_NEXT(search, link);
+        search_free(proxy, search);
     }
 }

@@ -5,8 +5,8 @@
 
 #include "daemon/cluster/envoy.h"
 
-void seeker_hear(struct envoy *envoy, const char *letter);
-void seeker_tend(struct envoy *envoy);
-void seeker_finish(struct envoy *envoy);
+void mark_answer_receive(struct proxy *proxy, const char *letter);
+void mark_searches_poll(struct proxy *proxy);
+void seeker_finish(struct proxy *proxy);
 
 #endif

@@ -16,23 +16,23 @@
 #define CALL_MOST 99999
 #define FILE_SHOWN 32 /* Every generation carries a call site, so only the end of its path. */
 
-static void range_widen(struct share_range *range, const struct share_claim *claim)
+static void range_widen(struct partial_range *range, const struct partial_value *value)
 {
-    if (claim->key > range->highest.key)
-        range->highest = *claim;
-    if (claim->key && (!range->lowest.key || claim->key < range->lowest.key))
-        range->lowest = *claim;
+    if (value->key > range->highest.key)
+        range->highest = *value;
+    if (value->key && (!range->lowest.key || value->key < range->lowest.key))
+        range->lowest = *value;
 }
 
-static void claims_take(const struct segment *s, uint32_t seat, const struct arrival *arrival,
-                        uint32_t site_id, struct share *share)
+static void values_take(const struct segment *s, seat_id seat, const struct arrival *arrival,
+                        uint32_t site_id, struct partial *partial)
 {
-    struct share_claim label = { arrival->label & MUSTER_WIRE_LABEL_MASK, seat_to_rank(s, seat),
-                                 "" };
-    struct share_claim call = { muster_wire_call_id(arrival->stamp, arrival->label), label.job_rank,
-                                "" };
+    struct partial_value label = { arrival->label & MUSTER_WIRE_LABEL_MASK, seat_to_rank(s, seat),
+                                   "" };
+    struct partial_value call = { muster_wire_call_id(arrival->stamp, arrival->label), label.rank,
+                                  "" };
     struct segment_site site;
-    if ((label.key != share->labels.highest.key || call.key != share->calls.highest.key) &&
+    if ((label.key != partial->labels.highest.key || call.key != partial->calls.highest.key) &&
         observe_site(s, seat, site_id, &site)) {
         size_t length = strlen(site.file);
         memcpy(label.text, site.label, sizeof label.text);
@@ -40,15 +40,15 @@ static void claims_take(const struct segment *s, uint32_t seat, const struct arr
             snprintf(call.text, sizeof call.text, "%s:%u",
                      site.file + length - MIN(length, FILE_SHOWN), site.line);
     }
-    range_widen(&share->labels, &label);
-    range_widen(&share->calls, &call);
+    range_widen(&partial->labels, &label);
+    range_widen(&partial->calls, &call);
 }
 
-bool share_gather(const struct segment *s, uint64_t generation, struct seat_set *members,
-                  struct share *out)
+bool partial_gather(const struct segment *s, uint64_t generation, struct seat_set *members,
+                    struct partial *out)
 {
     struct seat_set staying = *members;
-    *out = (struct share){ 0 };
+    *out = (struct partial){ 0 };
     SEAT_SET_FOR_EACH (seat, members) {
         struct arrival arrival;
         uint32_t site;
@@ -56,7 +56,7 @@ bool share_gather(const struct segment *s, uint64_t generation, struct seat_set 
                                   &arrival, &site))
             return false;
         out->stamp = MAX(out->stamp, arrival.stamp & MUSTER_WIRE_STAMP_MASK);
-        claims_take(s, seat, &arrival, site, out);
+        values_take(s, seat, &arrival, site, out);
         if (arrival.stamp & MUSTER_WIRE_DROPS) {
             seat_set_remove(&staying, seat);
             continue;
@@ -72,10 +72,10 @@ bool share_gather(const struct segment *s, uint64_t generation, struct seat_set 
 }
 
 /* The digits decide the order, since no two hosts share a rank. The text is percent-encoded. */
-static char *claim_write(char *at, uint64_t key, int digits, const struct share_claim *claim)
+static char *value_write(char *at, uint64_t key, int digits, const struct partial_value *value)
 {
-    at += sprintf(at, " %0*" PRIu64 "%0*u", digits, key, RANK_DIGITS, claim->job_rank);
-    for (const unsigned char *byte = (const unsigned char *)claim->text; *byte; byte++) {
+    at += sprintf(at, " %0*" PRIu64 "%0*u", digits, key, RANK_DIGITS, value->rank);
+    for (const unsigned char *byte = (const unsigned char *)value->text; *byte; byte++) {
         if (*byte > ' ' && *byte <= '~' && *byte != '%')
             *at++ = (char)*byte;
         else
@@ -91,26 +91,26 @@ static uint64_t key_mirror(uint64_t key, uint64_t most)
     return key ? most - key : 0;
 }
 
-static char *range_write(char *at, const struct share_range *range, int digits, uint64_t most)
+static char *range_write(char *at, const struct partial_range *range, int digits, uint64_t most)
 {
-    at = claim_write(at, range->highest.key, digits, &range->highest);
-    return claim_write(at, key_mirror(range->lowest.key, most), digits, &range->lowest);
+    at = value_write(at, range->highest.key, digits, &range->highest);
+    return value_write(at, key_mirror(range->lowest.key, most), digits, &range->lowest);
 }
 
-_Static_assert(SHARE_TEXT_SIZE > (8 + MUSTER_WIRE_ORDERS) * (WORD_DIGITS + 1) +
-                                     4 * (RANK_DIGITS + 3 * LIMIT_LABEL),
+_Static_assert(PARTIAL_TEXT_SIZE > (8 + MUSTER_WIRE_ORDERS) * (WORD_DIGITS + 1) +
+                                       4 * (RANK_DIGITS + 3 * LIMIT_LABEL),
                "share_write() does not check for room");
 
-void share_write(const struct share *share, char text[SHARE_TEXT_SIZE])
+void partial_write(const struct partial *partial, char text[PARTIAL_TEXT_SIZE])
 {
     char *at = text;
-    at += sprintf(at, "%" PRIu64 " %" PRIu64 " %" PRIu64 " %0*" PRIu64, share->hosts_staying,
-                  share->reductions.sum >> 32, share->reductions.sum & UINT32_MAX, WORD_DIGITS,
-                  share->stamp);
+    at += sprintf(at, "%" PRIu64 " %" PRIu64 " %" PRIu64 " %0*" PRIu64, partial->hosts_staying,
+                  partial->reductions.sum >> 32, partial->reductions.sum & UINT32_MAX, WORD_DIGITS,
+                  partial->stamp);
     for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++)
-        at += sprintf(at, " %0*" PRIu64, WORD_DIGITS, share->reductions.largest[order]);
-    at = range_write(at, &share->labels, WORD_DIGITS, UINT64_MAX);
-    range_write(at, &share->calls, CALL_DIGITS, CALL_MOST);
+        at += sprintf(at, " %0*" PRIu64, WORD_DIGITS, partial->reductions.largest[order]);
+    at = range_write(at, &partial->labels, WORD_DIGITS, UINT64_MAX);
+    range_write(at, &partial->calls, CALL_DIGITS, CALL_MOST);
 }
 
 /* Reads up to `most` digits, and one space after them. */
@@ -124,12 +124,12 @@ static bool digits_read(const char **at, int most, uint64_t *out)
     return has_any;
 }
 
-static bool claim_read(const char **at, int digits, struct share_claim *out)
+static bool value_read(const char **at, int digits, struct partial_value *out)
 {
     uint64_t rank;
     if (!digits_read(at, digits, &out->key) || !digits_read(at, RANK_DIGITS, &rank))
         return false;
-    out->job_rank = (uint32_t)rank;
+    out->rank = (uint32_t)rank;
     for (size_t i = 0; i < LIMIT_LABEL && (*at)[-1] != ' ' && **at; i++) {
         bool is_encoded = **at == '%' && (*at)[1] && (*at)[2];
         out->text[i] =
@@ -140,20 +140,20 @@ static bool claim_read(const char **at, int digits, struct share_claim *out)
     return true;
 }
 
-static bool range_read(const char **at, struct share_range *out, int digits, uint64_t most)
+static bool range_read(const char **at, struct partial_range *out, int digits, uint64_t most)
 {
-    bool is_sound = claim_read(at, digits, &out->highest) && claim_read(at, digits, &out->lowest);
+    bool is_sound = value_read(at, digits, &out->highest) && value_read(at, digits, &out->lowest);
     out->lowest.key = key_mirror(out->lowest.key, most);
     return is_sound;
 }
 
-bool share_read(const char *text, struct share *out)
+bool partial_read(const char *text, struct partial *out)
 {
     uint64_t high = 0;
     uint64_t low = 0;
-    *out = (struct share){ 0 };
+    *out = (struct partial){ 0 };
     bool is_sound =
-        strlen(text) < SHARE_TEXT_SIZE && digits_read(&text, WORD_DIGITS, &out->hosts_staying) &&
+        strlen(text) < PARTIAL_TEXT_SIZE && digits_read(&text, WORD_DIGITS, &out->hosts_staying) &&
         digits_read(&text, WORD_DIGITS, &high) && digits_read(&text, WORD_DIGITS, &low) &&
         digits_read(&text, WORD_DIGITS, &out->stamp);
     for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++)

@@ -19,21 +19,21 @@ static void store_fail(struct store *store, const char *why)
         return;
     store->has_failed = true;
     store->failed_ns = clock_monotonic_ns();
-    if (!store->trouble[0])
-        log_line("the store at %s fails: %s; trying again while barriers need it",
-                 store->config->address, why);
-    snprintf(store->trouble, sizeof store->trouble, "%s", why);
+    if (!store->error[0])
+        log_error("the store at %s fails: %s; trying again while barriers need it",
+                  store->config->address, why);
+    snprintf(store->error, sizeof store->error, "%s", why);
 }
 
 bool store_init(struct store *store)
 {
     store->lookup.data = store;
-    return route_init(&store->route, store->config);
+    return address_init(&store->address, store->config);
 }
 
 bool store_is_ready(const struct store *store)
 {
-    return store->calls && store->news && !store->has_failed && store->is_subscribed &&
+    return store->calls && store->messages && !store->has_failed && store->is_subscribed &&
            store->scripts_loaded == STORE_SCRIPTS;
 }
 
@@ -50,17 +50,17 @@ static const redisReply *reply_check(const redisAsyncContext *context, const red
     return NULL;
 }
 
-const redisReply *store_answer(const redisAsyncContext *context, const void *reply, int type)
+const redisReply *store_reply(const redisAsyncContext *context, const void *reply, int type)
 {
     struct store *store = context->data;
-    store->answers_due--;
+    store->replies_due--;
     store->progress_ns = clock_monotonic_ns();
-    const redisReply *answer = reply_check(context, reply, type);
-    if (answer && store->trouble[0] && !store->has_failed) {
-        store->trouble[0] = '\0';
-        log_news("the store at %s works again", store->config->address);
+    const redisReply *checked = reply_check(context, reply, type);
+    if (checked && store->error[0] && !store->has_failed) {
+        store->error[0] = '\0';
+        log_info("the store at %s works again", store->config->address);
     }
-    return answer;
+    return checked;
 }
 
 static void on_authenticated(redisAsyncContext *context, void *reply, void *unused)
@@ -72,10 +72,10 @@ static void on_authenticated(redisAsyncContext *context, void *reply, void *unus
 static void on_loaded(redisAsyncContext *context, void *reply, void *sha)
 {
     struct store *store = context->data;
-    const redisReply *answer = reply_check(context, reply, REDIS_REPLY_STRING);
-    if (!answer)
+    const redisReply *checked = reply_check(context, reply, REDIS_REPLY_STRING);
+    if (!checked)
         return;
-    snprintf(sha, sizeof store->sha[0], "%s", answer->str);
+    snprintf(sha, sizeof store->sha[0], "%s", checked->str);
     store->scripts_loaded++;
     if (store_is_ready(store))
         store->on_ready();
@@ -88,10 +88,10 @@ static void on_message(redisAsyncContext *context, void *reply, void *unused)
     const redisReply *message = reply_check(context, reply, REDIS_REPLY_ARRAY);
     if (!message || message->elements != 3)
         return;
-    store->news_ns = clock_monotonic_ns();
-    store->is_probing = false;
+    store->message_ns = clock_monotonic_ns();
+    store->awaits_keepalive = false;
     if (message->element[2]->type == REDIS_REPLY_STRING) {
-        store->on_news(message->element[2]->str);
+        store->on_store_message(message->element[2]->str);
         return;
     }
     store->is_subscribed = message->element[2]->integer == 2; /* To both channels. */
@@ -99,26 +99,26 @@ static void on_message(redisAsyncContext *context, void *reply, void *unused)
         store->on_ready();
 }
 
-static bool line_open(struct store *store, const char *ip, redisAsyncContext **line)
+static bool connection_open(struct store *store, const char *ip, redisAsyncContext **owner)
 {
     const struct config_store *config = store->config;
     redisAsyncContext *context =
-        ip ? redisAsyncConnect(ip, (int)strtol(store->route.port, NULL, 10))
+        ip ? redisAsyncConnect(ip, (int)strtol(store->address.port, NULL, 10))
            : redisAsyncConnectUnix(config->address);
     if (context && context->err) {
         store_fail(store, context->errstr);
         redisAsyncFree(context);
         return false;
     }
-    if (!context || !line_attach(store->loop, context, store->route.tls, line)) {
+    if (!context || !adapter_attach(store->loop, context, store->address.tls, owner)) {
         store_fail(store, strerror(ENOMEM));
         return false;
     }
     context->data = store;
     if (!config->password_file[0])
         return true;
-    char password[ROUTE_PASSWORD_SIZE];
-    if (!route_password_read(config->password_file, password)) {
+    char password[PASSWORD_SIZE];
+    if (!password_read(config->password_file, password)) {
         store_fail(store, "store.password_file cannot be read");
         return false;
     }
@@ -134,15 +134,15 @@ static char *channel_name(uint64_t daemon_id, char channel[CHANNEL_SIZE])
     return channel;
 }
 
-static void lines_open(struct store *store, const char *ip)
+static void connections_open(struct store *store, const char *ip)
 {
     char channel[CHANNEL_SIZE];
     store->progress_ns = clock_monotonic_ns();
-    if (!line_open(store, ip, &store->calls) || !line_open(store, ip, &store->news))
+    if (!connection_open(store, ip, &store->calls) || !connection_open(store, ip, &store->messages))
         return;
     redisAsyncCommand(store->calls, on_loaded, store->sha[STORE_JOIN], "SCRIPT LOAD %s", join_lua);
     redisAsyncCommand(store->calls, on_loaded, store->sha[STORE_STEP], "SCRIPT LOAD %s", step_lua);
-    redisAsyncCommand(store->news, on_message, NULL, "SUBSCRIBE %s " STORE_CHANNEL_OF_ALL,
+    redisAsyncCommand(store->messages, on_message, NULL, "SUBSCRIBE %s " STORE_CHANNEL_OF_ALL,
                       channel_name(store->daemon_id, channel));
 }
 
@@ -157,7 +157,7 @@ static void on_looked_up(uv_getaddrinfo_t *lookup, int status, struct addrinfo *
         chosen = chosen->ai_next ? chosen->ai_next : found;
     if (chosen &&
         !getnameinfo(chosen->ai_addr, chosen->ai_addrlen, ip, sizeof ip, NULL, 0, NI_NUMERICHOST))
-        lines_open(store, ip);
+        connections_open(store, ip);
     else
         store_fail(store, uv_strerror(status ? status : UV_EAI_FAIL));
     uv_freeaddrinfo(found);
@@ -165,50 +165,50 @@ static void on_looked_up(uv_getaddrinfo_t *lookup, int status, struct addrinfo *
 
 /* Nothing is ever sent on the connection for news, so its loss would not show. If it has been
  * quiet, the daemon tells itself something. */
-static void news_probe(struct store *store, uint64_t patience_ns)
+static void keepalive_check(struct store *store, uint64_t timeout_ns)
 {
-    uint64_t quiet_ns = clock_monotonic_ns() - store->news_ns;
-    if (store->is_probing && quiet_ns > patience_ns) {
+    uint64_t quiet_ns = clock_monotonic_ns() - store->message_ns;
+    if (store->awaits_keepalive && quiet_ns > timeout_ns) {
         store_fail(store, "it passes no messages on");
-    } else if (!store->is_probing && quiet_ns > patience_ns / 2) {
-        store->news_ns += quiet_ns;
-        store->is_probing = store_tell(store, store->daemon_id, "");
+    } else if (!store->awaits_keepalive && quiet_ns > timeout_ns / 2) {
+        store->message_ns += quiet_ns;
+        store->awaits_keepalive = store_publish(store, store->daemon_id, "");
     }
 }
 
-void store_tend(struct store *store)
+void store_poll(struct store *store)
 {
     uint64_t now_ns = clock_monotonic_ns();
-    uint64_t patience_ns = store->config->lost_after_ms * NS_PER_MS / 3;
-    bool is_stalled = now_ns - store->progress_ns > patience_ns;
-    bool is_open = store->calls || store->news;
-    bool expects_answer = store->answers_due || !store_is_ready(store);
-    if (is_open && !(store->calls && store->news)) /* No call was out to report it. */
+    uint64_t timeout_ns = store->config->lost_after_ms * NS_PER_MS / 3;
+    bool is_stalled = now_ns - store->progress_ns > timeout_ns;
+    bool is_open = store->calls || store->messages;
+    bool expects_answer = store->replies_due || !store_is_ready(store);
+    if (is_open && !(store->calls && store->messages)) /* No call was out to report it. */
         store_fail(store, "the connection was closed");
     if (is_open && expects_answer && is_stalled)
         store_fail(store, "it does not answer");
     if (store->is_looking_up && is_stalled)
         store_fail(store, "its name takes too long to look up");
     if (store_is_ready(store))
-        news_probe(store, patience_ns);
+        keepalive_check(store, timeout_ns);
     if (store->has_failed) {
         if (store->calls)
             redisAsyncFree(store->calls);
-        if (store->news)
-            redisAsyncFree(store->news);
+        if (store->messages)
+            redisAsyncFree(store->messages);
         store->has_failed = store->is_subscribed = false;
         store->scripts_loaded = 0;
     }
-    if (store->calls || store->news || store->is_looking_up || now_ns < store->retry_ns)
+    if (store->calls || store->messages || store->is_looking_up || now_ns < store->retry_ns)
         return;
     store->retry_ns = now_ns + RETRY_NS;
     store->progress_ns = now_ns;
     const struct addrinfo hints = { .ai_socktype = SOCK_STREAM };
-    if (store->route.port)
+    if (store->address.port)
         store->is_looking_up = !uv_getaddrinfo(store->loop, &store->lookup, on_looked_up,
-                                               store->route.host, NULL, &hints);
+                                               store->address.host, NULL, &hints);
     else
-        lines_open(store, NULL);
+        connections_open(store, NULL);
 }
 
 struct store_call store_call_start(const struct store *store, enum store_script script)
@@ -237,31 +237,30 @@ void store_call_number(struct store_call *call, uint64_t number)
     store_call_text(call, call->number[call->count]);
 }
 
-bool store_send(struct store *store, struct store_call *call, redisCallbackFn *on_answer,
-                void *data)
+bool store_send(struct store *store, struct store_call *call, redisCallbackFn *on_reply, void *data)
 {
-    if (!store_is_ready(store) || redisAsyncCommandArgv(store->calls, on_answer, data, call->count,
+    if (!store_is_ready(store) || redisAsyncCommandArgv(store->calls, on_reply, data, call->count,
                                                         call->word, call->length) != REDIS_OK)
         return false;
-    if (!store->answers_due++)
+    if (!store->replies_due++)
         store->progress_ns = clock_monotonic_ns();
     return true;
 }
 
-static void on_told(redisAsyncContext *context, void *reply, void *unused)
+static void on_published(redisAsyncContext *context, void *reply, void *unused)
 {
     (void)unused;
-    store_answer(context, reply, REDIS_REPLY_INTEGER);
+    store_reply(context, reply, REDIS_REPLY_INTEGER);
 }
 
-bool store_tell(struct store *store, uint64_t daemon_id, const char *news)
+bool store_publish(struct store *store, uint64_t daemon_id, const char *message)
 {
     char channel[CHANNEL_SIZE];
     struct store_call call = { 0 };
     store_call_text(&call, "PUBLISH");
     store_call_text(&call, channel_name(daemon_id, channel));
-    store_call_text(&call, news);
-    return store_send(store, &call, on_told, NULL);
+    store_call_text(&call, message);
+    return store_send(store, &call, on_published, NULL);
 }
 
 static void on_probed(redisAsyncContext *context, void *reply, void *unused)
@@ -269,13 +268,13 @@ static void on_probed(redisAsyncContext *context, void *reply, void *unused)
     (void)unused;
     struct store *store = context->data;
     store->probe_is_out = false;
-    if (store_answer(context, reply, REDIS_REPLY_INTEGER))
+    if (store_reply(context, reply, REDIS_REPLY_INTEGER))
         store->probe_passed_ns = clock_monotonic_ns();
 }
 
 muster_code store_probe(struct store *store)
 {
-    store_tend(store);
+    store_poll(store);
     if (!store->probe_is_out) {
         struct store_call call = { 0 };
         store_call_text(&call, "EVAL");
@@ -285,8 +284,8 @@ muster_code store_probe(struct store *store)
         store->probe_is_out = store_send(store, &call, on_probed, NULL);
     }
     uint64_t now_ns = clock_monotonic_ns();
-    if (store->trouble[0] && now_ns - store->failed_ns < PROBE_FRESH_NS)
+    if (store->error[0] && now_ns - store->failed_ns < PROBE_FRESH_NS)
         return MUSTER_E_UNSUPPORTED;
-    return !store->trouble[0] && now_ns - store->probe_passed_ns < PROBE_FRESH_NS ? MUSTER_OK
-                                                                                  : MUSTER_PENDING;
+    return !store->error[0] && now_ns - store->probe_passed_ns < PROBE_FRESH_NS ? MUSTER_OK
+                                                                                : MUSTER_PENDING;
 }

@@ -21,25 +21,25 @@ struct store {
     uv_loop_t *loop;
     const struct config_store *config;
     uint64_t daemon_id; /* Random. News for this daemon comes on a channel named after it. */
-    void (*on_news)(const char *news);
+    void (*on_store_message)(const char *message);
     void (*on_ready)(void);
 
-    struct route route;
+    struct store_address address;
     uv_getaddrinfo_t lookup;
     bool is_looking_up;
     unsigned attempts;
-    redisAsyncContext *calls, *news;
+    redisAsyncContext *calls, *messages;
     char sha[STORE_SCRIPTS][41];
     unsigned scripts_loaded;
     bool is_subscribed, has_failed;
-    unsigned answers_due;
+    unsigned replies_due;
     uint64_t progress_ns; /* The last answer, or the first question since. */
-    uint64_t news_ns;     /* The last news, or the probe since. */
-    bool is_probing;
+    uint64_t message_ns;  /* The last news, or the probe since. */
+    bool awaits_keepalive;
     uint64_t retry_ns;
     uint64_t probe_passed_ns, failed_ns;
     bool probe_is_out;
-    char trouble[256]; /* Why it last failed. Empty while all is well. */
+    char error[256]; /* Why it last failed. Empty while all is well. */
 };
 
 /* A script's keys and arguments. It owns none of them. */
@@ -54,7 +54,7 @@ struct store_call {
 bool store_init(struct store *store);
 
 /* Connects, or gives up on a silent connection. Call it often while the store is needed. */
-void store_tend(struct store *store);
+void store_poll(struct store *store);
 
 /* Whether the store has run a script just now: OK, PENDING while that is tried, or UNSUPPORTED with
  * the cause in `trouble`. */
@@ -68,13 +68,13 @@ void store_call_text(struct store_call *call, const char *text);
 void store_call_number(struct store_call *call, uint64_t number);
 
 /* If this gives true, on_answer is called once, later, and must begin with store_answer(). */
-bool store_send(struct store *store, struct store_call *call, redisCallbackFn *on_answer,
+bool store_send(struct store *store, struct store_call *call, redisCallbackFn *on_reply,
                 void *data);
 
 /* Sends news to a daemon. Even if this gives true, it can get lost. */
-bool store_tell(struct store *store, uint64_t daemon_id, const char *news);
+bool store_publish(struct store *store, uint64_t daemon_id, const char *message);
 
 /* The reply if it is of this type. Otherwise NULL, and the link will be made anew. */
-const redisReply *store_answer(const redisAsyncContext *context, const void *reply, int type);
+const redisReply *store_reply(const redisAsyncContext *context, const void *reply, int type);
 
 #endif

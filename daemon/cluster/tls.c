@@ -76,7 +76,7 @@ struct session {
 };
 
 /* Why the last call of OpenSSL failed. */
-static const char *reason(void)
+static const char *last_error(void)
 {
     unsigned long error = ssl.ERR_peek_error();
     const char *text = ssl.ERR_reason_error_string(error);
@@ -108,7 +108,7 @@ static bool file_check(const char *key, const char *path, char why[WHY_SIZE])
 
 static bool file_refuse(const char *key, const char *wanted, char why[WHY_SIZE])
 {
-    snprintf(why, WHY_SIZE, "store.%s: %s; give a PEM file with %s", key, reason(), wanted);
+    snprintf(why, WHY_SIZE, "store.%s: %s; give a PEM file with %s", key, last_error(), wanted);
     return false;
 }
 
@@ -143,7 +143,7 @@ static bool files_refresh(struct tls *tls, char why[WHY_SIZE])
     tls->files = NULL;
     SSL_CTX *files = ssl.SSL_CTX_new(ssl.TLS_client_method());
     if (!files) {
-        snprintf(why, WHY_SIZE, "OpenSSL cannot start: %s", reason());
+        snprintf(why, WHY_SIZE, "OpenSSL cannot start: %s", last_error());
         return false;
     }
     if (!files_load(files, tls->config, why)) {
@@ -166,12 +166,12 @@ static bool files_refresh(struct tls *tls, char why[WHY_SIZE])
 struct tls *tls_create(const struct config_store *config, const char *host)
 {
     if (config->tls_key_file[0] && !config->tls_cert_file[0]) {
-        log_line("store.tls_key_file needs its certificate; set store.tls_cert_file");
+        log_error("store.tls_key_file needs its certificate; set store.tls_cert_file");
         return NULL;
     }
     void *library = dlopen(LIBRARY, RTLD_NOW);
     if (!(library FUNCTIONS(LOAD))) {
-        log_line("store.address asks for TLS: %s; install " LIBRARY, dlerror());
+        log_error("store.address asks for TLS: %s; install " LIBRARY, dlerror());
         return NULL;
     }
     char why[WHY_SIZE] = "no memory for TLS";
@@ -182,7 +182,7 @@ struct tls *tls_create(const struct config_store *config, const char *host)
         if (files_refresh(tls, why))
             return tls;
     }
-    log_line("%s", why);
+    log_error("%s", why);
     free(tls);
     return NULL;
 }
@@ -199,20 +199,21 @@ __attribute__((format(printf, 2, 3))) static int context_fail(redisContext *cont
 }
 
 /* After a call that did not succeed: the event that it waits for, or -1 with the error set. */
-static int setback_judge(redisContext *context, int result)
+static int error_classify(redisContext *context, int result)
 {
     const struct session *session = context->privctx;
     int kind = ssl.SSL_get_error(session->link, result);
     if (kind == SSL_ERROR_WANT_READ || kind == SSL_ERROR_WANT_WRITE)
         return kind == SSL_ERROR_WANT_READ ? UV_READABLE : UV_WRITABLE;
-    long doubt = ssl.SSL_get_verify_result(session->link);
-    if (doubt == X509_V_ERR_HOSTNAME_MISMATCH || doubt == X509_V_ERR_IP_ADDRESS_MISMATCH)
+    long verify_result = ssl.SSL_get_verify_result(session->link);
+    if (verify_result == X509_V_ERR_HOSTNAME_MISMATCH ||
+        verify_result == X509_V_ERR_IP_ADDRESS_MISMATCH)
         return context_fail(context, "its certificate is not for %.64s; see store.tls_server_name",
                             session->tls->name);
-    if (doubt != X509_V_OK)
+    if (verify_result != X509_V_OK)
         return context_fail(context, "its certificate is not trusted: %s; see store.tls_ca_file",
-                            ssl.X509_verify_cert_error_string(doubt));
-    return context_fail(context, "TLS: %s%s", reason(),
+                            ssl.X509_verify_cert_error_string(verify_result));
+    return context_fail(context, "TLS: %s%s", last_error(),
                         session->is_unconfirmed ? "; see store.tls_cert_file" : "");
 }
 
@@ -223,7 +224,7 @@ static ssize_t session_read(redisContext *context, char *buffer, size_t size)
     errors_clear();
     int length = ssl.SSL_read(session->link, buffer, (int)size);
     if (length <= 0)
-        return setback_judge(context, length) < 0 ? -1 : 0;
+        return error_classify(context, length) < 0 ? -1 : 0;
     session->is_unconfirmed = false;
     return length;
 }
@@ -235,7 +236,7 @@ static ssize_t session_write(redisContext *context)
     int length = ssl.SSL_write(session->link, context->obuf,
                                (int)MIN(sdslen(context->obuf), (size_t)INT_MAX));
     if (length <= 0)
-        return setback_judge(context, length) < 0 ? -1 : 0;
+        return error_classify(context, length) < 0 ? -1 : 0;
     return length;
 }
 
@@ -274,13 +275,13 @@ static int session_start(struct tls *tls, redisContext *context)
     context->privctx = session;
     session->link = ssl.SSL_new(tls->files);
     if (!session->link || !ssl.SSL_set_fd(session->link, context->fd))
-        return context_fail(context, "TLS: %s", reason());
+        return context_fail(context, "TLS: %s", last_error());
     if (!name_require(session->link, tls->name))
         return context_fail(context, "\"%.64s\" is no name; see store.tls_server_name", tls->name);
     return 0;
 }
 
-int tls_shake(struct tls *tls, redisContext *context)
+int tls_handshake(struct tls *tls, redisContext *context)
 {
     if (!context->privctx && session_start(tls, context) < 0)
         return -1;
@@ -288,7 +289,7 @@ int tls_shake(struct tls *tls, redisContext *context)
     errors_clear();
     int result = ssl.SSL_connect(session->link);
     if (result != 1)
-        return setback_judge(context, result);
+        return error_classify(context, result);
     session->is_unconfirmed = true;
     /* Or hiredis would look at the socket itself, and take a refusal for a mere reset. It sets
      * TCP_NODELAY only then. */

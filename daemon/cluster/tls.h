@@ -15,6 +15,6 @@ struct tls *tls_create(const struct config_store *config, const char *host);
 /* Takes a connection's handshake a step further, from when its socket is first writable. Gives the
  * libuv event to wait for; or 0, and from then on hiredis reads and writes through TLS; or -1, with
  * the context's error set. Freeing the context frees what this adds to it. */
-int tls_shake(struct tls *tls, redisContext *context);
+int tls_handshake(struct tls *tls, redisContext *context);
 
 #endif

@@ -7,46 +7,46 @@
 #include "daemon/report.h"
 
 /* The messages about one rank, with the text that they point to. */
-struct rank_view {
-    Muster__RankView message;
+struct rank_state {
+    Muster__RankState message;
     Muster__Arrival last_seen;
     struct segment_site site;
     char bad_end[SEGMENT_END_TEXT_SIZE];
 };
 
-uint64_t view_news(struct envoy *envoy)
+uint64_t proxy_digest(struct proxy *proxy)
 {
-    uint64_t digest = verdict_is_set(&envoy->segment);
-    SEAT_SET_FOR_EACH (seat, &envoy->origin.seated) {
-        bool is_gone = observe_seat(&envoy->segment, seat) > SEAT_OPEN;
+    uint64_t digest = verdict_is_set(&proxy->segment);
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated) {
+        bool is_gone = observe_seat(&proxy->segment, seat) > SEAT_OPEN;
         digest += is_gone ? 4 : 2;
-        if (!is_gone && !envoy->dismissed_ns)
-            envoy->origin.alive_ns = clock_monotonic_ns();
+        if (!is_gone && !proxy->detached_ns)
+            proxy->identity.alive_ns = clock_monotonic_ns();
     }
     return digest;
 }
 
-uint64_t view_deserted_for_ms(struct envoy *envoy)
+uint64_t proxy_deserted_for_ms(struct proxy *proxy)
 {
     uint64_t now_ns = clock_monotonic_ns();
-    view_news(envoy);
-    uint64_t alive_ns = envoy->origin.alive_ns;
+    proxy_digest(proxy);
+    uint64_t alive_ns = proxy->identity.alive_ns;
     return alive_ns >= now_ns ? 0 : (now_ns - alive_ns) / NS_PER_MS + 1;
 }
 
-uint64_t view_opener_age_ms(const struct envoy *envoy)
+uint64_t proxy_opener_age_ms(const struct proxy *proxy)
 {
     uint64_t now_ns = clock_read_ns(CLOCK_BOOTTIME);
-    uint64_t started_ns = envoy->origin.opener_started_ns;
+    uint64_t started_ns = proxy->identity.opener_started_ns;
     return now_ns > started_ns ? (now_ns - started_ns) / NS_PER_MS : 0;
 }
 
-char *view_ranks_text(const struct envoy *envoy, char text[VIEW_RANKS_TEXT_SIZE])
+char *proxy_ranks_text(const struct proxy *proxy, char text[RANKS_TEXT_SIZE])
 {
     char *at = text;
     *at = '\0';
-    SEAT_SET_FOR_EACH (seat, &envoy->origin.seated)
-        at += sprintf(at, "%u ", envoy->origin.job_rank[seat]);
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated)
+        at += sprintf(at, "%u ", proxy->identity.rank[seat]);
     return text;
 }
 
@@ -58,21 +58,21 @@ static Muster__Seat__State state_of(enum seat_state state, struct process holder
                                                     : MUSTER__SEAT__STATE__RUNNING;
 }
 
-static Muster__RankView *rank_view_fill(const struct envoy *envoy, uint32_t seat,
-                                        struct rank_view *out)
+static Muster__RankState *rank_state_fill(const struct proxy *proxy, seat_id seat,
+                                          struct rank_state *out)
 {
-    const struct segment *s = &envoy->segment;
-    Muster__RankView *rank = &out->message;
-    muster__rank_view__init(rank);
+    const struct segment *s = &proxy->segment;
+    Muster__RankState *rank = &out->message;
+    muster__rank_state__init(rank);
     /* The seat first and its arrival second, as in every wait. */
-    rank->state = state_of(observe_seat(s, seat), envoy->origin.holder[seat]);
+    rank->state = state_of(observe_seat(s, seat), proxy->identity.holder[seat]);
     struct event latest = observe_latest(s, 0, seat);
-    rank->rank = envoy->origin.job_rank[seat];
-    rank->pid = (uint32_t)envoy->origin.holder[seat].pid;
+    rank->rank = proxy->identity.rank[seat];
+    rank->pid = (uint32_t)proxy->identity.holder[seat].pid;
     rank->generation = latest.number;
     rank->stamp = latest.stamp;
     rank->drops = latest.drops;
-    if (roster_rank_is_gone(rank)) {
+    if (rank_is_gone(rank)) {
         rank->bad_end = observe_bad_end(s, seat, out->bad_end);
         rank->ended_well = observe_good_end(s, seat);
     }
@@ -81,39 +81,40 @@ static Muster__RankView *rank_view_fill(const struct envoy *envoy, uint32_t seat
     return rank;
 }
 
-bool view_pack(const struct envoy *envoy, uint64_t beat, struct view *out)
+bool own_state_pack(const struct proxy *proxy, uint64_t beat, struct own_state *out)
 {
-    const struct segment_shape *shape = &envoy->segment.shape;
-    const struct config_store *config = envoy->store->config;
-    struct rank_view rank_views[LIMIT_SEATS];
-    Muster__RankView *ranks[LIMIT_SEATS];
-    Muster__HostView view = MUSTER__HOST_VIEW__INIT;
-    view.daemon_id = envoy->store->daemon_id;
-    view.token = envoy->origin.token;
-    view.beat = beat;
-    view.host = (char *)config->host_name;
-    view.job_ranks = shape->job_ranks;
-    view.host_ranks = shape_proxy_seat(shape);
-    view.first_generation = shape->first_generation;
-    view.clock_offset_ns = envoy->clock_offset_ns;
-    view.clock_error_ns = envoy->clock_error_ns;
-    view.opener_age_ms = view_opener_age_ms(envoy);
-    view.ranks = ranks;
+    const struct segment_shape *shape = &proxy->segment.shape;
+    const struct config_store *config = proxy->store->config;
+    struct rank_state rank_states[LIMIT_SEATS];
+    Muster__RankState *ranks[LIMIT_SEATS];
+    Muster__HostState state = MUSTER__HOST_STATE__INIT;
+    state.daemon_id = proxy->store->daemon_id;
+    state.proxy_id = proxy->identity.proxy_id;
+    state.beat = beat;
+    state.host = (char *)config->host_name;
+    state.job_ranks = shape->job_ranks;
+    state.host_ranks = shape_proxy_seat(shape);
+    state.first_generation = shape->first_generation;
+    state.clock_offset_ns = proxy->clock_offset_ns;
+    state.clock_error_ns = proxy->clock_error_ns;
+    state.opener_age_ms = proxy_opener_age_ms(proxy);
+    state.ranks = ranks;
 
     char *at = out->arrivals;
     *at = '\0';
-    out->kind = roster_skew_ns(&view, config->max_clock_skew_ms * NS_PER_MS) != 0;
-    SEAT_SET_FOR_EACH (seat, &envoy->origin.seated) {
-        Muster__RankView *rank = rank_view_fill(envoy, seat, &rank_views[seat]);
-        ranks[view.n_ranks++] = rank;
-        out->kind = muster_wire_checksum(out->kind, rank->rank, 2ULL * rank->state + !!rank->drops);
-        if (rank->generation > envoy->done)
+    out->version = host_skew_ns(&state, config->max_clock_skew_ms * NS_PER_MS) != 0;
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated) {
+        Muster__RankState *rank = rank_state_fill(proxy, seat, &rank_states[seat]);
+        ranks[state.n_ranks++] = rank;
+        out->version =
+            muster_wire_checksum(out->version, rank->rank, 2ULL * rank->state + !!rank->drops);
+        if (rank->generation > proxy->done)
             at += sprintf(at, "%u ", rank->rank);
     }
-    out->opened = view.n_ranks;
-    out->is_spent = roster_is_spent(&view, envoy->done);
-    out->packed = malloc(muster__host_view__get_packed_size(&view));
+    out->opened = state.n_ranks;
+    out->is_finished = host_is_finished(&state, proxy->done);
+    out->packed = malloc(muster__host_state__get_packed_size(&state));
     if (out->packed)
-        out->length = muster__host_view__pack(&view, out->packed);
+        out->length = muster__host_state__pack(&state, out->packed);
     return out->packed != NULL;
 }
