@@ -1,8 +1,7 @@
 yaml = dependency('yaml-0.1')
-config_sources = files('keys.c', 'load.c', 'parse.c', 'quantity.c')
 
 config = declare_dependency(
-  link_with: static_library('config', config_sources, dependencies: [common, yaml]),
+  link_with: static_library('config', 'config.c', 'quantity.c', dependencies: [common, yaml]),
   dependencies: [common, yaml])
 
 # For options that take a duration.

@@ -1,13 +1,190 @@
-#include "daemon/listener.h"
-
+/* The listening socket and the state folder beside it: claims both, accepts connections, and makes
+ * both anew if they are deleted. */
 #include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
 
+#include "common/util/clock.h"
 #include "daemon/cluster/cluster.h"
-#include "daemon/idle.h"
-#include "daemon/log.h"
-#include "daemon/session.h"
+#include "daemon/core/log.h"
+#include "daemon/server.h"
+
+/* A daemon that was just told to stop, or killed, may hold the lock a moment longer. */
+#define LOCK_TIMEOUT_NS (2 * NS_PER_S)
+#define LOCK_RETRY_NS (5 * NS_PER_MS)
+
+static bool someone_listens(const char *path)
+{
+    char unused_path[SOCKET_PATH_SIZE];
+    char unused_error[SOCKET_ERROR_SIZE];
+    int fd;
+    if (socket_connect(path, 0, &fd, unused_path, unused_error) != MUSTER_OK)
+        return false;
+    close(fd);
+    return true;
+}
+
+static bool log_failure(const char *what, const char *path)
+{
+    log_error("cannot %s %s: %s; choose another place with --socket", what, path, strerror(errno));
+    return false;
+}
+
+static bool socket_folder_make(const char *path)
+{
+    char own[SOCKET_PATH_SIZE];
+    char copy[SOCKET_PATH_SIZE];
+    socket_user_path(own);
+    bool is_own = strcmp(path, own) == 0;
+    snprintf(copy, sizeof copy, "%s", path);
+    const char *folder = dirname(copy);
+    mode_t mask = umask(0);
+    int made = mkdir(folder, is_own ? 0700 : 0755);
+    umask(mask);
+    if (made < 0 && errno != EEXIST)
+        return log_failure("make the folder", folder);
+    if (is_own && socket_check_folder(path) < 0) {
+        log_error(
+            "%s is not yours alone; it must belong to you and have mode 0700, or use --socket",
+            folder);
+        return false;
+    }
+    return true;
+}
+
+/* Returns the locked folder, or -errno. -EAGAIN: another daemon has it, or just removed it. */
+static int state_folder_lock(const char *path)
+{
+    if (mkdir(path, 0700) < 0 && errno != EEXIST)
+        return -errno;
+    int fd = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (fd < 0)
+        return errno == ENOENT ? -EAGAIN : -errno;
+    struct stat held;
+    struct stat named;
+    int err = 0;
+    if (fstat(fd, &held) < 0 || held.st_uid != geteuid() || (held.st_mode & (S_IWGRP | S_IWOTH)))
+        err = -EPERM;
+    else if (flock(fd, LOCK_EX | LOCK_NB) < 0)
+        err = -errno;
+    else if (lstat(path, &named) < 0 || named.st_ino != held.st_ino)
+        err = -EAGAIN;
+    if (err)
+        close(fd);
+    return err ? err : fd;
+}
+
+/* Gives the locked folder in *folder. */
+static enum endpoint_claim path_claim(const struct endpoint *endpoint, uint64_t timeout_ns,
+                                      int *folder)
+{
+    if (!socket_folder_make(endpoint->path))
+        return ENDPOINT_FAILED;
+    uint64_t deadline_ns = clock_monotonic_ns() + timeout_ns;
+    *folder = -EAGAIN;
+    while (endpoint->is_passed || !someone_listens(endpoint->path)) {
+        *folder = state_folder_lock(endpoint->state_path);
+        if (*folder != -EAGAIN || clock_monotonic_ns() >= deadline_ns)
+            break;
+        clock_sleep(LOCK_RETRY_NS);
+    }
+    if (*folder >= 0 || *folder == -EAGAIN)
+        return *folder >= 0 ? ENDPOINT_CLAIMED : ENDPOINT_TAKEN;
+    log_error("cannot use the folder %s: %s; it must be this user's alone, so remove it or choose "
+              "another --socket",
+              endpoint->state_path, strerror(-*folder));
+    return ENDPOINT_FAILED;
+}
+
+enum endpoint_claim endpoint_claim(struct endpoint *endpoint, const char *path, int passed_socket)
+{
+    *endpoint = (struct endpoint){ .socket = passed_socket, .is_passed = passed_socket >= 0 };
+    snprintf(endpoint->path, sizeof endpoint->path, "%s", path);
+    snprintf(endpoint->state_path, sizeof endpoint->state_path, "%s" STATE_FOLDER_SUFFIX, path);
+    return path_claim(endpoint, LOCK_TIMEOUT_NS, &endpoint->state_folder);
+}
+
+/* An open socket or folder keeps its inode's number from being used again. */
+static bool is_same_file(const char *path, const struct stat *own)
+{
+    struct stat named;
+    return lstat(path, &named) == 0 && named.st_ino == own->st_ino && named.st_dev == own->st_dev;
+}
+
+bool endpoint_has_socket(const struct endpoint *endpoint)
+{
+    return is_same_file(endpoint->path, &endpoint->socket_file);
+}
+
+bool endpoint_has_folder(const struct endpoint *endpoint)
+{
+    struct stat held;
+    return fstat(endpoint->state_folder, &held) == 0 && is_same_file(endpoint->state_path, &held);
+}
+
+enum endpoint_claim endpoint_reclaim(struct endpoint *endpoint)
+{
+    int folder;
+    if (endpoint_has_folder(endpoint))
+        return ENDPOINT_CLAIMED;
+    enum endpoint_claim claim = path_claim(endpoint, 0, &folder);
+    if (claim == ENDPOINT_CLAIMED) {
+        dup3(folder, endpoint->state_folder, O_CLOEXEC);
+        close(folder);
+    }
+    return claim;
+}
+
+bool endpoint_listen(struct endpoint *endpoint)
+{
+    if (endpoint->is_passed)
+        return true;
+    struct stat old;
+    if (lstat(endpoint->path, &old) == 0) {
+        if (!S_ISSOCK(old.st_mode)) {
+            log_error("%s exists and is no socket; move it, or choose another --socket",
+                      endpoint->path);
+            return false;
+        }
+        if (unlink(endpoint->path) < 0)
+            return log_failure("remove the stale socket", endpoint->path);
+    }
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0)
+        return log_failure("make the socket", endpoint->path);
+
+    /* Anyone who can reach the folder may connect. Credentials keep the users apart. */
+    struct sockaddr_un address = { .sun_family = AF_UNIX };
+    snprintf(address.sun_path, sizeof address.sun_path, "%s", endpoint->path);
+    mode_t mask = umask(0111);
+    int bound = bind(fd, (struct sockaddr *)&address, sizeof address);
+    umask(mask);
+    if (bound < 0) {
+        log_failure("make the socket", endpoint->path);
+        close(fd);
+        return false;
+    }
+    endpoint->socket = fd;
+    lstat(endpoint->path, &endpoint->socket_file);
+    return listen(fd, SOMAXCONN) == 0 || log_failure("listen on", endpoint->path);
+}
+
+void endpoint_release(struct endpoint *endpoint)
+{
+    /* The descriptors go with the process: closing unread connections here could block. */
+    if (!endpoint->is_passed && endpoint_has_socket(endpoint))
+        unlink(endpoint->path);
+    if (endpoint_has_folder(endpoint))
+        rmdir(endpoint->state_path);
+}
 
 #define PAUSE_MS 20
 #define REPAIR_AFTER_MS 200 /* The socket's whole folder may be about to go. */

@@ -9,16 +9,9 @@
 #include "common/util/process.h"
 #include "config/quantity.h"
 #include "daemon/cluster/cluster.h"
-#include "daemon/endpoint.h"
-#include "daemon/idle.h"
-#include "daemon/listener.h"
-#include "daemon/log.h"
-#include "daemon/manager.h"
-#include "daemon/note_queue.h"
-#include "daemon/on_demand.h"
-#include "daemon/reload.h"
-#include "daemon/session.h"
-#include "daemon/tally.h"
+#include "daemon/core/core.h"
+#include "daemon/core/log.h"
+#include "daemon/server.h"
 
 #define EXIT_USAGE 2
 #define GO_ON (-1)

@@ -1,54 +1,46 @@
+libuv = dependency('libuv')
 libsystemd = dependency('libsystemd', required: get_option('systemd'))
 microhttpd = dependency('libmicrohttpd', version: '>= 0.9.71', required: get_option('http'))
-service_deps = [libsystemd]
-if microhttpd.found()
-  service_deps += [microhttpd.partial_dependency(compile_args: true, includes: true),
-                   cc.find_library('dl', required: false)]
-endif
+libdl = cc.find_library('dl', required: false)
+
+daemon_core = declare_dependency(
+  link_with: static_library('daemon-core',
+    'core/accounts.c',
+    'core/admission.c',
+    'core/barrier.c',
+    'core/clock_offset.c',
+    'core/history.c',
+    'core/incident_files.c',
+    'core/incidents.c',
+    'core/log.c',
+    'core/postmortem.c',
+    'core/progress.c',
+    'core/registry.c',
+    'core/report.c',
+    'core/script_ranks.c',
+    'core/state_files.c',
+    dependencies: [config, libuv, threads]),
+  dependencies: [config, libuv, threads])
 
 subdir('cluster')
 
+# libmicrohttpd is loaded at run time, so only its headers are needed.
 musterd = executable('musterd',
-  'account.c',
-  'barrier.c',
-  'bearings.c',
-  cluster_sources,
   'connection.c',
-  'disposal.c',
-  'ended.c',
-  'endpoint.c',
-  'evidence.c',
-  microhttpd.found() ? 'exporter.c' : 'exporter_absent.c',
-  'history.c',
-  'history_report.c',
-  'idle.c',
-  'incident_folder.c',
-  'incident_writer.c',
-  'journal.c',
   'listener.c',
-  'listing.c',
-  'log.c',
   'main.c',
-  libsystemd.found() ? 'manager.c' : 'manager_absent.c',
   'metrics.c',
-  'note_queue.c',
-  'notes.c',
-  'on_demand.c',
-  'outcome.c',
-  'part.c',
-  'parting.c',
-  'postmortem.c',
-  'progress.c',
-  'registry.c',
-  'reload.c',
-  'report.c',
-  'ring.c',
-  'seating.c',
-  'session.c',
+  'requests.c',
+  'service.c',
   'settings.c',
-  'shell_ranks.c',
-  'spread.c',
-  'tally.c',
-  'watch.c',
-  dependencies: [config, common, dependency('libuv'), dependency('threads'), hiredis, service_deps],
+  cluster_sources,
+  c_args: [
+    '-DHAVE_CLUSTER=@0@'.format(hiredis.found().to_int()),
+    '-DHAVE_HTTP=@0@'.format(microhttpd.found().to_int()),
+    '-DHAVE_SYSTEMD=@0@'.format(libsystemd.found().to_int()),
+    '-DHAVE_TLS=@0@'.format(openssl.found().to_int()),
+  ],
+  dependencies: [daemon_core, hiredis, libdl, libsystemd,
+                 microhttpd.partial_dependency(compile_args: true, includes: true),
+                 openssl.partial_dependency(compile_args: true, includes: true)],
   install: true)

@@ -1,9 +1,8 @@
 /* For a build without hiredis. */
 #include <errno.h>
 
-#include "daemon/cluster/canvass.h"
 #include "daemon/cluster/cluster.h"
-#include "daemon/log.h"
+#include "daemon/core/log.h"
 
 bool cluster_start(uv_loop_t *loop, const struct config_store *config, struct watch *watch)
 {

@@ -1,13 +1,18 @@
-/* Barriers that span hosts. Each gets an envoy, which sits in the segment's last seat, stands for
- * the other hosts, and meets their envoys in the store. */
+/* Barriers that span hosts. */
 #ifndef DAEMON_CLUSTER_CLUSTER_H
 #define DAEMON_CLUSTER_CLUSTER_H
 
+#include <sys/types.h>
 #include <uv.h>
 
 #include "common/ipc/socket.h"
 #include "config/config.h"
-#include "daemon/barrier.h"
+#include "daemon/core/accounts.h"
+#include "daemon/core/core.h"
+#include "proto/muster.pb-c.h"
+
+/* Barriers that span hosts. Each gets an envoy, which sits in the segment's last seat, stands for
+ * the other hosts, and meets their envoys in the store. */
 
 #define CLUSTER_BARRIERS_PER_USER 256 /* Each has a thread. */
 
@@ -53,5 +58,23 @@ bool cluster_has_proxies(void);
 
 /* The barrier is about to be freed. Its envoy stays until the other hosts have what they need. */
 void cluster_detach(struct barrier *barrier);
+
+/* Asks the other hosts for their parts of a barrier, for one client. Nothing here waits: the client
+ * comes back for what has arrived, and decides when to stop. */
+
+struct canvass;
+struct store;
+
+/* Without it, every canvass is refused. */
+void canvass_use(struct store *store);
+
+/* For a client that may see that user's barriers. NULL, with the outcome set: refused. */
+struct canvass *canvass_open(const Muster__Canvass *asked, uid_t asker, struct outcome *outcome);
+
+/* What has arrived since the last call. It lasts until the loop goes on. */
+Muster__Pieces *canvass_collect(struct canvass *canvass);
+
+/* Takes NULL too. */
+void canvass_close(struct canvass *canvass);
 
 #endif

@@ -1,5 +1,6 @@
-#include "daemon/cluster/heartbeat.h"
-
+/* A proxy's regular call to the store. It writes this host's state, repeats anything that the store
+ * may have lost, and reads a bounded number of other hosts' states. heartbeat.lua is the other end.
+ */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -7,11 +8,8 @@
 #include "common/shm/shm.h"
 #include "common/util/clock.h"
 #include "common/util/text.h"
-#include "daemon/cluster/party.h"
-#include "daemon/cluster/remnant.h"
-#include "daemon/cluster/ruling.h"
-#include "daemon/cluster/view.h"
-#include "daemon/log.h"
+#include "daemon/cluster/internal.h"
+#include "daemon/core/log.h"
 
 #define LAGGARDS_AT_ONCE 4
 #define SURVEY_FRESH_NS (250 * NS_PER_MS)

@@ -1,13 +1,212 @@
-#include "daemon/cluster/store.h"
-
+/* The link to the store: its address, hiredis on the loop, connecting, and calls. */
 #include <errno.h>
+#include <fcntl.h>
+#include <hiredis/async.h>
 #include <inttypes.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+#include <uv.h>
 
 #include "common/util/clock.h"
-#include "daemon/cluster/scripts.h"
-#include "daemon/log.h"
+#include "daemon/cluster/store.h"
+#include "daemon/core/log.h"
+
+/* One hiredis connection on the loop. The adapter that comes with hiredis 0.14 ignores a socket's
+ * errors, so it never notices a refused connection. */
+
+/* The Lua files of this folder, as the build embeds them. */
+
+extern const char join_lua[];
+extern const char step_lua[];
+
+#define FORMS "give HOST:PORT, rediss://HOST:PORT for TLS, or a socket's path"
+
+static const struct scheme {
+    const char *prefix;
+    bool uses_tls;
+} schemes[] = {
+    { "rediss://", true },  { "valkeys://", true }, { "redis://", false },
+    { "valkey://", false }, { "", false },
+};
+
+bool password_read(const char *path, char password[PASSWORD_SIZE])
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0)
+        return false;
+    ssize_t length = read(fd, password, PASSWORD_SIZE - 1);
+    close(fd);
+    password[length > 0 ? length : 0] = '\0';
+    password[strcspn(password, "\r\n")] = '\0';
+    return length >= 0;
+}
+
+static bool password_check(const struct config_store *config)
+{
+    char password[PASSWORD_SIZE];
+    if (config->user[0] && !config->password_file[0]) {
+        log_error("store.user needs a password; set store.password_file");
+        return false;
+    }
+    if (config->password_file[0] && !password_read(config->password_file, password)) {
+        log_error("store.password_file: cannot read %s: %s; let musterd's user read it",
+                  config->password_file, strerror(errno));
+        return false;
+    }
+    explicit_bzero(password, sizeof password);
+    return true;
+}
+
+static bool host_port_parse(struct store_address *address, const char *text)
+{
+    if (strchr(text, '@')) { /* Not quoted, since it may hold a password. */
+        log_error(
+            "store.address takes no user or password; set store.user and store.password_file");
+        return false;
+    }
+    const char *colon = strrchr(text, ':');
+    char *end = NULL;
+    unsigned long port = colon ? strtoul(colon + 1, &end, 10) : 0;
+    if (colon == text || port < 1 || port > UINT16_MAX || *end || strpbrk(text, "/ ")) {
+        log_error("store.address: \"%s\" is no address; " FORMS, text);
+        return false;
+    }
+    int bracket = text[0] == '[' && colon[-1] == ']';
+    snprintf(address->host, sizeof address->host, "%.*s", (int)(colon - text) - 2 * bracket,
+             text + bracket);
+    address->port = colon + 1;
+    return true;
+}
+
+bool address_init(struct store_address *address, const struct config_store *config)
+{
+    const struct scheme *scheme = schemes;
+    while (strncasecmp(config->address, scheme->prefix, strlen(scheme->prefix)) != 0)
+        scheme++;
+    if (!password_check(config) ||
+        (config->address[0] != '/' &&
+         !host_port_parse(address, config->address + strlen(scheme->prefix))))
+        return false;
+    if (scheme->uses_tls) {
+        address->tls = tls_create(config, address->host);
+        return address->tls;
+    }
+    /* Whoever sets these believes that the link is protected. */
+    if (config->tls_ca_file[0] || config->tls_cert_file[0] || config->tls_key_file[0] ||
+        config->tls_server_name[0]) {
+        log_error("store.address asks for no TLS, but keys store.tls_* are set; write it as "
+                  "rediss://HOST:PORT, or remove them");
+        return false;
+    }
+    return true;
+}
+
+struct adapter {
+    uv_poll_t poll;
+    redisAsyncContext **owner; /* NULL once the context is gone. */
+    struct tls *handshake;     /* NULL without TLS, and once it is over. */
+    int events;                /* Those that hiredis waits for. */
+};
+
+static void on_socket_ready(uv_poll_t *poll, int status, int events)
+{
+    struct adapter *adapter = poll->data;
+    if (status < 0 || (events & UV_READABLE))
+        redisAsyncHandleRead(*adapter->owner);
+    if (adapter->owner && status < 0)
+        redisAsyncFree(*adapter->owner);
+    else if (adapter->owner && (events & UV_WRITABLE))
+        redisAsyncHandleWrite(*adapter->owner);
+}
+
+static void on_handshake(uv_poll_t *poll, int status, int events)
+{
+    (void)events;
+    struct adapter *adapter = poll->data;
+    redisAsyncContext *context = *adapter->owner;
+    int wanted = tls_handshake(adapter->handshake, &context->c);
+    if (wanted < 0 || (wanted && status < 0)) {
+        context->err = context->c.err;
+        context->errstr = context->c.errstr;
+        redisAsyncFree(context);
+    } else if (wanted) {
+        uv_poll_start(poll, wanted, on_handshake);
+    } else {
+        adapter->handshake = NULL;
+        uv_poll_start(poll, adapter->events, on_socket_ready);
+    }
+}
+
+static void events_change(struct adapter *adapter, int added, int removed)
+{
+    int events = (adapter->events | added) & ~removed;
+    if (events != adapter->events && !adapter->handshake)
+        uv_poll_start(&adapter->poll, events, on_socket_ready);
+    adapter->events = events;
+}
+
+static void read_add(void *adapter)
+{
+    events_change(adapter, UV_READABLE, 0);
+}
+
+static void read_remove(void *adapter)
+{
+    events_change(adapter, 0, UV_READABLE);
+}
+
+static void write_add(void *adapter)
+{
+    events_change(adapter, UV_WRITABLE, 0);
+}
+
+static void write_remove(void *adapter)
+{
+    events_change(adapter, 0, UV_WRITABLE);
+}
+
+static void on_adapter_closed(uv_handle_t *poll)
+{
+    free(poll->data);
+}
+
+static void adapter_end(void *data)
+{
+    struct adapter *adapter = data;
+    if (!adapter->owner)
+        return;
+    *adapter->owner = NULL;
+    adapter->owner = NULL;
+    uv_close((uv_handle_t *)&adapter->poll, on_adapter_closed);
+}
+
+/* Takes over the context, and keeps it in *owner until hiredis frees it: then *owner is NULL. With
+ * tls, commands are held back until the server's certificate has been verified. */
+static bool adapter_attach(uv_loop_t *loop, redisAsyncContext *context, struct tls *tls,
+                           redisAsyncContext **owner)
+{
+    struct adapter *adapter = calloc(1, sizeof *adapter);
+    if (!adapter || uv_poll_init(loop, &adapter->poll, context->c.fd)) {
+        free(adapter);
+        redisAsyncFree(context);
+        return false;
+    }
+    adapter->poll.data = adapter;
+    adapter->owner = owner;
+    *owner = context;
+    context->ev.data = adapter;
+    context->ev.addRead = read_add;
+    context->ev.delRead = read_remove;
+    context->ev.addWrite = write_add;
+    context->ev.delWrite = write_remove;
+    context->ev.cleanup = adapter_end;
+    adapter->handshake = tls;
+    if (tls)
+        uv_poll_start(&adapter->poll, UV_WRITABLE, on_handshake);
+    return true;
+}
 
 #define RETRY_NS (100 * NS_PER_MS)
 #define PROBE_FRESH_NS NS_PER_S

@@ -1,12 +1,45 @@
-/* The link to Valkey or Redis: one connection for calls, and one on which news comes. */
+/* The link to the store, which is Valkey or Redis: one connection for calls, and one that is
+ * subscribed to this daemon's messages. */
 #ifndef DAEMON_CLUSTER_STORE_H
 #define DAEMON_CLUSTER_STORE_H
 
+#include <hiredis/async.h>
 #include <muster/code.h>
+#include <stdbool.h>
+#include <uv.h>
 
 #include "config/config.h"
-#include "daemon/cluster/line.h"
-#include "daemon/cluster/route.h"
+
+/* TLS under a hiredis connection, by OpenSSL. hiredis_ssl is not used: up to 1.3 it does not check
+ * the name in the server's certificate, and not every package of hiredis has it. */
+
+struct tls;
+
+/* Keeps both pointers. NULL, with the cause logged: the settings cannot work. */
+struct tls *tls_create(const struct config_store *config, const char *host);
+
+/* Takes a connection's handshake a step further, from when its socket is first writable. Gives the
+ * libuv event to wait for; or 0, and from then on hiredis reads and writes through TLS; or -1, with
+ * the context's error set. Freeing the context frees what this adds to it. */
+int tls_handshake(struct tls *tls, redisContext *context);
+
+/* Where the store is, and how the daemon gets in. */
+
+#define PASSWORD_SIZE 1024
+
+struct store_address {
+    char host[CONFIG_TEXT_SIZE];
+    const char *port; /* Points into the config. NULL for a Unix socket. */
+    struct tls *tls;  /* NULL without TLS. It lasts as long as the daemon. */
+};
+
+/* False, with the cause logged: the settings cannot work. */
+bool address_init(struct store_address *address, const struct config_store *config);
+
+/* Call it at every connection, so that a new password needs no restart. False sets errno. */
+bool password_read(const char *path, char password[PASSWORD_SIZE]);
+
+/* The link to Valkey or Redis: one connection for calls, and one on which news comes. */
 
 #define STORE_WORDS_MAX 30
 #define STORE_CHANNEL_OF_ALL "muster:1:all" /* News for every daemon. */

@@ -1,4 +1,7 @@
-#include "daemon/cluster/tls.h"
+#include "daemon/cluster/store.h"
+#include "daemon/core/log.h"
+
+#if HAVE_TLS
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -16,7 +19,6 @@
 #include <uv.h>
 
 #include "common/util/clock.h"
-#include "daemon/log.h"
 
 #define LIBRARY "libssl.so.3"
 #define WHY_SIZE 512
@@ -297,3 +299,23 @@ int tls_handshake(struct tls *tls, redisContext *context)
     setsockopt(context->fd, IPPROTO_TCP, TCP_NODELAY, &(int){ 1 }, sizeof(int));
     return 0;
 }
+
+#else
+
+struct tls *tls_create(const struct config_store *config, const char *host)
+{
+    (void)config, (void)host;
+    log_error("store.address asks for TLS, but musterd was built without TLS, against hiredis "
+              "%d.%d; build it with -Dtls=enabled, which needs hiredis 1.0 or later and OpenSSL 3, "
+              "or give the address of a TLS tunnel on this host",
+              HIREDIS_MAJOR, HIREDIS_MINOR);
+    return NULL;
+}
+
+int tls_handshake(struct tls *tls, redisContext *context)
+{
+    (void)tls, (void)context;
+    return -1;
+}
+
+#endif

@@ -19,7 +19,7 @@ TARGETS = {
         [b"\x03\x01" + frame(open=opening()) + frame(abort={"job": "j", "reason": "r"})],
     ),
     "config": (
-        ["config/keys.c", "config/parse.c", "config/quantity.c", "common/util/text.c"],
+        ["config/config.c", "config/quantity.c", "common/util/text.c"],
         [
             (ROOT / "config/musterd.yaml").read_bytes(),
             b"{socket: /s, admin_group: &a g, limits: {memory_per_user: 1.5GiB}, state_dir: *a}",

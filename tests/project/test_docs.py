@@ -159,7 +159,7 @@ def test_the_files_and_build_options_that_are_named_exist(page):
 
 
 def test_the_functions_constants_and_metrics_that_are_named_exist(daemon):
-    sources = ["*/include/**/*.h", "cli/**/*.c", "client/*.c", "daemon/*.c", "proto/*.h"]
+    sources = ["*/include/**/*.h", "cli/**/*.c", "client/*.c", "daemon/**/*.c", "proto/*.h"]
     sources += ["common/*/*.[ch]", "tests/**/*.py", "tools/test"]
     texts = [path.read_text() for pattern in sources for path in ROOT.glob(pattern)]
     name = re.compile(r"\b(?:muster|MUSTER)_\w*[^\W_]\b")

@@ -1,0 +1,159 @@
+/* Breaks the barrier for failures on other hosts or in the store, and passes verdicts between
+ * hosts. */
+#include <stdarg.h>
+#include <string.h>
+
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
+#include "common/util/text.h"
+#include "daemon/cluster/internal.h"
+
+static void verdict_enter(const struct segment *s, muster_code code, uint64_t generation,
+                          const struct rank_set *missing, const char *cause, const char *reason)
+{
+    seat_id seat = shape_proxy_seat(&s->shape);
+    struct failure_info failure = { .generation = generation, .reporter = seat };
+    if (verdict_is_set(s))
+        return;
+    /* Both are published by the swap of the verdict word. */
+    snprintf(s->cluster->cause, sizeof s->cluster->cause, "%s", cause);
+    s->missing_ranks[seat] = *missing;
+    if (code == MUSTER_E_ABORTED)
+        verdict_abort(s, seat, reason);
+    else
+        verdict_propose(s, seat, code, &failure);
+}
+
+static void fail_next_generation(const struct proxy *proxy, muster_code code, const char *cause,
+                                 bool have_all_arrived)
+{
+    struct rank_set missing = { 0 };
+    if (!have_all_arrived && !verdict_is_set(&proxy->segment))
+        missing = snapshot_missing(&proxy->segment, proxy->done + 1, NULL);
+    verdict_enter(&proxy->segment, code, proxy->done + 1, &missing, cause, "");
+}
+
+void proxy_fail(const struct proxy *proxy, muster_code code, const char *cause, ...)
+{
+    char text[SEGMENT_CAUSE_TEXT_SIZE];
+    va_list arguments;
+    va_start(arguments, cause);
+    vsnprintf(text, sizeof text, cause, arguments);
+    va_end(arguments);
+    fail_next_generation(proxy, code, text, false);
+}
+
+static void value_append(char cause[SEGMENT_CAUSE_TEXT_SIZE], const struct partial_value *value,
+                         bool is_call)
+{
+    char name[CALL_NAME_SIZE];
+    size_t used = strlen(cause);
+    const char *separator = used ? "," : ":";
+    if (is_call)
+        snprintf(cause + used, SEGMENT_CAUSE_TEXT_SIZE - used, "%s rank %u called %s%s%s",
+                 separator, value->rank, call_name((uint32_t)value->key, name),
+                 value->text[0] ? " at " : "", value->text);
+    else
+        snprintf(cause + used, SEGMENT_CAUSE_TEXT_SIZE - used, "%s rank %u said \"%s\"", separator,
+                 value->rank, value->text);
+}
+
+void proxy_fail_on_mismatch(const struct proxy *proxy, const struct partial *result)
+{
+    char cause[SEGMENT_CAUSE_TEXT_SIZE] = "";
+    bool is_about_calls = !partial_range_is_one(&result->calls);
+    const struct partial_range *range = is_about_calls ? &result->calls : &result->labels;
+    bool is_in_order = range->lowest.rank < range->highest.rank;
+    value_append(cause, is_in_order ? &range->lowest : &range->highest, is_about_calls);
+    value_append(cause, is_in_order ? &range->highest : &range->lowest, is_about_calls);
+    fail_next_generation(proxy, MUSTER_E_MISMATCH, cause, true);
+}
+
+static bool someone_waits(const struct proxy *proxy)
+{
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated) {
+        struct event latest = observe_latest(&proxy->segment, 0, seat);
+        if (latest.number > proxy->done && !latest.drops &&
+            observe_seat(&proxy->segment, seat) == SEAT_OPEN)
+            return true;
+    }
+    return false;
+}
+
+static void gone_ranks_check(const struct proxy *proxy, Muster__Seat__State how)
+{
+    bool is_dead = how == MUSTER__SEAT__STATE__DEAD;
+    for (uint32_t index = 0; index < proxy->membership.count; index++) {
+        const Muster__HostState *state = proxy->membership.host[index].state;
+        for (size_t i = 0; i < state->n_ranks; i++) {
+            const Muster__RankState *rank = state->ranks[i];
+            if (rank->state == how && !rank->drops && rank->generation <= proxy->done)
+                proxy_fail(proxy, is_dead ? MUSTER_E_DIED : MUSTER_E_LEFT,
+                           ": rank %u (pid %u) %s on host %s%s%s", rank->rank, rank->pid,
+                           is_dead ? "died" : "closed it", state->host,
+                           rank->bad_end[0] ? " with " : "", rank->bad_end);
+        }
+    }
+}
+
+static void lost_host_fail(const struct proxy *proxy, const Muster__HostState *state)
+{
+    struct rank_set ranks = { 0 };
+    char text[RANK_SET_TEXT_SIZE];
+    for (size_t i = 0; i < state->n_ranks; i++)
+        if (!state->ranks[i]->drops || state->ranks[i]->generation > proxy->done)
+            rank_set_put(&ranks, state->ranks[i]->rank, true);
+    if (!rank_set_is_empty(&ranks))
+        proxy_fail(proxy, MUSTER_E_DIED, ": host %s was lost, with %s %s", state->host,
+                   rank_set_count(&ranks) == 1 ? "rank" : "ranks", rank_set_text(&ranks, text));
+}
+
+void proxy_check_hosts(const struct proxy *proxy)
+{
+    if (verdict_is_set(&proxy->segment) || !someone_waits(proxy))
+        return;
+    gone_ranks_check(proxy, MUSTER__SEAT__STATE__DEAD);
+    gone_ranks_check(proxy, MUSTER__SEAT__STATE__LEFT);
+    for (uint32_t index = 0; index < proxy->membership.count; index++) {
+        const struct host *host = &proxy->membership.host[index];
+        if (proxy_is_past_lost_after(proxy, membership_silence_ns(&proxy->membership, host)))
+            lost_host_fail(proxy, host->state);
+    }
+}
+
+void proxy_check_store(const struct proxy *proxy)
+{
+    const struct store *store = proxy->store;
+    if (store->error[0] && proxy_has_lost_store(proxy) && someone_waits(proxy))
+        proxy_fail(proxy, MUSTER_E_DIED, ": host %s lost the store at %s (%s)",
+                   store->config->host_name, store->config->address, store->error);
+}
+
+size_t proxy_export_verdict(const struct proxy *proxy, uint8_t packed[PACKED_VERDICT_SIZE])
+{
+    struct verdict verdict;
+    char cause[SEGMENT_CAUSE_TEXT_SIZE];
+    uint32_t missing[LIMIT_RANKS];
+    if (!verdict_read(&proxy->segment, &verdict))
+        return 0;
+    Muster__Verdict message = MUSTER__VERDICT__INIT;
+    message.code = verdict.code;
+    message.generation = verdict.failure.generation;
+    message.reason = verdict.cause.reason;
+    message.text = verdict_cause_text(&proxy->segment, &verdict, cause);
+    message.missing = missing;
+    message.n_missing = rank_set_list(&verdict.missing, missing);
+    return muster__verdict__pack(&message, packed);
+}
+
+void proxy_import_verdict(const struct proxy *proxy, const void *packed, size_t length)
+{
+    Muster__Verdict *message = muster__verdict__unpack(NULL, length, packed);
+    if (!message)
+        return;
+    struct rank_set missing = rank_set_of_list(message->missing, message->n_missing);
+    muster_code code = message->code <= UINT8_MAX ? (muster_code)message->code : MUSTER_E_BROKEN;
+    verdict_enter(&proxy->segment, code, message->generation, &missing, message->text,
+                  message->reason);
+    muster__verdict__free_unpacked(message, NULL);
+}

@@ -1,0 +1,139 @@
+/* Joining and leaving a group: the incarnations, one on each host, that form one barrier. */
+#include <inttypes.h>
+
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
+#include "daemon/cluster/internal.h"
+
+enum joined_part {
+    JOINED_GROUP,
+    JOINED_SECONDS,
+    JOINED_MICROSECONDS,
+    JOINED_PARTS
+};
+
+static void on_joined(redisAsyncContext *context, void *raw, void *data)
+{
+    struct proxy *proxy = data;
+    const redisReply *reply = proxy_reply(proxy, context, raw, JOINED_PARTS, 0);
+    if (!reply)
+        return;
+    proxy_record_reply(proxy);
+    proxy_clock_take(proxy, reply, JOINED_SECONDS);
+    snprintf(proxy->group_key, sizeof proxy->group_key, "%s", reply->element[JOINED_GROUP]->str);
+    proxy_request_heartbeat(proxy);
+}
+
+void group_join(struct proxy *proxy)
+{
+    const struct segment_shape *shape = &proxy->segment.shape;
+    char assignment[PROXY_KEY_SIZE];
+    char shape_text[48];
+    char ranks[RANKS_TEXT_SIZE];
+    if (proxy->calls_out)
+        return;
+    snprintf(assignment, sizeof assignment, "%s:place:%s", proxy->identity.key_prefix, proxy->name);
+    snprintf(shape_text, sizeof shape_text, "%u/%" PRIu64, shape->job_ranks,
+             shape->first_generation);
+
+    struct store_call call = store_call_start(proxy->store, STORE_JOIN);
+    store_call_text(&call, proxy->pending_key);
+    store_call_text(&call, assignment);
+    store_call_text(&call, proxy->name);
+    store_call_number(&call, PROXY_KEEP_MS);
+    store_call_text(&call, shape_text);
+    store_call_text(&call, proxy_ranks_text(proxy, ranks));
+    store_call_number(&call, shape_proxy_seat(shape));
+    store_call_number(&call, shape->job_ranks);
+    store_call_number(&call, proxy->store->config->lost_after_ms);
+    store_call_number(&call, proxy_opener_age_ms(proxy));
+    store_call_number(&call, proxy_deserted_for_ms(proxy));
+    proxy_send_timed(proxy, &call, on_joined);
+}
+
+bool group_is_younger_job(struct proxy *proxy, const struct host *host)
+{
+    uint64_t deserted_ms = proxy_deserted_for_ms(proxy);
+    uint64_t since_read_ms = (clock_monotonic_ns() - host->read_ns) / NS_PER_MS;
+    return host->proxy_id != proxy->identity.proxy_id &&
+           host->state->opener_age_ms + since_read_ms < deserted_ms;
+}
+
+void group_review(struct proxy *proxy)
+{
+    const char *conflict = membership_complete(&proxy->membership, &proxy->segment.shape);
+    if (conflict)
+        proxy_fail(proxy, MUSTER_E_MISMATCH, ": the hosts disagree on %s", conflict);
+    if (!proxy->membership.id)
+        return;
+    snprintf(proxy->generation_key, sizeof proxy->generation_key, "%s:run:%016" PRIx64,
+             proxy->identity.key_prefix, proxy->membership.id);
+    for (uint32_t index = 0; index < proxy->membership.count; index++) {
+        if (group_is_younger_job(proxy, &proxy->membership.host[index])) {
+            proxy_fail(proxy, MUSTER_E_DIED,
+                       ": the ranks of host %s had ended before others started",
+                       proxy->store->config->host_name);
+            return;
+        }
+    }
+    proxy->active_hosts = proxy->membership.count;
+    proxy_submit(proxy);
+}
+
+/* Heartbeats alone do not count, or two dismissed envoys would keep each other forever. Once a host
+ * is lost, the others may be too: only a few are watched at a time. */
+static bool other_hosts_go_on(const struct proxy *proxy)
+{
+    bool has_live_rank = false;
+    if (proxy_has_lost_store(proxy))
+        return false;
+    for (uint32_t index = 0; index < proxy->membership.count; index++) {
+        const struct host *host = &proxy->membership.host[index];
+        if (host->proxy_id == proxy->identity.proxy_id ||
+            host_is_finished(host->state, proxy->done))
+            continue;
+        if (proxy_is_past_lost_after(proxy, membership_silence_ns(&proxy->membership, host)))
+            return false;
+        for (size_t i = 0; i < host->state->n_ranks; i++)
+            has_live_rank |= !rank_is_gone(host->state->ranks[i]);
+    }
+    return has_live_rank;
+}
+
+static bool have_all_gone(const struct membership *membership)
+{
+    bool have_gone = membership->id != 0;
+    for (uint32_t index = 0; index < membership->count; index++)
+        for (size_t i = 0; i < membership->host[index].state->n_ranks; i++)
+            have_gone &= rank_is_gone(membership->host[index].state->ranks[i]);
+    return have_gone;
+}
+
+static bool has_marks(const struct proxy *proxy)
+{
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated)
+        if (observe_has_marks(&proxy->segment, seat))
+            return true;
+    return false;
+}
+
+bool group_can_leave(struct proxy *proxy)
+{
+    if (proxy->detached_ns && !proxy->calls_out && seat_set_is_empty(&proxy->identity.seated))
+        return true;
+    /* Hosts that wait for this incarnation, and never hear of it, would take the next for it. */
+    if (!proxy->detached_ns || proxy->calls_out || !proxy->is_announced)
+        return false;
+    uint64_t since_ms = (clock_monotonic_ns() - proxy->detached_ns) / NS_PER_MS;
+    bool is_whole = !verdict_is_set(&proxy->segment);
+    bool is_overdue = since_ms > proxy->identity.timeout_ms;
+    if (is_whole && proxy->partial[0] && !have_all_gone(&proxy->membership))
+        return is_overdue && !other_hosts_go_on(proxy);
+    /* Only this host can say which marks its ranks have made, also to hosts that are still to come.
+     */
+    if (is_whole && has_marks(proxy) &&
+        ((!proxy->membership.id && !is_overdue) || other_hosts_go_on(proxy)))
+        return false;
+    return proxy->heartbeat.digest_stored == proxy_digest(proxy) ||
+           since_ms > proxy->store->config->lost_after_ms;
+}

@@ -1,0 +1,120 @@
+/* What this host tells the others about its ranks, and about how recently they were alive. */
+#include <stdlib.h>
+
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
+#include "daemon/cluster/internal.h"
+#include "daemon/core/core.h"
+
+/* The messages about one rank, with the text that they point to. */
+struct rank_state {
+    Muster__RankState message;
+    Muster__Arrival last_seen;
+    struct segment_site site;
+    char bad_end[SEGMENT_END_TEXT_SIZE];
+};
+
+uint64_t proxy_digest(struct proxy *proxy)
+{
+    uint64_t digest = verdict_is_set(&proxy->segment);
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated) {
+        bool is_gone = observe_seat(&proxy->segment, seat) > SEAT_OPEN;
+        digest += is_gone ? 4 : 2;
+        if (!is_gone && !proxy->detached_ns)
+            proxy->identity.alive_ns = clock_monotonic_ns();
+    }
+    return digest;
+}
+
+uint64_t proxy_deserted_for_ms(struct proxy *proxy)
+{
+    uint64_t now_ns = clock_monotonic_ns();
+    proxy_digest(proxy);
+    uint64_t alive_ns = proxy->identity.alive_ns;
+    return alive_ns >= now_ns ? 0 : (now_ns - alive_ns) / NS_PER_MS + 1;
+}
+
+uint64_t proxy_opener_age_ms(const struct proxy *proxy)
+{
+    uint64_t now_ns = clock_read_ns(CLOCK_BOOTTIME);
+    uint64_t started_ns = proxy->identity.opener_started_ns;
+    return now_ns > started_ns ? (now_ns - started_ns) / NS_PER_MS : 0;
+}
+
+char *proxy_ranks_text(const struct proxy *proxy, char text[RANKS_TEXT_SIZE])
+{
+    char *at = text;
+    *at = '\0';
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated)
+        at += sprintf(at, "%u ", proxy->identity.rank[seat]);
+    return text;
+}
+
+static Muster__Seat__State state_of(enum seat_state state, struct process holder)
+{
+    if (state > SEAT_OPEN)
+        return state == SEAT_DEAD ? MUSTER__SEAT__STATE__DEAD : MUSTER__SEAT__STATE__LEFT;
+    return process_state(holder) == PROCESS_STOPPED ? MUSTER__SEAT__STATE__STOPPED
+                                                    : MUSTER__SEAT__STATE__RUNNING;
+}
+
+static Muster__RankState *rank_state_fill(const struct proxy *proxy, seat_id seat,
+                                          struct rank_state *out)
+{
+    const struct segment *s = &proxy->segment;
+    Muster__RankState *rank = &out->message;
+    muster__rank_state__init(rank);
+    /* The seat first and its arrival second, as in every wait. */
+    rank->state = state_of(observe_seat(s, seat), proxy->identity.holder[seat]);
+    struct event latest = observe_latest(s, 0, seat);
+    rank->rank = proxy->identity.rank[seat];
+    rank->pid = (uint32_t)proxy->identity.holder[seat].pid;
+    rank->generation = latest.number;
+    rank->stamp = latest.stamp;
+    rank->drops = latest.drops;
+    if (rank_is_gone(rank)) {
+        rank->bad_end = observe_bad_end(s, seat, out->bad_end);
+        rank->ended_well = observe_good_end(s, seat);
+    }
+    rank->has_marks = observe_has_marks(s, seat);
+    rank->last_seen = report_last_seen(s, 0, seat, &out->site, &out->last_seen);
+    return rank;
+}
+
+bool own_state_pack(const struct proxy *proxy, uint64_t beat, struct own_state *out)
+{
+    const struct segment_shape *shape = &proxy->segment.shape;
+    const struct config_store *config = proxy->store->config;
+    struct rank_state rank_states[LIMIT_SEATS];
+    Muster__RankState *ranks[LIMIT_SEATS];
+    Muster__HostState state = MUSTER__HOST_STATE__INIT;
+    state.daemon_id = proxy->store->daemon_id;
+    state.proxy_id = proxy->identity.proxy_id;
+    state.beat = beat;
+    state.host = (char *)config->host_name;
+    state.job_ranks = shape->job_ranks;
+    state.host_ranks = shape_proxy_seat(shape);
+    state.first_generation = shape->first_generation;
+    state.clock_offset_ns = proxy->clock_offset_ns;
+    state.clock_error_ns = proxy->clock_error_ns;
+    state.opener_age_ms = proxy_opener_age_ms(proxy);
+    state.ranks = ranks;
+
+    char *at = out->arrivals;
+    *at = '\0';
+    out->version = host_skew_ns(&state, config->max_clock_skew_ms * NS_PER_MS) != 0;
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated) {
+        Muster__RankState *rank = rank_state_fill(proxy, seat, &rank_states[seat]);
+        ranks[state.n_ranks++] = rank;
+        out->version =
+            muster_wire_checksum(out->version, rank->rank, 2ULL * rank->state + !!rank->drops);
+        if (rank->generation > proxy->done)
+            at += sprintf(at, "%u ", rank->rank);
+    }
+    out->opened = state.n_ranks;
+    out->is_finished = host_is_finished(&state, proxy->done);
+    out->packed = malloc(muster__host_state__get_packed_size(&state));
+    if (out->packed)
+        out->length = muster__host_state__pack(&state, out->packed);
+    return out->packed != NULL;
+}

@@ -1,0 +1,373 @@
+/* Waits for marks that are made on other hosts.
+ *
+ * A rank writes its query into a lookup in the segment. Its own daemon starts a search, which sends
+ * the query to each host that it is about, and again in every heartbeat period, until the mark is
+ * found or cannot come. The daemon that receives the query answers at once. If the mark is still to
+ * come, it keeps a subscription, and answers again when the mark is made. */
+#include <search.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
+#include "daemon/cluster/internal.h"
+
+#define FIRST_RETRY_NS (10 * NS_PER_MS)
+
+/* More would only pile up in the store, ahead of the results of the other host's barriers. */
+#define UNANSWERED_MOST 1024
+
+/* One host's part in a quest. */
+struct target {
+    uint64_t asked_ns; /* 0: never. */
+    uint64_t begun_ns;
+    bool has_answered;
+    muster_code status;
+};
+
+/* One query, however many tickets hold it. */
+struct search {
+    uint64_t key; /* First, so that a key serves for a search. */
+    LIST_ENTRY(search) link;
+    struct mark_query query;
+    uint64_t wanted_ns;
+    bool is_in_use;   /* By a ticket, in this round. */
+    bool all_replied; /* Every host that it is about has answered, or is lost. */
+    struct mark_match match;
+    uint32_t target_count;
+    struct target *target; /* For any rank, as the roster's hosts. Otherwise one. */
+};
+
+static int key_compare(const void *left, const void *right)
+{
+    uint64_t a = *(const uint64_t *)left;
+    uint64_t b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
+static struct search *search_find(const struct proxy *proxy, uint64_t key)
+{
+    struct search **found = tfind(&key, &proxy->searches_by_key, key_compare);
+    return found ? *found : NULL;
+}
+
+static struct search *search_add(struct proxy *proxy, const struct mark_query *query)
+{
+    struct search *search = malloc(sizeof *search);
+    if (!search)
+        return NULL;
+    *search = (struct search){ .key = letter_key(query), .query = *query };
+    if (!tsearch(search, &proxy->searches_by_key, key_compare)) {
+        free(search);
+        return NULL;
+    }
+    LIST_INSERT_HEAD(&proxy->searches, search, link);
+    return search;
+}
+
+static void search_free(struct proxy *proxy, struct search *search)
+{
+    tdelete(search, &proxy->searches_by_key, key_compare);
+    LIST_REMOVE(search, link);
+    free(search->target);
+    free(search);
+}
+
+/* NULL if the quest is not about that host, or for lack of memory. */
+static struct target *target_of(const struct proxy *proxy, struct search *search,
+                                const struct host *host)
+{
+    const struct membership *membership = &proxy->membership;
+    bool is_about_all = search->query.rank == MARK_ANY_RANK;
+    uint32_t count = is_about_all ? membership->count : 1;
+    if (!is_about_all && host != membership_host_of(membership, (uint32_t)search->query.rank))
+        return NULL;
+    if (search->target_count < count) {
+        struct target *grown = reallocarray(search->target, count, sizeof *grown);
+        if (!grown)
+            return NULL;
+        search->target = grown;
+        while (search->target_count < count)
+            grown[search->target_count++] = (struct target){ .status = MUSTER_PENDING };
+    }
+    return &search->target[is_about_all ? host - membership->host : 0];
+}
+
+/* An envoy whose ranks have gone without a mark may not be there to answer, but its view tells. */
+static muster_code status_from_state(const struct mark_query *query, const Muster__HostState *state)
+{
+    bool is_about_all = query->rank == MARK_ANY_RANK;
+    muster_code status =
+        is_about_all && state->n_ranks < state->host_ranks ? MUSTER_PENDING : MUSTER_OK;
+    for (size_t i = 0; i < state->n_ranks; i++) {
+        const Muster__RankState *rank = state->ranks[i];
+        if (!is_about_all && rank->rank != query->rank)
+            continue;
+        if (!rank_is_gone(rank) || rank->has_marks)
+            return MUSTER_PENDING;
+        status = mark_status_merge(
+            status, rank->state == MUSTER__SEAT__STATE__DEAD ? MUSTER_E_DIED : MUSTER_E_LEFT);
+    }
+    return status;
+}
+
+static bool query_send(struct proxy *proxy, const struct host *host, const struct mark_query *query)
+{
+    uint64_t now_ns = uptime_ns();
+    if (now_ns - proxy->mark_answer_ns > proxy_period_ns(proxy)) {
+        proxy->mark_answer_ns = now_ns;
+        proxy->queries_out = 0; /* They count as lost. */
+    }
+    if (proxy->queries_out >= UNANSWERED_MOST || !letter_send_query(proxy, host, query))
+        return false;
+    proxy->queries_out++;
+    proxy->queries_sent++;
+    return true;
+}
+
+/* Asks the host if that is due, and adds what is known of it to the quest's state. */
+static void target_poll(struct proxy *proxy, struct search *search, const struct host *host)
+{
+    uint64_t now_ns = uptime_ns();
+    struct target *target = target_of(proxy, search, host);
+    if (!target) {
+        search->match.code = MUSTER_PENDING;
+        return;
+    }
+    if (target->status == MUSTER_PENDING)
+        target->status = status_from_state(&search->query, host->state);
+    muster_code status = target->status;
+    if (status == MUSTER_PENDING) {
+        target->begun_ns = target->begun_ns ? target->begun_ns : now_ns;
+        /* A host ignores the query until it has read this one's view, so that is tried soon. */
+        uint64_t pause_ns = proxy_period_ns(proxy);
+        if (!target->has_answered)
+            pause_ns = MIN(pause_ns, FIRST_RETRY_NS + (now_ns - target->begun_ns) / 2);
+        if (now_ns - target->asked_ns >= pause_ns && query_send(proxy, host, &search->query))
+            target->asked_ns = now_ns;
+        /* Any answer of the host counts, since this query may be waiting for its turn. */
+        if (proxy_is_past_lost_after(proxy, now_ns - MAX(target->begun_ns, host->mark_answer_ns)))
+            status = MUSTER_E_BROKEN;
+        else
+            search->all_replied &= target->has_answered;
+    }
+    search->match.code = mark_status_merge((muster_code)search->match.code, status);
+}
+
+static void search_poll(struct proxy *proxy, struct search *search)
+{
+    const struct membership *membership = &proxy->membership;
+    bool is_about_all = search->query.rank == MARK_ANY_RANK;
+    const struct host *first = is_about_all
+                                   ? membership->host
+                                   : membership_host_of(membership, (uint32_t)search->query.rank);
+    uint32_t count = is_about_all ? membership->count : first != NULL;
+    search->all_replied = proxy->is_announced;
+    search->match.code = MUSTER_OK;
+    for (uint32_t index = 0; index < count; index++)
+        if (first[index].proxy_id != proxy->identity.proxy_id)
+            target_poll(proxy, search, &first[index]);
+
+    /* Hosts that have not joined yet may make the mark, unless the store is lost. */
+    if (search->match.code == MUSTER_OK || (is_about_all && !membership->id)) {
+        bool is_lost = proxy_has_lost_store(proxy);
+        search->match.code = is_lost ? MUSTER_E_BROKEN : MUSTER_PENDING;
+        search->all_replied |= is_lost;
+    }
+}
+
+/* True if the rank should look at it. */
+static bool lookup_serve(struct proxy *proxy, struct mark_lookup *lookup)
+{
+    /* A sequence lock: the acquire load and the fence pair with their twins in ticket_draw(). The
+     * other words stand alone, or are the daemon's own. */
+    struct mark_query query;
+    uint64_t id = __atomic_load_n(&lookup->id, __ATOMIC_ACQUIRE);
+    if (!id || __atomic_load_n(&lookup->answered_id, __ATOMIC_RELAXED) == id)
+        return false;
+    shm_copy_out(&query, &lookup->query, sizeof query);
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    if (__atomic_load_n(&lookup->id, __ATOMIC_RELAXED) != id)
+        return false;
+    query.label[LIMIT_LABEL] = '\0';
+
+    bool is_wanted = __atomic_exchange_n(&lookup->is_wanted, 0, __ATOMIC_RELAXED);
+    struct search *search = search_find(proxy, letter_key(&query));
+    if (!search && is_wanted)
+        search = search_add(proxy, &query);
+    if (!search)
+        return false;
+    if (is_wanted)
+        search->wanted_ns = uptime_ns();
+    if (!search->is_in_use)
+        search_poll(proxy, search);
+    search->is_in_use = true;
+    if (!search->all_replied)
+        return false;
+    if (search->match.code == MUSTER_PENDING && !mark_match_is_found(&search->match))
+        return __atomic_exchange_n(&lookup->all_replied_id, id, __ATOMIC_RELAXED) != id;
+    shm_copy_in(&lookup->match, &search->match, sizeof search->match);
+    /* Pairs with the acquire load in ticket_read(), and publishes the find. */
+    __atomic_store_n(&lookup->answered_id, id, __ATOMIC_RELEASE);
+    return true;
+}
+
+/* The link may not take all queries, so a round begins behind the last ticket that got one out. */
+static bool lookups_serve(struct proxy *proxy)
+{
+    const struct segment *s = &proxy->segment;
+    struct seat_set open = { 0 };
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated)
+        if (observe_seat(s, seat) == SEAT_OPEN)
+            seat_set_add(&open, seat);
+    bool has_update = false;
+    uint32_t count = shape_proxy_seat(&s->shape) * SEGMENT_LOOKUPS;
+    for (uint32_t first = proxy->next_lookup, step = 0; step < count; step++) {
+        uint32_t index = (first + step) % count;
+        uint64_t queries_sent = proxy->queries_sent;
+        if (seat_set_has(&open, index / SEGMENT_LOOKUPS))
+            has_update |= lookup_serve(proxy, &s->lookups[index]);
+        if (proxy->queries_sent != queries_sent)
+            proxy->next_lookup = index + 1;
+    }
+    return has_update;
+}
+
+void mark_searches_poll(struct proxy *proxy)
+{
+    const struct segment *s = &proxy->segment;
+    proxy->lookups_seen = mark_lookups_started(s);
+    if (!proxy->lookups_seen)
+        return;
+    if (lookups_serve(proxy))
+        futex_wake_sleepers(&s->header->mark_futex);
+
+    /* A quest outlasts the last call for long enough to find that a host is lost. */
+    uint64_t expiry_ns = proxy->store->config->lost_after_ms * NS_PER_MS;
+    for (struct search *search = LIST_FIRST(&proxy->searches), *next; search; search = next) {
+        next = LIST_NEXT(search, link);
+        if (!search->is_in_use || uptime_ns() - search->wanted_ns > expiry_ns)
+            search_free(proxy, search);
+        else
+            search->is_in_use = false;
+    }
+}
+
+void mark_answer_receive(struct proxy *proxy, const char *letter)
+{
+    uint64_t key;
+    struct mark_match match;
+    struct host *sender = letter_read_find(proxy, letter, &key, &match);
+    if (!sender)
+        return;
+    proxy->mark_answer_ns = sender->mark_answer_ns = uptime_ns();
+    proxy->queries_out -= proxy->queries_out > 0;
+    struct search *search = search_find(proxy, key);
+    struct target *target = search ? target_of(proxy, search, sender) : NULL;
+    if (!target)
+        return;
+    target->has_answered = true;
+    if (match.code == MUSTER_E_DIED || match.code == MUSTER_E_LEFT)
+        target->status = (muster_code)match.code;
+    mark_match_merge(&search->match, &match);
+    /* Many answers that come at once are served together. */
+    if (proxy->queries_out > UNANSWERED_MOST / 2)
+        return;
+    proxy->lookups_seen = 0;
+    uv_async_send(proxy->thread.signal);
+}
+
+void seeker_finish(struct proxy *proxy)
+{
+    for (struct search *search = LIST_FIRST(&proxy->searches), *next; search; search = next) {
+        next = LIST_NEXT(search, link);
+        search_free(proxy, search);
+    }
+}
+
+/* A seeker repeats its query in every period. */
+#define SUBSCRIPTION_PERIODS 3
+
+/* Of all barriers. Beyond this, a query is only answered each time it comes. */
+#define SUBSCRIPTIONS_MOST 4096
+static unsigned subscription_count;
+
+/* One host's standing query. */
+struct subscription {
+    LIST_ENTRY(subscription) link;
+    uint64_t key;
+    uint32_t requester; /* In the roster. */
+    uint64_t asked_ns;
+    struct mark_scan scan;
+};
+
+static void subscription_free(struct subscription *subscription)
+{
+    LIST_REMOVE(subscription, link);
+    free(subscription);
+    subscription_count--;
+}
+
+/* Frees the vigil once its answer is final. If that gets lost, the query comes again. */
+static void subscription_poll(struct proxy *proxy, struct subscription *subscription,
+                              bool must_answer)
+{
+    struct mark_match *match = &subscription->scan.match;
+    /* Marks are read after the seats, so one that a rank made before it died is found. */
+    match->code = mark_scan_status(&subscription->scan.query, &proxy->segment, LIMIT_SEATS);
+    mark_scan_step(&subscription->scan, &proxy->segment);
+    bool is_final = match->code != MUSTER_PENDING || mark_match_is_found(match);
+    if (is_final || must_answer)
+        letter_send_find(proxy, &proxy->membership.host[subscription->requester], subscription->key,
+                         match);
+    if (is_final || subscription_count > SUBSCRIPTIONS_MOST)
+        subscription_free(subscription);
+}
+
+void mark_request_receive(struct proxy *proxy, const char *letter)
+{
+    struct mark_query query;
+    const struct host *sender = letter_read_query(proxy, letter, &query);
+    /* As with arrivals, a restarted job must not go on by the marks of the dead one. */
+    bool is_accepted = proxy->membership.id && !verdict_is_set(&proxy->segment);
+    if (!sender || (!is_accepted && group_is_younger_job(proxy, sender)))
+        return;
+    uint64_t key = letter_key(&query);
+    uint32_t requester = (uint32_t)(sender - proxy->membership.host);
+    struct subscription *subscription = LIST_FIRST(&proxy->subscriptions);
+    while (subscription && (subscription->key != key || subscription->requester != requester))
+        subscription = LIST_NEXT(subscription, link);
+    if (!subscription) {
+        subscription = malloc(sizeof *subscription);
+        if (!subscription)
+            return;
+        *subscription =
+            (struct subscription){ .key = key, .requester = requester, .scan.query = query };
+        LIST_INSERT_HEAD(&proxy->subscriptions, subscription, link);
+        subscription_count++;
+    }
+    subscription->asked_ns = clock_monotonic_ns();
+    subscription_poll(proxy, subscription, true);
+}
+
+void mark_subscriptions_poll(struct proxy *proxy)
+{
+    uint64_t now_ns = clock_monotonic_ns();
+    for (struct subscription *subscription = LIST_FIRST(&proxy->subscriptions), *next; subscription;
+         subscription = next) {
+        next = LIST_NEXT(subscription, link);
+        if (now_ns - subscription->asked_ns > SUBSCRIPTION_PERIODS * proxy_period_ns(proxy))
+            subscription_free(subscription);
+        else
+            subscription_poll(proxy, subscription, false);
+    }
+}
+
+void finder_finish(struct proxy *proxy)
+{
+    for (struct subscription *subscription = LIST_FIRST(&proxy->subscriptions), *next; subscription;
+         subscription = next) {
+        next = LIST_NEXT(subscription, link);
+        subscription_free(subscription);
+    }
+}

@@ -1,0 +1,166 @@
+/* Gathers a partial result from this host's slots, and converts it to and from the text that
+ * step.lua merges. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "common/shm/shm.h"
+#include "daemon/cluster/partial.h"
+
+/* Lua's numbers have 53 bits. So the store adds sums in halves, and compares the rest as text:
+ * digits of fixed width, which sort alike in every locale. */
+#define WORD_DIGITS 20
+#define RANK_DIGITS 5
+#define CALL_DIGITS 5
+#define CALL_MOST 99999
+#define FILE_SHOWN 32 /* Every generation carries a call site, so only the end of its path. */
+
+static void range_widen(struct partial_range *range, const struct partial_value *value)
+{
+    if (value->key > range->highest.key)
+        range->highest = *value;
+    if (value->key && (!range->lowest.key || value->key < range->lowest.key))
+        range->lowest = *value;
+}
+
+static void values_take(const struct segment *s, seat_id seat, const struct arrival *arrival,
+                        uint32_t site_id, struct partial *partial)
+{
+    struct partial_value label = { arrival->label & MUSTER_WIRE_LABEL_MASK, seat_to_rank(s, seat),
+                                   "" };
+    struct partial_value call = { muster_wire_call_id(arrival->stamp, arrival->label), label.rank,
+                                  "" };
+    struct segment_site site;
+    if ((label.key != partial->labels.highest.key || call.key != partial->calls.highest.key) &&
+        observe_site(s, seat, site_id, &site)) {
+        size_t length = strlen(site.file);
+        memcpy(label.text, site.label, sizeof label.text);
+        if (length)
+            snprintf(call.text, sizeof call.text, "%s:%u",
+                     site.file + length - MIN(length, FILE_SHOWN), site.line);
+    }
+    range_widen(&partial->labels, &label);
+    range_widen(&partial->calls, &call);
+}
+
+bool partial_gather(const struct segment *s, uint64_t generation, struct seat_set *members,
+                    struct partial *out)
+{
+    struct seat_set staying = *members;
+    *out = (struct partial){ 0 };
+    SEAT_SET_FOR_EACH (seat, members) {
+        struct arrival arrival;
+        uint32_t site;
+        if (!slot_read_generation(&segment_record(s, 0, seat)->slot[generation & 1], generation,
+                                  &arrival, &site))
+            return false;
+        out->stamp = MAX(out->stamp, arrival.stamp & MUSTER_WIRE_STAMP_MASK);
+        values_take(s, seat, &arrival, site, out);
+        if (arrival.stamp & MUSTER_WIRE_DROPS) {
+            seat_set_remove(&staying, seat);
+            continue;
+        }
+        out->reductions.sum += arrival.word;
+        for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++)
+            out->reductions.largest[order] =
+                MAX(out->reductions.largest[order], arrival.word ^ muster_wire_flip(order));
+    }
+    *members = staying;
+    out->hosts_staying = !seat_set_is_empty(&staying);
+    return true;
+}
+
+/* The digits decide the order, since no two hosts share a rank. The text is percent-encoded. */
+static char *value_write(char *at, uint64_t key, int digits, const struct partial_value *value)
+{
+    at += sprintf(at, " %0*" PRIu64 "%0*u", digits, key, RANK_DIGITS, value->rank);
+    for (const unsigned char *byte = (const unsigned char *)value->text; *byte; byte++) {
+        if (*byte > ' ' && *byte <= '~' && *byte != '%')
+            *at++ = (char)*byte;
+        else
+            at += sprintf(at, "%%%02x", *byte);
+    }
+    *at = '\0';
+    return at;
+}
+
+/* The store keeps only the largest, so the lowest key is taken from `most`. None stays 0. */
+static uint64_t key_mirror(uint64_t key, uint64_t most)
+{
+    return key ? most - key : 0;
+}
+
+static char *range_write(char *at, const struct partial_range *range, int digits, uint64_t most)
+{
+    at = value_write(at, range->highest.key, digits, &range->highest);
+    return value_write(at, key_mirror(range->lowest.key, most), digits, &range->lowest);
+}
+
+_Static_assert(PARTIAL_TEXT_SIZE > (8 + MUSTER_WIRE_ORDERS) * (WORD_DIGITS + 1) +
+                                       4 * (RANK_DIGITS + 3 * LIMIT_LABEL),
+               "share_write() does not check for room");
+
+void partial_write(const struct partial *partial, char text[PARTIAL_TEXT_SIZE])
+{
+    char *at = text;
+    at += sprintf(at, "%" PRIu64 " %" PRIu64 " %" PRIu64 " %0*" PRIu64, partial->hosts_staying,
+                  partial->reductions.sum >> 32, partial->reductions.sum & UINT32_MAX, WORD_DIGITS,
+                  partial->stamp);
+    for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++)
+        at += sprintf(at, " %0*" PRIu64, WORD_DIGITS, partial->reductions.largest[order]);
+    at = range_write(at, &partial->labels, WORD_DIGITS, UINT64_MAX);
+    range_write(at, &partial->calls, CALL_DIGITS, CALL_MOST);
+}
+
+/* Reads up to `most` digits, and one space after them. */
+static bool digits_read(const char **at, int most, uint64_t *out)
+{
+    const char *start = *at;
+    for (*out = 0; *at - start < most && **at >= '0' && **at <= '9'; ++*at)
+        *out = *out * 10 + (uint64_t)(**at - '0');
+    bool has_any = *at != start;
+    *at += **at == ' ';
+    return has_any;
+}
+
+static bool value_read(const char **at, int digits, struct partial_value *out)
+{
+    uint64_t rank;
+    if (!digits_read(at, digits, &out->key) || !digits_read(at, RANK_DIGITS, &rank))
+        return false;
+    out->rank = (uint32_t)rank;
+    for (size_t i = 0; i < LIMIT_LABEL && (*at)[-1] != ' ' && **at; i++) {
+        bool is_encoded = **at == '%' && (*at)[1] && (*at)[2];
+        out->text[i] =
+            (char)(is_encoded ? strtol((char[]){ (*at)[1], (*at)[2], '\0' }, NULL, 16) : **at);
+        *at += is_encoded ? 3 : 1;
+        *at += **at == ' ';
+    }
+    return true;
+}
+
+static bool range_read(const char **at, struct partial_range *out, int digits, uint64_t most)
+{
+    bool is_sound = value_read(at, digits, &out->highest) && value_read(at, digits, &out->lowest);
+    out->lowest.key = key_mirror(out->lowest.key, most);
+    return is_sound;
+}
+
+bool partial_read(const char *text, struct partial *out)
+{
+    uint64_t high = 0;
+    uint64_t low = 0;
+    *out = (struct partial){ 0 };
+    bool is_sound =
+        strlen(text) < PARTIAL_TEXT_SIZE && digits_read(&text, WORD_DIGITS, &out->hosts_staying) &&
+        digits_read(&text, WORD_DIGITS, &high) && digits_read(&text, WORD_DIGITS, &low) &&
+        digits_read(&text, WORD_DIGITS, &out->stamp);
+    for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++)
+        is_sound = is_sound && digits_read(&text, WORD_DIGITS, &out->reductions.largest[order]);
+    is_sound = is_sound && range_read(&text, &out->labels, WORD_DIGITS, UINT64_MAX) &&
+               range_read(&text, &out->calls, CALL_DIGITS, CALL_MOST);
+    out->reductions.sum = (high << 32) + low;
+    return is_sound && !*text && out->stamp <= MUSTER_WIRE_STAMP_MASK;
+}

@@ -1,0 +1,228 @@
+/* Samples a barrier's progress: who waits since when, who is late, and whose clock is off. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "common/shm/shm.h"
+#include "common/util/clock.h"
+#include "common/util/text.h"
+#include "daemon/cluster/cluster.h"
+#include "daemon/core/core.h"
+#include "daemon/core/log.h"
+#include "proto/limit.h"
+
+struct counters counters;
+
+const uint64_t counters_spread_bound_ns[COUNTERS_SPREAD_BOUNDS] = {
+    NS_PER_US,       10 * NS_PER_US, 100 * NS_PER_US, NS_PER_MS,      10 * NS_PER_MS,
+    100 * NS_PER_MS, NS_PER_S,       10 * NS_PER_S,   100 * NS_PER_S,
+};
+
+void counters_code(uint64_t counts[COUNTERS_CODES], muster_code code)
+{
+    if ((unsigned)code < COUNTERS_CODES)
+        counts[code]++;
+}
+
+/* No sound barrier comes near these. They keep a scribbled one from swamping the host's totals. */
+#define LOST_PER_SAMPLE_MAX 100000000
+#define SPREAD_MAX_NS (LIMIT_TIMEOUT_MS * NS_PER_MS)
+
+static void row_count(const struct history_row *row, uint32_t seats)
+{
+    uint64_t first_ns = UINT64_MAX;
+    uint64_t last_ns = 0;
+    uint32_t members = 0;
+    for (seat_id seat = 0; seat < seats; seat++) {
+        if (!row->arrival[seat].stamp)
+            continue;
+        first_ns = MIN(first_ns, row->arrival[seat].time_ns);
+        last_ns = MAX(last_ns, row->arrival[seat].time_ns);
+        members++;
+    }
+    if (members < 2 || last_ns - first_ns > SPREAD_MAX_NS)
+        return;
+    size_t bucket = 0;
+    while (bucket < COUNTERS_SPREAD_BOUNDS && last_ns - first_ns > counters_spread_bound_ns[bucket])
+        bucket++;
+    counters.spreads[bucket]++;
+    counters.spread_sum_s += (double)(last_ns - first_ns) / NS_PER_S;
+}
+
+void history_sample_and_count(struct history *history, const struct segment *segment)
+{
+    uint64_t pushed = history->rows.pushed;
+    uint64_t lost = history->lost;
+    history_sample(history, segment);
+    counters.generations +=
+        history->rows.pushed - pushed + MIN(history->lost - lost, LOST_PER_SAMPLE_MAX);
+    const struct history_row *row;
+    for (uint64_t number = history->rows.pushed;
+         number > pushed && (row = ring_item(&history->rows, number)); number--)
+        row_count(row, shape_local_seats(&segment->shape));
+}
+
+/* A rank reads its clock a little before its arrival shows. */
+#define SKEW_SLACK_NS (20 * NS_PER_MS)
+
+#define STALL_FROM_NS (50 * NS_PER_MS)
+
+/* A wait began after the last look. Within that, the first arrival's time says when. */
+static uint64_t wait_start_ns(const struct barrier *barrier, const struct snapshot *now)
+{
+    uint64_t now_ns = clock_monotonic_ns();
+    uint64_t wall_ns = clock_wall_ns();
+    uint64_t first_ns = wall_ns;
+    for (seat_id seat = 0; seat < barrier->shape.seats; seat++) {
+        const struct event *arrival = &now->arrival[seat];
+        if (arrival->stamp)
+            first_ns = MIN(first_ns, arrival->time_ns ? arrival->time_ns : arrival->stamp);
+    }
+    return now_ns - MIN(wall_ns - first_ns, now_ns - barrier->sampled_ns);
+}
+
+/* An arrival that drops, or whose rank has gone, keeps nobody waiting. */
+static bool someone_is_kept_waiting(const struct barrier *barrier, const struct snapshot *now)
+{
+    SEAT_SET_FOR_EACH (seat, &now->members)
+        if (!seat_set_has(&now->missing, seat) && !now->arrival[seat].drops &&
+            barrier->seat[seat].claim == CLAIM_MEMBER)
+            return true;
+    return false;
+}
+
+static void ranks_append(char *line, size_t size, const struct rank_set *ranks, const char *what)
+{
+    char text[RANK_SET_TEXT_SIZE];
+    size_t used = strlen(line);
+    if (!rank_set_is_empty(ranks))
+        snprintf(line + used, size - used, "%s%s %s %s", used ? "; " : "",
+                 rank_set_count(ranks) == 1 ? "rank" : "ranks", rank_set_text(ranks, text), what);
+}
+
+static void lateness_log(const struct barrier *barrier, uint32_t channel,
+                         const struct snapshot *now, uint64_t waited_ns)
+{
+    struct seat_set unopened = { 0 };
+    struct seat_set stopped = { 0 };
+    SEAT_SET_FOR_EACH (seat, &now->missing) {
+        const struct seat_info *info = &barrier->seat[seat];
+        if (info->claim == CLAIM_NONE)
+            seat_set_add(&unopened, seat);
+        else if (process_state(info->holder) == PROCESS_STOPPED)
+            seat_set_add(&stopped, seat);
+    }
+    char who[3 * RANK_SET_TEXT_SIZE] = "";
+    const struct segment *s = &barrier->segment;
+    struct rank_set ranks = snapshot_missing(s, now->generation, &now->missing);
+    ranks_append(who, sizeof who, &ranks, "missing");
+    ranks = seats_to_ranks(s, &unopened);
+    ranks_append(who, sizeof who, &ranks, "never joined");
+    ranks = seats_to_ranks(s, &stopped);
+    ranks_append(who, sizeof who, &ranks, "stopped");
+    char where[32] = "";
+    if (barrier->shape.channels > 1)
+        snprintf(where, sizeof where, " of channel %u", channel);
+    char duration[TEXT_DURATION_SIZE];
+    counters.late_waits++;
+    struct log_event event = { "late",           barrier->id->uid,
+                               barrier->id->job, barrier->id->name,
+                               now->generation,  NULL };
+    log_barrier(&event, "uid %u: %s/%s is late at generation %" PRIu64 "%s after %s: %s",
+                barrier->id->uid, barrier->id->job, barrier->id->name, now->generation, where,
+                text_duration(waited_ns, duration), who);
+}
+
+/* Judges a new arrival's time by the two looks that it lies between. The result is the least by
+ * which the rank's clock is off. */
+static void skew_measure(struct barrier *barrier, seat_id seat, uint64_t time_ns)
+{
+    /* If the host's clock has been set in between, times by the old and by the new one are fine. */
+    uint64_t elapsed_ns = clock_monotonic_ns() - barrier->sampled_ns;
+    uint64_t wall_ns = clock_wall_ns();
+    uint64_t earliest_ns = MIN(barrier->sampled_wall_ns, wall_ns - elapsed_ns);
+    uint64_t latest_ns = MAX(wall_ns, barrier->sampled_wall_ns + elapsed_ns);
+
+    struct segment_profile profile;
+    observe_profile(&barrier->segment, seat, &profile);
+    uint64_t slack_ns = SKEW_SLACK_NS + (profile.clock_error_ns & MUSTER_WIRE_STAMP_MASK);
+    int64_t skew_ns = 0;
+    if (time_ns > latest_ns + slack_ns)
+        skew_ns = (int64_t)(time_ns - latest_ns);
+    else if (time_ns + slack_ns < earliest_ns)
+        skew_ns = -(int64_t)(earliest_ns - time_ns);
+    barrier->seat[seat].clock_skew_ns = skew_ns;
+}
+
+/* Of the waits that one look sees, the longest is kept. */
+static void stall_record(struct barrier *barrier, uint32_t channel, const struct snapshot *now,
+                         uint64_t since_ns, uint64_t wall_ns)
+{
+    if (barrier->stall.until_ns == wall_ns && barrier->stall.since_ns <= since_ns)
+        return;
+    struct stall stall = { .channel = channel,
+                           .generation = now->generation,
+                           .since_ns = since_ns,
+                           .until_ns = wall_ns,
+                           .missing = now->missing };
+    SEAT_SET_FOR_EACH (seat, &now->members) {
+        if (!seat_set_has(&now->missing, seat)) {
+            if (!now->arrival[seat].drops)
+                seat_set_add(&stall.waiting, seat);
+        } else if (observe_is_enqueued(&barrier->segment, channel, seat)) {
+            seat_set_add(&stall.enqueued, seat);
+        }
+    }
+    if (verdict_is_set(&barrier->segment))
+        return;
+    barrier->stall = stall;
+    if (barrier->stall_missing)
+        *barrier->stall_missing =
+            snapshot_missing(&barrier->segment, now->generation, &now->missing);
+}
+
+void progress_sample(struct barrier *barrier, uint64_t warn_after_ms)
+{
+    uint64_t now_ns = clock_monotonic_ns();
+    uint64_t wall_ns = clock_wall_ns();
+    uint32_t seats = barrier->shape.seats;
+    uint64_t new_time_ns[LIMIT_SEATS];
+    memset(new_time_ns, 0, seats * sizeof *new_time_ns);
+    bool is_quiet = verdict_is_set(&barrier->segment);
+
+    for (uint32_t index = 0; index < barrier->shape.channels; index++) {
+        struct channel *channel = &barrier->channel[index];
+        struct snapshot now;
+        if (!snapshot_take_with_joining(&barrier->segment, index, &now))
+            *channel = (struct channel){ 0 };
+        else if (channel->generation != now.generation)
+            *channel = (struct channel){ now.generation, wait_start_ns(barrier, &now), false };
+
+        if (channel->generation && now_ns >= channel->since_ns + STALL_FROM_NS)
+            stall_record(barrier, index, &now, wall_ns - (now_ns - channel->since_ns), wall_ns);
+        if (channel->generation && !channel->is_late &&
+            now_ns >= channel->since_ns + warn_after_ms * NS_PER_MS &&
+            someone_is_kept_waiting(barrier, &now)) {
+            channel->is_late = true;
+            /* One slow rank holds up every channel at once, and one line says it. */
+            if (!is_quiet)
+                lateness_log(barrier, index, &now, now_ns - channel->since_ns);
+            is_quiet = true;
+        }
+        for (seat_id seat = 0; seat < seats; seat++) {
+            if (now.arrival[seat].stamp > barrier->seat[seat].newest_stamp) {
+                barrier->seat[seat].newest_stamp = now.arrival[seat].stamp;
+                new_time_ns[seat] = now.arrival[seat].time_ns & MUSTER_WIRE_STAMP_MASK;
+            }
+        }
+    }
+    for (seat_id seat = 0; seat < seats; seat++)
+        if (new_time_ns[seat])
+            skew_measure(barrier, seat, new_time_ns[seat]);
+    if (barrier->proxy)
+        clock_offset_update(&barrier->clock, cluster_clock(barrier));
+    history_sample_and_count(barrier->history, &barrier->segment);
+    barrier->sampled_ns = now_ns;
+    barrier->sampled_wall_ns = wall_ns;
+}

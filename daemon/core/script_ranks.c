@@ -1,0 +1,106 @@
+/* Ranks that are scripts. Each `muster wait` is a process and a barrier of its own, so an abort
+ * between two waits would find nothing to break. This file remembers the scripts, and fails the
+ * next wait of each. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <sys/queue.h>
+
+#include "common/util/clock.h"
+#include "daemon/core/core.h"
+#include "proto/limit.h"
+
+#define COUNT_PER_USER 1024
+#define DEPTH_MAX 8
+
+/* Or the timeout, if that is longer. The script may be a shell that lives on, and starts a new job.
+ */
+#define ABORT_LASTS_MS 600000
+
+struct script_rank {
+    LIST_ENTRY(script_rank) link;
+    uid_t uid;
+    uint32_t rank;
+    struct process script;
+    struct process opener; /* Of its newest wait. */
+    uint64_t timeout_ms;   /* Of that wait. */
+    uint64_t aborted_until_ns;
+    char job[LIMIT_NAME + 1];
+    char name[LIMIT_NAME + 1]; /* That was aborted. Empty: all. */
+    char reason[LIMIT_REASON + 1];
+};
+
+static LIST_HEAD(, script_rank) all; /* Newest first. */
+
+/* Takes the rank off the list, or else its user's oldest if there are too many. Else NULL. */
+static struct script_rank *rank_take(uid_t uid, const char *job, uint32_t rank)
+{
+    struct script_rank *found = LIST_FIRST(&all);
+    for (size_t count = 0; found; found = LIST_NEXT(found, link))
+        if (found->uid == uid &&
+            ((found->rank == rank && !strcmp(found->job, job)) || ++count == COUNT_PER_USER))
+            break;
+    if (found)
+        LIST_REMOVE(found, link);
+    return found;
+}
+
+const char *script_ranks_record(uid_t uid, struct process opener, const Muster__Open *open,
+                                uint64_t timeout_ms)
+{
+    if (!open->script_depth || open->incarnation)
+        return NULL;
+    pid_t pid = opener.pid;
+    for (uint32_t depth = 0; depth < MIN(open->script_depth, DEPTH_MAX); depth++)
+        pid = process_parent(pid);
+    struct process script = process_identify(pid);
+    uint32_t number = open->job_ranks ? open->job_rank : open->rank;
+
+    struct script_rank *rank = rank_take(uid, open->job, number);
+    if (!rank && !(rank = calloc(1, sizeof *rank)))
+        return NULL;
+    /* Scripts that the daemon cannot see count as the same. */
+    bool is_same = rank->rank == number && !strcmp(rank->job, open->job) &&
+                   rank->script.pid == script.pid && rank->script.start_ticks == script.start_ticks;
+    if (!is_same) {
+        *rank = (struct script_rank){ .uid = uid, .rank = number, .script = script };
+        snprintf(rank->job, sizeof rank->job, "%s", open->job);
+    }
+    rank->opener = opener;
+    rank->timeout_ms = timeout_ms;
+    LIST_INSERT_HEAD(&all, rank, link);
+    if (clock_monotonic_ns() > rank->aborted_until_ns ||
+        (rank->name[0] && strcmp(rank->name, open->name) != 0))
+        return NULL;
+    rank->aborted_until_ns = 0;
+    return rank->reason;
+}
+
+bool script_ranks_abort(uid_t uid, const Muster__Abort *abort)
+{
+    bool has_found = false;
+    for (struct script_rank *rank = LIST_FIRST(&all); rank; rank = LIST_NEXT(rank, link)) {
+        if (rank->uid != uid || strcmp(rank->job, abort->job) != 0 ||
+            process_state(rank->script) == PROCESS_GONE)
+            continue;
+        has_found = true;
+        rank->aborted_until_ns =
+            clock_monotonic_ns() + MAX(rank->timeout_ms, ABORT_LASTS_MS) * NS_PER_MS;
+        snprintf(rank->name, sizeof rank->name, "%s", abort->name);
+        snprintf(rank->reason, sizeof rank->reason, "%s", abort->reason);
+    }
+    return has_found;
+}
+
+void script_ranks_clear_abort(struct process opener)
+{
+    const struct script_rank *told = LIST_FIRST(&all);
+    while (told && !process_is_same(told->opener, opener))
+        told = LIST_NEXT(told, link);
+    /* One script may run the waits of several ranks. */
+    for (struct script_rank *rank = LIST_FIRST(&all); rank && told; rank = LIST_NEXT(rank, link))
+        if (rank == told ||
+            (process_is_same(rank->script, told->script) && !strcmp(rank->job, told->job)))
+            rank->aborted_until_ns = 0;
+}

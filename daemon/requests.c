@@ -1,0 +1,488 @@
+/* Serves one client's requests, as the user that its socket's credentials name. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "common/shm/shm.h"
+#include "daemon/cluster/cluster.h"
+#include "daemon/core/core.h"
+#include "daemon/server.h"
+
+static bool listing_includes(const struct listing *listing, uid_t uid, const char *job)
+{
+    return (listing->is_of_all_users || uid == listing->connection->account->uid) &&
+           (!listing->job[0] || strcmp(listing->job, job) == 0);
+}
+
+/* With NULL, for lack of memory, the listing ends in an error. */
+static void listing_send(struct listing *listing, Muster__Barrier *barrier)
+{
+    if (!barrier) {
+        struct outcome outcome;
+        refuse_for_memory(&outcome);
+        listing_stop(listing);
+        connection_reply_outcome(listing->connection, &outcome);
+        return;
+    }
+    Muster__Reply reply = MUSTER__REPLY__INIT;
+    reply.more = true;
+    reply.body_case = MUSTER__REPLY__BODY_BARRIER;
+    reply.barrier = barrier;
+    connection_reply(listing->connection, &reply, -1);
+}
+
+static bool listing_send_open(struct listing *listing)
+{
+    for (struct barrier *barrier; (barrier = cursor_next(&listing->cursor));) {
+        if (!listing_includes(listing, barrier->id->uid, barrier->id->job) ||
+            !barrier_sample(listing->watch, barrier, &listing->newest) ||
+            barrier_is_recovering(barrier))
+            continue;
+        struct report *report = report_new(barrier, listing->history);
+        if (report)
+            report_message(report)->is_being_fetched = cluster_refresh(barrier);
+        listing_send(listing, report ? report_message(report) : NULL);
+        if (report)
+            report_free(report);
+        return true;
+    }
+    return false;
+}
+
+static bool listing_send_ended(struct listing *listing)
+{
+    const struct ended_barrier *entry =
+        ended_after(&listing->watch->registry->incidents.ended, listing->last_ended);
+    while (entry && !listing_includes(listing, entry->uid, entry->job))
+        entry = TAILQ_NEXT(entry, link);
+    if (!entry)
+        return false;
+    listing->last_ended = entry->number;
+    Muster__Barrier *barrier = muster__barrier__unpack(NULL, entry->size, entry->packed);
+    if (barrier && !listing->history) {
+        muster__history__free_unpacked(barrier->history, NULL);
+        barrier->history = NULL;
+        if (barrier->part) {
+            muster__history__free_unpacked(barrier->part->history, NULL);
+            barrier->part->history = NULL;
+        }
+    }
+    listing_send(listing, barrier);
+    muster__barrier__free_unpacked(barrier, NULL);
+    return true;
+}
+
+void listing_resume(struct listing *listing)
+{
+    if (listing_send_open(listing) || listing_send_ended(listing))
+        return;
+    Muster__Reply reply = MUSTER__REPLY__INIT;
+    reply.state_dir = (char *)listing->watch->registry->accounts->config->state_dir;
+    connection_reply(listing->connection, &reply, -1);
+}
+
+void listing_start(struct listing *listing, struct connection *connection, struct watch *watch,
+                   const Muster__Status *status, bool is_of_all_users)
+{
+    *listing = (struct listing){ .connection = connection,
+                                 .watch = watch,
+                                 .newest = process_newest(),
+                                 .is_of_all_users = is_of_all_users,
+                                 .history = status->history,
+                                 .last_ended = status->with_ended ? 0 : UINT64_MAX };
+    snprintf(listing->job, sizeof listing->job, "%s", status->job);
+    cursor_open(&listing->cursor, watch->registry);
+    listing_resume(listing);
+}
+
+void listing_stop(struct listing *listing)
+{
+    cursor_close(&listing->cursor);
+}
+
+struct session {
+    struct connection connection; /* First, so that handlers can cast. */
+    struct watch *watch;
+    struct ucred peer;
+    struct seat_ref ref;
+    struct write_waiter saving;
+    Muster__Opened opened;
+    bool owes_opened, has_segment;
+    struct canvass *canvass; /* Or NULL. */
+    struct listing listing;
+};
+
+/* In a user namespace, all whom it does not map appear under one id. Gives that, or -1 if everyone
+ * is mapped. `kind` is "uid" or "gid". */
+static int64_t unmapped_id(const char *kind)
+{
+    char path[64], map[128] = "", id[16] = "65534";
+    snprintf(path, sizeof path, "/proc/self/%s_map", kind);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return -1;
+    bool maps_all = fgets(map, sizeof map, file) && strstr(map, " 4294967295");
+    fclose(file);
+    snprintf(path, sizeof path, "/proc/sys/kernel/overflow%s", kind);
+    if ((file = fopen(path, "re"))) {
+        (void)!fgets(id, sizeof id, file);
+        fclose(file);
+    }
+    return maps_all ? -1 : strtol(id, NULL, 10);
+}
+
+static int64_t unmapped_uid, unmapped_gid;
+
+void session_setup(void)
+{
+    unmapped_uid = unmapped_id("uid");
+    unmapped_gid = unmapped_id("gid");
+}
+
+static bool peer_is_in_group(const struct session *session, gid_t gid)
+{
+    /* The groups that it had when it connected. The first call only measures them. */
+    int socket = session->connection.socket;
+    socklen_t size = 0;
+    getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, NULL, &size);
+    gid_t *groups = size ? malloc(size) : NULL;
+    bool is_member = session->peer.gid == gid;
+    if (groups && getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, groups, &size) == 0)
+        for (size_t i = 0; i < size / sizeof *groups; i++)
+            is_member |= groups[i] == gid;
+    free(groups);
+    return is_member;
+}
+
+static bool peer_is_administrator(const struct session *session)
+{
+    const struct config *config = session->watch->registry->accounts->config;
+    return session->peer.uid == 0 || (config->admin_group[0] && config->admin_gid != unmapped_gid &&
+                                      peer_is_in_group(session, config->admin_gid));
+}
+
+/* Each serve_ function returns true if it has replied. Otherwise the outcome is the reply. */
+
+static void opened_send(struct session *session)
+{
+    const struct barrier *barrier = session->ref.barrier;
+    Muster__Reply reply = MUSTER__REPLY__INIT;
+    session->owes_opened = false;
+    reply.code = barrier ? MUSTER_OK : MUSTER_PENDING;
+    reply.body_case = MUSTER__REPLY__BODY_OPENED;
+    reply.opened = &session->opened;
+    connection_reply(&session->connection, &reply,
+                     barrier && !session->has_segment ? barrier->segment.fd : -1);
+}
+
+static void on_saved(struct write_waiter *waiter)
+{
+    struct session *session = (void *)((char *)waiter - offsetof(struct session, saving));
+    connection_resume(&session->connection);
+}
+
+static bool serve_open(struct session *session, const Muster__Open *open, struct outcome *outcome)
+{
+    struct connection *connection = &session->connection;
+    struct registry *registry = session->watch->registry;
+    if (session->ref.barrier)
+        return refuse(outcome, MUSTER_E_INVALID,
+                      "this connection holds a seat; use one connection for each");
+    struct requester requester = { .account = connection->account,
+                                   .process = process_identify(session->peer.pid),
+                                   .ref = &session->ref };
+    if (!admission_open(registry, &requester, open, &connection->reader.fd, outcome))
+        return false;
+    uint64_t timeout_ms = admission_timeout_ms(registry, open);
+    struct segment *segment = &session->ref.barrier->segment;
+    const char *reason =
+        script_ranks_record(session->peer.uid, requester.process, open, timeout_ms);
+    if (reason)
+        verdict_abort(segment, verdict_daemon(segment), reason);
+    watch_wake(session->watch);
+
+    muster__opened__init(&session->opened);
+    session->opened.incarnation = session->ref.barrier->incarnation;
+    session->opened.keeps_apart = true;
+    session->opened.pid = (uint32_t)session->peer.pid;
+    session->opened.timeout_ms = timeout_ms;
+    session->has_segment = open->incarnation != 0;
+    /* Whoever gets a segment is on disk first. */
+    session->saving.done = on_saved;
+    session->owes_opened = note_queue_await(session->peer.uid, &session->saving);
+    if (session->owes_opened)
+        connection_pause(connection);
+    else
+        opened_send(session);
+    return true;
+}
+
+static bool session_is_seated(const struct session *session, struct outcome *outcome)
+{
+    return session->ref.barrier ||
+           refuse(outcome, MUSTER_E_INVALID, "this connection holds no seat; open one first");
+}
+
+static bool serve_withdraw(struct session *session, struct outcome *outcome)
+{
+    struct registry *registry = session->watch->registry;
+    struct barrier *barrier = session->ref.barrier;
+    if (!session_is_seated(session, outcome))
+        return false;
+    if (!barrier_withdraw(&session->ref))
+        return refuse(outcome, MUSTER_E_INVALID, "this seat is in use; close it instead");
+    if (barrier_count_seats(barrier).unused == shape_local_seats(&barrier->shape))
+        registry_remove(registry, barrier);
+    else
+        notes_write(&registry->notes, barrier);
+    return false;
+}
+
+static bool serve_share(struct session *session, struct outcome *outcome)
+{
+    struct connection *connection = &session->connection;
+    if (!session_is_seated(session, outcome) ||
+        !account_has_room(connection->account, (struct usage){ .descriptors = 1 }, outcome))
+        return false;
+    if (connection->reader.fd < 0)
+        return refuse(outcome, MUSTER_E_INVALID, "Share came without its inbox's descriptor");
+    barrier_keep_inbox(session->ref.barrier, session->ref.seat, connection->reader.fd);
+    connection->reader.fd = -1;
+    return false;
+}
+
+static bool serve_fetch(struct session *session, const Muster__Fetch *fetch,
+                        struct outcome *outcome)
+{
+    if (!session_is_seated(session, outcome))
+        return false;
+    const struct barrier *barrier = session->ref.barrier;
+    if (fetch->rank >= barrier->shape.seats)
+        return refuse(outcome, MUSTER_E_INVALID, "rank %u is out of range for %u ranks",
+                      fetch->rank, barrier->shape.seats);
+    if (barrier->seat[fetch->rank].inbox_fd >= 0) {
+        Muster__Reply reply = MUSTER__REPLY__INIT;
+        connection_reply(&session->connection, &reply, barrier->seat[fetch->rank].inbox_fd);
+        return true;
+    }
+    enum seat_state state = barrier_seat_state(barrier, fetch->rank);
+    if (state == SEAT_DEAD || state == SEAT_LEFT)
+        return refuse(outcome, state == SEAT_DEAD ? MUSTER_E_DIED : MUSTER_E_LEFT,
+                      "rank %u is gone, and musterd has no inbox of it", fetch->rank);
+    return refuse(outcome, MUSTER_PENDING, "rank %u has not shared its inbox yet", fetch->rank);
+}
+
+static bool serve_status(struct session *session, const Muster__Status *status,
+                         struct outcome *outcome)
+{
+    if (strlen(status->job) > LIMIT_NAME)
+        return refuse(outcome, MUSTER_E_LIMIT, "no job's name is longer than %d bytes", LIMIT_NAME);
+    listing_start(&session->listing, &session->connection, session->watch, status,
+                  peer_is_administrator(session));
+    return true;
+}
+
+static void barrier_abort(struct barrier *barrier, const char *reason)
+{
+    struct snapshot now;
+    verdict_abort(&barrier->segment, verdict_daemon(&barrier->segment), reason);
+    snapshot_take(&barrier->segment, 0, &now);
+    for (seat_id seat = 0; seat < barrier->shape.seats && !now.is_complete; seat++)
+        if (barrier->seat[seat].claim == CLAIM_MEMBER)
+            script_ranks_clear_abort(barrier->seat[seat].holder);
+}
+
+static bool serve_abort(struct session *session, const Muster__Abort *abort,
+                        struct outcome *outcome)
+{
+    struct registry *registry = session->watch->registry;
+    uid_t uid = abort->has_uid ? abort->uid : session->peer.uid;
+    if (uid != session->peer.uid && !peer_is_administrator(session))
+        return refuse(outcome, MUSTER_E_DENIED,
+                      "only root and musterd's admin_group may abort another user's barriers");
+    if (strlen(abort->reason) > LIMIT_REASON)
+        return refuse(outcome, MUSTER_E_LIMIT, "the reason has %zu bytes; shorten it to at most %d",
+                      strlen(abort->reason), LIMIT_REASON);
+
+    bool has_found = script_ranks_abort(uid, abort);
+    struct cursor cursor;
+    cursor_open(&cursor, registry);
+    for (struct barrier *barrier; (barrier = cursor_next(&cursor));) {
+        if (barrier->id->uid != uid || strcmp(barrier->id->job, abort->job) != 0 ||
+            (abort->name[0] && strcmp(barrier->id->name, abort->name) != 0))
+            continue;
+        has_found = true;
+        if (barrier_is_recovering(barrier))
+            refuse(outcome, MUSTER_PENDING,
+                   "musterd has restarted, and no rank has handed %s/%s back yet; try again",
+                   barrier->id->job, barrier->id->name);
+        else
+            barrier_abort(barrier, abort->reason);
+        registry_review(registry, barrier, NULL);
+    }
+    if (!has_found)
+        refuse(outcome, MUSTER_E_INVALID,
+               "uid %u has no open barrier %.255s/%.255s; see 'muster status'", uid, abort->job,
+               abort->name[0] ? abort->name : "*");
+    return false;
+}
+
+static bool serve_metrics(struct session *session, struct outcome *outcome)
+{
+    Muster__Reply reply = MUSTER__REPLY__INIT;
+    reply.body_case = MUSTER__REPLY__BODY_METRICS;
+    reply.metrics = metrics_text(session->watch->registry);
+    if (!reply.metrics)
+        return refuse_for_memory(outcome);
+    connection_reply(&session->connection, &reply, -1);
+    free(reply.metrics);
+    return true;
+}
+
+static bool serve_ancestor(struct session *session, const Muster__Ancestor *ancestor)
+{
+    Muster__Reply reply = MUSTER__REPLY__INIT;
+    reply.body_case = MUSTER__REPLY__BODY_PID;
+    reply.pid = (uint32_t)process_ancestor(session->peer.pid, ancestor->program, 0);
+    connection_reply(&session->connection, &reply, -1);
+    return true;
+}
+
+static bool serve_canvass(struct session *session, const Muster__Canvass *asked,
+                          struct outcome *outcome)
+{
+    if (asked->uid != session->peer.uid && !peer_is_administrator(session))
+        return refuse(outcome, MUSTER_E_DENIED,
+                      "only root and musterd's admin_group may see another user's barriers");
+    canvass_close(session->canvass);
+    session->canvass = canvass_open(asked, session->peer.uid, outcome);
+    return false;
+}
+
+static bool serve_collect(struct session *session, struct outcome *outcome)
+{
+    if (!session->canvass)
+        return refuse(outcome, MUSTER_E_INVALID, "this connection has no Canvass; send one first");
+    Muster__Reply reply = MUSTER__REPLY__INIT;
+    reply.body_case = MUSTER__REPLY__BODY_PIECES;
+    reply.pieces = canvass_collect(session->canvass);
+    connection_reply(&session->connection, &reply, -1);
+    return true;
+}
+
+static bool serve(struct session *session, const Muster__Request *request, struct outcome *outcome)
+{
+    if (request->version != PROTOCOL_VERSION)
+        return refuse(outcome, MUSTER_E_UNSUPPORTED,
+                      "the client speaks version %u of the protocol, and musterd version %d; "
+                      "upgrade the older one",
+                      request->version, PROTOCOL_VERSION);
+    switch (request->body_case) {
+    case MUSTER__REQUEST__BODY_OPEN:
+        return serve_open(session, request->open, outcome);
+    case MUSTER__REQUEST__BODY_WITHDRAW:
+        return serve_withdraw(session, outcome);
+    case MUSTER__REQUEST__BODY_SHARE:
+        return serve_share(session, outcome);
+    case MUSTER__REQUEST__BODY_FETCH:
+        return serve_fetch(session, request->fetch, outcome);
+    case MUSTER__REQUEST__BODY_STATUS:
+        return serve_status(session, request->status, outcome);
+    case MUSTER__REQUEST__BODY_ABORT:
+        return serve_abort(session, request->abort, outcome);
+    case MUSTER__REQUEST__BODY_METRICS:
+        return serve_metrics(session, outcome);
+    case MUSTER__REQUEST__BODY_ANCESTOR:
+        return serve_ancestor(session, request->ancestor);
+    case MUSTER__REQUEST__BODY_PROBE:
+        return cluster_probe(outcome);
+    case MUSTER__REQUEST__BODY_CANVASS:
+        return serve_canvass(session, request->canvass, outcome);
+    case MUSTER__REQUEST__BODY_COLLECT:
+        return serve_collect(session, outcome);
+    default:
+        return refuse(outcome, MUSTER_E_UNSUPPORTED,
+                      "musterd " MUSTER_VERSION " does not know this request; upgrade it");
+    }
+}
+
+static void on_request(struct connection *connection, const Muster__Request *request)
+{
+    struct outcome outcome = { .code = MUSTER_OK };
+    if (!serve((struct session *)connection, request, &outcome))
+        connection_reply_outcome(connection, &outcome);
+}
+
+static void on_resume(struct connection *connection)
+{
+    struct session *session = (struct session *)connection;
+    if (session->owes_opened)
+        opened_send(session);
+    else
+        listing_resume(&session->listing);
+}
+
+static void on_closed(struct connection *connection)
+{
+    struct session *session = (struct session *)connection;
+    struct barrier *barrier = session->ref.barrier;
+    listing_stop(&session->listing);
+    canvass_close(session->canvass);
+    note_queue_cancel(&session->saving);
+    if (barrier) {
+        postmortem_record_hang_up(barrier, session->ref.seat, connection->socket);
+        barrier_unseat(&session->ref);
+        registry_review(session->watch->registry, barrier, NULL);
+    }
+}
+
+static void on_release(struct connection *connection)
+{
+    free(connection);
+}
+
+static bool session_admit(struct watch *watch, int socket, struct account *account,
+                          const struct ucred *peer, struct outcome *outcome)
+{
+    static const struct connection_handlers handlers = {
+        .request = on_request, .resume = on_resume, .closed = on_closed, .release = on_release
+    };
+    if (peer->uid == unmapped_uid)
+        return refuse(
+            outcome, MUSTER_E_DENIED,
+            "musterd runs in a user namespace that does not map you, so it cannot tell you "
+            "from other users; run it outside, or use a daemon of your own");
+    if (!account_has_room(account, (struct usage){ .connections = 1, .descriptors = 1 }, outcome))
+        return false;
+    struct session *session = calloc(1, sizeof *session);
+    if (!session ||
+        !connection_start(&session->connection, watch->timer.loop, socket, account, &handlers)) {
+        free(session);
+        return refuse_for_memory(outcome);
+    }
+    session->watch = watch;
+    session->peer = *peer;
+    return true;
+}
+
+void session_start(struct watch *watch, int socket)
+{
+    const struct usage meanwhile = { .bytes = sizeof(struct session) };
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    struct account *account = NULL;
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0)
+        account = account_open(watch->registry->accounts, peer.uid, meanwhile);
+    if (!account) {
+        close(socket);
+        return;
+    }
+    struct outcome outcome;
+    if (!session_admit(watch, socket, account, &peer, &outcome)) {
+        connection_reject(socket, &outcome);
+        account_hang_up(account, socket);
+    }
+    account_refund(account, meanwhile);
+}
