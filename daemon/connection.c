@@ -6,7 +6,6 @@
 #include <sys/ioctl.h>
 #include <sys/param.h>
 
-#include "daemon/core/core.h"
 #include "daemon/server.h"
 #include "proto/limit.h"
 
@@ -21,7 +20,7 @@ struct lingering_socket {
     uint64_t pause_ms;
 };
 
-bool linger_has_unread_replies(int socket)
+static bool linger_has_unread_replies(int socket)
 {
     int unread = 0;
     return ioctl(socket, SIOCOUTQ, &unread) == 0 && unread > 0;
@@ -45,7 +44,7 @@ static void on_linger_check(uv_timer_t *timer)
     uv_close((uv_handle_t *)timer, on_linger_closed);
 }
 
-void linger_start(uv_loop_t *loop, struct account *account, int socket, struct usage cost)
+static void linger_start(uv_loop_t *loop, struct account *account, int socket, struct usage cost)
 {
     struct lingering_socket *linger =
         linger_has_unread_replies(socket) ? malloc(sizeof *linger) : NULL;
@@ -65,20 +64,20 @@ void linger_start(uv_loop_t *loop, struct account *account, int socket, struct u
 
 static const struct usage connection_cost = { .connections = 1, .descriptors = 1 };
 
-static Muster__Reply outcome_reply(const struct outcome *outcome)
+static Muster__Reply outcome_reply(struct core *core, const struct outcome *outcome)
 {
     Muster__Reply reply = MUSTER__REPLY__INIT;
-    counters_code(counters.refusals, outcome->code);
+    counters_add_code(core->counters.refusals, outcome->code);
     reply.version = PROTOCOL_VERSION;
     reply.code = outcome->code;
     reply.message = (char *)outcome->message;
     return reply;
 }
 
-void connection_reject(int socket, const struct outcome *outcome)
+void connection_reject(struct core *core, int socket, const struct outcome *outcome)
 {
     uint8_t bytes[2 * sizeof outcome->message];
-    Muster__Reply reply = outcome_reply(outcome);
+    Muster__Reply reply = outcome_reply(core, outcome);
     frame_pack(&reply.base, bytes);
     frame_send(socket, bytes, frame_size(&reply.base), -1);
 }
@@ -122,7 +121,7 @@ void connection_reply(struct connection *connection, Muster__Reply *reply, int p
 
 void connection_reply_outcome(struct connection *connection, const struct outcome *outcome)
 {
-    Muster__Reply reply = outcome_reply(outcome);
+    Muster__Reply reply = outcome_reply(connection->core, outcome);
     connection_reply(connection, &reply, -1);
 }
 
@@ -204,7 +203,7 @@ static void on_socket_ready(uv_poll_t *poll, int status, int events)
         connection->has_failed = true;
 
     if (outcome.code != MUSTER_OK)
-        connection_reject(connection->socket, &outcome);
+        connection_reject(connection->core, connection->socket, &outcome);
     if (connection->has_failed || !buffers_charge(connection)) {
         connection_close(connection);
         return;
@@ -233,13 +232,15 @@ static void descriptor_discard(void *account, int fd)
     account_discard(account, fd);
 }
 
-bool connection_start(struct connection *connection, uv_loop_t *loop, int socket,
+bool connection_start(struct connection *connection, struct core *core, int socket,
                       struct account *account, const struct connection_handlers *handlers)
 {
-    *connection = (struct connection){
-        .socket = socket, .events = UV_READABLE, .account = account, .handlers = handlers
-    };
-    if (uv_poll_init(loop, &connection->poll, socket) < 0)
+    *connection = (struct connection){ .socket = socket,
+                                       .events = UV_READABLE,
+                                       .core = core,
+                                       .account = account,
+                                       .handlers = handlers };
+    if (uv_poll_init(core->loop, &connection->poll, socket) < 0)
         return false;
     connection->poll.data = connection;
     frame_reader_init(&connection->reader, LIMIT_REQUEST_BYTES, descriptor_discard, account);

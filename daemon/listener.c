@@ -13,7 +13,6 @@
 #include <unistd.h>
 
 #include "common/util/clock.h"
-#include "daemon/cluster/cluster.h"
 #include "daemon/core/log.h"
 #include "daemon/server.h"
 
@@ -119,18 +118,18 @@ static bool is_same_file(const char *path, const struct stat *own)
     return lstat(path, &named) == 0 && named.st_ino == own->st_ino && named.st_dev == own->st_dev;
 }
 
-bool endpoint_has_socket(const struct endpoint *endpoint)
+static bool endpoint_has_socket(const struct endpoint *endpoint)
 {
     return is_same_file(endpoint->path, &endpoint->socket_file);
 }
 
-bool endpoint_has_folder(const struct endpoint *endpoint)
+static bool endpoint_has_folder(const struct endpoint *endpoint)
 {
     struct stat held;
     return fstat(endpoint->state_folder, &held) == 0 && is_same_file(endpoint->state_path, &held);
 }
 
-enum endpoint_claim endpoint_reclaim(struct endpoint *endpoint)
+static enum endpoint_claim endpoint_reclaim(struct endpoint *endpoint)
 {
     int folder;
     if (endpoint_has_folder(endpoint))
@@ -197,11 +196,12 @@ static void on_connection(uv_poll_t *poll, int status, int events)
 {
     (void)status;
     (void)events;
-    struct listener *listener = poll->data;
-    if (!accounts_are_over_budget(listener->watch->registry->accounts)) {
+    struct server *server = poll->data;
+    struct listener *listener = &server->listener;
+    if (!accounts_are_over_budget(&server->core.accounts)) {
         int socket = accept4(listener->socket, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
         if (socket >= 0)
-            session_start(listener->watch, socket);
+            session_start(server, socket);
         if (socket >= 0 || errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)
             return;
     }
@@ -212,7 +212,8 @@ static void on_connection(uv_poll_t *poll, int status, int events)
 
 static void on_pause_over(uv_timer_t *pause)
 {
-    struct listener *listener = pause->data;
+    struct server *server = pause->data;
+    struct listener *listener = &server->listener;
     uv_poll_start(&listener->poll, UV_READABLE, on_connection);
 }
 
@@ -221,22 +222,24 @@ static void on_repair(uv_timer_t *timer);
 static void on_file_event(uv_fs_event_t *handle, const char *name, int events, int status)
 {
     (void)name, (void)events, (void)status;
-    struct listener *listener = handle->data;
+    struct server *server = handle->data;
+    struct listener *listener = &server->listener;
     if (!uv_is_active((uv_handle_t *)&listener->repair))
         uv_timer_start(&listener->repair, on_repair, REPAIR_AFTER_MS, 0);
 }
 
-static int socket_serve(struct listener *listener)
+static int socket_serve(struct server *server)
 {
-    listener->socket = listener->endpoint->socket;
-    int err = uv_poll_init(listener->pause.loop, &listener->poll, listener->socket);
+    struct listener *listener = &server->listener;
+    listener->socket = server->endpoint.socket;
+    int err = uv_poll_init(&server->loop, &listener->poll, listener->socket);
     if (err)
         return err;
-    listener->poll.data = listener;
-    if (!listener->endpoint->is_passed) {
+    listener->poll.data = server;
+    if (!server->endpoint.is_passed) {
         uv_fs_event_stop(&listener->file_events);
         /* Linux may be out of watches. */
-        if (uv_fs_event_start(&listener->file_events, on_file_event, listener->endpoint->path, 0))
+        if (uv_fs_event_start(&listener->file_events, on_file_event, server->endpoint.path, 0))
             uv_timer_start(&listener->repair, on_repair, REPAIR_AGAIN_MS, REPAIR_AGAIN_MS);
     }
     return uv_poll_start(&listener->poll, UV_READABLE, on_connection);
@@ -250,34 +253,35 @@ static void on_closed(uv_fs_t *closing)
 
 static void on_old_socket_closed(uv_handle_t *poll)
 {
-    struct listener *listener = poll->data;
+    struct server *server = poll->data;
+    struct listener *listener = &server->listener;
     uv_fs_t *closing = malloc(sizeof *closing); /* Closing unread connections could block. */
     if (closing)
         uv_fs_close(poll->loop, closing, listener->socket, on_closed);
-    if (socket_serve(listener))
+    if (socket_serve(server))
         uv_stop(poll->loop);
 }
 
 /* Ranks hand their barriers to the daemon that has the place, once this one is gone. */
-static void exit_for_other_daemon(struct listener *listener, const char *why)
+static void exit_for_other_daemon(struct server *server, const char *why)
 {
-    if (cluster_has_proxies()) /* Those would break. */
+    if (core_has_proxies(&server->core)) /* Those would break. */
         return;
     log_info("exits, since %s", why);
-    uv_stop(listener->pause.loop);
+    uv_stop(&server->loop);
 }
 
 static void on_repair(uv_timer_t *timer)
 {
-    struct listener *listener = timer->data;
-    struct endpoint *endpoint = listener->endpoint;
-    struct registry *registry = listener->watch->registry;
+    struct server *server = timer->data;
+    struct listener *listener = &server->listener;
+    struct endpoint *endpoint = &server->endpoint;
     if (endpoint_has_socket(endpoint))
         return;
     uv_timer_start(timer, on_repair, REPAIR_AGAIN_MS, 0);
     bool has_folder = endpoint_has_folder(endpoint);
-    if (!has_folder && listener->is_on_demand && !idle_is_in_use(registry)) {
-        exit_for_other_daemon(listener, "its folder was deleted");
+    if (!has_folder && server->options.is_on_demand && !server_is_in_use(server)) {
+        exit_for_other_daemon(server, "its folder was deleted");
         return;
     }
     listener->has_waited = !has_folder && !listener->has_waited;
@@ -285,23 +289,21 @@ static void on_repair(uv_timer_t *timer)
         return;
     enum endpoint_claim claim = endpoint_reclaim(endpoint);
     if (claim == ENDPOINT_TAKEN)
-        exit_for_other_daemon(listener, "another daemon has taken its socket's place");
+        exit_for_other_daemon(server, "another daemon has taken its socket's place");
     if (claim != ENDPOINT_CLAIMED || !endpoint_listen(endpoint))
         return;
     log_info("its socket was deleted, and it listens on %s again", endpoint->path);
-    registry_note_again(registry);
+    registry_save_again(&server->core);
     uv_timer_stop(&listener->pause);
     uv_close((uv_handle_t *)&listener->poll, on_old_socket_closed);
 }
 
-int listener_start(struct listener *listener, uv_loop_t *loop, struct endpoint *endpoint,
-                   struct watch *watch, bool is_on_demand)
+int listener_start(struct server *server)
 {
-    *listener =
-        (struct listener){ .watch = watch, .endpoint = endpoint, .is_on_demand = is_on_demand };
-    uv_timer_init(loop, &listener->pause);
-    uv_timer_init(loop, &listener->repair);
-    uv_fs_event_init(loop, &listener->file_events);
-    listener->pause.data = listener->repair.data = listener->file_events.data = listener;
-    return socket_serve(listener);
+    struct listener *listener = &server->listener;
+    uv_timer_init(&server->loop, &listener->pause);
+    uv_timer_init(&server->loop, &listener->repair);
+    uv_fs_event_init(&server->loop, &listener->file_events);
+    listener->pause.data = listener->repair.data = listener->file_events.data = server;
+    return socket_serve(server);
 }

@@ -9,18 +9,12 @@
 #include "common/util/process.h"
 #include "config/quantity.h"
 #include "daemon/cluster/cluster.h"
-#include "daemon/core/core.h"
 #include "daemon/core/log.h"
 #include "daemon/server.h"
 
+#define ON_DEMAND_IDLE_MS 600000
 #define EXIT_USAGE 2
 #define GO_ON (-1)
-
-struct options {
-    struct settings_given given;
-    bool only_checks;
-    uint64_t idle_ms;
-};
 
 static const char usage[] =
     "Usage: musterd [--config FILE] [--socket PATH] [--state-dir DIR] [--check]\n"
@@ -62,19 +56,19 @@ static int options_parse(struct options *options, int count, char **arguments)
     for (int option; (option = getopt_long(count, arguments, ":h", known, NULL)) != -1;) {
         switch (option) {
         case 'c':
-            options->given.config = optarg;
+            options->config = optarg;
             break;
         case 's':
-            options->given.socket = optarg;
+            options->socket = optarg;
             break;
         case 'd':
-            options->given.state_dir = optarg;
+            options->state_dir = optarg;
             break;
         case 'k':
             options->only_checks = true;
             break;
         case 'o':
-            options->given.is_on_demand = true;
+            options->is_on_demand = true;
             break;
         case 'i':
             if (!quantity_parse(optarg, QUANTITY_MS, &options->idle_ms) && options->idle_ms)
@@ -125,86 +119,90 @@ static bool has_started(int err)
     return !err;
 }
 
-/* Stopping takes nothing apart. To the ranks it must look just like a crash: seats stay taken and
- * notes stay on disk. So the parts are static, and last until the process is gone. */
-static bool daemon_run(struct config *config, const struct options *options, int passed_socket)
+#if !HAVE_CLUSTER
+bool cluster_init(struct core *core)
 {
-    static uv_loop_t loop;
-    static uv_signal_t terminate, interrupt;
-    static struct accounts accounts;
-    static struct endpoint endpoint;
-    static struct registry registry;
-    static struct watch watch;
-    static struct listener listener;
-    static struct idle idle;
-    static struct reload reload;
-    static uv_timer_t watchdog;
+    core->no_cluster_reason = "musterd was built without hiredis";
+    if (core->config->store.address[0])
+        log_error("store.address: %s; build it with -Dcluster=enabled, or remove the key",
+                  core->no_cluster_reason);
+    return !core->config->store.address[0];
+}
+#endif
 
-    counters.started_wall_ns = clock_wall_ns();
-    signal(SIGHUP, SIG_IGN); /* Until there is something to reload. */
+/* Tries the settings, but touches neither the socket nor the store. */
+static bool server_init(struct server *server)
+{
+    return has_started(uv_loop_init(&server->loop)) &&
+           has_started(core_init(&server->core, &server->loop, &server->config)) &&
+           cluster_init(&server->core);
+}
+
+static bool server_run(struct server *server, int passed_socket, int to_parent)
+{
+    uv_loop_t *loop = &server->loop;
+    struct endpoint *endpoint = &server->endpoint;
+    bool is_on_demand = server->options.is_on_demand;
+    server->started_wall_ns = clock_wall_ns();
+    signal(SIGHUP, SIG_IGN); /* Until reload_start(). */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     open_files_raise();
-    if (!has_started(uv_loop_init(&loop)) || !has_started(stop_on(&terminate, &loop, SIGTERM)) ||
-        !has_started(stop_on(&interrupt, &loop, SIGINT)) ||
-        !has_started(accounts_init(&accounts, &loop, config)) ||
-        !cluster_start(&loop, &config->store, &watch))
+    if (!server_init(server) || !has_started(stop_on(&server->terminate, loop, SIGTERM)) ||
+        !has_started(stop_on(&server->interrupt, loop, SIGINT)))
         return false;
-    bool is_on_demand = options->given.is_on_demand;
-    enum endpoint_claim claim = endpoint_claim(&endpoint, config->socket, passed_socket);
+    enum endpoint_claim claim = endpoint_claim(endpoint, server->config.socket, passed_socket);
     if (claim == ENDPOINT_TAKEN && !is_on_demand)
         log_error("another daemon is already running on %s; stop it, or choose another --socket",
-                  config->socket);
+                  server->config.socket);
     if (claim != ENDPOINT_CLAIMED)
         return claim == ENDPOINT_TAKEN && is_on_demand;
-    session_setup();
-    note_queue_start(&loop, endpoint.state_folder);
-    cluster_resume(config->socket, endpoint.state_folder);
-    registry_init(&registry, &accounts, endpoint.state_folder);
-    watch_init(&watch, &loop, &registry);
+    sessions_init(server);
+    core_start(&server->core, endpoint->state_folder);
 
-    bool serves = has_started(reload_start(&reload, &loop, config, &options->given, &registry)) &&
-                  endpoint_listen(&endpoint) &&
-                  has_started(listener_start(&listener, &loop, &endpoint, &watch, is_on_demand));
+    bool serves = has_started(reload_start(server)) && endpoint_listen(endpoint) &&
+                  has_started(listener_start(server));
     if (serves) {
         if (is_on_demand)
-            on_demand_detach(config);
-        log_info("version " MUSTER_VERSION " listens on %s", endpoint.path);
+            on_demand_detach(&server->config, to_parent);
+        log_info("version " MUSTER_VERSION " listens on %s", endpoint->path);
         systemd_notify("READY=1");
-        systemd_watchdog_start(&watchdog, &loop);
-        idle_start(&idle, &loop, &registry, options->idle_ms);
-        uv_run(&loop, UV_RUN_DEFAULT);
+        systemd_watchdog_start(&server->watchdog, loop);
+        idle_start(server);
+        uv_run(loop, UV_RUN_DEFAULT);
         systemd_notify("STOPPING=1");
     }
-    registry_finish(&registry);
-    endpoint_release(&endpoint);
+    core_finish(&server->core);
+    endpoint_release(endpoint);
     return serves;
 }
 
 int main(int count, char **arguments)
 {
-    static struct config config;
-    struct options options = { 0 };
+    /* Static, since nothing is freed at the end. To the ranks a stop must look like a crash: seats
+     * stay taken, and state files stay on disk. */
+    static struct server server;
+    struct options *options = &server.options;
     descriptor_reserve_streams();
-    int status = options_parse(&options, count, arguments);
+    int status = options_parse(options, count, arguments);
     if (status != GO_ON)
         return status;
-    if (options.given.is_on_demand && !options.only_checks) {
-        options.idle_ms = options.idle_ms ? options.idle_ms : ON_DEMAND_IDLE_MS;
-        on_demand_fork();
+    int to_parent = -1;
+    if (options->is_on_demand && !options->only_checks) {
+        options->idle_ms = options->idle_ms ? options->idle_ms : ON_DEMAND_IDLE_MS;
+        to_parent = on_demand_fork();
     }
     int passed_socket;
-    char passed_path[SOCKET_PATH_SIZE];
-    if (!systemd_socket(&passed_socket, passed_path))
+    if (!systemd_socket(&passed_socket, server.passed_path))
         return EXIT_FAILURE;
     if (passed_socket >= 0)
-        options.given.socket = passed_path;
-    if (!settings_read(&config, &options.given))
+        options->socket = server.passed_path;
+    if (!settings_read(&server.config, options))
         return EXIT_FAILURE;
-    if (!options.only_checks)
-        return daemon_run(&config, &options, passed_socket) ? EXIT_SUCCESS : EXIT_FAILURE;
-    if (!cluster_start(uv_default_loop(), &config.store, NULL)) /* It connects to nothing yet. */
+    if (!options->only_checks)
+        return server_run(&server, passed_socket, to_parent) ? EXIT_SUCCESS : EXIT_FAILURE;
+    if (!server_init(&server))
         return EXIT_FAILURE;
-    config_print(&config, stdout);
+    config_print(&server.config, stdout);
     return EXIT_SUCCESS;
 }

@@ -6,7 +6,6 @@
 #include <sys/param.h>
 
 #include "common/util/clock.h"
-#include "daemon/core/core.h"
 #include "daemon/core/log.h"
 #include "daemon/server.h"
 
@@ -78,11 +77,11 @@ static void barrier_count(const struct barrier *barrier, uint64_t now_ns,
     }
 }
 
-static void barriers_write(FILE *out, const struct registry *registry)
+static void barriers_write(FILE *out, const struct core *core)
 {
     struct barrier_totals totals = { 0 };
     uint64_t now_ns = clock_monotonic_ns();
-    for (const struct barrier *barrier = TAILQ_FIRST(&registry->all); barrier;
+    for (const struct barrier *barrier = TAILQ_FIRST(&core->barriers); barrier;
          barrier = TAILQ_NEXT(barrier, in_registry))
         barrier_count(barrier, now_ns, &totals);
     family_write(out, "barriers", "gauge", "Barriers that are open.", "state",
@@ -99,52 +98,52 @@ static void barriers_write(FILE *out, const struct registry *registry)
                   totals.longest_wait_ns);
 }
 
-static void events_write(FILE *out)
+static void events_write(FILE *out, const struct counters *counters)
 {
     count_write(out, "barriers_opened_total", "counter", "Barriers that were started.",
-                counters.barriers_opened);
+                counters->barriers_opened);
     family_write(out, "barriers_broken_total", "counter", "Barriers that broke.", "cause",
-                 (struct labelled[]){ { "timeout", counters.verdicts[MUSTER_E_TIMEOUT] },
-                                      { "died", counters.verdicts[MUSTER_E_DIED] },
-                                      { "left", counters.verdicts[MUSTER_E_LEFT] },
-                                      { "aborted", counters.verdicts[MUSTER_E_ABORTED] },
-                                      { "mismatch", counters.verdicts[MUSTER_E_MISMATCH] },
-                                      { "gpu", counters.verdicts[MUSTER_E_GPU] },
-                                      { "invalid", counters.verdicts[MUSTER_E_INVALID] },
+                 (struct labelled[]){ { "timeout", counters->verdicts[MUSTER_E_TIMEOUT] },
+                                      { "died", counters->verdicts[MUSTER_E_DIED] },
+                                      { "left", counters->verdicts[MUSTER_E_LEFT] },
+                                      { "aborted", counters->verdicts[MUSTER_E_ABORTED] },
+                                      { "mismatch", counters->verdicts[MUSTER_E_MISMATCH] },
+                                      { "gpu", counters->verdicts[MUSTER_E_GPU] },
+                                      { "invalid", counters->verdicts[MUSTER_E_INVALID] },
                                       { 0 } });
     count_write(out, "late_waits_total", "counter", "Waits that were longer than warn_after.",
-                counters.late_waits);
+                counters->late_waits);
     family_write(out, "requests_refused_total", "counter", "Requests that were refused.", "cause",
-                 (struct labelled[]){ { "limit", counters.refusals[MUSTER_E_LIMIT] },
-                                      { "denied", counters.refusals[MUSTER_E_DENIED] },
-                                      { "taken", counters.refusals[MUSTER_E_TAKEN] },
-                                      { "mismatch", counters.refusals[MUSTER_E_MISMATCH] },
-                                      { "invalid", counters.refusals[MUSTER_E_INVALID] },
-                                      { "unsupported", counters.refusals[MUSTER_E_UNSUPPORTED] },
+                 (struct labelled[]){ { "limit", counters->refusals[MUSTER_E_LIMIT] },
+                                      { "denied", counters->refusals[MUSTER_E_DENIED] },
+                                      { "taken", counters->refusals[MUSTER_E_TAKEN] },
+                                      { "mismatch", counters->refusals[MUSTER_E_MISMATCH] },
+                                      { "invalid", counters->refusals[MUSTER_E_INVALID] },
+                                      { "unsupported", counters->refusals[MUSTER_E_UNSUPPORTED] },
                                       { 0 } });
 }
 
-static void generations_write(FILE *out)
+static void generations_write(FILE *out, const struct counters *counters)
 {
     count_write(out, "generations_total", "counter", "Generations at which all members arrived.",
-                counters.generations);
+                counters->generations);
     head_write(out, "arrival_spread_seconds", "histogram",
                "From the first arrival of a generation to the last. Of fast barriers, a sample.");
     uint64_t count = 0;
-    for (size_t bucket = 0; bucket <= COUNTERS_SPREAD_BOUNDS; bucket++) {
+    for (size_t bucket = 0; bucket <= SPREAD_BOUNDS; bucket++) {
         char bound[16] = "+Inf";
-        if (bucket < COUNTERS_SPREAD_BOUNDS)
-            snprintf(bound, sizeof bound, "%g",
-                     (double)counters_spread_bound_ns[bucket] / NS_PER_S);
-        count += counters.spreads[bucket];
+        if (bucket < SPREAD_BOUNDS)
+            snprintf(bound, sizeof bound, "%g", (double)spread_bound_ns[bucket] / NS_PER_S);
+        count += counters->spreads[bucket];
         fprintf(out, "muster_arrival_spread_seconds_bucket{le=\"%s\"} %" PRIu64 "\n", bound, count);
     }
-    fprintf(out, "muster_arrival_spread_seconds_sum %.9f\n", counters.spread_sum_s);
+    fprintf(out, "muster_arrival_spread_seconds_sum %.9f\n", counters->spread_sum_s);
     fprintf(out, "muster_arrival_spread_seconds_count %" PRIu64 "\n", count);
 }
 
-static void daemon_write(FILE *out, const struct accounts *accounts)
+static void daemon_write(FILE *out, const struct server *server)
 {
+    const struct accounts *accounts = &server->core.accounts;
     struct usage held = { 0 };
     for (const struct account *account = LIST_FIRST(&accounts->all); account;
          account = LIST_NEXT(account, link)) {
@@ -154,10 +153,10 @@ static void daemon_write(FILE *out, const struct accounts *accounts)
     family_write(out, "build_info", "gauge", "The daemon's version.", "version",
                  (struct labelled[]){ { MUSTER_VERSION, 1 }, { 0 } });
     seconds_write(out, "start_time_seconds", "gauge", "When the daemon started, in Unix time.",
-                  counters.started_wall_ns);
+                  server->started_wall_ns);
     count_write(out, "config_last_reload_successful", "gauge",
                 "0 if the last reload failed, so that older settings are in force.",
-                !counters.reload_has_failed);
+                !server->reload_has_failed);
     count_write(out, "connections", "gauge", "Clients' connections.", held.connections);
     count_write(out, "memory_bytes", "gauge", "Memory that is charged to users.", held.bytes);
     count_write(out, "descriptors", "gauge", "Descriptors that are held for users.",
@@ -165,20 +164,20 @@ static void daemon_write(FILE *out, const struct accounts *accounts)
     count_write(out, "descriptors_limit", "gauge", "The most that can be held for users.",
                 accounts_descriptor_budget());
     count_write(out, "log_lines_lost_total", "counter", "Lines that the log had no room for.",
-                counters.log_lines_lost);
+                log_lines_lost());
 }
 
-char *metrics_text(const struct registry *registry)
+char *metrics_text(const struct server *server)
 {
     char *text = NULL;
     size_t size = 0;
     FILE *out = open_memstream(&text, &size);
     if (!out)
         return NULL;
-    barriers_write(out, registry);
-    events_write(out);
-    generations_write(out);
-    daemon_write(out, registry->accounts);
+    barriers_write(out, &server->core);
+    events_write(out, &server->core.counters);
+    generations_write(out, &server->core.counters);
+    daemon_write(out, server);
     bool is_whole = !ferror(out);
     if (fclose(out) == 0 && is_whole)
         return text;
@@ -218,8 +217,8 @@ static struct {
 } mhd;
 
 struct exporter {
-    const struct registry *registry;
-    struct MHD_Daemon *server;
+    const struct server *server;
+    struct MHD_Daemon *http;
     uv_poll_t poll;
     uv_timer_t timer;
 };
@@ -259,7 +258,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
         return respond(connection, MHD_HTTP_METHOD_NOT_ALLOWED, "Use GET.\n");
     if (strcmp(path, "/metrics") != 0)
         return respond(connection, MHD_HTTP_NOT_FOUND, "The metrics are at /metrics.\n");
-    char *text = metrics_text(exporter->registry);
+    char *text = metrics_text(exporter->server);
     enum MHD_Result result = text ? respond(connection, MHD_HTTP_OK, text) : MHD_NO;
     free(text);
     return result;
@@ -267,7 +266,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
 
 static unsigned connections_count(const struct exporter *exporter)
 {
-    return mhd.get_daemon_info(exporter->server, MHD_DAEMON_INFO_CURRENT_CONNECTIONS)
+    return mhd.get_daemon_info(exporter->http, MHD_DAEMON_INFO_CURRENT_CONNECTIONS)
         ->num_connections;
 }
 
@@ -278,10 +277,10 @@ static void on_due(uv_timer_t *timer)
     unsigned before;
     do {
         before = connections_count(exporter);
-        mhd.run(exporter->server);
+        mhd.run(exporter->http);
     } while (connections_count(exporter) < before);
     MHD_UNSIGNED_LONG_LONG due_ms;
-    if (mhd.get_timeout(exporter->server, &due_ms) == MHD_YES)
+    if (mhd.get_timeout(exporter->http, &due_ms) == MHD_YES)
         uv_timer_start(timer, on_due, due_ms ? due_ms : 1, 0); /* With 0, libuv polls nothing. */
     else
         uv_timer_stop(timer);
@@ -316,32 +315,31 @@ static int port_listen(const struct config_metrics *config)
 }
 
 /* Returns 0 or -errno. */
-static int server_start(struct exporter *exporter, uv_loop_t *loop,
-                        const struct config_metrics *config)
+static int http_start(struct exporter *exporter, uv_loop_t *loop,
+                      const struct config_metrics *config)
 {
     int fd = port_listen(config);
     if (fd < 0)
         return fd;
-    exporter->server =
+    exporter->http =
         mhd.start_daemon(MHD_USE_EPOLL, 0, NULL, NULL, on_request, exporter,
                          MHD_OPTION_LISTEN_SOCKET, fd, MHD_OPTION_CONNECTION_LIMIT, CONNECTIONS_MAX,
                          MHD_OPTION_CONNECTION_TIMEOUT, IDLE_S, MHD_OPTION_END);
-    if (!exporter->server) /* The library has closed the socket. */
+    if (!exporter->http) /* The library has closed the socket. */
         return -ENOMEM;
-    int events = mhd.get_daemon_info(exporter->server, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
+    int events = mhd.get_daemon_info(exporter->http, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
     int err = uv_poll_init(loop, &exporter->poll, events);
     if (err)
-        mhd.stop_daemon(exporter->server);
+        mhd.stop_daemon(exporter->http);
     return err;
 }
 
-struct exporter *exporter_start(uv_loop_t *loop, const struct registry *registry,
-                                const struct config_metrics *config)
+struct exporter *exporter_start(struct server *server, const struct config_metrics *config)
 {
     if (!library_load())
         return NULL;
     struct exporter *exporter = calloc(1, sizeof *exporter);
-    int err = exporter ? server_start(exporter, loop, config) : -ENOMEM;
+    int err = exporter ? http_start(exporter, &server->loop, config) : -ENOMEM;
     if (err) {
         log_error("cannot serve metrics on %s port %d: %s; change metrics.address or metrics.port, "
                   "and reload",
@@ -349,8 +347,8 @@ struct exporter *exporter_start(uv_loop_t *loop, const struct registry *registry
         free(exporter);
         return NULL;
     }
-    exporter->registry = registry;
-    uv_timer_init(loop, &exporter->timer);
+    exporter->server = server;
+    uv_timer_init(&server->loop, &exporter->timer);
     exporter->poll.data = exporter->timer.data = exporter;
     uv_poll_start(&exporter->poll, UV_READABLE, on_ready);
     log_info("serves metrics on %s port %d", config->address, (int)config->port);
@@ -374,15 +372,14 @@ void exporter_stop(struct exporter *exporter)
         return;
     uv_timer_stop(&exporter->timer);
     uv_close((uv_handle_t *)&exporter->poll, on_poll_closed);
-    mhd.stop_daemon(exporter->server);
+    mhd.stop_daemon(exporter->http);
 }
 
 #else
 
-struct exporter *exporter_start(uv_loop_t *loop, const struct registry *registry,
-                                const struct config_metrics *config)
+struct exporter *exporter_start(struct server *server, const struct config_metrics *config)
 {
-    (void)loop, (void)registry, (void)config;
+    (void)server, (void)config;
     log_error("metrics.port: this musterd was built without HTTP; build it with -Dhttp=enabled, or "
               "use 'muster metrics'");
     return NULL;

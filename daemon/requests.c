@@ -5,10 +5,18 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "common/shm/shm.h"
-#include "daemon/cluster/cluster.h"
-#include "daemon/core/core.h"
 #include "daemon/server.h"
+
+/* A Status in progress. It sends one barrier at a time, as fast as the client reads. */
+struct listing {
+    struct connection *connection;
+    struct cursor cursor;
+    struct process newest; /* For registry_sample(), from when the listing started. */
+    bool is_of_all_users;
+    uint32_t history;
+    uint64_t last_ended; /* The number of the last ended barrier that was sent. */
+    char job[LIMIT_NAME + 1];
+};
 
 static bool listing_includes(const struct listing *listing, uid_t uid, const char *job)
 {
@@ -22,7 +30,7 @@ static void listing_send(struct listing *listing, Muster__Barrier *barrier)
     if (!barrier) {
         struct outcome outcome;
         refuse_for_memory(&outcome);
-        listing_stop(listing);
+        cursor_close(&listing->cursor);
         connection_reply_outcome(listing->connection, &outcome);
         return;
     }
@@ -37,13 +45,12 @@ static bool listing_send_open(struct listing *listing)
 {
     for (struct barrier *barrier; (barrier = cursor_next(&listing->cursor));) {
         if (!listing_includes(listing, barrier->id->uid, barrier->id->job) ||
-            !barrier_sample(listing->watch, barrier, &listing->newest) ||
-            barrier_is_recovering(barrier))
+            !registry_sample(barrier, &listing->newest) || barrier_is_recovering(barrier))
             continue;
-        struct report *report = report_new(barrier, listing->history);
+        Muster__Barrier *report = report_new(barrier, listing->history, NULL);
         if (report)
-            report_message(report)->is_being_fetched = cluster_refresh(barrier);
-        listing_send(listing, report ? report_message(report) : NULL);
+            report->is_being_fetched = barrier->proxy && barrier->core->hooks->refresh(barrier);
+        listing_send(listing, report);
         if (report)
             report_free(report);
         return true;
@@ -54,7 +61,7 @@ static bool listing_send_open(struct listing *listing)
 static bool listing_send_ended(struct listing *listing)
 {
     const struct ended_barrier *entry =
-        ended_after(&listing->watch->registry->incidents.ended, listing->last_ended);
+        ended_after(&listing->connection->core->ended, listing->last_ended);
     while (entry && !listing_includes(listing, entry->uid, entry->job))
         entry = TAILQ_NEXT(entry, link);
     if (!entry)
@@ -74,37 +81,32 @@ static bool listing_send_ended(struct listing *listing)
     return true;
 }
 
-void listing_resume(struct listing *listing)
+static void listing_resume(struct listing *listing)
 {
     if (listing_send_open(listing) || listing_send_ended(listing))
         return;
     Muster__Reply reply = MUSTER__REPLY__INIT;
-    reply.state_dir = (char *)listing->watch->registry->accounts->config->state_dir;
+    reply.state_dir = (char *)listing->connection->core->config->state_dir;
     connection_reply(listing->connection, &reply, -1);
 }
 
-void listing_start(struct listing *listing, struct connection *connection, struct watch *watch,
-                   const Muster__Status *status, bool is_of_all_users)
+static void listing_start(struct listing *listing, struct connection *connection,
+                          const Muster__Status *status, bool is_of_all_users)
 {
     *listing = (struct listing){ .connection = connection,
-                                 .watch = watch,
+
                                  .newest = process_newest(),
                                  .is_of_all_users = is_of_all_users,
                                  .history = status->history,
                                  .last_ended = status->with_ended ? 0 : UINT64_MAX };
     snprintf(listing->job, sizeof listing->job, "%s", status->job);
-    cursor_open(&listing->cursor, watch->registry);
+    cursor_open(&listing->cursor, connection->core);
     listing_resume(listing);
-}
-
-void listing_stop(struct listing *listing)
-{
-    cursor_close(&listing->cursor);
 }
 
 struct session {
     struct connection connection; /* First, so that handlers can cast. */
-    struct watch *watch;
+    struct server *server;
     struct ucred peer;
     struct seat_ref ref;
     struct write_waiter saving;
@@ -133,12 +135,10 @@ static int64_t unmapped_id(const char *kind)
     return maps_all ? -1 : strtol(id, NULL, 10);
 }
 
-static int64_t unmapped_uid, unmapped_gid;
-
-void session_setup(void)
+void sessions_init(struct server *server)
 {
-    unmapped_uid = unmapped_id("uid");
-    unmapped_gid = unmapped_id("gid");
+    server->unmapped_uid = unmapped_id("uid");
+    server->unmapped_gid = unmapped_id("gid");
 }
 
 static bool peer_is_in_group(const struct session *session, gid_t gid)
@@ -158,9 +158,10 @@ static bool peer_is_in_group(const struct session *session, gid_t gid)
 
 static bool peer_is_administrator(const struct session *session)
 {
-    const struct config *config = session->watch->registry->accounts->config;
-    return session->peer.uid == 0 || (config->admin_group[0] && config->admin_gid != unmapped_gid &&
-                                      peer_is_in_group(session, config->admin_gid));
+    const struct config *config = session->connection.core->config;
+    return session->peer.uid == 0 ||
+           (config->admin_group[0] && config->admin_gid != session->server->unmapped_gid &&
+            peer_is_in_group(session, config->admin_gid));
 }
 
 /* Each serve_ function returns true if it has replied. Otherwise the outcome is the reply. */
@@ -186,22 +187,22 @@ static void on_saved(struct write_waiter *waiter)
 static bool serve_open(struct session *session, const Muster__Open *open, struct outcome *outcome)
 {
     struct connection *connection = &session->connection;
-    struct registry *registry = session->watch->registry;
+    struct core *core = session->connection.core;
     if (session->ref.barrier)
         return refuse(outcome, MUSTER_E_INVALID,
                       "this connection holds a seat; use one connection for each");
     struct requester requester = { .account = connection->account,
                                    .process = process_identify(session->peer.pid),
                                    .ref = &session->ref };
-    if (!admission_open(registry, &requester, open, &connection->reader.fd, outcome))
+    if (!admission_open(core, &requester, open, &connection->reader.fd, outcome))
         return false;
-    uint64_t timeout_ms = admission_timeout_ms(registry, open);
+    uint64_t timeout_ms = admission_timeout_ms(core, open);
     struct segment *segment = &session->ref.barrier->segment;
     const char *reason =
-        script_ranks_record(session->peer.uid, requester.process, open, timeout_ms);
+        script_ranks_record(core, session->peer.uid, requester.process, open, timeout_ms);
     if (reason)
         verdict_abort(segment, verdict_daemon(segment), reason);
-    watch_wake(session->watch);
+    registry_wake(core);
 
     muster__opened__init(&session->opened);
     session->opened.incarnation = session->ref.barrier->incarnation;
@@ -211,7 +212,8 @@ static bool serve_open(struct session *session, const Muster__Open *open, struct
     session->has_segment = open->incarnation != 0;
     /* Whoever gets a segment is on disk first. */
     session->saving.done = on_saved;
-    session->owes_opened = note_queue_await(session->peer.uid, &session->saving);
+    session->owes_opened =
+        state_files_await(&core->state_files, session->peer.uid, &session->saving);
     if (session->owes_opened)
         connection_pause(connection);
     else
@@ -227,16 +229,15 @@ static bool session_is_seated(const struct session *session, struct outcome *out
 
 static bool serve_withdraw(struct session *session, struct outcome *outcome)
 {
-    struct registry *registry = session->watch->registry;
     struct barrier *barrier = session->ref.barrier;
     if (!session_is_seated(session, outcome))
         return false;
     if (!barrier_withdraw(&session->ref))
         return refuse(outcome, MUSTER_E_INVALID, "this seat is in use; close it instead");
     if (barrier_count_seats(barrier).unused == shape_local_seats(&barrier->shape))
-        registry_remove(registry, barrier);
+        registry_remove(barrier);
     else
-        notes_write(&registry->notes, barrier);
+        state_save_barrier(barrier);
     return false;
 }
 
@@ -279,8 +280,7 @@ static bool serve_status(struct session *session, const Muster__Status *status,
 {
     if (strlen(status->job) > LIMIT_NAME)
         return refuse(outcome, MUSTER_E_LIMIT, "no job's name is longer than %d bytes", LIMIT_NAME);
-    listing_start(&session->listing, &session->connection, session->watch, status,
-                  peer_is_administrator(session));
+    listing_start(&session->listing, &session->connection, status, peer_is_administrator(session));
     return true;
 }
 
@@ -291,13 +291,13 @@ static void barrier_abort(struct barrier *barrier, const char *reason)
     snapshot_take(&barrier->segment, 0, &now);
     for (seat_id seat = 0; seat < barrier->shape.seats && !now.is_complete; seat++)
         if (barrier->seat[seat].claim == CLAIM_MEMBER)
-            script_ranks_clear_abort(barrier->seat[seat].holder);
+            script_ranks_clear_abort(barrier->core, barrier->seat[seat].holder);
 }
 
 static bool serve_abort(struct session *session, const Muster__Abort *abort,
                         struct outcome *outcome)
 {
-    struct registry *registry = session->watch->registry;
+    struct core *core = session->connection.core;
     uid_t uid = abort->has_uid ? abort->uid : session->peer.uid;
     if (uid != session->peer.uid && !peer_is_administrator(session))
         return refuse(outcome, MUSTER_E_DENIED,
@@ -306,9 +306,9 @@ static bool serve_abort(struct session *session, const Muster__Abort *abort,
         return refuse(outcome, MUSTER_E_LIMIT, "the reason has %zu bytes; shorten it to at most %d",
                       strlen(abort->reason), LIMIT_REASON);
 
-    bool has_found = script_ranks_abort(uid, abort);
+    bool has_found = script_ranks_abort(core, uid, abort);
     struct cursor cursor;
-    cursor_open(&cursor, registry);
+    cursor_open(&cursor, core);
     for (struct barrier *barrier; (barrier = cursor_next(&cursor));) {
         if (barrier->id->uid != uid || strcmp(barrier->id->job, abort->job) != 0 ||
             (abort->name[0] && strcmp(barrier->id->name, abort->name) != 0))
@@ -320,7 +320,7 @@ static bool serve_abort(struct session *session, const Muster__Abort *abort,
                    barrier->id->job, barrier->id->name);
         else
             barrier_abort(barrier, abort->reason);
-        registry_review(registry, barrier, NULL);
+        registry_review(barrier, NULL);
     }
     if (!has_found)
         refuse(outcome, MUSTER_E_INVALID,
@@ -333,7 +333,7 @@ static bool serve_metrics(struct session *session, struct outcome *outcome)
 {
     Muster__Reply reply = MUSTER__REPLY__INIT;
     reply.body_case = MUSTER__REPLY__BODY_METRICS;
-    reply.metrics = metrics_text(session->watch->registry);
+    reply.metrics = metrics_text(session->server);
     if (!reply.metrics)
         return refuse_for_memory(outcome);
     connection_reply(&session->connection, &reply, -1);
@@ -350,14 +350,26 @@ static bool serve_ancestor(struct session *session, const Muster__Ancestor *ance
     return true;
 }
 
+static bool serve_probe(struct session *session, struct outcome *outcome)
+{
+    const struct core *core = session->connection.core;
+    if (core->hooks)
+        core->hooks->probe(core->cluster, outcome);
+    return false;
+}
+
 static bool serve_canvass(struct session *session, const Muster__Canvass *asked,
                           struct outcome *outcome)
 {
     if (asked->uid != session->peer.uid && !peer_is_administrator(session))
         return refuse(outcome, MUSTER_E_DENIED,
                       "only root and musterd's admin_group may see another user's barriers");
-    canvass_close(session->canvass);
-    session->canvass = canvass_open(asked, session->peer.uid, outcome);
+    const struct core *core = session->connection.core;
+    if (!core->hooks)
+        return refuse(outcome, MUSTER_E_UNSUPPORTED, "%s", core->no_cluster_reason);
+    if (session->canvass)
+        core->hooks->canvass_close(session->canvass);
+    session->canvass = core->hooks->canvass_open(core->cluster, asked, session->peer.uid, outcome);
     return false;
 }
 
@@ -367,7 +379,7 @@ static bool serve_collect(struct session *session, struct outcome *outcome)
         return refuse(outcome, MUSTER_E_INVALID, "this connection has no Canvass; send one first");
     Muster__Reply reply = MUSTER__REPLY__INIT;
     reply.body_case = MUSTER__REPLY__BODY_PIECES;
-    reply.pieces = canvass_collect(session->canvass);
+    reply.pieces = session->connection.core->hooks->canvass_collect(session->canvass);
     connection_reply(&session->connection, &reply, -1);
     return true;
 }
@@ -397,7 +409,7 @@ static bool serve(struct session *session, const Muster__Request *request, struc
     case MUSTER__REQUEST__BODY_ANCESTOR:
         return serve_ancestor(session, request->ancestor);
     case MUSTER__REQUEST__BODY_PROBE:
-        return cluster_probe(outcome);
+        return serve_probe(session, outcome);
     case MUSTER__REQUEST__BODY_CANVASS:
         return serve_canvass(session, request->canvass, outcome);
     case MUSTER__REQUEST__BODY_COLLECT:
@@ -428,13 +440,14 @@ static void on_closed(struct connection *connection)
 {
     struct session *session = (struct session *)connection;
     struct barrier *barrier = session->ref.barrier;
-    listing_stop(&session->listing);
-    canvass_close(session->canvass);
-    note_queue_cancel(&session->saving);
+    cursor_close(&session->listing.cursor);
+    if (session->canvass)
+        connection->core->hooks->canvass_close(session->canvass);
+    write_waiter_cancel(&session->saving);
     if (barrier) {
         postmortem_record_hang_up(barrier, session->ref.seat, connection->socket);
         barrier_unseat(&session->ref);
-        registry_review(session->watch->registry, barrier, NULL);
+        registry_review(barrier, NULL);
     }
 }
 
@@ -443,13 +456,13 @@ static void on_release(struct connection *connection)
     free(connection);
 }
 
-static bool session_admit(struct watch *watch, int socket, struct account *account,
+static bool session_admit(struct server *server, int socket, struct account *account,
                           const struct ucred *peer, struct outcome *outcome)
 {
     static const struct connection_handlers handlers = {
         .request = on_request, .resume = on_resume, .closed = on_closed, .release = on_release
     };
-    if (peer->uid == unmapped_uid)
+    if (peer->uid == server->unmapped_uid)
         return refuse(
             outcome, MUSTER_E_DENIED,
             "musterd runs in a user namespace that does not map you, so it cannot tell you "
@@ -458,30 +471,30 @@ static bool session_admit(struct watch *watch, int socket, struct account *accou
         return false;
     struct session *session = calloc(1, sizeof *session);
     if (!session ||
-        !connection_start(&session->connection, watch->timer.loop, socket, account, &handlers)) {
+        !connection_start(&session->connection, &server->core, socket, account, &handlers)) {
         free(session);
         return refuse_for_memory(outcome);
     }
-    session->watch = watch;
+    session->server = server;
     session->peer = *peer;
     return true;
 }
 
-void session_start(struct watch *watch, int socket)
+void session_start(struct server *server, int socket)
 {
     const struct usage meanwhile = { .bytes = sizeof(struct session) };
     struct ucred peer;
     socklen_t size = sizeof peer;
     struct account *account = NULL;
     if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0)
-        account = account_open(watch->registry->accounts, peer.uid, meanwhile);
+        account = account_open(&server->core.accounts, peer.uid, meanwhile);
     if (!account) {
         close(socket);
         return;
     }
     struct outcome outcome;
-    if (!session_admit(watch, socket, account, &peer, &outcome)) {
-        connection_reject(socket, &outcome);
+    if (!session_admit(server, socket, account, &peer, &outcome)) {
+        connection_reject(&server->core, socket, &outcome);
         account_hang_up(account, socket);
     }
     account_refund(account, meanwhile);

@@ -8,8 +8,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "daemon/cluster/cluster.h"
-#include "daemon/core/core.h"
 #include "daemon/core/log.h"
 #include "daemon/server.h"
 
@@ -87,9 +85,7 @@ void systemd_watchdog_start(uv_timer_t *timer, uv_loop_t *loop)
 #define LOG_NAME "musterd.log"
 #define LOG_LONGEST (1 << 20)
 
-static int to_parent = -1;
-
-void on_demand_fork(void)
+int on_demand_fork(void)
 {
     /* A service manager's variables are meant for the job. */
     static const char *const others[] = { "NOTIFY_SOCKET", "LISTEN_FDS", "JOURNAL_STREAM",
@@ -106,8 +102,7 @@ void on_demand_fork(void)
     close(ends[child ? 1 : 0]);
     if (child == 0) {
         setsid(); /* Out of reach of the launcher's signals. */
-        to_parent = ends[1];
-        return;
+        return ends[1];
     }
     char is_ready;
     int status = 0;
@@ -120,7 +115,7 @@ void on_demand_fork(void)
 static int log_open(const char *state_dir)
 {
     struct stat about;
-    int folder = state_dir[0] ? incident_folder_open_state(state_dir) : -1;
+    int folder = state_dir[0] ? state_dir_open(state_dir) : -1;
     if (folder < 0)
         return -1;
     if (fstatat(folder, LOG_NAME, &about, 0) == 0 && about.st_size > LOG_LONGEST)
@@ -130,7 +125,7 @@ static int log_open(const char *state_dir)
     return log;
 }
 
-void on_demand_detach(const struct config *config)
+void on_demand_detach(const struct config *config, int to_parent)
 {
     int null = open("/dev/null", O_RDWR | O_CLOEXEC);
     int log = log_open(config->state_dir);
@@ -148,39 +143,40 @@ void on_demand_detach(const struct config *config)
 
 #define IDLE_CHECKS_PER_LIMIT 8
 
-bool idle_is_in_use(const struct registry *registry)
+bool server_is_in_use(const struct server *server)
 {
-    const struct account *account;
-    LIST_FOREACH(account, &registry->accounts->all, link)
-    if (account->held.connections)
-        return true;
-    return !TAILQ_EMPTY(&registry->all) || cluster_has_proxies();
+    const struct core *core = &server->core;
+    for (const struct account *account = LIST_FIRST(&core->accounts.all); account;
+         account = LIST_NEXT(account, link))
+        if (account->held.connections)
+            return true;
+    return !TAILQ_EMPTY(&core->barriers) || core_has_proxies(core);
 }
 
 static void on_idle_check(uv_timer_t *timer)
 {
-    struct idle *idle = timer->data;
+    struct server *server = timer->data;
+    struct idle *idle = &server->idle;
     uint64_t now_ms = uv_now(timer->loop);
-    /* A barrier may have come and gone between two looks. */
-    if (idle_is_in_use(idle->registry) ||
-        idle->last_incarnation != idle->registry->last_incarnation)
+    /* A barrier may have come and gone between two checks. */
+    if (server_is_in_use(server) || idle->last_incarnation != server->core.last_incarnation)
         idle->busy_ms = now_ms;
-    idle->last_incarnation = idle->registry->last_incarnation;
-    if (now_ms - idle->busy_ms >= idle->limit_ms) {
+    idle->last_incarnation = server->core.last_incarnation;
+    if (now_ms - idle->busy_ms >= server->options.idle_ms) {
         log_info("exits, having been idle");
         uv_stop(timer->loop);
     }
 }
 
-void idle_start(struct idle *idle, uv_loop_t *loop, const struct registry *registry,
-                uint64_t limit_ms)
+void idle_start(struct server *server)
 {
-    if (!limit_ms)
+    struct idle *idle = &server->idle;
+    if (!server->options.idle_ms)
         return;
-    uv_update_time(loop);
-    *idle = (struct idle){ .registry = registry, .limit_ms = limit_ms, .busy_ms = uv_now(loop) };
-    uv_timer_init(loop, &idle->timer);
-    idle->timer.data = idle;
-    uint64_t period_ms = limit_ms / IDLE_CHECKS_PER_LIMIT + 1;
+    uv_update_time(&server->loop);
+    idle->busy_ms = uv_now(&server->loop);
+    uv_timer_init(&server->loop, &idle->timer);
+    idle->timer.data = server;
+    uint64_t period_ms = server->options.idle_ms / IDLE_CHECKS_PER_LIMIT + 1;
     uv_timer_start(&idle->timer, on_idle_check, period_ms, period_ms);
 }

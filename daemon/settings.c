@@ -9,7 +9,6 @@
 
 #include "common/ipc/incident.h"
 #include "common/util/clock.h"
-#include "daemon/core/core.h"
 #include "daemon/core/log.h"
 #include "daemon/server.h"
 
@@ -39,53 +38,52 @@ static const char *usual_file(const char *socket, bool is_own, char path[PATH_MA
     return access(path, F_OK) == 0 || (errno == EACCES && !is_own) ? path : NULL;
 }
 
-bool settings_read(struct config *config, const struct settings_given *given)
+bool settings_read(struct config *config, const struct options *options)
 {
     char own[SOCKET_PATH_SIZE];
     socket_user_path(own);
-    const char *socket = given->socket ? given->socket : getenv("MUSTER_SOCKET");
-    if (!given->socket && (!socket || !socket[0]))
-        socket = geteuid() == 0 && !given->is_on_demand ? SOCKET_SYSTEM_PATH : own;
+    const char *socket = options->socket ? options->socket : getenv("MUSTER_SOCKET");
+    if (!options->socket && (!socket || !socket[0]))
+        socket = geteuid() == 0 && !options->is_on_demand ? SOCKET_SYSTEM_PATH : own;
 
     char usual[PATH_MAX];
-    const char *file = given->config
-                           ? given->config
-                           : usual_file(socket, given->is_on_demand || !strcmp(socket, own), usual);
+    const char *file =
+        options->config ? options->config
+                        : usual_file(socket, options->is_on_demand || !strcmp(socket, own), usual);
     char error[CONFIG_ERROR_SIZE];
     config_init(config);
     if (file && !config_load(config, file, error)) {
         log_error("%s", error);
         return false;
     }
-    if ((given->socket || !config->socket[0]) &&
+    if ((options->socket || !config->socket[0]) &&
         !path_set(config->socket, sizeof config->socket, socket, "socket path"))
         return false;
     if (!config->state_dir[0] && strcmp(config->socket, SOCKET_SYSTEM_PATH) == 0)
         snprintf(config->state_dir, sizeof config->state_dir, INCIDENT_SYSTEM_STATE);
-    if (!config->state_dir[0] && (given->is_on_demand || !strcmp(config->socket, own)) &&
+    if (!config->state_dir[0] && (options->is_on_demand || !strcmp(config->socket, own)) &&
         !incident_user_state(config->state_dir))
         config->state_dir[0] = '\0';
-    return !given->state_dir ||
-           path_set(config->state_dir, sizeof config->state_dir, given->state_dir, "state folder");
+    return !options->state_dir || path_set(config->state_dir, sizeof config->state_dir,
+                                           options->state_dir, "state folder");
 }
 
 /* The old one goes first, since the new one may need its port. */
-static bool exporter_replace(struct reload *reload, const struct config_metrics *wanted)
+static bool exporter_replace(struct server *server, const struct config_metrics *wanted)
 {
-    exporter_stop(reload->exporter);
-    reload->exporter =
-        wanted->port ? exporter_start(reload->signal.loop, reload->registry, wanted) : NULL;
-    return reload->exporter || !wanted->port;
+    exporter_stop(server->exporter);
+    server->exporter = wanted->port ? exporter_start(server, wanted) : NULL;
+    return server->exporter || !wanted->port;
 }
 
-static bool exporter_follow(struct reload *reload, const struct config_metrics *wanted)
+static bool exporter_follow(struct server *server, const struct config_metrics *wanted)
 {
-    const struct config_metrics *old = &reload->config->metrics;
-    if (reload->exporter && wanted->port == old->port && !strcmp(wanted->address, old->address))
+    const struct config_metrics *old = &server->config.metrics;
+    if (server->exporter && wanted->port == old->port && !strcmp(wanted->address, old->address))
         return true;
-    if (exporter_replace(reload, wanted))
+    if (exporter_replace(server, wanted))
         return true;
-    exporter_replace(reload, old);
+    exporter_replace(server, old);
     return false;
 }
 
@@ -95,48 +93,49 @@ static bool change_refuse(const char *key)
     return false;
 }
 
-static bool path_stays(const char *key, const char *old, const char *wanted)
+static bool key_stays(const char *key, const char *old, const char *wanted)
 {
     return strcmp(old, wanted) == 0 || change_refuse(key);
 }
 
 static bool store_stays(const struct config_store *old, const struct config_store *wanted)
 {
-    return path_stays("store.address", old->address, wanted->address) &&
-           path_stays("store.user", old->user, wanted->user) &&
-           path_stays("store.password_file", old->password_file, wanted->password_file) &&
-           path_stays("store.tls_ca_file", old->tls_ca_file, wanted->tls_ca_file) &&
-           path_stays("store.tls_cert_file", old->tls_cert_file, wanted->tls_cert_file) &&
-           path_stays("store.tls_key_file", old->tls_key_file, wanted->tls_key_file) &&
-           path_stays("store.tls_server_name", old->tls_server_name, wanted->tls_server_name) &&
-           path_stays("store.host_name", old->host_name, wanted->host_name) &&
+    return key_stays("store.address", old->address, wanted->address) &&
+           key_stays("store.user", old->user, wanted->user) &&
+           key_stays("store.password_file", old->password_file, wanted->password_file) &&
+           key_stays("store.tls_ca_file", old->tls_ca_file, wanted->tls_ca_file) &&
+           key_stays("store.tls_cert_file", old->tls_cert_file, wanted->tls_cert_file) &&
+           key_stays("store.tls_key_file", old->tls_key_file, wanted->tls_key_file) &&
+           key_stays("store.tls_server_name", old->tls_server_name, wanted->tls_server_name) &&
+           key_stays("store.host_name", old->host_name, wanted->host_name) &&
            (old->lost_after_ms == wanted->lost_after_ms || change_refuse("store.lost_after")) &&
            (old->max_clock_skew_ms == wanted->max_clock_skew_ms ||
             change_refuse("store.max_clock_skew"));
 }
 
-static bool settings_replace(struct reload *reload)
+static bool settings_replace(struct server *server)
 {
     struct config wanted;
-    if (!settings_read(&wanted, reload->given) ||
-        !path_stays("socket", reload->config->socket, wanted.socket) ||
-        !path_stays("state_dir", reload->config->state_dir, wanted.state_dir) ||
-        !store_stays(&reload->config->store, &wanted.store) ||
-        !exporter_follow(reload, &wanted.metrics))
+    if (!settings_read(&wanted, &server->options) ||
+        !key_stays("socket", server->config.socket, wanted.socket) ||
+        !key_stays("state_dir", server->config.state_dir, wanted.state_dir) ||
+        !store_stays(&server->config.store, &wanted.store) ||
+        !exporter_follow(server, &wanted.metrics))
         return false;
-    *reload->config = wanted;
+    server->config = wanted;
     return true;
 }
 
 static void on_hang_up(uv_signal_t *signal, int number)
 {
     (void)number;
+    struct server *server = signal->data;
     char state[64];
     snprintf(state, sizeof state, "RELOADING=1\nMONOTONIC_USEC=%" PRIu64,
              clock_monotonic_ns() / NS_PER_US);
     systemd_notify(state);
-    counters.reload_has_failed = !settings_replace(signal->data);
-    if (counters.reload_has_failed) {
+    server->reload_has_failed = !settings_replace(server);
+    if (server->reload_has_failed) {
         log_error("the reload failed, so the old settings stay");
         systemd_notify("READY=1\nSTATUS=The last reload failed, so the old settings stay");
     } else {
@@ -145,14 +144,12 @@ static void on_hang_up(uv_signal_t *signal, int number)
     }
 }
 
-int reload_start(struct reload *reload, uv_loop_t *loop, struct config *config,
-                 const struct settings_given *given, const struct registry *registry)
+int reload_start(struct server *server)
 {
-    *reload = (struct reload){ .config = config, .given = given, .registry = registry };
-    int err = uv_signal_init(loop, &reload->signal);
+    int err = uv_signal_init(&server->loop, &server->hang_up);
     if (err)
         return err;
-    reload->signal.data = reload;
-    exporter_replace(reload, &config->metrics);
-    return uv_signal_start(&reload->signal, on_hang_up, SIGHUP);
+    server->hang_up.data = server;
+    exporter_replace(server, &server->config.metrics);
+    return uv_signal_start(&server->hang_up, on_hang_up, SIGHUP);
 }

@@ -1,6 +1,5 @@
 /* Plugs into the core's hooks: starts and frees proxies, polls them, and hands out messages from
  * the store. */
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -9,105 +8,18 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/shm/shm.h"
 #include "common/util/clock.h"
 #include "common/util/hash.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/cluster/internal.h"
-#include "daemon/core/core.h"
 #include "daemon/core/log.h"
 
-#define VERSION 2
-#define SUFFIX ".envoy"
-
-struct remnant {
-    uint64_t version;
-    uint64_t daemon_id; /* It differs after a reboot. */
-    struct segment_shape shape;
-    struct identity identity;
-};
-
-static char *file_name(const struct identity *identity, char name[NOTE_NAME_SIZE])
-{
-    snprintf(name, NOTE_NAME_SIZE, "%" PRIu64 SUFFIX, identity->admitted_ns);
-    return name;
-}
-
-void remnant_remove(struct proxy *proxy)
-{
-    char name[NOTE_NAME_SIZE];
-    if (proxy->noted_ns)
-        note_queue_remove(proxy->identity.uid, file_name(&proxy->identity, name));
-    proxy->noted_ns = 0;
-}
-
-void remnant_write(struct proxy *proxy)
-{
-    char name[NOTE_NAME_SIZE];
-    if (proxy->is_announced)
-        return;
-    struct remnant remnant = { VERSION, proxy->store->daemon_id, proxy->segment.shape,
-                               proxy->identity };
-    note_queue_write(proxy->identity.uid, file_name(&proxy->identity, name), &remnant,
-                     sizeof remnant, !proxy->noted_ns);
-    proxy->noted_ns = clock_monotonic_ns();
-}
-
-static bool remnant_read(int folder, const char *path, uint64_t daemon_id, struct remnant *out)
-{
-    char name[NOTE_NAME_SIZE];
-    const struct identity *identity = &out->identity;
-    int fd = openat(folder, path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
-    if (fd < 0)
-        return false;
-    bool is_sound =
-        read(fd, out, sizeof *out) == sizeof *out && out->version == VERSION &&
-        out->daemon_id == daemon_id && out->shape.job_ranks && segment_size(&out->shape) &&
-        !identity->key_prefix[sizeof identity->key_prefix - 1] &&
-        strcmp(path, file_name(identity, name)) == 0 && !seat_set_is_empty(&identity->seated);
-    close(fd);
-    for (seat_id seat = 0; is_sound && seat < LIMIT_SEATS; seat++)
-        is_sound =
-            !seat_set_has(&identity->seated, seat) ||
-            (seat < shape_proxy_seat(&out->shape) && identity->rank[seat] < out->shape.job_ranks);
-    return is_sound;
-}
-
-static int is_remnant(const struct dirent *entry)
-{
-    const char *dot = strrchr(entry->d_name, '.');
-    return dot && strcmp(dot, SUFFIX) == 0;
-}
-
-void remnants_load(int folder, uint64_t daemon_id, remnant_found_fn *found)
-{
-    struct dirent **entries = NULL;
-    int count = scandirat(folder, ".", &entries, is_remnant, versionsort);
-    for (int i = 0; i < count; i++) {
-        struct remnant remnant;
-        if (remnant_read(folder, entries[i]->d_name, daemon_id, &remnant))
-            found(&remnant.identity, &remnant.shape);
-        else
-            unlinkat(folder, entries[i]->d_name, 0);
-        free(entries[i]);
-    }
-    free(entries);
-}
-
 #define TICK_MS 20
-
-static struct {
-    struct config_store config;
-    struct store store;
-    uv_timer_t timer;
-    uv_async_t arrivals;
-    TAILQ_HEAD(, proxy) proxies; /* Oldest first. */
-} cluster;
 
 /* The incarnations of a name must reach the store in their order. */
 static bool is_next_to_join(const struct proxy *proxy)
 {
-    for (const struct proxy *older = TAILQ_FIRST(&cluster.proxies); older != proxy;
+    for (const struct proxy *older = TAILQ_FIRST(&proxy->cluster->proxies); older != proxy;
          older = TAILQ_NEXT(older, link))
         if (!older->group_key[0] &&
             strcmp(older->identity.key_prefix, proxy->identity.key_prefix) == 0)
@@ -125,6 +37,15 @@ static bool is_ready_to_join(const struct proxy *proxy)
     return false;
 }
 
+/* Keeps the proxy in a state file until the store has its first heartbeat. See on_restore(). */
+static void proxy_save(struct proxy *proxy, const struct barrier *barrier)
+{
+    if (proxy->is_announced)
+        return;
+    state_save_proxy(proxy->cluster->core, &proxy->identity, barrier);
+    proxy->saved_ns = clock_monotonic_ns();
+}
+
 static void proxy_poll(struct proxy *proxy)
 {
     proxy_submit(proxy);
@@ -138,8 +59,8 @@ static void proxy_poll(struct proxy *proxy)
 
 static void proxy_free(struct proxy *proxy)
 {
-    TAILQ_REMOVE(&cluster.proxies, proxy, link);
-    remnant_remove(proxy);
+    TAILQ_REMOVE(&proxy->cluster->proxies, proxy, link);
+    state_drop_proxy(proxy->cluster->core, &proxy->identity);
     proxy_thread_stop(&proxy->thread);
     seeker_finish(proxy);
     finder_finish(proxy);
@@ -150,29 +71,30 @@ static void proxy_free(struct proxy *proxy)
 
 static void on_tick(uv_timer_t *timer)
 {
+    struct cluster *cluster = timer->data;
     uptime_ms(); /* It must be read often. */
-    store_poll(&cluster.store);
-    for (struct proxy *next = TAILQ_FIRST(&cluster.proxies); next;) {
+    store_poll(&cluster->store);
+    for (struct proxy *next = TAILQ_FIRST(&cluster->proxies); next;) {
         struct proxy *proxy = next;
         next = TAILQ_NEXT(proxy, link);
         proxy_submit(proxy);
         proxy_check_store(proxy);
         /* To keep up with when its ranks were last alive. */
-        if (!proxy->detached_ns && clock_monotonic_ns() - proxy->noted_ns > proxy_period_ns(proxy))
-            remnant_write(proxy);
+        if (!proxy->detached_ns && clock_monotonic_ns() - proxy->saved_ns > proxy_period_ns(proxy))
+            proxy_save(proxy, NULL);
         if (group_can_leave(proxy))
             proxy_free(proxy);
         else
             proxy_poll(proxy);
     }
-    if (TAILQ_EMPTY(&cluster.proxies))
+    if (TAILQ_EMPTY(&cluster->proxies))
         uv_timer_stop(timer);
 }
 
-static void on_arrivals(uv_async_t *signal)
+static void on_wakeup(uv_async_t *wakeup)
 {
-    (void)signal;
-    for (struct proxy *proxy = TAILQ_FIRST(&cluster.proxies); proxy;
+    struct cluster *cluster = wakeup->data;
+    for (struct proxy *proxy = TAILQ_FIRST(&cluster->proxies); proxy;
          proxy = TAILQ_NEXT(proxy, link)) {
         proxy_submit(proxy);
         if (proxy->heartbeat.is_requested)
@@ -182,9 +104,9 @@ static void on_arrivals(uv_async_t *signal)
     }
 }
 
-static void on_ready(void)
+static void on_store_ready(struct cluster *cluster)
 {
-    for (struct proxy *proxy = TAILQ_FIRST(&cluster.proxies); proxy;
+    for (struct proxy *proxy = TAILQ_FIRST(&cluster->proxies); proxy;
          proxy = TAILQ_NEXT(proxy, link)) {
         proxy->heartbeat.is_requested = true;
         proxy_poll(proxy);
@@ -205,132 +127,97 @@ static void proxy_receive(struct proxy *proxy, const char *message)
     }
 }
 
-static void on_store_message(const char *message)
+static void on_store_message(struct cluster *cluster, const char *message)
 {
     if (respondent_hear(message))
         return;
-    for (struct proxy *proxy = TAILQ_FIRST(&cluster.proxies); proxy;
+    for (struct proxy *proxy = TAILQ_FIRST(&cluster->proxies); proxy;
          proxy = TAILQ_NEXT(proxy, link))
         if (strncmp(message, proxy->name, strlen(proxy->name)) == 0)
             proxy_receive(proxy, message + strlen(proxy->name));
 }
 
-bool cluster_start(uv_loop_t *loop, const struct config_store *config, struct watch *watch)
-{
-    cluster.config = *config;
-    if (cluster_obstacle())
-        return true;
-    if (!config->host_name[0])
-        gethostname(cluster.config.host_name, sizeof config->host_name - 1);
-    struct store *store = &cluster.store;
-    *store = (struct store){ .loop = loop,
-                             .config = &cluster.config,
-                             .on_store_message = on_store_message,
-                             .on_ready = on_ready };
-    TAILQ_INIT(&cluster.proxies);
-    uv_timer_init(loop, &cluster.timer);
-    canvass_use(store);
-    respondent_start(store, watch);
-    int err = uv_async_init(loop, &cluster.arrivals, on_arrivals);
-    if (err)
-        log_error("cannot prepare for the store: %s", uv_strerror(err));
-    return !err && store_init(store);
-}
-
-const char *cluster_obstacle(void)
-{
-    return cluster.config.address[0] ? NULL : "musterd's config has no store.address";
-}
-
-/* Takes over the segment, whatever the outcome. */
-static int proxy_init(struct proxy *proxy, const struct segment *segment)
-{
-    proxy->segment = *segment;
-    const struct segment *s = &proxy->segment;
-    s->seat[shape_proxy_seat(&s->shape)].profile.connected = 1;
-    memcpy(s->cluster->host, cluster.config.host_name, sizeof s->cluster->host);
-    int err = membership_init(&proxy->membership, s->shape.job_ranks)
-                  ? proxy_thread_start(&proxy->thread, s, &cluster.arrivals)
-                  : -ENOMEM;
-    if (err) {
-        membership_finish(&proxy->membership);
-        segment_destroy(&proxy->segment);
-    }
-    return err;
-}
-
-/* Takes over the segment, whatever the outcome. */
-static int proxy_start(struct segment *segment, const struct identity *identity, struct proxy **out)
+/* Takes over the segment, whatever the outcome. Returns 0 or -errno. */
+static int proxy_start(struct cluster *cluster, struct segment *segment,
+                       const struct proxy_identity *identity, struct proxy **out)
 {
     struct proxy *proxy = calloc(1, sizeof *proxy);
-    if (!proxy) {
-        segment_destroy(segment);
-        return -ENOMEM;
+    int err = -ENOMEM;
+    if (proxy && membership_init(&proxy->membership, segment->shape.job_ranks)) {
+        proxy->segment = *segment;
+        segment->seat[shape_proxy_seat(&segment->shape)].profile.connected = 1;
+        memcpy(segment->cluster->host, cluster->config.host_name, sizeof segment->cluster->host);
+        err = proxy_thread_start(&proxy->thread, &proxy->segment, &cluster->wakeup);
+        if (err)
+            membership_finish(&proxy->membership);
     }
-    int err = proxy_init(proxy, segment);
     if (err) {
+        segment_destroy(segment);
         free(proxy);
         return err;
     }
-    proxy->store = &cluster.store;
+    proxy->cluster = cluster;
+    proxy->store = &cluster->store;
     proxy->identity = *identity;
     proxy->done = segment->shape.first_generation - 1;
     proxy_record_reply(proxy);
-    proxy_name(cluster.store.daemon_id, identity->proxy_id, proxy->name);
+    proxy_name(identity->daemon_id, identity->proxy_id, proxy->name);
     snprintf(proxy->pending_key, sizeof proxy->pending_key, "%s:lobby", identity->key_prefix);
     snprintf(proxy->generation_key, sizeof proxy->generation_key, "%s:run", identity->key_prefix);
-    TAILQ_INSERT_TAIL(&cluster.proxies, proxy, link);
-    uv_timer_start(&cluster.timer, on_tick, 0, TICK_MS);
+    TAILQ_INSERT_TAIL(&cluster->proxies, proxy, link);
+    uv_timer_start(&cluster->timer, on_tick, 0, TICK_MS);
     *out = proxy;
     return 0;
 }
 
-/* Its segment is a blank one in which no rank ever arrives, so all that it can do is break. */
-static void on_remnant(const struct identity *identity, const struct segment_shape *shape)
+/* The core's hooks. core.h says when each is called. */
+
+/* The daemon's id stays the same across restarts, so that a host never joins a group that has an
+ * earlier incarnation of its own. The socket's folder is part of the id, because two containers may
+ * have the same boot, host name and socket path. */
+static void on_start(struct cluster *cluster)
+{
+    const struct core *core = cluster->core;
+    struct stat folder = { 0 };
+    char text[2 * PATH_MAX];
+    fstatat(core->state_files.folder, "..", &folder, 0);
+    snprintf(text, sizeof text, "%s %s %ju %ju %s", core->state_files.boot_id,
+             cluster->config.host_name, (uintmax_t)folder.st_dev, (uintmax_t)folder.st_ino,
+             core->config->socket);
+    cluster->store.daemon_id = hash_bytes(text, strlen(text));
+}
+
+/* Announces an incarnation that the previous daemon did not get to announce, and breaks it. Without
+ * this, hosts that wait for that incarnation would meet this host's next one. The proxy gets a
+ * blank segment, so it never submits an arrival. */
+static struct proxy_identity *on_restore(struct cluster *cluster,
+                                         const struct proxy_identity *saved)
 {
     struct segment blank;
     struct proxy *proxy;
-    if (segment_create(&blank, shape, 0) || proxy_start(&blank, identity, &proxy))
-        return;
-    proxy->noted_ns = proxy->detached_ns = clock_monotonic_ns();
-    proxy->heartbeat.count = UINT32_MAX; /* Beyond any that its own daemon may have sent. */
-    SEAT_SET_FOR_EACH (seat, &identity->seated) {
-        seat_assign_rank(&proxy->segment, seat, identity->rank[seat]);
-        if (identity->holder[seat].pid && process_state(identity->holder[seat]) != PROCESS_GONE)
+    if (saved->daemon_id != cluster->store.daemon_id || segment_create(&blank, &saved->shape, 0) ||
+        proxy_start(cluster, &blank, saved, &proxy))
+        return NULL;
+    proxy->detached_ns = clock_monotonic_ns();
+    proxy->heartbeat.count = UINT32_MAX; /* Above any that the previous daemon may have sent. */
+    SEAT_SET_FOR_EACH (seat, &saved->seated) {
+        seat_assign_rank(&proxy->segment, seat, saved->rank[seat]);
+        if (saved->holder[seat].pid && process_state(saved->holder[seat]) != PROCESS_GONE)
             proxy->identity.alive_ns = proxy->detached_ns;
     }
-    proxy_fail(proxy, MUSTER_E_DIED, ": musterd ended on host %s", cluster.config.host_name);
+    proxy_fail(proxy, MUSTER_E_DIED, ": musterd ended on host %s", cluster->config.host_name);
+    return &proxy->identity;
 }
 
-/* It stays the same when the daemon restarts, so that no host ever joins its own past. Containers
- * may share all but the socket's folder. */
-static uint64_t daemon_id_of(const char *socket, int state_folder)
-{
-    struct stat folder = { 0 };
-    char boot_id[NOTE_BOOT_ID_SIZE];
-    char text[2 * PATH_MAX];
-    fstatat(state_folder, "..", &folder, 0);
-    notes_boot_id(boot_id);
-    snprintf(text, sizeof text, "%s %s %ju %ju %s", boot_id, cluster.config.host_name,
-             (uintmax_t)folder.st_dev, (uintmax_t)folder.st_ino, socket);
-    return hash_bytes(text, strlen(text));
-}
-
-void cluster_resume(const char *socket, int state_folder)
-{
-    if (cluster_obstacle())
-        return;
-    cluster.store.daemon_id = daemon_id_of(socket, state_folder);
-    remnants_load(state_folder, cluster.store.daemon_id, on_remnant);
-}
-
-static int identity_make(const struct barrier *barrier, struct process opener, struct identity *out)
+static int identity_make(const struct barrier *barrier, struct process opener,
+                         struct proxy_identity *out)
 {
     const struct barrier_name *id = barrier->id;
-    uint64_t now_ns = clock_monotonic_ns();
-    *out = (struct identity){
-        .uid = id->uid, .timeout_ms = barrier->timeout_ms, .admitted_ns = now_ns, .alive_ns = now_ns
-    };
+    *out = (struct proxy_identity){ .daemon_id = barrier->core->cluster->store.daemon_id,
+                                    .uid = id->uid,
+                                    .timeout_ms = barrier->timeout_ms,
+                                    .shape = barrier->shape,
+                                    .alive_ns = clock_monotonic_ns() };
     /* In doubt the opener counts as younger, which keeps it from an older job's party. */
     out->opener_started_ns =
         opener.start_ticks ? (opener.start_ticks + 1) * (NS_PER_S / (uint64_t)sysconf(_SC_CLK_TCK))
@@ -345,15 +232,15 @@ static int identity_make(const struct barrier *barrier, struct process opener, s
     return err;
 }
 
-int cluster_admit(struct barrier *barrier, struct process opener)
+static int on_attach(struct cluster *cluster, struct barrier *barrier, struct process opener)
 {
     unsigned count = 0;
-    for (struct proxy *other = TAILQ_FIRST(&cluster.proxies); other;
+    for (struct proxy *other = TAILQ_FIRST(&cluster->proxies); other;
          other = TAILQ_NEXT(other, link))
         count += other->identity.uid == barrier->id->uid;
     if (count >= CLUSTER_BARRIERS_PER_USER)
         return -EDQUOT;
-    struct identity identity;
+    struct proxy_identity identity;
     struct segment segment;
     int err = identity_make(barrier, opener, &identity);
     if (err)
@@ -366,86 +253,117 @@ int cluster_admit(struct barrier *barrier, struct process opener)
         close(fd);
         return err;
     }
-    return proxy_start(&segment, &identity, &barrier->proxy);
+    return proxy_start(cluster, &segment, &identity, &barrier->proxy);
 }
 
-void cluster_seat(struct barrier *barrier, seat_id seat, rank_id rank)
+static void on_seat_taken(struct barrier *barrier, seat_id seat, rank_id rank)
 {
     struct proxy *proxy = barrier->proxy;
-    if (!proxy)
-        return;
     seat_set_add(&proxy->identity.seated, seat);
     proxy->identity.rank[seat] = rank;
     proxy->identity.holder[seat] = barrier->seat[seat].holder;
     seat_assign_rank(&proxy->segment, seat, rank);
-    remnant_write(proxy);
+    proxy_save(proxy, barrier);
 }
 
-void cluster_unseat(struct barrier *barrier, seat_id seat)
+static void on_seat_withdrawn(struct barrier *barrier, seat_id seat)
 {
-    struct proxy *proxy = barrier->proxy;
-    if (!proxy)
-        return;
-    seat_set_remove(&proxy->identity.seated, seat);
-    remnant_write(proxy);
+    seat_set_remove(&barrier->proxy->identity.seated, seat);
+    proxy_save(barrier->proxy, barrier);
 }
 
-bool cluster_refresh(const struct barrier *barrier)
+static void on_sample(struct barrier *barrier)
 {
-    return barrier->proxy && heartbeat_survey(barrier->proxy);
+    const struct proxy *proxy = barrier->proxy;
+    barrier->group_id = group_id(proxy);
+    if (barrier->group_id && proxy->clock_error_ns)
+        clock_offset_update(&barrier->clock,
+                            (struct clock_offset){ .offset_ns = proxy->clock_offset_ns,
+                                                   .error_ns = proxy->clock_error_ns,
+                                                   .measured_ns = proxy->replied_ns });
 }
 
-Muster__Arrival *cluster_last_seen(const struct barrier *barrier, rank_id rank)
+static bool on_refresh(const struct barrier *barrier)
 {
-    const Muster__RankState *state =
-        barrier->proxy ? membership_rank(&barrier->proxy->membership, rank) : NULL;
+    return heartbeat_survey(barrier->proxy);
+}
+
+static Muster__Arrival *last_seen(const struct barrier *barrier, rank_id rank)
+{
+    const Muster__RankState *state = membership_rank(&barrier->proxy->membership, rank);
     return state ? state->last_seen : NULL;
 }
 
-struct clock_offset cluster_clock(const struct barrier *barrier)
+static const struct departure *first_loss(const struct barrier *barrier)
 {
-    const struct proxy *proxy = barrier->proxy;
-    if (!proxy || !proxy->group_key[0])
-        return (struct clock_offset){ 0 };
-    return (struct clock_offset){ .party =
-                                      hash_bytes(proxy->group_key, strlen(proxy->group_key)) | 1,
-                                  .offset_ns = proxy->clock_offset_ns,
-                                  .error_ns = proxy->clock_error_ns,
-                                  .measured_ns = proxy->clock_error_ns ? proxy->replied_ns : 0 };
+    const struct departure *loss = &barrier->proxy->first_remote_loss;
+    return loss->seen_ns ? loss : NULL;
 }
 
-const struct departure *cluster_first_loss(const struct barrier *barrier)
+static void on_detach(struct barrier *barrier)
 {
-    return barrier->proxy && barrier->proxy->first_remote_loss.seen_ns
-               ? &barrier->proxy->first_remote_loss
-               : NULL;
-}
-
-bool cluster_probe(struct outcome *outcome)
-{
-    struct store *store = &cluster.store;
-    if (cluster_obstacle())
-        return false;
-    muster_code code = store_probe(store);
-    return refuse(outcome, code, "%s%s%s", cluster.config.address,
-                  code == MUSTER_E_UNSUPPORTED ? " fails: " : "",
-                  code == MUSTER_E_UNSUPPORTED ? store->error : "");
-}
-
-const char *cluster_host_name(void)
-{
-    return cluster.config.host_name;
-}
-
-bool cluster_has_proxies(void)
-{
-    return !TAILQ_EMPTY(&cluster.proxies);
-}
-
-void cluster_detach(struct barrier *barrier)
-{
-    if (!barrier->proxy)
-        return;
     barrier->proxy->detached_ns = clock_monotonic_ns();
     respondent_linger();
+}
+
+static bool has_proxies(const struct cluster *cluster)
+{
+    return !TAILQ_EMPTY(&cluster->proxies);
+}
+
+static void on_probe(struct cluster *cluster, struct outcome *outcome)
+{
+    muster_code code = store_probe(&cluster->store);
+    refuse(outcome, code, "%s%s%s", cluster->config.address,
+           code == MUSTER_E_UNSUPPORTED ? " fails: " : "",
+           code == MUSTER_E_UNSUPPORTED ? cluster->store.error : "");
+}
+
+static const struct cluster_hooks hooks = {
+    .start = on_start,
+    .restore = on_restore,
+    .attach = on_attach,
+    .seat_taken = on_seat_taken,
+    .seat_withdrawn = on_seat_withdrawn,
+    .sample = on_sample,
+    .refresh = on_refresh,
+    .last_seen = last_seen,
+    .first_loss = first_loss,
+    .detach = on_detach,
+    .has_proxies = has_proxies,
+    .probe = on_probe,
+    .canvass_open = canvass_open,
+    .canvass_collect = canvass_collect,
+    .canvass_close = canvass_close,
+};
+
+bool cluster_init(struct core *core)
+{
+    if (!core->config->store.address[0]) {
+        core->no_cluster_reason = "musterd's config has no store.address";
+        return true;
+    }
+    struct cluster *cluster = core->cluster = calloc(1, sizeof *cluster);
+    int err = cluster ? uv_async_init(core->loop, &cluster->wakeup, on_wakeup) : UV_ENOMEM;
+    if (err) {
+        log_error("cannot prepare for the store: %s", uv_strerror(err));
+        return false;
+    }
+    cluster->core = core;
+    cluster->config = core->config->store;
+    if (!cluster->config.host_name[0])
+        gethostname(cluster->config.host_name, sizeof cluster->config.host_name - 1);
+    cluster->store = (struct store){ .loop = core->loop,
+                                     .config = &cluster->config,
+                                     .cluster = cluster,
+                                     .on_message = on_store_message,
+                                     .on_ready = on_store_ready };
+    TAILQ_INIT(&cluster->proxies);
+    uv_timer_init(core->loop, &cluster->timer);
+    cluster->timer.data = cluster->wakeup.data = cluster;
+    canvass_use(&cluster->store);
+    respondent_start(&cluster->store, core);
+    core->hooks = &hooks;
+    core->host_name = cluster->config.host_name;
+    return store_init(&cluster->store);
 }

@@ -3,7 +3,6 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "common/shm/shm.h"
 #include "common/util/clock.h"
 #include "common/util/text.h"
 #include "daemon/cluster/internal.h"

@@ -1,8 +1,9 @@
 /* Joining and leaving a group: the incarnations, one on each host, that form one barrier. */
 #include <inttypes.h>
+#include <string.h>
 
-#include "common/shm/shm.h"
 #include "common/util/clock.h"
+#include "common/util/hash.h"
 #include "daemon/cluster/internal.h"
 
 enum joined_part {
@@ -49,6 +50,11 @@ void group_join(struct proxy *proxy)
     store_call_number(&call, proxy_opener_age_ms(proxy));
     store_call_number(&call, proxy_deserted_for_ms(proxy));
     proxy_send_timed(proxy, &call, on_joined);
+}
+
+uint64_t group_id(const struct proxy *proxy)
+{
+    return proxy->group_key[0] ? hash_bytes(proxy->group_key, strlen(proxy->group_key)) | 1 : 0;
 }
 
 bool group_is_younger_job(struct proxy *proxy, const struct host *host)

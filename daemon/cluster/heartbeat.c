@@ -5,7 +5,6 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "common/shm/shm.h"
 #include "common/util/clock.h"
 #include "common/util/text.h"
 #include "daemon/cluster/internal.h"
@@ -117,7 +116,9 @@ static void on_heartbeat_reply(redisAsyncContext *context, void *raw, void *data
         return;
     uint64_t gap_ns = clock_monotonic_ns() - proxy->replied_ns;
     proxy_record_reply(proxy);
-    remnant_remove(proxy);
+    /* Hosts that wait for this incarnation can now find it in the store, so a restarted daemon need
+     * not announce it. */
+    state_drop_proxy(proxy->cluster->core, &proxy->identity);
     beat->replied_count = beat->count;
     beat->cursor = reply_number(reply, REPLY_CURSOR);
     proxy_step_take(proxy, reply);

@@ -1,10 +1,8 @@
 /* What this host tells the others about its ranks, and about how recently they were alive. */
 #include <stdlib.h>
 
-#include "common/shm/shm.h"
 #include "common/util/clock.h"
 #include "daemon/cluster/internal.h"
-#include "daemon/core/core.h"
 
 /* The messages about one rank, with the text that they point to. */
 struct rank_state {
@@ -50,14 +48,6 @@ char *proxy_ranks_text(const struct proxy *proxy, char text[RANKS_TEXT_SIZE])
     return text;
 }
 
-static Muster__Seat__State state_of(enum seat_state state, struct process holder)
-{
-    if (state > SEAT_OPEN)
-        return state == SEAT_DEAD ? MUSTER__SEAT__STATE__DEAD : MUSTER__SEAT__STATE__LEFT;
-    return process_state(holder) == PROCESS_STOPPED ? MUSTER__SEAT__STATE__STOPPED
-                                                    : MUSTER__SEAT__STATE__RUNNING;
-}
-
 static Muster__RankState *rank_state_fill(const struct proxy *proxy, seat_id seat,
                                           struct rank_state *out)
 {
@@ -65,7 +55,7 @@ static Muster__RankState *rank_state_fill(const struct proxy *proxy, seat_id sea
     Muster__RankState *rank = &out->message;
     muster__rank_state__init(rank);
     /* The seat first and its arrival second, as in every wait. */
-    rank->state = state_of(observe_seat(s, seat), proxy->identity.holder[seat]);
+    rank->state = report_seat_state(observe_seat(s, seat), proxy->identity.holder[seat]);
     struct event latest = observe_latest(s, 0, seat);
     rank->rank = proxy->identity.rank[seat];
     rank->pid = (uint32_t)proxy->identity.holder[seat].pid;

@@ -126,20 +126,6 @@ int64_t host_skew_ns(const Muster__HostState *state, uint64_t max_skew_ns);
 #define PROXY_KEEP_MS 600000 /* How long keys outlast the last heartbeat. */
 #define PROXY_SUSPECTS 2     /* As in heartbeat.lua. */
 
-/* Which incarnation an envoy stands for, and who is in it. It is also written to disk. */
-struct identity {
-    uint64_t proxy_id;
-    uid_t uid;
-    uint64_t timeout_ms;
-    uint64_t admitted_ns;
-    uint64_t alive_ns;          /* When a rank was last seen alive. */
-    uint64_t opener_started_ns; /* By CLOCK_BOOTTIME. Other times are monotonic. */
-    char key_prefix[64];        /* What all its keys begin with. */
-    struct seat_set seated;
-    rank_id rank[LIMIT_SEATS]; /* Of those seats. */
-    struct process holder[LIMIT_SEATS];
-};
-
 /* Only heartbeat.c writes this, but for is_poked. */
 struct heartbeat {
     bool is_out, is_requested;
@@ -156,11 +142,12 @@ struct heartbeat {
 
 struct proxy {
     TAILQ_ENTRY(proxy) link;
+    struct cluster *cluster;
     struct store *store;
     struct segment segment; /* A mapping of its own, since it outlives the barrier. */
     struct proxy_thread thread;
     struct membership membership;
-    struct identity identity;
+    struct proxy_identity identity;
     char name[PROXY_NAME_SIZE];
     char pending_key[PROXY_KEY_SIZE];
     char group_key[PROXY_KEY_SIZE]; /* Empty until it has joined. */
@@ -186,7 +173,7 @@ struct proxy {
     bool is_announced;
     struct departure first_remote_loss; /* The first rank of another host that did not end well. */
     uint64_t replied_ns, replied_uptime_ms, detached_ns;
-    uint64_t noted_ns; /* Not 0: its origin is on disk. */
+    uint64_t saved_ns;
     int64_t clock_offset_ns;
     uint64_t clock_error_ns;
 };
@@ -327,20 +314,6 @@ void heartbeat_send(struct proxy *proxy);
 /* Reads every host's view, unless that has just been done. True while it is worth waiting for. */
 bool heartbeat_survey(struct proxy *proxy);
 
-/* An incarnation that the store has not heard of yet is noted on disk. If the daemon ends before it
- * can tell, the next one does, or hosts that wait for that incarnation would meet the one after. */
-
-/* Writes the envoy's note, unless the envoy was heard. A failure stops nothing. */
-void remnant_write(struct proxy *proxy);
-
-/* Call it before the envoy can submit: a remnant knows of no generation but the first. */
-void remnant_remove(struct proxy *proxy);
-
-typedef void remnant_found_fn(const struct identity *identity, const struct segment_shape *shape);
-
-/* Calls found() for each sound note of this daemon id, oldest first, and removes the others. */
-void remnants_load(int folder, uint64_t daemon_id, remnant_found_fn *found);
-
 /* Queries about marks, and their answers, as one envoy sends them to another. The store only
  * passes them on, so they can get lost. A query is known by its key, which is made of all of it. */
 
@@ -409,12 +382,30 @@ const redisReply *question_answer(const redisAsyncContext *context, const void *
 
 /* Answers other hosts' questions with this host's part of a barrier, open or ended. */
 
-void respondent_start(struct store *store, struct watch *watch);
+void respondent_start(struct store *store, struct core *core);
 
 /* Takes any news from the store. False if it is no question. */
 bool respondent_hear(const char *message);
 
 /* A barrier has ended. Keeps the link up for as long as its part is kept. */
 void respondent_linger(void);
+
+void canvass_use(struct store *store);
+struct canvass *canvass_open(struct cluster *cluster, const Muster__Canvass *asked, uid_t asker,
+                             struct outcome *outcome);
+Muster__Pieces *canvass_collect(struct canvass *canvass);
+void canvass_close(struct canvass *canvass);
+
+uint64_t group_id(const struct proxy *proxy);
+
+struct cluster {
+    struct core *core;
+    struct config_store config;
+    struct store store;
+    uv_timer_t timer;
+    uv_async_t wakeup;
+    TAILQ_HEAD(, proxy) proxies;
+    unsigned subscription_count;
+};
 
 #endif

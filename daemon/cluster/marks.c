@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-#include "common/shm/shm.h"
 #include "common/util/clock.h"
 #include "daemon/cluster/internal.h"
 
@@ -290,7 +289,6 @@ void seeker_finish(struct proxy *proxy)
 
 /* Of all barriers. Beyond this, a query is only answered each time it comes. */
 #define SUBSCRIPTIONS_MOST 4096
-static unsigned subscription_count;
 
 /* One host's standing query. */
 struct subscription {
@@ -301,11 +299,11 @@ struct subscription {
     struct mark_scan scan;
 };
 
-static void subscription_free(struct subscription *subscription)
+static void subscription_free(struct proxy *proxy, struct subscription *subscription)
 {
     LIST_REMOVE(subscription, link);
     free(subscription);
-    subscription_count--;
+    proxy->cluster->subscription_count--;
 }
 
 /* Frees the vigil once its answer is final. If that gets lost, the query comes again. */
@@ -320,8 +318,8 @@ static void subscription_poll(struct proxy *proxy, struct subscription *subscrip
     if (is_final || must_answer)
         letter_send_find(proxy, &proxy->membership.host[subscription->requester], subscription->key,
                          match);
-    if (is_final || subscription_count > SUBSCRIPTIONS_MOST)
-        subscription_free(subscription);
+    if (is_final || proxy->cluster->subscription_count > SUBSCRIPTIONS_MOST)
+        subscription_free(proxy, subscription);
 }
 
 void mark_request_receive(struct proxy *proxy, const char *letter)
@@ -344,7 +342,7 @@ void mark_request_receive(struct proxy *proxy, const char *letter)
         *subscription =
             (struct subscription){ .key = key, .requester = requester, .scan.query = query };
         LIST_INSERT_HEAD(&proxy->subscriptions, subscription, link);
-        subscription_count++;
+        proxy->cluster->subscription_count++;
     }
     subscription->asked_ns = clock_monotonic_ns();
     subscription_poll(proxy, subscription, true);
@@ -357,7 +355,7 @@ void mark_subscriptions_poll(struct proxy *proxy)
          subscription = next) {
         next = LIST_NEXT(subscription, link);
         if (now_ns - subscription->asked_ns > SUBSCRIPTION_PERIODS * proxy_period_ns(proxy))
-            subscription_free(subscription);
+            subscription_free(proxy, subscription);
         else
             subscription_poll(proxy, subscription, false);
     }
@@ -368,6 +366,6 @@ void finder_finish(struct proxy *proxy)
     for (struct subscription *subscription = LIST_FIRST(&proxy->subscriptions), *next; subscription;
          subscription = next) {
         next = LIST_NEXT(subscription, link);
-        subscription_free(subscription);
+        subscription_free(proxy, subscription);
     }
 }

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/shm/shm.h"
 #include "common/util/clock.h"
 #include "common/util/hash.h"
 #include "daemon/cluster/internal.h"

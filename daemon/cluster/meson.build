@@ -5,7 +5,7 @@ tls = get_option('tls').require(hiredis.found() and hiredis.version().version_co
 # It is loaded at run time, so only its headers are needed.
 openssl = dependency('openssl', version: '>= 3.0', required: tls)
 
-cluster_sources = files('absent.c')
+cluster_sources = []
 if hiredis.found()
   cluster_sources = files(
     'cluster.c',

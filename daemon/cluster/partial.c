@@ -6,7 +6,6 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "common/shm/shm.h"
 #include "daemon/cluster/partial.h"
 
 /* Lua's numbers have 53 bits. So the store adds sums in halves, and compares the rest as text:

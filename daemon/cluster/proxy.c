@@ -5,7 +5,6 @@
 #include <sys/param.h>
 #include <sys/prctl.h>
 
-#include "common/shm/shm.h"
 #include "daemon/cluster/internal.h"
 
 /* Host ranks ring. GPUs cannot, so they are polled, at a small part of the time waited so far. */

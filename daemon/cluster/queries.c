@@ -4,9 +4,7 @@
 #include <sys/queue.h>
 
 #include "common/util/clock.h"
-#include "daemon/cluster/cluster.h"
 #include "daemon/cluster/internal.h"
-#include "daemon/core/core.h"
 #include "proto/limit.h"
 
 #define CANVASSES_PER_USER 16
@@ -52,12 +50,10 @@ void canvass_use(struct store *store)
     canvasses.store = store;
 }
 
-struct canvass *canvass_open(const Muster__Canvass *asked, uid_t asker, struct outcome *outcome)
+struct canvass *canvass_open(struct cluster *cluster, const Muster__Canvass *asked, uid_t asker,
+                             struct outcome *outcome)
 {
-    if (!canvasses.store) {
-        refuse(outcome, MUSTER_E_UNSUPPORTED, "%s", cluster_obstacle());
-        return NULL;
-    }
+    (void)cluster;
     store_poll(canvasses.store); /* Closed ones stay until a dead link is given up. */
     unsigned count = 0;
     for (struct canvass *other = LIST_FIRST(&canvasses.all); other; other = LIST_NEXT(other, link))
@@ -203,7 +199,7 @@ struct queued {
 
 static struct {
     struct store *store;
-    struct watch *watch;
+    struct core *core;
     uv_timer_t next, linger;
     uint64_t linger_until_ns;
     struct queued queue[QUEUE_LENGTH]; /* A ring. The first is being answered. */
@@ -213,6 +209,60 @@ static struct {
     uint64_t rest_until_ns;
 } responder;
 
+static Muster__Track track_cut(Muster__Track track, size_t first, size_t rows, size_t marks)
+{
+    if (rows) {
+        track.stamps += first;
+        track.times_ns += first;
+        track.sites += first;
+        track.clock_errors_us += first;
+    }
+    track.n_stamps = track.n_times_ns = track.n_sites = track.n_clock_errors_us = rows;
+    if (track.n_marks > marks) {
+        track.marks += track.n_marks - marks;
+        track.n_marks = marks;
+    }
+    return track;
+}
+
+static uint8_t *packed(const Muster__Part *part, size_t *size)
+{
+    *size = muster__part__get_packed_size(part);
+    uint8_t *bytes = malloc(*size + 1);
+    if (bytes)
+        muster__part__pack(part, bytes);
+    return bytes;
+}
+
+static uint8_t *part_pack(const Muster__Part *part, const Muster__Canvass *asked, size_t *size)
+{
+    Muster__Part cut = *part;
+    cut.history = NULL;
+    if (!part->history || !asked->generations)
+        return packed(&cut, size);
+
+    Muster__History history = *part->history;
+    size_t end = history.n_generations;
+    while (end && asked->until_generation && history.generations[end - 1] > asked->until_generation)
+        end--;
+    size_t rows = MIN(end, asked->generations), first = end - rows;
+    if (rows) {
+        history.generations += first;
+        history.channels += first;
+        history.releases += first;
+    }
+    history.n_generations = history.n_channels = history.n_releases = rows;
+    Muster__Track track[LIMIT_SEATS];
+    Muster__Track *tracks[LIMIT_SEATS];
+    for (size_t i = 0; i < history.n_tracks; i++) {
+        track[i] = track_cut(*history.tracks[i], first, rows, asked->marks);
+        tracks[i] = &track[i];
+    }
+    history.tracks = tracks;
+    cut.history = &history;
+    return packed(&cut, size);
+}
+
 static bool is_asked_for(const Muster__Canvass *asked, uid_t uid, uint64_t party,
                          uint64_t incarnation)
 {
@@ -221,7 +271,7 @@ static bool is_asked_for(const Muster__Canvass *asked, uid_t uid, uint64_t party
 
 static struct barrier *open_find(uint64_t incarnation, uid_t uid)
 {
-    struct barrier *barrier = TAILQ_FIRST(&responder.watch->registry->all);
+    struct barrier *barrier = TAILQ_FIRST(&responder.core->barriers);
     while (barrier && (barrier->incarnation != incarnation || barrier->id->uid != uid))
         barrier = TAILQ_NEXT(barrier, in_registry);
     return barrier;
@@ -229,7 +279,7 @@ static struct barrier *open_find(uint64_t incarnation, uid_t uid)
 
 static const struct ended_barrier *ended_find(uint64_t incarnation, uid_t uid)
 {
-    const struct ended_barrier *entry = ended_after(&responder.watch->registry->incidents.ended, 0);
+    const struct ended_barrier *entry = ended_after(&responder.core->ended, 0);
     while (entry && (entry->incarnation != incarnation || entry->uid != uid))
         entry = TAILQ_NEXT(entry, link);
     return entry;
@@ -240,10 +290,10 @@ static uint8_t *answer_make(const Muster__Canvass *asked, uint64_t incarnation, 
 {
     uint8_t *answer = NULL;
     struct barrier *barrier = open_find(incarnation, asked->uid);
-    if (barrier && barrier_sample(responder.watch, barrier, NULL)) {
-        struct report *report = report_new(barrier, asked->generations ? SIZE_MAX : 0);
+    if (barrier && registry_sample(barrier, NULL)) {
+        Muster__Barrier *report = report_new(barrier, asked->generations ? SIZE_MAX : 0, NULL);
         if (report) {
-            answer = part_pack(report_message(report)->part, asked, size);
+            answer = part_pack(report->part, asked, size);
             report_free(report);
         }
         return answer;
@@ -340,16 +390,17 @@ static void part_offer(const struct question *question, uid_t uid, uint64_t part
 /* Containers may make this daemon the host of several parts. */
 bool respondent_hear(const char *message)
 {
-    struct registry *registry = responder.watch->registry;
+    struct core *core = responder.core;
     struct question question;
     if (!question_read(message, &question))
         return false;
-    for (const struct barrier *barrier = TAILQ_FIRST(&registry->all); barrier;
+    for (const struct barrier *barrier = TAILQ_FIRST(&core->barriers); barrier;
          barrier = TAILQ_NEXT(barrier, in_registry))
-        part_offer(&question, barrier->id->uid, cluster_clock(barrier).party, barrier->incarnation);
-    for (const struct ended_barrier *entry = ended_after(&registry->incidents.ended, 0); entry;
+        part_offer(&question, barrier->id->uid, barrier->proxy ? group_id(barrier->proxy) : 0,
+                   barrier->incarnation);
+    for (const struct ended_barrier *entry = ended_after(&core->ended, 0); entry;
          entry = TAILQ_NEXT(entry, link))
-        part_offer(&question, entry->uid, entry->party, entry->incarnation);
+        part_offer(&question, entry->uid, entry->group_id, entry->incarnation);
     return true;
 }
 
@@ -366,10 +417,10 @@ void respondent_linger(void)
     uv_timer_start(&responder.linger, on_linger, LINGER_TICK_MS, LINGER_TICK_MS);
 }
 
-void respondent_start(struct store *store, struct watch *watch)
+void respondent_start(struct store *store, struct core *core)
 {
     responder.store = store;
-    responder.watch = watch;
+    responder.core = core;
     uv_timer_init(store->loop, &responder.next);
     uv_timer_init(store->loop, &responder.linger);
 }

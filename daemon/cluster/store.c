@@ -277,7 +277,7 @@ static void on_loaded(redisAsyncContext *context, void *reply, void *sha)
     snprintf(sha, sizeof store->sha[0], "%s", checked->str);
     store->scripts_loaded++;
     if (store_is_ready(store))
-        store->on_ready();
+        store->on_ready(store->cluster);
 }
 
 static void on_message(redisAsyncContext *context, void *reply, void *unused)
@@ -290,12 +290,12 @@ static void on_message(redisAsyncContext *context, void *reply, void *unused)
     store->message_ns = clock_monotonic_ns();
     store->awaits_keepalive = false;
     if (message->element[2]->type == REDIS_REPLY_STRING) {
-        store->on_store_message(message->element[2]->str);
+        store->on_message(store->cluster, message->element[2]->str);
         return;
     }
     store->is_subscribed = message->element[2]->integer == 2; /* To both channels. */
     if (store_is_ready(store))
-        store->on_ready();
+        store->on_ready(store->cluster);
 }
 
 static bool connection_open(struct store *store, const char *ip, redisAsyncContext **owner)

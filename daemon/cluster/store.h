@@ -54,8 +54,9 @@ struct store {
     uv_loop_t *loop;
     const struct config_store *config;
     uint64_t daemon_id; /* Random. News for this daemon comes on a channel named after it. */
-    void (*on_store_message)(const char *message);
-    void (*on_ready)(void);
+    struct cluster *cluster;
+    void (*on_message)(struct cluster *cluster, const char *message);
+    void (*on_ready)(struct cluster *cluster);
 
     struct store_address address;
     uv_getaddrinfo_t lookup;

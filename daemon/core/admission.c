@@ -8,16 +8,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/shm/shm.h"
 #include "common/util/clock.h"
-#include "daemon/cluster/cluster.h"
 #include "daemon/core/core.h"
 
 #define INCARNATION_MAX (1ULL << 63) /* Leaves room to count on. */
 
 /* One Open, with its defaults filled in. */
 struct open_request {
-    struct registry *registry;
+    struct core *core;
     const struct requester *by;
     struct outcome *outcome;
     struct barrier_name id;
@@ -45,11 +43,11 @@ static bool name_is_valid(const char *text, const char *what, struct outcome *ou
 
 static bool span_is_valid(const struct open_request *a, const Muster__Open *open)
 {
-    if (cluster_obstacle() && !open->incarnation)
+    if (!a->core->hooks && !open->incarnation)
         return refuse(a->outcome, MUSTER_E_UNSUPPORTED,
                       "this job spans hosts (%u of its %u ranks are here), but %s; give it a "
                       "store, or set the option this_host to meet only this host's ranks",
-                      shape_local_seats(&a->shape), open->job_ranks, cluster_obstacle());
+                      shape_local_seats(&a->shape), open->job_ranks, a->core->no_cluster_reason);
     if (open->job_ranks > LIMIT_RANKS)
         return refuse(a->outcome, MUSTER_E_LIMIT,
                       "%u ranks are too many; a barrier that spans hosts has at most %d",
@@ -165,7 +163,7 @@ static enum choice choose_recovering(const struct open_request *a, struct barrie
     if (is_repeat(a, barrier))
         barrier->seat[a->seat].claim = CLAIM_NONE;
     if (!barrier_count_seats(barrier).members) {
-        registry_remove(a->registry, barrier);
+        registry_remove(barrier);
         return CHOICE_PASS_OVER;
     }
     refuse(a->outcome, MUSTER_PENDING,
@@ -206,9 +204,9 @@ static enum choice choose(const struct open_request *a, struct barrier *barrier)
 
 static struct barrier *barrier_admit(const struct open_request *a, uint64_t incarnation)
 {
-    if (!registry_make_room(a->registry, a->by->account, &a->shape, a->outcome))
+    if (!registry_make_room(a->core, a->by->account, &a->shape, a->outcome))
         return NULL;
-    struct barrier *barrier = registry_add(a->registry, &a->id, &a->shape, incarnation);
+    struct barrier *barrier = registry_add(a->core, &a->id, &a->shape, incarnation);
     if (!barrier) {
         refuse_system(a, -ENOMEM);
         return NULL;
@@ -222,36 +220,36 @@ static struct barrier *barrier_start(const struct open_request *a, uint64_t afte
 {
     /* The clock keeps numbers growing across restarts. `after` comes from a client, so it must not
      * move the count that all users share. */
-    struct registry *registry = a->registry;
+    struct core *core = a->core;
     uint64_t wall_ns = clock_wall_ns();
-    registry->last_incarnation = MAX(registry->last_incarnation + 1, wall_ns);
-    struct barrier *barrier = barrier_admit(a, MAX(registry->last_incarnation, after + 1));
+    core->last_incarnation = MAX(core->last_incarnation + 1, wall_ns);
+    struct barrier *barrier = barrier_admit(a, MAX(core->last_incarnation, after + 1));
     if (!barrier)
         return NULL;
     int err = segment_create(&barrier->segment, &a->shape, barrier->incarnation);
     if (!err && a->shape.job_ranks)
-        err = cluster_admit(barrier, a->by->process);
+        err = core->hooks->attach(core->cluster, barrier, a->by->process);
     if (err) {
-        registry_remove(registry, barrier);
+        registry_remove(barrier);
         refuse_system(a, err);
         return NULL;
     }
     barrier->sampled_ns = clock_monotonic_ns();
     barrier->sampled_wall_ns = wall_ns;
-    counters.barriers_opened++;
+    core->counters.barriers_opened++;
     return barrier;
 }
 
 static struct barrier *barrier_to_join(const struct open_request *a, uint64_t after)
 {
-    struct barrier *next = registry_oldest(a->registry, &a->id);
+    struct barrier *next = registry_oldest(a->core, &a->id);
     while (next) {
         struct barrier *barrier = next;
         next = TAILQ_NEXT(barrier, in_name);
         if (barrier->incarnation <= after || !family_admits(barrier->family, a->family))
             continue;
         after = barrier->incarnation;
-        if (!registry_review(a->registry, barrier, NULL))
+        if (!registry_review(barrier, NULL))
             continue;
         enum choice choice = choose(a, barrier);
         if (choice != CHOICE_PASS_OVER)
@@ -283,7 +281,7 @@ static int segment_take_back(struct barrier *barrier, int fd)
 static struct barrier *barrier_handed_back(const struct open_request *a, uint64_t incarnation,
                                            int *fd)
 {
-    struct barrier *known = registry_oldest(a->registry, &a->id);
+    struct barrier *known = registry_oldest(a->core, &a->id);
     while (known && known->incarnation != incarnation)
         known = TAILQ_NEXT(known, in_name);
     if (known && !shapes_agree(a, known)) {
@@ -304,7 +302,7 @@ static struct barrier *barrier_handed_back(const struct open_request *a, uint64_
         return barrier;
     }
     if (!known)
-        registry_remove(a->registry, barrier);
+        registry_remove(barrier);
     if (err == -EPROTO)
         refuse(a->outcome, MUSTER_E_INVALID,
                "what was handed back is not the segment of %s/%s; open the barrier anew", a->id.job,
@@ -314,11 +312,11 @@ static struct barrier *barrier_handed_back(const struct open_request *a, uint64_
     return NULL;
 }
 
-bool admission_open(struct registry *registry, const struct requester *requester,
-                    const Muster__Open *open, int *segment_fd, struct outcome *outcome)
+bool admission_open(struct core *core, const struct requester *requester, const Muster__Open *open,
+                    int *segment_fd, struct outcome *outcome)
 {
     struct open_request a = {
-        .registry = registry,
+        .core = core,
         .by = requester,
         .outcome = outcome,
         .id = { .uid = requester->account->uid,
@@ -332,7 +330,7 @@ bool admission_open(struct registry *registry, const struct requester *requester
                    .job_ranks = open->job_ranks },
         .seat = open->rank,
         .rank = open->job_ranks ? open->job_rank : open->rank,
-        .timeout_ms = admission_timeout_ms(registry, open),
+        .timeout_ms = admission_timeout_ms(core, open),
     };
     if (!open_is_valid(&a, open))
         return false;
@@ -350,12 +348,13 @@ bool admission_open(struct registry *registry, const struct requester *requester
     family_narrow(&barrier->family, &a.family);
     barrier->is_one_launch |= open->is_one_launch;
     barrier_seat(barrier, a.seat, requester->process, requester->ref);
-    cluster_seat(barrier, a.seat, a.rank);
-    notes_write(&registry->notes, barrier);
+    state_save_barrier(barrier);
+    if (barrier->proxy)
+        core->hooks->seat_taken(barrier, a.seat, a.rank);
     return true;
 }
 
-uint64_t admission_timeout_ms(const struct registry *registry, const Muster__Open *open)
+uint64_t admission_timeout_ms(const struct core *core, const Muster__Open *open)
 {
-    return open->timeout_ms ? open->timeout_ms : registry->accounts->config->default_timeout_ms;
+    return open->timeout_ms ? open->timeout_ms : core->config->default_timeout_ms;
 }

@@ -2,9 +2,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/shm/shm.h"
 #include "common/util/clock.h"
-#include "daemon/cluster/cluster.h"
 #include "daemon/core/core.h"
 
 /* A rank's library reconnects within 100 ms. One that stays silent for this long while its process
@@ -20,7 +18,7 @@ struct usage barrier_cost(const struct segment_shape *shape)
     return (struct usage){ .barriers = 1, .bytes = bytes, .descriptors = 1 };
 }
 
-struct barrier *barrier_new(struct accounts *accounts, uid_t uid, const struct segment_shape *shape)
+struct barrier *barrier_new(struct core *core, uid_t uid, const struct segment_shape *shape)
 {
     size_t seats_end = sizeof(struct barrier) + shape->seats * sizeof(struct seat_info);
     size_t channels_end = seats_end + shape->channels * sizeof(struct channel);
@@ -29,12 +27,14 @@ struct barrier *barrier_new(struct accounts *accounts, uid_t uid, const struct s
     if (!barrier)
         return NULL;
     barrier->history = history_new(shape, shape->job_ranks ? &barrier->clock : NULL);
-    barrier->account = barrier->history ? account_open(accounts, uid, barrier_cost(shape)) : NULL;
+    barrier->account =
+        barrier->history ? account_open(&core->accounts, uid, barrier_cost(shape)) : NULL;
     if (!barrier->account) {
         history_free(barrier->history);
         free(barrier);
         return NULL;
     }
+    barrier->core = core;
     barrier->shape = *shape;
     barrier->opened_ns = clock_wall_ns();
     barrier->channel = (struct channel *)&barrier->seat[shape->seats];
@@ -47,7 +47,8 @@ struct barrier *barrier_new(struct accounts *accounts, uid_t uid, const struct s
 
 void barrier_free(struct barrier *barrier)
 {
-    cluster_detach(barrier);
+    if (barrier->proxy)
+        barrier->core->hooks->detach(barrier);
     for (seat_id seat = 0; seat < barrier->shape.seats; seat++) {
         barrier_keep_inbox(barrier, seat, -1);
         barrier_keep_pid_fd(barrier, seat, -1);
@@ -125,7 +126,8 @@ bool barrier_withdraw(struct seat_ref *ref)
         return false;
     barrier_keep_inbox(barrier, ref->seat, -1);
     barrier->seat[ref->seat] = (struct seat_info){ .inbox_fd = -1, .pid_fd = -1 };
-    cluster_unseat(barrier, ref->seat);
+    if (barrier->proxy)
+        barrier->core->hooks->seat_withdrawn(barrier, ref->seat);
     ref->barrier = NULL;
     return true;
 }

@@ -12,7 +12,7 @@
 
 void clock_offset_update(struct clock_offset *known, struct clock_offset newest)
 {
-    known->party = newest.party;
+
     if (newest.measured_ns <= known->measured_ns || newest.error_ns > SANE_NS / 4 ||
         newest.offset_ns > SANE_NS || newest.offset_ns < -SANE_NS)
         return;

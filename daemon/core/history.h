@@ -13,7 +13,7 @@
  * belong with its own, and how its clock relates to the store's, which they all share. */
 
 struct clock_offset {
-    uint64_t party;       /* The same on all of those hosts. 0: this one has not joined them. */
+
     int64_t offset_ns;    /* This host's clock minus the store's, */
     uint64_t error_ns;    /* give or take this, */
     uint64_t measured_ns; /* at this monotonic time. 0: never. */

@@ -42,7 +42,7 @@ static int folder_enter(int parent, const char *name, mode_t mode, int flags)
     return folder;
 }
 
-int incident_folder_open_state(const char *state_dir)
+int state_dir_open(const char *state_dir)
 {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s", state_dir);
@@ -105,8 +105,10 @@ static int temp_write(int folder, const char *name, const struct incident_file *
     return err;
 }
 
-int incident_folder_write(const struct config *config, const struct incident_file *file,
-                          bool *is_private)
+/* Writes the file whole or not at all. Returns 0 or -errno. Sets *is_private if the file system has
+ * no way to let the user read the file. */
+static int incident_folder_write(const struct config *config, const struct incident_file *file,
+                                 bool *is_private)
 {
     char user[NAME_SIZE], name[NAME_SIZE], temp[NAME_SIZE];
     snprintf(user, sizeof user, "%u", file->uid);
@@ -119,8 +121,7 @@ int incident_folder_write(const struct config *config, const struct incident_fil
         return 0;
     }
     snprintf(temp, sizeof temp, "%" PRIu64 TEMP_SUFFIX, file->incarnation);
-    int all = folder_enter(incident_folder_open_state(config->state_dir), INCIDENT_FOLDER, 0755,
-                           O_NOFOLLOW);
+    int all = folder_enter(state_dir_open(config->state_dir), INCIDENT_FOLDER, 0755, O_NOFOLLOW);
     int folder = folder_enter(all, user, 0700, O_NOFOLLOW);
     if (folder < 0)
         return folder;
@@ -212,7 +213,9 @@ static DIR *listing_open(int parent, const char *name)
     return listing;
 }
 
-uint64_t incident_folder_sweep(const struct config *config)
+/* Removes the files that are too old or too many. Returns the milliseconds until the next one is
+ * too old, or 0 if none is left. */
+static uint64_t incident_folder_sweep(const struct config *config)
 {
     char path[PATH_MAX + sizeof INCIDENT_FOLDER + 1];
     snprintf(path, sizeof path, "%s/" INCIDENT_FOLDER, config->state_dir);

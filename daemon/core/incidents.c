@@ -15,12 +15,6 @@
 #define BYTES_PER_USER (3U << 20)
 #define BYTES_IN_ALL (48U << 20)
 
-void ended_init(struct ended *ended)
-{
-    *ended = (struct ended){ 0 };
-    TAILQ_INIT(&ended->all);
-}
-
 static void entry_drop(struct ended *ended, struct ended_barrier *entry)
 {
     TAILQ_REMOVE(&ended->all, entry, link);
@@ -53,7 +47,7 @@ static void user_limit_enforce(struct ended *ended, const struct ended_barrier *
     }
 }
 
-void ended_add(struct ended *ended, const Muster__Barrier *barrier)
+static void ended_add(struct ended *ended, const Muster__Barrier *barrier)
 {
     size_t size = muster__barrier__get_packed_size(barrier);
     size_t job_size = strlen(barrier->job) + 1;
@@ -64,7 +58,7 @@ void ended_add(struct ended *ended, const Muster__Barrier *barrier)
                                      .expires_ns = clock_monotonic_ns() + ENDED_KEEP_NS,
                                      .uid = barrier->uid,
                                      .incarnation = barrier->incarnation,
-                                     .party = barrier->part ? barrier->part->party : 0,
+                                     .group_id = barrier->part ? barrier->part->party : 0,
                                      .size = size };
     muster__barrier__pack(barrier, entry->packed);
     entry->job = memcpy(entry->packed + size, barrier->job, job_size);
@@ -89,17 +83,6 @@ const struct ended_barrier *ended_after(struct ended *ended, uint64_t number)
 #define STUCK_LEAST_MS 10000
 #define STUCK_AT_STOP_MS 500
 
-void incidents_init(struct incidents *incidents, uv_loop_t *loop, const struct config *config)
-{
-    ended_init(&incidents->ended);
-    incident_writer_init(&incidents->writer, loop, config);
-}
-
-static void final_sample(struct barrier *barrier)
-{
-    progress_sample(barrier, barrier->account->accounts->config->warn_after_ms);
-}
-
 /* Whether the missing ranks may have been waiting there. */
 static bool is_related(const struct barrier *barrier, const struct barrier *other)
 {
@@ -108,47 +91,42 @@ static bool is_related(const struct barrier *barrier, const struct barrier *othe
 }
 
 /* Returns how many it found. Those of the same job come first. */
-static size_t related_describe(const struct barrier *barrier, const struct barrier *first,
-                               struct report *reports[RELATED_MOST])
+static size_t related_describe(const struct barrier *barrier,
+                               Muster__Barrier *reports[RELATED_MOST])
 {
     size_t count = 0;
     for (int is_same_job = 1; is_same_job >= 0; is_same_job--)
-        for (const struct barrier *other = first; other && count < RELATED_MOST;
-             other = TAILQ_NEXT(other, in_registry))
+        for (const struct barrier *other = TAILQ_FIRST(&barrier->core->barriers);
+             other && count < RELATED_MOST; other = TAILQ_NEXT(other, in_registry))
             if (is_related(barrier, other) &&
                 (strcmp(other->id->job, barrier->id->job) == 0) == is_same_job &&
-                (reports[count] = report_new(other, 0)))
+                (reports[count] = report_new(other, 0, NULL)))
                 count++;
     return count;
 }
 
 /* NULL: out of memory. */
 static uint8_t *incident_describe(const struct barrier *barrier,
-                                  const struct postmortem *postmortem, const struct barrier *first,
-                                  size_t *size)
+                                  const struct postmortem *postmortem, size_t *size)
 {
-    struct report *report = report_new_with(barrier, SIZE_MAX, postmortem);
+    Muster__Barrier *report = report_new(barrier, SIZE_MAX, postmortem);
     if (!report)
         return NULL;
-    incident_take_ending(report_message(report));
-    struct report *reports[RELATED_MOST];
+    incident_take_ending(report);
     Muster__Barrier *related[RELATED_MOST];
     Muster__Incident incident = MUSTER__INCIDENT__INIT;
-    incident.barrier = report_message(report);
+    incident.barrier = report;
     incident.related = related;
-    incident.n_related = related_describe(barrier, first, reports);
-    for (size_t i = 0; i < incident.n_related; i++)
-        related[i] = report_message(reports[i]);
+    incident.n_related = related_describe(barrier, related);
 
     uint8_t *bytes = incident_pack(&incident, size);
     for (size_t i = 0; i < incident.n_related; i++)
-        report_free(reports[i]);
+        report_free(related[i]);
     report_free(report);
     return bytes;
 }
 
-void incident_record_verdict(struct incidents *incidents, struct barrier *barrier, bool is_settled,
-                             const struct barrier *first)
+void incident_record_verdict(struct barrier *barrier, bool is_settled)
 {
     bool is_known = barrier->broken_ns != 0;
     if (barrier->incident_is_final || (is_known && !is_settled))
@@ -156,25 +134,25 @@ void incident_record_verdict(struct incidents *incidents, struct barrier *barrie
     barrier->incident_is_final = is_settled;
     if (!is_known)
         barrier->broken_ns = clock_wall_ns();
-    if (!incident_writer_has_room(&incidents->writer, barrier->id->uid))
+    if (!incident_writer_has_room(&barrier->core->incident_writer, barrier->id->uid))
         return;
-    final_sample(barrier);
+    progress_sample(barrier);
     struct incident_file file = { .uid = barrier->id->uid,
                                   .incarnation = barrier->incarnation,
                                   .replaces = is_known };
-    file.bytes = incident_describe(barrier, NULL, first, &file.size);
-    incident_writer_add(&incidents->writer, file);
+    file.bytes = incident_describe(barrier, NULL, &file.size);
+    incident_writer_add(&barrier->core->incident_writer, file);
 }
 
-void incident_record_postmortem(struct incidents *incidents, struct barrier *barrier,
-                                bool daemon_stops, const struct barrier *first)
+void incident_record_postmortem(struct barrier *barrier)
 {
-    uint64_t late_ms = MAX(barrier->account->accounts->config->warn_after_ms, STUCK_LEAST_MS);
+    bool daemon_stops = barrier->core->is_stopping;
+    uint64_t late_ms = MAX(barrier->core->config->warn_after_ms, STUCK_LEAST_MS);
     bool may_have_failed = barrier->ended_ns || daemon_stops;
     for (uint32_t index = 0; index < barrier->shape.channels; index++)
         may_have_failed |= barrier->channel[index].is_late;
     if (daemon_stops)
-        final_sample(barrier);
+        progress_sample(barrier);
 
     struct postmortem postmortem;
     bool has_failed =
@@ -197,23 +175,23 @@ void incident_record_postmortem(struct incidents *incidents, struct barrier *bar
                                   .incarnation = barrier->incarnation,
                                   .is_ending = true,
                                   .replaces = true };
-    if (has_failed && !incident_writer_has_room(&incidents->writer, barrier->id->uid))
+    if (has_failed && !incident_writer_has_room(&barrier->core->incident_writer, barrier->id->uid))
         return;
     if (has_failed) {
-        final_sample(barrier);
-        file.bytes = incident_describe(barrier, &postmortem, first, &file.size);
+        progress_sample(barrier);
+        file.bytes = incident_describe(barrier, &postmortem, &file.size);
     }
-    incident_writer_add(&incidents->writer, file);
+    incident_writer_add(&barrier->core->incident_writer, file);
 }
 
-void ended_record(struct incidents *incidents, struct barrier *barrier)
+void ended_record(struct barrier *barrier)
 {
     if (barrier_is_recovering(barrier) || !barrier->ended_ns)
         return;
-    final_sample(barrier);
-    struct report *report = report_new(barrier, SIZE_MAX);
+    progress_sample(barrier);
+    Muster__Barrier *report = report_new(barrier, SIZE_MAX, NULL);
     if (report) {
-        ended_add(&incidents->ended, report_message(report));
+        ended_add(&barrier->core->ended, report);
         report_free(report);
     }
 }

@@ -15,7 +15,6 @@
 #include <unistd.h>
 
 #include "common/util/text.h"
-#include "daemon/core/core.h"
 #include "daemon/core/log.h"
 #include "proto/limit.h"
 
@@ -88,6 +87,14 @@ static enum journal_result journal_send(int priority, const struct log_event *ev
 
 #define PREFIX "musterd: "
 
+/* Like stderr itself, these belong to the process. */
+static uint64_t lines_lost, lines_lost_and_reported;
+
+uint64_t log_lines_lost(void)
+{
+    return lines_lost;
+}
+
 static bool line_write(int priority, const struct log_event *event, const char *raw)
 {
     enum journal_result result = journal_send(priority, event, raw);
@@ -106,16 +113,16 @@ static bool line_write(int priority, const struct log_event *event, const char *
 __attribute__((format(printf, 3, 0))) static void
 log_write(int priority, const struct log_event *event, const char *format, va_list arguments)
 {
-    static uint64_t lost_and_told;
+
     char raw[PIPE_BUF];
-    if (counters.log_lines_lost > lost_and_told) {
+    if (lines_lost > lines_lost_and_reported) {
         snprintf(raw, sizeof raw, "%" PRIu64 " lines were lost while the log was not read",
-                 counters.log_lines_lost - lost_and_told);
+                 lines_lost - lines_lost_and_reported);
         if (line_write(LOG_WARNING, NULL, raw))
-            lost_and_told = counters.log_lines_lost;
+            lines_lost_and_reported = lines_lost;
     }
     vsnprintf(raw, sizeof raw, format, arguments);
-    counters.log_lines_lost += !line_write(priority, event, raw);
+    lines_lost += !line_write(priority, event, raw);
 }
 
 void log_error(const char *format, ...)

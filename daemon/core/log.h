@@ -28,4 +28,6 @@ __attribute__((format(printf, 1, 2))) void log_info(const char *format, ...);
 __attribute__((format(printf, 2, 3))) void log_barrier(const struct log_event *event,
                                                        const char *format, ...);
 
+uint64_t log_lines_lost(void);
+
 #endif

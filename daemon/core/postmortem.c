@@ -8,10 +8,8 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-#include "common/shm/shm.h"
 #include "common/util/clock.h"
 #include "common/util/text.h"
-#include "daemon/cluster/cluster.h"
 #include "daemon/core/core.h"
 
 /* Linux tells a process's status only once its parent has collected it. */
@@ -71,7 +69,7 @@ static bool is_undecided(const struct barrier *barrier, seat_id seat)
 {
     const struct seat_info *info = &barrier->seat[seat];
     return info->claim == CLAIM_ENDED && (info->ref || info->pid_fd >= 0) &&
-           !barrier->is_daemon_stopping && barrier_seat_state(barrier, seat) == SEAT_DEAD &&
+           !barrier->core->is_stopping && barrier_seat_state(barrier, seat) == SEAT_DEAD &&
            !observe_good_end(&barrier->segment, seat) &&
            clock_monotonic_ns() - info->gone_ns < STATUS_TIMEOUT_NS;
 }
@@ -186,7 +184,8 @@ static bool culprit_find(const struct barrier *barrier, const struct verdict *ve
             out->stands_out |= other.seen_ns > first->gone_ns + TOGETHER_NS ||
                                strcmp(other.how, out->first.how) != 0;
 
-    const struct departure *remote = cluster_first_loss(barrier);
+    const struct departure *remote =
+        barrier->proxy ? barrier->core->hooks->first_loss(barrier) : NULL;
     if (remote && (!first || remote->seen_ns + (remote->how[0] ? 0 : TOGETHER_NS) < first->gone_ns))
         *out = (struct culprit){ .first = *remote, .stands_out = true, .count = out->count + 1 };
     return out->count != 0;

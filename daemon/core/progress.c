@@ -4,32 +4,22 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "common/shm/shm.h"
 #include "common/util/clock.h"
 #include "common/util/text.h"
-#include "daemon/cluster/cluster.h"
 #include "daemon/core/core.h"
 #include "daemon/core/log.h"
 #include "proto/limit.h"
 
-struct counters counters;
-
-const uint64_t counters_spread_bound_ns[COUNTERS_SPREAD_BOUNDS] = {
+const uint64_t spread_bound_ns[SPREAD_BOUNDS] = {
     NS_PER_US,       10 * NS_PER_US, 100 * NS_PER_US, NS_PER_MS,      10 * NS_PER_MS,
     100 * NS_PER_MS, NS_PER_S,       10 * NS_PER_S,   100 * NS_PER_S,
 };
-
-void counters_code(uint64_t counts[COUNTERS_CODES], muster_code code)
-{
-    if ((unsigned)code < COUNTERS_CODES)
-        counts[code]++;
-}
 
 /* No sound barrier comes near these. They keep a scribbled one from swamping the host's totals. */
 #define LOST_PER_SAMPLE_MAX 100000000
 #define SPREAD_MAX_NS (LIMIT_TIMEOUT_MS * NS_PER_MS)
 
-static void row_count(const struct history_row *row, uint32_t seats)
+static void spread_count(struct counters *counters, const struct history_row *row, uint32_t seats)
 {
     uint64_t first_ns = UINT64_MAX;
     uint64_t last_ns = 0;
@@ -44,23 +34,26 @@ static void row_count(const struct history_row *row, uint32_t seats)
     if (members < 2 || last_ns - first_ns > SPREAD_MAX_NS)
         return;
     size_t bucket = 0;
-    while (bucket < COUNTERS_SPREAD_BOUNDS && last_ns - first_ns > counters_spread_bound_ns[bucket])
+    while (bucket < SPREAD_BOUNDS && last_ns - first_ns > spread_bound_ns[bucket])
         bucket++;
-    counters.spreads[bucket]++;
-    counters.spread_sum_s += (double)(last_ns - first_ns) / NS_PER_S;
+    counters->spreads[bucket]++;
+    counters->spread_sum_s += (double)(last_ns - first_ns) / NS_PER_S;
 }
 
-void history_sample_and_count(struct history *history, const struct segment *segment)
+static void history_sample_and_count(struct barrier *barrier)
 {
+    struct counters *counters = &barrier->core->counters;
+    struct history *history = barrier->history;
+    const struct segment *segment = &barrier->segment;
     uint64_t pushed = history->rows.pushed;
     uint64_t lost = history->lost;
     history_sample(history, segment);
-    counters.generations +=
+    counters->generations +=
         history->rows.pushed - pushed + MIN(history->lost - lost, LOST_PER_SAMPLE_MAX);
     const struct history_row *row;
     for (uint64_t number = history->rows.pushed;
          number > pushed && (row = ring_item(&history->rows, number)); number--)
-        row_count(row, shape_local_seats(&segment->shape));
+        spread_count(counters, row, shape_local_seats(&segment->shape));
 }
 
 /* A rank reads its clock a little before its arrival shows. */
@@ -125,7 +118,7 @@ static void lateness_log(const struct barrier *barrier, uint32_t channel,
     if (barrier->shape.channels > 1)
         snprintf(where, sizeof where, " of channel %u", channel);
     char duration[TEXT_DURATION_SIZE];
-    counters.late_waits++;
+    barrier->core->counters.late_waits++;
     struct log_event event = { "late",           barrier->id->uid,
                                barrier->id->job, barrier->id->name,
                                now->generation,  NULL };
@@ -182,8 +175,9 @@ static void stall_record(struct barrier *barrier, uint32_t channel, const struct
             snapshot_missing(&barrier->segment, now->generation, &now->missing);
 }
 
-void progress_sample(struct barrier *barrier, uint64_t warn_after_ms)
+void progress_sample(struct barrier *barrier)
 {
+    uint64_t warn_after_ms = barrier->core->config->warn_after_ms;
     uint64_t now_ns = clock_monotonic_ns();
     uint64_t wall_ns = clock_wall_ns();
     uint32_t seats = barrier->shape.seats;
@@ -221,8 +215,8 @@ void progress_sample(struct barrier *barrier, uint64_t warn_after_ms)
         if (new_time_ns[seat])
             skew_measure(barrier, seat, new_time_ns[seat]);
     if (barrier->proxy)
-        clock_offset_update(&barrier->clock, cluster_clock(barrier));
-    history_sample_and_count(barrier->history, &barrier->segment);
+        barrier->core->hooks->sample(barrier);
+    history_sample_and_count(barrier);
     barrier->sampled_ns = now_ns;
     barrier->sampled_wall_ns = wall_ns;
 }

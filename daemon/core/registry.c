@@ -5,7 +5,6 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "common/shm/shm.h"
 #include "common/util/clock.h"
 #include "common/util/text.h"
 #include "daemon/core/core.h"
@@ -30,14 +29,13 @@ static int name_compare(const void *left, const void *right)
     return order ? order : strcmp(a->name, b->name);
 }
 
-static struct name_entry *name_entry_find(const struct registry *registry,
-                                          const struct barrier_name *id)
+static struct name_entry *name_entry_find(const struct core *core, const struct barrier_name *id)
 {
-    struct name_entry **found = tfind(id, &registry->names, name_compare);
+    struct name_entry **found = tfind(id, &core->names, name_compare);
     return found ? *found : NULL;
 }
 
-static struct name_entry *name_entry_add(struct registry *registry, const struct barrier_name *id)
+static struct name_entry *name_entry_add(struct core *core, const struct barrier_name *id)
 {
     size_t job_size = strlen(id->job) + 1;
     size_t name_size = strlen(id->name) + 1;
@@ -48,26 +46,26 @@ static struct name_entry *name_entry_add(struct registry *registry, const struct
     name_entry->id.job = memcpy(name_entry->text, id->job, job_size);
     name_entry->id.name = memcpy(name_entry->text + job_size, id->name, name_size);
     TAILQ_INIT(&name_entry->incarnations);
-    if (tsearch(name_entry, &registry->names, name_compare))
+    if (tsearch(name_entry, &core->names, name_compare))
         return name_entry;
     free(name_entry);
     return NULL;
 }
 
-struct barrier *registry_oldest(const struct registry *registry, const struct barrier_name *id)
+struct barrier *registry_oldest(const struct core *core, const struct barrier_name *id)
 {
-    struct name_entry *name_entry = name_entry_find(registry, id);
+    struct name_entry *name_entry = name_entry_find(core, id);
     return name_entry ? TAILQ_FIRST(&name_entry->incarnations) : NULL;
 }
 
-struct barrier *registry_add(struct registry *registry, const struct barrier_name *id,
+struct barrier *registry_add(struct core *core, const struct barrier_name *id,
                              const struct segment_shape *shape, uint64_t incarnation)
 {
-    struct barrier *barrier = barrier_new(registry->accounts, id->uid, shape);
+    struct barrier *barrier = barrier_new(core, id->uid, shape);
     if (!barrier)
         return NULL;
-    struct name_entry *name_entry = name_entry_find(registry, id);
-    name_entry = name_entry ? name_entry : name_entry_add(registry, id);
+    struct name_entry *name_entry = name_entry_find(core, id);
+    name_entry = name_entry ? name_entry : name_entry_add(core, id);
     if (!name_entry) {
         barrier_free(barrier);
         return NULL;
@@ -83,11 +81,11 @@ struct barrier *registry_add(struct registry *registry, const struct barrier_nam
         TAILQ_INSERT_AFTER(&name_entry->incarnations, older, barrier, in_name);
     else
         TAILQ_INSERT_HEAD(&name_entry->incarnations, barrier, in_name);
-    TAILQ_INSERT_TAIL(&registry->all, barrier, in_registry);
+    TAILQ_INSERT_TAIL(&core->barriers, barrier, in_registry);
     return barrier;
 }
 
-static void verdict_review(struct registry *registry, struct barrier *barrier)
+static void verdict_review(struct barrier *barrier)
 {
     const struct segment *segment = &barrier->segment;
     struct verdict verdict;
@@ -98,11 +96,10 @@ static void verdict_review(struct registry *registry, struct barrier *barrier)
     bool is_new = !barrier->verdict_seen_ns;
     if (is_new)
         barrier->verdict_seen_ns = clock_monotonic_ns();
-    incident_record_verdict(&registry->incidents, barrier, verdict.is_settled,
-                            TAILQ_FIRST(&registry->all));
+    incident_record_verdict(barrier, verdict.is_settled);
     if (!is_new)
         return;
-    counters_code(counters.verdicts, verdict.code);
+    counters_add_code(barrier->core->counters.verdicts, verdict.code);
     struct log_event event = {
         "broken",          barrier->id->uid,           barrier->id->job,
         barrier->id->name, verdict.failure.generation, code_name(verdict.code)
@@ -112,54 +109,55 @@ static void verdict_review(struct registry *registry, struct barrier *barrier)
 }
 
 /* The incident of a break that has not been seen yet may need this barrier's stall. */
-static void unseen_breaks_review(struct registry *registry, const struct barrier *barrier)
+static void unseen_breaks_review(const struct barrier *barrier)
 {
-    for (struct barrier *other = TAILQ_FIRST(&registry->all); other;
+    for (struct barrier *other = TAILQ_FIRST(&barrier->core->barriers); other;
          other = TAILQ_NEXT(other, in_registry))
         if (other->account == barrier->account && other->stall.generation && !other->broken_ns)
-            verdict_review(registry, other);
+            verdict_review(other);
 }
 
-void registry_remove(struct registry *registry, struct barrier *barrier)
+void registry_remove(struct barrier *barrier)
 {
+    struct core *core = barrier->core;
     if (barrier->stall.generation)
-        unseen_breaks_review(registry, barrier);
-    for (struct cursor *c = LIST_FIRST(&registry->cursors); c; c = LIST_NEXT(c, link))
+        unseen_breaks_review(barrier);
+    for (struct cursor *c = LIST_FIRST(&core->cursors); c; c = LIST_NEXT(c, link))
         if (c->next == barrier)
             c->next = TAILQ_NEXT(barrier, in_registry);
-    ended_record(&registry->incidents, barrier);
-    notes_remove(barrier);
-    TAILQ_REMOVE(&registry->all, barrier, in_registry);
+    ended_record(barrier);
+    state_drop_barrier(barrier);
+    TAILQ_REMOVE(&core->barriers, barrier, in_registry);
     struct name_entry *name_entry = barrier->name_entry;
     TAILQ_REMOVE(&name_entry->incarnations, barrier, in_name);
     if (TAILQ_EMPTY(&name_entry->incarnations)) {
-        tdelete(name_entry, &registry->names, name_compare);
+        tdelete(name_entry, &core->names, name_compare);
         free(name_entry);
     }
     barrier_free(barrier);
 }
 
 /* Frees the barrier if it has no member. Its last may have closed only a moment ago. */
-static bool barrier_evict(struct registry *registry, struct barrier *barrier)
+static bool barrier_evict(struct barrier *barrier)
 {
-    if (!registry_review(registry, barrier, NULL))
+    if (!registry_review(barrier, NULL))
         return true;
     if (!barrier->linger_until_ns)
         return false;
-    registry_remove(registry, barrier);
+    registry_remove(barrier);
     return true;
 }
 
-bool registry_make_room(struct registry *registry, struct account *account,
+bool registry_make_room(struct core *core, struct account *account,
                         const struct segment_shape *shape, struct outcome *outcome)
 {
-    struct barrier *next = TAILQ_FIRST(&registry->all);
+    struct barrier *next = TAILQ_FIRST(&core->barriers);
     while (!account_has_room(account, barrier_cost(shape), outcome)) {
         bool has_freed = false;
         while (next && !has_freed) {
             struct barrier *barrier = next;
             next = TAILQ_NEXT(barrier, in_registry);
-            has_freed = barrier->account == account && barrier_evict(registry, barrier);
+            has_freed = barrier->account == account && barrier_evict(barrier);
         }
         if (!has_freed)
             return false;
@@ -168,8 +166,7 @@ bool registry_make_room(struct registry *registry, struct account *account,
     return true;
 }
 
-static void members_review(struct registry *registry, struct barrier *barrier,
-                           const struct process *newest, uint64_t now_ns)
+static void members_review(struct barrier *barrier, const struct process *newest, uint64_t now_ns)
 {
     bool has_changed = false;
     for (seat_id seat = 0; seat < shape_local_seats(&barrier->shape); seat++)
@@ -178,7 +175,7 @@ static void members_review(struct registry *registry, struct barrier *barrier,
     struct seat_counts counts = barrier_count_seats(barrier);
     if (counts.members) {
         if (has_changed)
-            notes_write(&registry->notes, barrier);
+            state_save_barrier(barrier);
         if (newest && !barrier->was_deserted)
             barrier->last_alive = *newest;
     } else {
@@ -186,91 +183,40 @@ static void members_review(struct registry *registry, struct barrier *barrier,
         barrier->was_deserted = true;
         barrier->ended_ns = clock_wall_ns();
         barrier->linger_until_ns = now_ns + (lingers ? barrier->timeout_ms * NS_PER_MS : 0);
-        notes_remove(barrier);
+        state_drop_barrier(barrier);
     }
     barrier_review_inboxes(barrier);
 }
 
-bool registry_review(struct registry *registry, struct barrier *barrier,
-                     const struct process *newest)
+bool registry_review(struct barrier *barrier, const struct process *newest)
 {
     uint64_t now_ns = clock_monotonic_ns();
     if (!barrier->linger_until_ns)
-        members_review(registry, barrier, newest, now_ns);
+        members_review(barrier, newest, now_ns);
     /* After the members: a rank sets its verdict before it goes. */
     if (!barrier_is_recovering(barrier)) {
         barrier->awaits_statuses = postmortem_collect(barrier);
-        verdict_review(registry, barrier);
-        incident_record_postmortem(&registry->incidents, barrier, false,
-                                   TAILQ_FIRST(&registry->all));
+        verdict_review(barrier);
+        incident_record_postmortem(barrier);
     }
     if (!barrier->linger_until_ns || now_ns < barrier->linger_until_ns || barrier->awaits_statuses)
         return true;
-    registry_remove(registry, barrier);
+    registry_remove(barrier);
     return false;
 }
 
-static void on_note(void *context, const struct note *note, uint64_t number)
+void registry_save_again(struct core *core)
 {
-    struct registry *registry = context;
-    struct barrier_name id = {
-        .uid = note->uid, .job = note->job, .name = note->name, .node = note->node
-    };
-    struct barrier *barrier = registry_add(registry, &id, &note->shape, note->incarnation);
-    if (!barrier)
-        return;
-    barrier->note = number;
-    barrier->family = note->family;
-    barrier->timeout_ms = note->timeout_ms;
-    for (seat_id seat = 0; seat < note->shape.seats; seat++) {
-        const struct note_seat *noted = &note->seat[seat];
-        struct seat_info *info = &barrier->seat[seat];
-        info->holder = (struct process){ .pid = noted->pid, .start_ticks = noted->start_ticks };
-        info->claim = (enum seat_claim)noted->claim;
-        if (info->claim == CLAIM_MEMBER)
-            barrier_expect(barrier, seat);
-    }
-    registry_review(registry, barrier, NULL);
-}
-
-void registry_init(struct registry *registry, struct accounts *accounts, int state_folder)
-{
-    *registry = (struct registry){ .accounts = accounts };
-    TAILQ_INIT(&registry->all);
-    incidents_init(&registry->incidents, accounts->closed.loop, accounts->config);
-    notes_load(&registry->notes, state_folder, on_note, registry);
-}
-
-void registry_finish(struct registry *registry)
-{
-    for (struct barrier *barrier = TAILQ_FIRST(&registry->all); barrier;
-         barrier = TAILQ_NEXT(barrier, in_registry)) {
-        if (barrier_is_recovering(barrier))
-            continue;
-        if (!barrier->linger_until_ns)
-            members_review(registry, barrier, NULL, clock_monotonic_ns());
-        postmortem_collect(barrier);
-        barrier->is_daemon_stopping = true;
-        verdict_review(registry, barrier);
-        incident_record_postmortem(&registry->incidents, barrier, true,
-                                   TAILQ_FIRST(&registry->all));
-    }
-    note_queue_finish();
-    incident_writer_finish(&registry->incidents.writer);
-}
-
-void registry_note_again(struct registry *registry)
-{
-    for (struct barrier *barrier = TAILQ_FIRST(&registry->all); barrier;
+    for (struct barrier *barrier = TAILQ_FIRST(&core->barriers); barrier;
          barrier = TAILQ_NEXT(barrier, in_registry))
-        if (barrier->note)
-            notes_write(&registry->notes, barrier);
+        if (barrier->state_file)
+            state_save_barrier(barrier);
 }
 
-void cursor_open(struct cursor *cursor, struct registry *registry)
+void cursor_open(struct cursor *cursor, struct core *core)
 {
-    *cursor = (struct cursor){ .next = TAILQ_FIRST(&registry->all), .is_open = true };
-    LIST_INSERT_HEAD(&registry->cursors, cursor, link);
+    *cursor = (struct cursor){ .next = TAILQ_FIRST(&core->barriers), .is_open = true };
+    LIST_INSERT_HEAD(&core->cursors, cursor, link);
 }
 
 struct barrier *cursor_next(struct cursor *cursor)
@@ -297,21 +243,21 @@ void cursor_close(struct cursor *cursor)
 #define SLICE_NS (2 * NS_PER_MS)
 #define REST_PER_SLICE 10
 
-bool barrier_sample(struct watch *watch, struct barrier *barrier, const struct process *newest)
+bool registry_sample(struct barrier *barrier, const struct process *newest)
 {
-    if (!registry_review(watch->registry, barrier, newest))
+    if (!registry_review(barrier, newest))
         return false;
     if (!barrier_is_recovering(barrier))
-        progress_sample(barrier, watch->registry->accounts->config->warn_after_ms);
+        progress_sample(barrier);
     return true;
 }
 
 /* While barriers only linger, nothing can change until the first of them ends. */
-static uint64_t next_round_ms(const struct registry *registry)
+static uint64_t next_round_ms(const struct core *core)
 {
     uint64_t now_ns = clock_monotonic_ns();
     uint64_t first_ns = UINT64_MAX;
-    for (const struct barrier *barrier = TAILQ_FIRST(&registry->all); barrier && first_ns;
+    for (const struct barrier *barrier = TAILQ_FIRST(&core->barriers); barrier && first_ns;
          barrier = TAILQ_NEXT(barrier, in_registry))
         first_ns = barrier->awaits_statuses ? 0 : MIN(first_ns, barrier->linger_until_ns);
     return TICK_MS + (first_ns > now_ns ? (first_ns - now_ns) / NS_PER_MS : 0);
@@ -319,14 +265,14 @@ static uint64_t next_round_ms(const struct registry *registry)
 
 static void on_tick(uv_timer_t *timer)
 {
-    struct watch *watch = timer->data;
+    struct core *core = timer->data;
     uint64_t start_ns = clock_monotonic_ns();
     struct process newest = process_newest();
-    if (!watch->cursor.is_open)
-        cursor_open(&watch->cursor, watch->registry);
+    if (!core->sample_cursor.is_open)
+        cursor_open(&core->sample_cursor, core);
 
-    for (struct barrier *barrier; (barrier = cursor_next(&watch->cursor));) {
-        barrier_sample(watch, barrier, &newest);
+    for (struct barrier *barrier; (barrier = cursor_next(&core->sample_cursor));) {
+        registry_sample(barrier, &newest);
         uint64_t spent_ns = clock_monotonic_ns() - start_ns;
         if (spent_ns > SLICE_NS) {
             uint64_t rest_ms = spent_ns * REST_PER_SLICE / NS_PER_MS;
@@ -334,23 +280,58 @@ static void on_tick(uv_timer_t *timer)
             return;
         }
     }
-    if (TAILQ_EMPTY(&watch->registry->all))
+    if (TAILQ_EMPTY(&core->barriers))
         malloc_trim(0);
     else
-        uv_timer_start(timer, on_tick, next_round_ms(watch->registry), 0);
+        uv_timer_start(timer, on_tick, next_round_ms(core), 0);
 }
 
-void watch_init(struct watch *watch, uv_loop_t *loop, struct registry *registry)
+void registry_wake(struct core *core)
 {
-    *watch = (struct watch){ .registry = registry, .timer.data = watch };
-    uv_timer_init(loop, &watch->timer);
-    watch_wake(watch);
+    bool is_due = uv_is_active((uv_handle_t *)&core->sample_timer) &&
+                  uv_timer_get_due_in(&core->sample_timer) <= TICK_MS;
+    if (!is_due && !TAILQ_EMPTY(&core->barriers))
+        uv_timer_start(&core->sample_timer, on_tick, TICK_MS, 0);
 }
 
-void watch_wake(struct watch *watch)
+int core_init(struct core *core, uv_loop_t *loop, const struct config *config)
 {
-    bool is_due =
-        uv_is_active((uv_handle_t *)&watch->timer) && uv_timer_get_due_in(&watch->timer) <= TICK_MS;
-    if (!is_due && !TAILQ_EMPTY(&watch->registry->all))
-        uv_timer_start(&watch->timer, on_tick, TICK_MS, 0);
+    *core =
+        (struct core){ .loop = loop, .config = config, .sample_timer.data = core, .host_name = "" };
+    TAILQ_INIT(&core->barriers);
+    TAILQ_INIT(&core->ended.all);
+    uv_timer_init(loop, &core->sample_timer);
+    return accounts_init(&core->accounts, loop, config);
+}
+
+void core_start(struct core *core, int state_folder)
+{
+    incident_writer_init(&core->incident_writer, core->loop, core->config);
+    state_files_init(&core->state_files, core->loop, state_folder);
+    if (core->hooks)
+        core->hooks->start(core->cluster);
+    state_files_load(core, registry_add);
+
+    struct cursor cursor;
+    cursor_open(&cursor, core);
+    for (struct barrier *barrier; (barrier = cursor_next(&cursor));)
+        registry_review(barrier, NULL);
+    registry_wake(core);
+}
+
+void core_finish(struct core *core)
+{
+    core->is_stopping = true;
+    for (struct barrier *barrier = TAILQ_FIRST(&core->barriers); barrier;
+         barrier = TAILQ_NEXT(barrier, in_registry)) {
+        if (barrier_is_recovering(barrier))
+            continue;
+        if (!barrier->linger_until_ns)
+            members_review(barrier, NULL, clock_monotonic_ns());
+        postmortem_collect(barrier);
+        verdict_review(barrier);
+        incident_record_postmortem(barrier);
+    }
+    state_files_finish(&core->state_files);
+    incident_writer_finish(&core->incident_writer);
 }

@@ -3,9 +3,7 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-#include "common/shm/shm.h"
 #include "common/util/clock.h"
-#include "daemon/cluster/cluster.h"
 #include "daemon/core/core.h"
 #include "daemon/core/history.h"
 
@@ -41,8 +39,10 @@ static uint64_t dropped_at(const struct barrier *barrier)
     return generation;
 }
 
-Muster__Part *part_new(const struct barrier *barrier, const Muster__Barrier *whole,
-                       Muster__History *history)
+/* What only this host knows. The part points into `whole` and `history`, whose tracks it reorders
+ * from seats to its own list of ranks. The caller frees the part. NULL: out of memory. */
+static Muster__Part *part_new(const struct barrier *barrier, const Muster__Barrier *whole,
+                              Muster__History *history)
 {
     uint32_t seats = shape_local_seats(&barrier->shape);
     struct block *block = malloc(sizeof *block + seats * sizeof *block->seat);
@@ -69,8 +69,8 @@ Muster__Part *part_new(const struct barrier *barrier, const Muster__Barrier *who
         history->n_releases = history->n_generations;
         history->n_tracks = count;
     }
-    part->party = barrier->clock.party;
-    part->host = (char *)cluster_host_name();
+    part->party = barrier->group_id;
+    part->host = (char *)barrier->core->host_name;
     part->clock_offset_ns = barrier->clock.offset_ns;
     part->clock_error_us = clock_offset_error_us(&barrier->clock, whole->described_ns);
     part->ranks = block->ranks;
@@ -85,60 +85,6 @@ Muster__Part *part_new(const struct barrier *barrier, const Muster__Barrier *who
     part->stall = whole->stall;
     part->history = history;
     return part;
-}
-
-static Muster__Track track_cut(Muster__Track track, size_t first, size_t rows, size_t marks)
-{
-    if (rows) {
-        track.stamps += first;
-        track.times_ns += first;
-        track.sites += first;
-        track.clock_errors_us += first;
-    }
-    track.n_stamps = track.n_times_ns = track.n_sites = track.n_clock_errors_us = rows;
-    if (track.n_marks > marks) {
-        track.marks += track.n_marks - marks;
-        track.n_marks = marks;
-    }
-    return track;
-}
-
-static uint8_t *packed(const Muster__Part *part, size_t *size)
-{
-    *size = muster__part__get_packed_size(part);
-    uint8_t *bytes = malloc(*size + 1);
-    if (bytes)
-        muster__part__pack(part, bytes);
-    return bytes;
-}
-
-uint8_t *part_pack(const Muster__Part *part, const Muster__Canvass *asked, size_t *size)
-{
-    Muster__Part cut = *part;
-    cut.history = NULL;
-    if (!part->history || !asked->generations)
-        return packed(&cut, size);
-
-    Muster__History history = *part->history;
-    size_t end = history.n_generations;
-    while (end && asked->until_generation && history.generations[end - 1] > asked->until_generation)
-        end--;
-    size_t rows = MIN(end, asked->generations), first = end - rows;
-    if (rows) {
-        history.generations += first;
-        history.channels += first;
-        history.releases += first;
-    }
-    history.n_generations = history.n_channels = history.n_releases = rows;
-    Muster__Track track[LIMIT_SEATS];
-    Muster__Track *tracks[LIMIT_SEATS];
-    for (size_t i = 0; i < history.n_tracks; i++) {
-        track[i] = track_cut(*history.tracks[i], first, rows, asked->marks);
-        tracks[i] = &track[i];
-    }
-    history.tracks = tracks;
-    cut.history = &history;
-    return packed(&cut, size);
 }
 
 #define UUID_TEXT_SIZE 48
@@ -156,7 +102,7 @@ struct rank_report {
 };
 
 struct report {
-    Muster__Barrier message;
+    Muster__Barrier message; /* First, so that report_free() can find the rest. */
     Muster__Generation current;
     Muster__Verdict verdict_message;
     struct verdict verdict;
@@ -197,16 +143,12 @@ static void uuid_write(const struct segment_profile *profile, char text[UUID_TEX
                          i >= 4 && i <= 10 && i % 2 == 0 ? "-" : "", profile->gpu_uuid[i]);
 }
 
-static Muster__Seat__State seat_state(const struct seat_info *info, enum seat_state observed)
+Muster__Seat__State report_seat_state(enum seat_state observed, struct process holder)
 {
-    if (observed == SEAT_LEFT)
-        return MUSTER__SEAT__STATE__LEFT;
-    if (observed == SEAT_DEAD)
-        return MUSTER__SEAT__STATE__DEAD;
-    if (info->claim == CLAIM_NONE)
-        return MUSTER__SEAT__STATE__NEVER_JOINED;
-    return process_state(info->holder) == PROCESS_STOPPED ? MUSTER__SEAT__STATE__STOPPED
-                                                          : MUSTER__SEAT__STATE__RUNNING;
+    if (observed > SEAT_OPEN)
+        return observed == SEAT_DEAD ? MUSTER__SEAT__STATE__DEAD : MUSTER__SEAT__STATE__LEFT;
+    return process_state(holder) == PROCESS_STOPPED ? MUSTER__SEAT__STATE__STOPPED
+                                                    : MUSTER__SEAT__STATE__RUNNING;
 }
 
 static void seat_describe(const struct barrier *barrier, uint32_t channel, seat_id seat,
@@ -216,7 +158,9 @@ static void seat_describe(const struct barrier *barrier, uint32_t channel, seat_
     enum seat_state observed = observe_seat(segment, seat);
     Muster__Seat *message = &out->seat;
     muster__seat__init(message);
-    message->state = seat_state(&barrier->seat[seat], observed);
+    message->state = barrier->seat[seat].claim == CLAIM_NONE && observed <= SEAT_OPEN
+                         ? MUSTER__SEAT__STATE__NEVER_JOINED
+                         : report_seat_state(observed, barrier->seat[seat].holder);
     message->pid = (uint32_t)barrier_seat_pid(barrier, seat);
     if (observed < SEAT_OPEN)
         return;
@@ -376,7 +320,8 @@ static void rank_describe(const struct barrier *barrier, uint32_t channel, rank_
         muster__seat__init(&out->seat);
         muster__arrival__init(&out->arrival);
         out->arrival.stamp = seen->stamp;
-        Muster__Arrival *last_seen = cluster_last_seen(barrier, rank);
+        Muster__Arrival *last_seen =
+            barrier->proxy ? barrier->core->hooks->last_seen(barrier, rank) : NULL;
         if (is_missing)
             out->seat.last_seen = last_seen;
         else if (last_seen && last_seen->stamp == seen->stamp)
@@ -457,13 +402,8 @@ static void report_fill(struct report *report, const struct barrier *barrier,
     out->n_channels = barrier->shape.channels > 1 ? barrier->shape.channels : 0;
 }
 
-struct report *report_new(const struct barrier *barrier, size_t history)
-{
-    return report_new_with(barrier, history, NULL);
-}
-
-struct report *report_new_with(const struct barrier *barrier, size_t history,
-                               const struct postmortem *postmortem)
+Muster__Barrier *report_new(const struct barrier *barrier, size_t history,
+                            const struct postmortem *postmortem)
 {
     size_t ranks = shape_ranks(&barrier->shape);
     size_t channels = barrier->shape.channels;
@@ -481,28 +421,24 @@ struct report *report_new_with(const struct barrier *barrier, size_t history,
     report->history = history ? history_report(barrier->history, history) : NULL;
     if (!report->channel || !report->channels || !report->seats || !report->arrivals ||
         !report->seen || !report->lists || (history && !report->history)) {
-        report_free(report);
+        report_free(&report->message);
         return NULL;
     }
     report_fill(report, barrier, postmortem);
     if (!barrier->shape.job_ranks) {
         report->message.history = report->history;
-        return report;
+        return &report->message;
     }
     report->message.part = report->part = part_new(barrier, &report->message, report->history);
     if (report->part)
-        return report;
-    report_free(report);
+        return &report->message;
+    report_free(&report->message);
     return NULL;
 }
 
-Muster__Barrier *report_message(struct report *report)
+void report_free(Muster__Barrier *message)
 {
-    return &report->message;
-}
-
-void report_free(struct report *report)
-{
+    struct report *report = (struct report *)message;
     free(report->part);
     free(report->history);
     free(report->lists);

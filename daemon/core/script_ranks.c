@@ -31,12 +31,10 @@ struct script_rank {
     char reason[LIMIT_REASON + 1];
 };
 
-static LIST_HEAD(, script_rank) all; /* Newest first. */
-
 /* Takes the rank off the list, or else its user's oldest if there are too many. Else NULL. */
-static struct script_rank *rank_take(uid_t uid, const char *job, uint32_t rank)
+static struct script_rank *rank_take(struct core *core, uid_t uid, const char *job, uint32_t rank)
 {
-    struct script_rank *found = LIST_FIRST(&all);
+    struct script_rank *found = LIST_FIRST(&core->script_ranks);
     for (size_t count = 0; found; found = LIST_NEXT(found, link))
         if (found->uid == uid &&
             ((found->rank == rank && !strcmp(found->job, job)) || ++count == COUNT_PER_USER))
@@ -46,8 +44,8 @@ static struct script_rank *rank_take(uid_t uid, const char *job, uint32_t rank)
     return found;
 }
 
-const char *script_ranks_record(uid_t uid, struct process opener, const Muster__Open *open,
-                                uint64_t timeout_ms)
+const char *script_ranks_record(struct core *core, uid_t uid, struct process opener,
+                                const Muster__Open *open, uint64_t timeout_ms)
 {
     if (!open->script_depth || open->incarnation)
         return NULL;
@@ -57,7 +55,7 @@ const char *script_ranks_record(uid_t uid, struct process opener, const Muster__
     struct process script = process_identify(pid);
     uint32_t number = open->job_ranks ? open->job_rank : open->rank;
 
-    struct script_rank *rank = rank_take(uid, open->job, number);
+    struct script_rank *rank = rank_take(core, uid, open->job, number);
     if (!rank && !(rank = calloc(1, sizeof *rank)))
         return NULL;
     /* Scripts that the daemon cannot see count as the same. */
@@ -69,7 +67,7 @@ const char *script_ranks_record(uid_t uid, struct process opener, const Muster__
     }
     rank->opener = opener;
     rank->timeout_ms = timeout_ms;
-    LIST_INSERT_HEAD(&all, rank, link);
+    LIST_INSERT_HEAD(&core->script_ranks, rank, link);
     if (clock_monotonic_ns() > rank->aborted_until_ns ||
         (rank->name[0] && strcmp(rank->name, open->name) != 0))
         return NULL;
@@ -77,10 +75,11 @@ const char *script_ranks_record(uid_t uid, struct process opener, const Muster__
     return rank->reason;
 }
 
-bool script_ranks_abort(uid_t uid, const Muster__Abort *abort)
+bool script_ranks_abort(struct core *core, uid_t uid, const Muster__Abort *abort)
 {
     bool has_found = false;
-    for (struct script_rank *rank = LIST_FIRST(&all); rank; rank = LIST_NEXT(rank, link)) {
+    for (struct script_rank *rank = LIST_FIRST(&core->script_ranks); rank;
+         rank = LIST_NEXT(rank, link)) {
         if (rank->uid != uid || strcmp(rank->job, abort->job) != 0 ||
             process_state(rank->script) == PROCESS_GONE)
             continue;
@@ -93,13 +92,14 @@ bool script_ranks_abort(uid_t uid, const Muster__Abort *abort)
     return has_found;
 }
 
-void script_ranks_clear_abort(struct process opener)
+void script_ranks_clear_abort(struct core *core, struct process opener)
 {
-    const struct script_rank *told = LIST_FIRST(&all);
+    const struct script_rank *told = LIST_FIRST(&core->script_ranks);
     while (told && !process_is_same(told->opener, opener))
         told = LIST_NEXT(told, link);
     /* One script may run the waits of several ranks. */
-    for (struct script_rank *rank = LIST_FIRST(&all); rank && told; rank = LIST_NEXT(rank, link))
+    for (struct script_rank *rank = LIST_FIRST(&core->script_ranks); rank && told;
+         rank = LIST_NEXT(rank, link))
         if (rank == told ||
             (process_is_same(rank->script, told->script) && !strcmp(rank->job, told->job)))
             rank->aborted_until_ns = 0;

@@ -15,7 +15,7 @@ import pytest
 from harness import DEADLINE_S, results, wait_until
 from harness.build import MUSTERD, ROOT, program
 from harness.cluster import launcher_variables, wait_until_heard
-from harness.inspection import notes_folder
+from harness.inspection import saved_states
 from harness.puppet import one_verdict, wait_all
 
 SOON = "2s"  # For tests in which a host is lost.
@@ -247,7 +247,7 @@ def test_a_restarted_daemon_breaks_the_barrier_and_serves_the_next(start_hosts, 
     hosts = start_hosts(2, lost_after=SOON)
     ranks = job_on(hosts, 2)
     wait_all(ranks)
-    wait_until(lambda: not list(notes_folder(hosts[1]).glob("*.envoy")), "the envoy's note to go")
+    wait_until(lambda: not any(state.proxy for state in saved_states(hosts[1])))
     hosts[1].restart()
     ranks[1].call("wait").expect("DIED", "musterd ended on host host1")
     ranks[0].call("wait").expect("DIED", "host host1 was lost, with rank 1")

@@ -6,6 +6,7 @@ import pytest
 
 from harness import wait_until
 from harness.cluster import launcher_variables, wait_until_heard
+from harness.inspection import saved_states
 from harness.puppet import wait_all
 
 SOON = "2s"  # For tests in which a host is lost.
@@ -142,7 +143,7 @@ def test_a_host_that_broke_unheard_tells_after_a_long_cut_or_a_restart(
     waiting.expect(*(("DIED", "musterd ended on host far") if restarts else ("ABORTED", "gave up")))
     other.ok("reset")
     assert other.ok("wait").release == afresh.expect("OK").release
-    assert not list(far.socket.parent.glob("*.notes/*.envoy"))
+    wait_until(lambda: not any(state.proxy for state in saved_states(far)))
 
 
 def test_a_late_rank_that_opens_first_after_a_restart_is_no_second_host(

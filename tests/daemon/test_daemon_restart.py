@@ -4,14 +4,13 @@ import os
 import shutil
 import signal
 import struct
+from pathlib import Path
 
 import pytest
 
 from harness import wait_all, wait_until
 from harness.inspection import barriers, notes_folder, wait_for_no_notes
 from harness.wire import Wire
-
-NOTE_VERSION_OFFSET, NOTE_BOOT_ID_OFFSET = 12, 16
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
@@ -55,18 +54,41 @@ def test_a_silent_member_is_given_up_on_but_not_a_stopped_one(daemon, open_ranks
         second.open(name="stopped", rank=1, ranks=2).expect("PENDING")
 
 
-def spoil(note, how):
-    data = bytearray(note.read_bytes())
+def write_state_file(path, message):
+    data = struct.pack("<I", len(message)) + message
+    checksum = 0xCBF29CE484222325  # FNV-1a
+    for byte in data:
+        checksum = (checksum ^ byte) * 0x100000001B3 % 2**64
+    path.write_bytes(data + struct.pack("<Q", checksum))
+
+
+def spoil(path, how):
+    data = path.read_bytes()
     if how == "torn":
-        del data[-1]
-    elif how == "newer":
-        struct.pack_into("<I", data, NOTE_VERSION_OFFSET, 1000)
+        path.write_bytes(data[:-1])
+    elif how == "damaged":
+        path.write_bytes(data.replace(b"default", b"Default"))
     else:
-        data[NOTE_BOOT_ID_OFFSET] ^= 1
-    note.write_bytes(data)
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+        write_state_file(path, data[4:-8].replace(boot_id, b"x" * len(boot_id)))
 
 
-@pytest.mark.parametrize("how", ["gone", "torn", "newer", "of another boot"])
+def test_a_later_versions_state_file_is_read_and_other_formats_are_removed(daemon, open_ranks):
+    (member,) = open_ranks(1, ranks=2)
+    member.stop()
+    daemon.kill()
+    (path,) = notes_folder(daemon).iterdir()
+    unknown_field = b"\xf8\x07\x01"
+    write_state_file(path, path.read_bytes()[4:-8] + unknown_field)
+    for name in ("7.note", "8.envoy"):
+        (path.parent / name).write_bytes(b"muster-note\0\2\0\0\0" + bytes(700))
+    daemon.start()
+    with Wire(daemon.socket) as wire:
+        wire.open(rank=1, ranks=2).expect("PENDING", "restarted")
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("how", ["gone", "torn", "damaged", "of another boot"])
 def test_segments_come_back_without_their_notes(daemon, open_ranks, spawn, how):
     ranks = open_ranks(2, ranks=3)
     (before,) = barriers(daemon)

@@ -2,14 +2,16 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from google.protobuf.message import DecodeError
 
 from .daemon import Daemon
 from .puppet import Reply
 from .waiting import wait_until
-from .wire import Wire
+from .wire import Wire, decode
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="acting as other users takes root")
 ALICE, BOB = 61001, 61002  # They need no entry in the user database.
@@ -22,6 +24,16 @@ def barriers(daemon: Daemon) -> list[Reply]:
 
 def notes_folder(daemon: Daemon) -> Path:
     return Path(f"{daemon.socket}.notes")
+
+
+def saved_states(daemon: Daemon) -> list[Reply]:
+    """The daemon's state files: each is a SavedState between its length and a checksum."""
+    states = []
+    for path in notes_folder(daemon).iterdir():
+        with suppress(FileNotFoundError, DecodeError):  # The daemon is changing it.
+            data = path.read_bytes()
+            states.append(decode("SavedState", data[4 : 4 + int.from_bytes(data[:4], "little")]))
+    return states
 
 
 def descriptors(daemon: Daemon) -> int:
