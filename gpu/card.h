@@ -11,7 +11,7 @@ struct card_scratch {
     struct timer_exchange exchange; /* The timer's. */
     uint64_t stamp;                 /* Under the card's lock, as are the probes. */
     struct probe probes[LIMIT_SEATS];
-    struct stop_line stop_line; /* The library's thread's. */
+    struct assert_text assert_text; /* The library's thread's. */
 };
 
 struct card {

@@ -113,17 +113,17 @@ static void routes_set(struct gpu_rank *g, struct plan *plan, enum muster_detail
     bool is_one_route = true;
     memset(shared, 0, sizeof *shared);
     for (uint32_t rank = 0; rank < g->ranks; rank++) {
-        bool is_gpu = plan->profile[rank].gpu_vendor || rank == g->device.rank;
+        bool is_gpu = plan->profile[rank].gpu_vendor || rank == g->device.seat;
         is_one_route &= is_gpu;
         shared->route[rank] = (uint8_t)(is_gpu ? route : MUSTER_DETAIL_BY_RECORD);
         if (is_gpu)
             shared->inbox_of[rank] =
                 is_near ? device_inbox(g, rank) : segment_inbox(&g->on_device, rank);
     }
-    shared->own_inbox[route] = shared->inbox_of[g->device.rank];
+    shared->own_inbox[route] = shared->inbox_of[g->device.seat];
     if (is_one_route) {
         g->device.inboxes = shared->inbox_of[0];
-        g->device.flags = is_near ? MUSTER_DETAIL_NEAR_INBOX : 0;
+        g->device.flags = is_near ? MUSTER_DETAIL_DEVICE_INBOX : 0;
         g->device.inbox_stride =
             g->ranks > 1 ? (uint64_t)(shared->inbox_of[1] - shared->inbox_of[0]) : 0;
     }
@@ -132,11 +132,11 @@ static void routes_set(struct gpu_rank *g, struct plan *plan, enum muster_detail
 static muster_code shared_upload(const struct gpu_rank *g, struct muster_detail_rank *shared)
 {
     const struct settings *settings = &g->member->settings;
-    shared->rank = settings->seat;
-    shared->ranks = g->ranks;
+    shared->seat = settings->seat;
+    shared->seats = g->ranks;
     shared->is_fatal = settings->is_fatal;
     shared->recovers = settings->recovers;
-    shared->stop_line = &g->card->scratch_on_device->stop_line;
+    shared->assert_text = &g->card->scratch_on_device->assert_text;
     shared->timeout_ns = settings->timeout_ms * NS_PER_MS;
     shared->timer_scale = g->device.timer_scale;
     shared->channels = g->device.state;
@@ -145,7 +145,7 @@ static muster_code shared_upload(const struct gpu_rank *g, struct muster_detail_
     shared->verdict = &g->on_device.header->verdict;
     shared->reductions = g->on_device.cluster ? g->on_device.cluster->reductions : NULL;
 
-    size_t start = offsetof(struct muster_detail_rank, rank);
+    size_t start = offsetof(struct muster_detail_rank, seat);
     muster_code code = vendor_copy_in((char *)g->shared + start, (char *)shared + start,
                                       sizeof *shared - start, g->card->stream);
     return code == MUSTER_OK ? vendor_stream_finish(g->card->stream) : code;
@@ -193,7 +193,7 @@ static muster_code rank_connect(struct gpu_rank *g, struct plan *plan)
     vendor_leave(&visit);
     if (code != MUSTER_OK)
         return code;
-    g->is_parked = parks(plan, g->ranks, g->device.rank);
+    g->is_parked = parks(plan, g->ranks, g->device.seat);
     muster_mode slower = g->is_parked ? MUSTER_MODE_PARKED : MUSTER_MODE_PINNED;
     mode_announce(g, is_peer ? MUSTER_MODE_PEER : slower, note);
     siblings_count(g);

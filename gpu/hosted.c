@@ -113,7 +113,7 @@ static muster_code step_try(muster_barrier *b, void *stream, struct step_launch 
     muster_code code = vendor_enter(&g->card->vendor, false, &visit);
     if (code != MUSTER_OK)
         return code;
-    launch->is_hosted = true;
+    launch->is_host_wait = true;
     /* After an abort the agent still runs, to fail for this rank and so settle the verdict. */
     launch->checks_verdict = verdict_is_set(&b->member->segment);
     launch->outcome = &launch->device.record->outcome;
@@ -128,7 +128,7 @@ static muster_code step_try(muster_barrier *b, void *stream, struct step_launch 
     code = (muster_code)__atomic_load_n(&own_record(b)->outcome, __ATOMIC_RELAXED);
     if (code != MUSTER_PENDING)
         g->queue[b->channel].is_unreported = false;
-    if (__atomic_load_n(&b->member->segment.liveness[g->device.rank].device_error,
+    if (__atomic_load_n(&b->member->segment.liveness[g->device.seat].device_error,
                         __ATOMIC_RELAXED))
         return muster_check(b);
     return code;
@@ -159,7 +159,7 @@ static muster_code report_await(muster_barrier *b, bool can_be_cancelled)
     const struct gpu_rank *g = gpu_rank_of(b);
     /* A complaint is read again, in order, by muster_check(). */
     if (!g->queue[b->channel].is_unreported)
-        return __atomic_load_n(&b->member->segment.liveness[g->device.rank].device_error,
+        return __atomic_load_n(&b->member->segment.liveness[g->device.seat].device_error,
                                __ATOMIC_RELAXED)
                    ? muster_check(b)
                    : MUSTER_OK;

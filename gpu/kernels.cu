@@ -5,11 +5,12 @@
 
 using namespace muster_detail;
 
-/* The handle's last step went to another stream. The tokens order the agents' memory. */
+/* Waits until `count` steps are served, since the handle's last step went to another stream. The
+ * channel lock orders the agents' memory. */
 MUSTER_DEVICE_COLD void served_await(muster_detail_rank *shared, uint32_t channel, uint64_t count)
 {
-    place at = { shared, channel, 0, 0 };
-    const muster_wire_record *record = at.record(shared->rank);
+    wait_context at = { shared, channel, 0, 0 };
+    const muster_wire_record *record = at.record(shared->seat);
     uint64_t moved_ns = at.now_ns();
     uint64_t deadline_ns = moved_ns + first_deadline_ns;
     for (uint64_t last = 0, now = 0; (now = load(&record->served)) < count; last = now) {
@@ -17,19 +18,21 @@ MUSTER_DEVICE_COLD void served_await(muster_detail_rank *shared, uint32_t channe
         now += load(&record->slot[0].generation) + load(&record->slot[1].generation);
         moved_ns = now != last ? at.now_ns() : moved_ns;
         if (at.now_ns() >= deadline_ns)
-            deadline_ns = deadline_renew(shared, channel, moved_ns, patience_ms(shared));
+            deadline_ns = deadline_renew(shared, channel, moved_ns, lock_timeout_ms(shared));
         bool is_overdue = deadline_ns == 0;
-        /* An agent at work reaches its own end, but a hold may not. Otherwise this rank fails here,
-         * so that this step does not arrive in the place of one that has not run. */
+        /* An agent that has the lock ends by its own deadline, but a hold may not. In all other
+         * cases this rank fails here, so that this step does not arrive in the place of one that
+         * has not run. */
         if (!is_overdue && !is_broken(shared))
             continue;
-        uint64_t token = load_near(&at.state()->generation_token);
-        at.generation = token & MUSTER_DETAIL_GENERATION_MASK;
-        at.threshold = load_near(&at.state()->release_token);
-        bool is_at_work = token == MUSTER_DETAIL_TAKEN || is_release_taken(at.threshold);
-        if (is_at_work && !(is_overdue && load_near(&at.state()->is_held)))
+        uint64_t generation_word = load_device(&at.state()->generation_word);
+        at.generation = generation_word & MUSTER_DETAIL_GENERATION_MASK;
+        at.threshold = load_device(&at.state()->release_word);
+        bool is_at_work = generation_word == MUSTER_DETAIL_TAKEN || is_release_taken(at.threshold);
+        if (is_at_work && !(is_overdue && load_device(&at.state()->is_held)))
             continue;
-        if (is_at_work || !(token & MUSTER_DETAIL_ARRIVED) || !give_up(at, is_overdue, true))
+        if (is_at_work || !(generation_word & MUSTER_DETAIL_ARRIVED) ||
+            !give_up(at, is_overdue, true))
             blame_self(shared, channel, is_overdue ? MUSTER_E_TIMEOUT : MUSTER_E_BROKEN);
         return;
     }
@@ -39,14 +42,14 @@ MUSTER_DEVICE_COLD void served_await(muster_detail_rank *shared, uint32_t channe
  * every call would succeed. An assert ends that, and the driver prints its text. */
 static MUSTER_DEVICE void stream_stop(const muster_detail_rank *shared)
 {
-    constexpr uint64_t patience_ns = 2000000000;
-    stop_line *line = (stop_line *)shared->stop_line;
+    constexpr uint64_t text_timeout_ns = 2000000000;
+    assert_text *line = (assert_text *)shared->assert_text;
     const uint64_t started_ns = timer_ns(shared->timer_scale);
-    store(&line->asker, (uint64_t)shared);
+    store(&line->requester, (uint64_t)shared);
     bool is_written = false;
-    while (!is_written && timer_ns(shared->timer_scale) - started_ns < patience_ns)
+    while (!is_written && timer_ns(shared->timer_scale) - started_ns < text_timeout_ns)
         is_written = load(&line->is_written);
-    acquire(); /* Pairs with the release in stop_line_write(). */
+    acquire(); /* Pairs with the release in assert_text_write(). */
 #ifdef __HIPCC__
     trap(); /* An assert there needs atomics with the host, without which no step could launch. */
 #else
@@ -55,13 +58,13 @@ static MUSTER_DEVICE void stream_stop(const muster_detail_rank *shared)
 #endif
 }
 
-/* Nobody reads a stream step's code, so one that came out of turn breaks the barrier. */
+/* Nobody reads a stream step's code, so one that came out of order breaks the barrier. */
 MUSTER_DEVICE_COLD void step_fail(muster_detail_rank *shared, uint32_t channel, muster_code code,
-                                  bool awaits, bool tells_code)
+                                  bool awaits, bool reports_code)
 {
     if (code == MUSTER_E_INVALID)
         blame_self(shared, channel, MUSTER_E_INVALID);
-    if ((awaits || code == MUSTER_E_INVALID) && !tells_code && !shared->recovers)
+    if ((awaits || code == MUSTER_E_INVALID) && !reports_code && !shared->recovers)
         stream_stop(shared);
 }
 
@@ -71,70 +74,71 @@ static MUSTER_DEVICE bool is_warm_up()
     return blockDim.x == WARM_UP_THREADS;
 }
 
-/* Two warps. The second does the bookkeeping, since the first has the fence to wait for. */
-static MUSTER_DEVICE bool is_bookkeeper()
+/* A step has two warps. The second one's first thread reports to the host, since the first warp has
+ * the fence to wait for. */
+static MUSTER_DEVICE bool is_step_leader()
 {
     return threadIdx.x == warp_size();
 }
 
-/* All that is enqueued has had its turn before a report. So if a hold has it now, they have ended.
- */
+/* Whether another agent has the lock. A report runs only after all enqueued steps have got the
+ * lock. So if a hold has it now, they have ended, and the report need not wait. */
 static MUSTER_DEVICE bool is_in_the_way(const step_launch &launch)
 {
     const muster_detail_channel *state = launch.device.state;
-    return is_taken(state) && !(launch.kind == STEP_REPORT && load_near(&state->is_held));
+    return is_taken(state) && !(launch.kind == STEP_REPORT && load_device(&state->is_held));
 }
 
-/* Only the bookkeeper's warp gets the code. */
+/* Only the leader's warp gets the code. */
 static MUSTER_DEVICE muster_code step_run(const step_launch &launch, request asked)
 {
     const muster_device &d = launch.device;
     stream_order_keep();
     if (launch.after) {
-        if (is_bookkeeper())
+        if (is_step_leader())
             served_await(d.shared, d.channel, launch.after);
         __syncthreads();
     }
     asked.is_step = true;
-    asked.can_clash = false;
+    asked.can_conflict = false;
     asked.timeout_ms = launch.timeout_ms;
-    /* A store to host memory late in a kernel holds up the next one by microseconds. So a step
-     * counts as served once it has its turn, and only the host's own steps report their end. The
+    /* A store to host memory late in a kernel holds up the next kernel by microseconds. So a step
+     * counts as served once it has the lock, and only the steps of host waits report their end. The
      * count is kept on the device, so that it is right in whatever order steps fail. */
-    asked.served = launch.is_counted && !launch.is_hosted ? &d.record->served : nullptr;
+    asked.served = launch.is_counted && !launch.is_host_wait ? &d.record->served : nullptr;
 
-    /* The host's steps share a stream with other ranks', and so must not wait for a graph's turn.
-     */
+    /* The steps of all ranks' host waits share the card's stream, so none may wait for the lock. */
     muster_code code = MUSTER_PENDING;
-    if (!launch.is_hosted || !__syncthreads_or(is_bookkeeper() && is_in_the_way(launch))) {
+    if (!launch.is_host_wait || !__syncthreads_or(is_step_leader() && is_in_the_way(launch))) {
         code = MUSTER_OK;
         if (asked.arrives || asked.awaits)
-            work_in_block(
-                d, asked, MUSTER_KIND_EXPLICIT,
-                [&](const one_warp &, const turn &, const tally &found) { code = found.code; });
+            work_in_block(d, asked, MUSTER_KIND_EXPLICIT,
+                          [&](const one_warp &, const channel_lock &, const wait_result &found) {
+                              code = found.code;
+                          });
     }
-    if (launch.is_hosted) /* The release below then covers the first warp's stores. */
+    if (launch.is_host_wait) /* The release below then covers the first warp's stores. */
         __syncthreads();
-    if (!is_bookkeeper())
+    if (!is_step_leader())
         return code;
 
-    /* A step that was refused may have told a higher count first. A parked rank's close waits for
-     * it. */
+    /* A step that was refused the lock may have stored a higher count before this one stored its
+     * own. A parked rank's close waits for the highest, so store that again. */
     const bool is_plain_wait = asked.arrives && asked.awaits && !asked.words; /* Never parked. */
-    if (asked.served && !is_plain_wait && load_near(&d.shared->has_failed))
-        count_tell_newest(&d.state->steps, asked.served);
+    if (asked.served && !is_plain_wait && load_device(&d.shared->has_failed))
+        count_publish_newest(&d.state->steps, asked.served);
 
     if (MUSTER_RARELY(code > MUSTER_PENDING)) {
-        step_fail(d.shared, d.channel, code, asked.awaits, launch.is_hosted || launch.outcome);
+        step_fail(d.shared, d.channel, code, asked.awaits, launch.is_host_wait || launch.outcome);
         code = MUSTER_E_BROKEN;
     }
     if (launch.outcome)
         store(launch.outcome, (uint32_t)code);
-    if (launch.is_hosted) {
+    if (launch.is_host_wait) {
         /* Pairs with the acquire load in step_served(): the host then sees the record and any
-         * complaint, of this step and of those before it. */
+         * device error, of this step and of those before it. */
         release();
-        store(&d.record->served, add_near(&d.state->steps, 1) + 1);
+        store(&d.record->served, add_device(&d.state->steps, 1) + 1);
     }
     return code;
 }
@@ -152,8 +156,8 @@ static MUSTER_DEVICE void quick_wait_run(const quick_launch &quick, uint64_t lab
     muster_device &d = launch.device;
     d.version = MUSTER_DEVICE_VERSION;
     d.flags = quick.flags;
-    d.rank = quick.rank;
-    d.ranks = min((uint32_t)quick.ranks, warp_size());
+    d.seat = quick.seat;
+    d.seats = min((uint32_t)quick.seats, warp_size());
     d.channel = quick.channel;
     d.journal_length = 1U << quick.journal_shift;
     d.site = quick.site;
@@ -187,7 +191,7 @@ extern "C" __global__ void muster_kernel_quick_labelled_wait(labelled_launch lau
 
 extern "C" __global__ void muster_kernel_wait(step_launch launch)
 {
-    launch.is_hosted = false; /* These are never set here, and saying so shortens the code. */
+    launch.is_host_wait = false; /* These are never set here, and saying so shortens the code. */
     launch.outcome = nullptr;
     if (!is_warm_up())
         step_run(launch, {});
@@ -207,6 +211,7 @@ extern "C" __global__ void muster_kernel_step(step_launch launch)
         step_run(launch, asked);
 }
 
+/* Exchanges the sizes of the ranks' next grids, for the multi-grid group. */
 extern "C" __global__ void muster_kernel_count_threads(step_launch launch)
 {
     __shared__ uint64_t threads[MUSTER_WIRE_SEATS_MAX];
@@ -220,27 +225,27 @@ extern "C" __global__ void muster_kernel_count_threads(step_launch launch)
     asked.words = threads;
     const muster_code code = step_run(launch, asked);
     __syncthreads(); /* For the words that the other lanes have stored. */
-    if (code != MUSTER_OK || !is_bookkeeper())
+    if (code != MUSTER_OK || !is_step_leader())
         return;
     uint64_t sum = 0;
-    for (uint32_t rank = 0; rank < d.ranks; sum += threads[rank++])
-        if (rank == d.rank)
+    for (uint32_t seat = 0; seat < d.seats; sum += threads[seat++])
+        if (seat == d.seat)
             d.state->threads_before = sum;
     d.state->threads_in_all = sum;
 }
 
-/* Makes a stamp that is later than `seen` and than all of this rank's so far. The words stand
- * alone: events that must be in order are ordered by their streams. */
+/* Makes a stamp that is later than `seen` and than all of this rank's so far. The accesses need no
+ * order: events that must be in order are ordered by their streams. */
 static MUSTER_DEVICE uint64_t stamp_next(muster_detail_rank *shared,
                                          const muster_detail_channel *state, uint64_t time_ns,
                                          uint64_t seen)
 {
-    uint64_t release = load_near(&state->release_token);
+    uint64_t release = load_device(&state->release_word);
     seen = larger(seen, is_release_taken(release) ? 0 : release);
-    seen = larger(seen, load_near(&state->arrival));
-    for (uint64_t floor = load_near(&shared->floor);;) {
+    seen = larger(seen, load_device(&state->arrival));
+    for (uint64_t floor = load_device(&shared->floor);;) {
         uint64_t stamp = muster_wire_stamp(time_ns, larger(seen, floor));
-        uint64_t found = swap_if_near(&shared->floor, floor, stamp);
+        uint64_t found = compare_swap_device(&shared->floor, floor, stamp);
         if (found == floor)
             return stamp;
         floor = found;
@@ -254,9 +259,9 @@ extern "C" __global__ void muster_kernel_merge(merge_launch launch)
 
 extern "C" __global__ void muster_kernel_mark(mark_launch launch)
 {
-    uint64_t time_ns = timer_ns(launch.timer_scale) + load_near(launch.timer_offset);
+    uint64_t time_ns = timer_ns(launch.timer_scale) + load_device(launch.timer_offset);
     uint64_t stamp = stamp_next(launch.shared, launch.state, time_ns, 0);
-    uint64_t number = add_near(&launch.shared->marks, 1) + 1;
+    uint64_t number = add_device(&launch.shared->marks, 1) + 1;
     muster_wire_entry *entry = &launch.ring[number % launch.ring_length];
     /* Pairs with the acquire in the thread that waits for this mark, which then sees what the
      * stream wrote before it. The entry's words are checked against each other. */
@@ -264,23 +269,23 @@ extern "C" __global__ void muster_kernel_mark(mark_launch launch)
     store_pair_if(true, &entry->stamp, stamp, time_ns);
     store_pair_if(true, &entry->number, number,
                   muster_wire_check(stamp, time_ns, number, launch.site));
-    count_tell_newest(&launch.shared->marks, launch.count);
+    count_publish_newest(&launch.shared->marks, launch.count);
 }
 
+/* See probe.c. */
 extern "C" __global__ void muster_kernel_probe(probe_launch launch)
 {
-    for (uint32_t rank = threadIdx.x; rank < launch.ranks; rank += blockDim.x) {
-        probe *target = &launch.probes[rank];
-        if (!target->word || load(target->word) != target->token)
+    for (uint32_t seat = threadIdx.x; seat < launch.seats; seat += blockDim.x) {
+        probe *target = &launch.probes[seat];
+        if (!target->word || load(target->word) != target->magic)
             continue;
         target->word = nullptr;
-        store_if(target->cell != nullptr, target->cell, target->token);
+        store_if(target->cell != nullptr, target->cell, target->magic);
     }
     release(); /* With stage_set() in probe.c, pairs with the owner's stage_of(). */
 }
 
-/* A reading of the other clock is always older than the moment at which it is seen. So each side
- * finds one bound on the offset, and neither waits for the other. */
+/* The GPU's half of estimate_take() in timer.c, which finds the lower bound of the offset. */
 extern "C" __global__ void muster_kernel_timer_sample(timer_launch launch)
 {
     constexpr int samples = 24;
@@ -289,7 +294,7 @@ extern "C" __global__ void muster_kernel_timer_sample(timer_launch launch)
     for (int i = 0; i < samples; i++) {
         store(&exchange->gpu_ns, timer_ns(launch.scale));
         uint64_t host_ns = load(&exchange->host_ns);
-        if (host_ns == 0) /* Never: the branch keeps the timer's read behind the load. */
+        if (host_ns == 0) /* Never true: the branch keeps the timer's read behind the load. */
             continue;
         int64_t offset = (int64_t)(host_ns - timer_ns(launch.scale));
         least = i == 0 || offset > least ? offset : least;
@@ -308,5 +313,5 @@ extern "C" __global__ void muster_kernel_timer_sample(timer_launch launch)
 
 extern "C" __global__ void muster_kernel_word_set(word_launch launch)
 {
-    store_near(launch.word, launch.value);
+    store_device(launch.word, launch.value);
 }

@@ -1,4 +1,5 @@
-/* The library's own kernels: their names, and the one argument that each takes. */
+/* The library's own kernels: their names, and the one argument that each takes. A step is one
+ * launch that runs an agent on a stream. */
 #ifndef GPU_KERNELS_H
 #define GPU_KERNELS_H
 
@@ -16,7 +17,7 @@ enum kernel {
     KERNEL_LIST(KERNEL_ENUMERATOR) KERNEL_COUNT
 };
 
-/* The kernels up to this one run steps. Launched with so few threads, they do nothing. */
+/* The kernels up to this one run steps. With WARM_UP_THREADS threads they do nothing. */
 #define KERNEL_LAST_STEP KERNEL_count_threads
 #define WARM_UP_THREADS 1
 
@@ -29,7 +30,8 @@ enum step_kind {
     STEP_COUNT_THREADS /* A wait whose words are the sizes of the ranks' next grids. */
 };
 
-/* For the kernels wait and step. The first does only STEP_WAIT, and so stays small. */
+/* For the kernels wait, step and count_threads. The first does only STEP_WAIT, and so stays
+ * small. */
 struct step_launch {
     muster_device device;
     uint64_t after; /* If not 0: start only once this many steps have been served. */
@@ -39,16 +41,16 @@ struct step_launch {
     uint32_t *outcome;
     uint32_t kind;
     bool has_word;
-    bool is_counted; /* It is in no graph, so the host has counted it as enqueued. */
-    bool is_hosted;  /* The host reads the record as soon as it is served. */
+    bool is_counted;   /* It is in no graph, so the host has counted it as enqueued. */
+    bool is_host_wait; /* For a host wait, which reads the record once it is served. */
     bool checks_verdict;
 };
 
 /* The channels lie this far behind a rank's shared state. */
 #define CHANNELS_OFFSET ((sizeof(struct muster_detail_rank) + 255) & ~(size_t)255)
 
-/* The usual STEP_WAIT: all inboxes are reached in one way, a warp has a lane for each rank, and no
- * other stream has to go first. A launch with a larger argument takes the host longer. */
+/* The usual STEP_WAIT: all seats have one route, a warp has a lane for each, and no other stream
+ * has to go first. It is packed, since a launch with a larger argument takes the host longer. */
 struct quick_launch {
     struct muster_detail_rank *shared;
     struct muster_wire_record *record;
@@ -59,10 +61,10 @@ struct quick_launch {
     uint32_t timeout_ms;
     uint16_t site;
     uint16_t channel;
-    uint8_t rank;
-    uint8_t ranks;
+    uint8_t seat;
+    uint8_t seats;
     uint8_t flags;         /* The handle's, and QUICK_IS_COUNTED. */
-    uint8_t journal_shift; /* Of its length. */
+    uint8_t journal_shift; /* The journal's length is 2 to the power of this. */
 };
 
 #define QUICK_IS_COUNTED 0x80U
@@ -72,14 +74,14 @@ struct labelled_launch {
     uint64_t label;
 };
 
-/* In pinned memory. A step that has failed asks for the verdict's line, to print with its assert.
- * That ends the context, so one line for each card is enough. */
-#define STOP_LINE_SIZE 1024
+/* In pinned memory. A failed step asks the service thread for the verdict's line, to print with its
+ * assert. That ends the context, so one for each card is enough. */
+#define ASSERT_TEXT_SIZE 1024
 
-struct stop_line {
-    uint64_t asker; /* The address of its rank's shared state. */
+struct assert_text {
+    uint64_t requester; /* The address of its rank's shared state. */
     uint32_t is_written;
-    char text[STOP_LINE_SIZE];
+    char text[ASSERT_TEXT_SIZE];
 };
 
 struct mark_launch {
@@ -100,21 +102,24 @@ struct merge_launch {
     uint64_t *stamp;
 };
 
-/* The first words of a device inbox: its owner's token, then one for each rank to try a write. */
-#define INBOX_PREAMBLE_WORDS 512
+/* A device inbox starts with words for the probe: its owner's magic number, and then a cell for
+ * each seat's test write. */
+#define INBOX_HEADER_WORDS 512
 
 struct probe {
-    const uint64_t *word; /* Null: nothing to probe. The kernel clears it if it finds the token. */
-    uint64_t token;
-    uint64_t *cell; /* If not null, the token is then written there. */
+    /* Where to look for the magic number, or null. The kernel sets it to null if it is there. */
+    const uint64_t *word;
+    uint64_t magic;
+    uint64_t *cell; /* If not null, the magic number is then written there. */
 };
 
 struct probe_launch {
-    struct probe *probes; /* By rank. */
-    uint32_t ranks;
+    struct probe *probes; /* By seat. */
+    uint32_t seats;
 };
 
-/* In pinned memory, with a line for each side. Both show their clocks for a few microseconds. */
+/* In pinned memory. For a few microseconds, host and GPU each keep storing their clock in a cache
+ * line of their own, and reading the other's. */
 struct timer_exchange {
     uint64_t host_ns;
     uint64_t unused_by_host[15];
@@ -122,7 +127,7 @@ struct timer_exchange {
     uint64_t unused_by_gpu[15];
     uint64_t least_offset_ns; /* Signed: the host's clock minus the GPU's is at least this. */
     uint64_t tick_ns;
-    uint64_t round; /* The launch's, once it is done. */
+    uint64_t round; /* The launch's round, stored last. */
 };
 
 struct timer_launch {

@@ -55,7 +55,7 @@ static muster_code state_create(struct gpu_rank *g, const struct settings *setti
         return error_set_exhausted("allocate a barrier", ENOMEM);
     struct muster_detail_channel *channels = (void *)(image + CHANNELS_OFFSET);
     for (uint32_t channel = 0; channel < settings->shape.channels; channel++)
-        channels[channel].generation_token = settings->shape.first_generation - 1;
+        channels[channel].generation_word = settings->shape.first_generation - 1;
 
     muster_code code = vendor_allocate(size, (void **)&g->shared);
     if (code == MUSTER_OK)
@@ -72,8 +72,8 @@ static muster_code state_create(struct gpu_rank *g, const struct settings *setti
  * it, so no early signal is wiped. */
 static muster_code inbox_create(struct gpu_rank *g, const struct settings *settings, int *fd)
 {
-    size_t words = INBOX_PREAMBLE_WORDS + (size_t)settings->shape.channels *
-                                              muster_wire_inbox_words(settings->shape.seats);
+    size_t words = INBOX_HEADER_WORDS + (size_t)settings->shape.channels *
+                                            muster_wire_inbox_words(settings->shape.seats);
     g->inbox_size = (8 * words + VENDOR_INBOX_UNIT - 1) / VENDOR_INBOX_UNIT * VENDOR_INBOX_UNIT;
     const struct vendor_inboxes *inboxes = g->card->vendor.inboxes;
     muster_code code = inboxes->range_reserve(g->ranks * g->inbox_size, (void **)&g->inboxes);
@@ -107,8 +107,8 @@ static void device_handle_fill(struct gpu_rank *g, const struct settings *settin
 {
     muster_device *d = &g->device;
     d->version = MUSTER_DEVICE_VERSION;
-    d->rank = settings->seat;
-    d->ranks = settings->shape.seats;
+    d->seat = settings->seat;
+    d->seats = settings->shape.seats;
     d->job_rank = settings->rank;
     d->job_ranks = settings->shape.job_ranks;
     d->channels = settings->shape.channels;
@@ -248,7 +248,7 @@ static muster_code gpu_open_like(const struct member *like, const struct setting
 }
 
 /* Agents count time by the GPU's clock, which runs on while this process is stopped. */
-static void pauses_tell(const struct member *m)
+static void pauses_publish(const struct member *m)
 {
     struct gpu_rank *g = m->gpu;
     uint64_t uptime_ms = service_uptime_ms();
@@ -272,12 +272,12 @@ static void pauses_tell(const struct member *m)
     __atomic_store_n(ticks, *ticks + 1, __ATOMIC_RELEASE);
 }
 
-static void stop_line_write(struct member *m)
+static void assert_text_write(struct member *m)
 {
     const struct gpu_rank *g = m->gpu;
-    struct stop_line *line = &g->card->scratch->stop_line;
+    struct assert_text *line = &g->card->scratch->assert_text;
     /* The asker only says who is to write. */
-    if (__atomic_load_n(&line->asker, __ATOMIC_RELAXED) != (uintptr_t)g->shared ||
+    if (__atomic_load_n(&line->requester, __ATOMIC_RELAXED) != (uintptr_t)g->shared ||
         line->is_written || muster_check(m->channel) == MUSTER_OK)
         return;
     snprintf(line->text, sizeof line->text, "%s", muster_last_error());
@@ -293,8 +293,8 @@ static void gpu_tick(struct member *m)
                      __ATOMIC_RELAXED);
     if (__atomic_load_n(&m->segment.liveness[m->settings.seat].device_error, __ATOMIC_RELAXED))
         failure_collect(m);
-    stop_line_write(m);
-    pauses_tell(m);
+    assert_text_write(m);
+    pauses_publish(m);
     parked_watch(m);
     probe_watch(m);
 }

@@ -34,7 +34,7 @@ void parked_enqueue(muster_barrier *b, void *stream)
     uint64_t *bells[LIMIT_SEATS];
     uint32_t count = 0;
     for (uint32_t rank = 0; rank < g->ranks; rank++)
-        if (rank != g->device.rank)
+        if (rank != g->device.seat)
             bells[count++] =
                 &segment_record(&g->on_device, b->channel, rank)->slot[generation & 1].doorbell;
     vendor_stream_wait(stream, bells, count, generation);

@@ -45,7 +45,7 @@ static void stage_set(struct gpu_rank *g, enum stage stage)
 {
     g->probe_stage = stage;
     /* Pairs with the acquire in stage_of(). */
-    __atomic_store_n(&g->member->segment.liveness[g->device.rank].probe_stage, stage,
+    __atomic_store_n(&g->member->segment.liveness[g->device.seat].probe_stage, stage,
                      __ATOMIC_RELEASE);
 }
 
@@ -113,7 +113,7 @@ static struct probe_outcome inboxes_map(struct gpu_rank *g)
             continue;
         enum probe_state state = inbox_map(g, rank, deadline_ns);
         if (state != PROBE_PASSED)
-            return (struct probe_outcome){ state, g->device.rank, rank };
+            return (struct probe_outcome){ state, g->device.seat, rank };
     }
     return passed;
 }
@@ -127,9 +127,9 @@ static struct probe_outcome kernel_run(struct gpu_rank *g, bool writes)
     struct probe_launch launch = { card->scratch_on_device->probes, g->ranks };
     pthread_mutex_lock(&card->lock);
     for (uint32_t rank = 0; rank < g->ranks; rank++) {
-        uint32_t writer = writes ? g->device.rank : rank;
-        uint32_t owner = writes ? rank : g->device.rank;
-        uint64_t *preamble = device_inbox(g, owner) - INBOX_PREAMBLE_WORDS;
+        uint32_t writer = writes ? g->device.seat : rank;
+        uint32_t owner = writes ? rank : g->device.seat;
+        uint64_t *preamble = device_inbox(g, owner) - INBOX_HEADER_WORDS;
         uint64_t *cell = preamble + 1 + writer;
         uint64_t token = inbox_token(g->member->connection.incarnation, owner);
         probes[rank] = !is_gpu(&g->member->segment, rank) ? (struct probe){ 0 }
@@ -143,8 +143,8 @@ static struct probe_outcome kernel_run(struct gpu_rank *g, bool writes)
     pthread_mutex_unlock(&card->lock);
     if (rank == g->ranks)
         return passed;
-    return (struct probe_outcome){ PROBE_LOST, writes ? g->device.rank : rank,
-                                   writes ? rank : g->device.rank };
+    return (struct probe_outcome){ PROBE_LOST, writes ? g->device.seat : rank,
+                                   writes ? rank : g->device.seat };
 }
 
 /* Takes the rank to the next stage, unless there is a flaw. */
@@ -153,7 +153,7 @@ static struct probe_outcome stage_run(struct gpu_rank *g)
     bool writes = g->probe_stage == STAGE_OPEN;
     struct vendor_visit visit;
     if (vendor_enter(&g->card->vendor, true, &visit) != MUSTER_OK)
-        return (struct probe_outcome){ PROBE_GONE, g->device.rank, g->device.rank };
+        return (struct probe_outcome){ PROBE_GONE, g->device.seat, g->device.seat };
     struct probe_outcome found = writes ? inboxes_map(g) : passed;
     if (found.state == PROBE_PASSED)
         found = kernel_run(g, writes);
@@ -182,7 +182,7 @@ static void rank_advance(struct gpu_rank *g)
 
 static bool can_take_part(const struct gpu_rank *g)
 {
-    return g->member && seat_set_has(&g->mapped, g->device.rank);
+    return g->member && seat_set_has(&g->mapped, g->device.seat);
 }
 
 /* A close holds the roster's lock while it waits for this thread. */

@@ -47,7 +47,7 @@ void probe_watch(const struct member *m);
 static inline uint64_t *device_inbox(const struct gpu_rank *g, uint32_t rank)
 {
     char *inboxes = g->lender ? g->lender->inboxes : g->inboxes;
-    return (uint64_t *)(void *)(inboxes + rank * g->inbox_size) + INBOX_PREAMBLE_WORDS;
+    return (uint64_t *)(void *)(inboxes + rank * g->inbox_size) + INBOX_HEADER_WORDS;
 }
 
 #endif

@@ -28,15 +28,15 @@ static muster_code kernel_launch(const struct gpu_rank *g, void *stream, struct 
                                   .timeout_ms = (uint32_t)launch->timeout_ms,
                                   .site = (uint16_t)d->site,
                                   .channel = (uint16_t)d->channel,
-                                  .rank = (uint8_t)d->rank,
-                                  .ranks = (uint8_t)d->ranks,
+                                  .seat = (uint8_t)d->seat,
+                                  .seats = (uint8_t)d->seats,
                                   .flags = (uint8_t)(d->flags |
                                                      (launch->is_counted ? QUICK_IS_COUNTED : 0)),
                                   .journal_shift = (uint8_t)__builtin_ctz(d->journal_length) };
     struct labelled_launch labelled = { quick, d->label }; /* It starts with the other. */
     bool is_quick = launch->kind == STEP_WAIT && !launch->after && d->inboxes &&
                     (d->inbox_stride | launch->timeout_ms) <= UINT32_MAX &&
-                    d->ranks <= card->vendor.warp_size;
+                    d->seats <= card->vendor.warp_size;
     enum kernel kernel = is_quick ? (d->label ? KERNEL_quick_labelled_wait : KERNEL_quick_wait)
                          : launch->kind == STEP_WAIT          ? KERNEL_wait
                          : launch->kind == STEP_COUNT_THREADS ? KERNEL_count_threads
@@ -67,14 +67,14 @@ muster_code step_enqueue(muster_barrier *b, void *stream, bool is_captured,
         /* Before the launch, which may block: the library's thread looks after what is enqueued.
          * Observers only compare it with served. */
         __atomic_store_n(&own_record(b)->enqueued, enqueued + 1, __ATOMIC_RELAXED);
-        if (g->is_parked && launch->kind == STEP_AWAIT && !launch->is_hosted &&
+        if (g->is_parked && launch->kind == STEP_AWAIT && !launch->is_host_wait &&
             launch->limit_ns == UINT64_MAX)
             parked_enqueue(b, stream);
     }
     muster_code code = kernel_launch(g, stream, launch);
     if (code == MUSTER_OK && !is_captured) {
         queue->last_stream = stream;
-        queue->is_unreported |= !launch->is_hosted;
+        queue->is_unreported |= !launch->is_host_wait;
     } else if (!is_captured) {
         __atomic_store_n(&own_record(b)->enqueued, enqueued, __ATOMIC_RELAXED); /* As above. */
     }

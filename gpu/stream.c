@@ -188,7 +188,7 @@ muster_code muster_gpu_mark_at(muster_barrier *barrier, void *stream, const char
     if (code != MUSTER_OK)
         return code;
     const struct gpu_rank *g = gpu_rank_of(barrier);
-    struct segment_marks *marks = &g->on_device.seat[g->device.rank].marks[SEGMENT_MARKS_OF_GPU];
+    struct segment_marks *marks = &g->on_device.seat[g->device.seat].marks[SEGMENT_MARKS_OF_GPU];
     struct mark_launch launch = { .shared = g->shared,
                                   .state = g->device.state + barrier->channel,
                                   .timer_offset = g->device.timer_offset,

@@ -202,7 +202,7 @@ static muster_code do_route(puppet_call *call)
     uint32_t version = (uint32_t)puppet_uint(call, "version", MUSTER_DEVICE_VERSION);
     muster_code code = muster_gpu_device_of_version(*puppet_handle(call), &d, version);
     puppet_put_int(call, "is_quick", d.inboxes != NULL);
-    puppet_put_int(call, "is_peer", (d.flags & MUSTER_DETAIL_NEAR_INBOX) != 0);
+    puppet_put_int(call, "is_peer", (d.flags & MUSTER_DETAIL_DEVICE_INBOX) != 0);
     return code;
 }
 

@@ -101,9 +101,9 @@ static __global__ void all_ranks(const muster_device *handles, sync_run run, rep
 
 static __global__ void inbox_show(muster_device d, uint64_t generation, report *reported)
 {
-    for (uint32_t rank = 0; rank < d.ranks && d.inboxes; rank++)
-        reported->values[rank] =
-            muster_detail::load(muster_detail::own_inbox_stamp(d, generation, rank));
+    for (uint32_t seat = 0; seat < d.seats && d.inboxes; seat++)
+        reported->values[seat] =
+            muster_detail::load(muster_detail::own_inbox_stamp(d, generation, seat));
 }
 
 enum phase_op {

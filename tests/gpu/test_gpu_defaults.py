@@ -127,7 +127,7 @@ def test_two_units_of_one_launch_on_one_channel_break_it(daemon, siblings, shape
 
 @gpu
 @only_emulated
-def test_two_units_are_caught_in_whatever_order_they_take_the_tokens(siblings):
+def test_two_units_are_caught_in_whatever_order_they_take_the_lock(siblings):
     """The emulator switches threads at random, and few orders are hard."""
     own, peer = siblings(2, timeout_ms=5000)
     for _ in range(300):
@@ -140,7 +140,7 @@ def test_two_units_are_caught_in_whatever_order_they_take_the_tokens(siblings):
 
 
 @gpu
-def test_blocks_that_take_turns_are_fine(siblings):
+def test_blocks_that_wait_one_after_another_are_fine(siblings):
     ranks = siblings(2)
     for rank in ranks:
         rank.ok("blocks_in_turn", blocks=8)

@@ -62,7 +62,7 @@ def test_a_rank_that_is_gone_is_named_to_waiters_in_every_place(
     victim = gpu_process()
     victim.ok("gpu_open", rank=7, ranks=8, mode=mode, timeout_ms=20_000)
     meet([*ranks, victim], "block")
-    # Rank 0 is only late, and comes first in the order in which agents look.
+    # Rank 0 is only late, and comes first in the order in which agents check.
     waits = [Wait(rank, place) for rank, place in zip(ranks[1:], PLACES, strict=True)]
     daemon.wait_for_barrier(generation=2, missing=[0, 7])
     if end == "kill":
@@ -101,13 +101,13 @@ def test_a_rank_that_dies_after_arriving_fails_only_the_next_generation(processe
 
 
 @only_cuda
-def test_a_parked_stream_passes_a_rank_that_died_before_it_rang_its_bell(siblings, spawn):
+def test_a_parked_stream_passes_a_rank_that_died_before_it_wrote_its_doorbell(siblings, spawn):
     (own,), victim = siblings(1, ranks=2, mode="parked"), spawn()
     victim.ok("open", rank=1, ranks=2)
     victim.ok("arrive")
     fds = Path(f"/proc/{victim.pid}/fd").iterdir()
     with next(fd for fd in fds if "memfd:muster" in os.readlink(fd)).open("r+b") as segment:
-        # A slot starts with the stamp, the bell and the generation.
+        # A slot starts with the stamp, the doorbell and the generation.
         slot = re.search(b"(?s).{7}[^\0]" + re.escape(struct.pack("2Q", 1, 1)), segment.read())
         segment.seek(slot.start() + 8)
         segment.write(bytes(8))
@@ -238,7 +238,7 @@ def test_two_grids_at_once_on_one_channel_are_refused(daemon, siblings, lost):
     assert daemon.wait_for_barrier(state="broken")["arrivals"] == [None, None]
 
 
-def test_a_stream_that_arrives_out_of_turn_breaks_the_barrier(siblings):
+def test_a_stream_that_arrives_out_of_order_breaks_the_barrier(siblings):
     own, _ = siblings(2)
     own.ok("phase", op="arrive")
     own.ok("enqueue")

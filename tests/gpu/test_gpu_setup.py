@@ -150,7 +150,7 @@ def test_the_probe_notices_an_inbox_that_is_the_wrong_memory(gpu_process, mode):
     puppet = gpu_process()
     own, peer = Rank(puppet, 0), Rank(puppet, 1)
     puppet.ok("decoy")
-    # The last to open maps first. Otherwise it would borrow the owner's own, sound mapping.
+    # The last to open maps first. Otherwise it would share the owner's own, sound mapping.
     for rank in (peer, own):
         rank.ok("gpu_open", rank=rank.handle, ranks=2, mode=mode, timeout_ms=20_000, device=0)
     if mode == "peer":
@@ -268,13 +268,13 @@ def test_compute_sanitizer_finds_nothing(daemon, spawn, folder, cleanup, tool):
 
 
 @only_cuda
-def test_a_rank_outlives_the_sibling_whose_mappings_it_has_borrowed(siblings, gpu_process):
-    own, lender = siblings(2, ranks=3, mode="peer", device=0)
+def test_a_rank_outlives_the_sibling_whose_inbox_mappings_it_uses(siblings, gpu_process):
+    own, sibling = siblings(2, ranks=3, mode="peer", device=0)
     other = gpu_process()
     other.ok("gpu_open", rank=2, ranks=3, mode="peer", timeout_ms=20_000)
-    meet([own, lender, other], "stream")
-    lender.ok("enqueue", form="drop")
+    meet([own, sibling, other], "stream")
+    sibling.ok("enqueue", form="drop")
     meet([own, other], "stream")
-    lender.ok("close")
+    sibling.ok("close")
     meet([own, other], "stream", count=3)
     assert meet([own, other], "host")[0].generation == 6

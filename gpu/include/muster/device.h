@@ -37,16 +37,16 @@ MUSTER_DEVICE outcome run(const muster_device &d, muster_unit unit, request aske
     const bool has_other_blocks = (gridDim.x | gridDim.y | gridDim.z) > 1;
     switch (unit) {
     case MUSTER_THREAD:
-        asked.can_clash = has_other_blocks | (threads_in_block() > 1);
+        asked.can_conflict = has_other_blocks | (threads_in_block() > 1);
         return run_as_team(one_thread(), d, asked, MUSTER_KIND_EXPLICIT);
     case MUSTER_WARP:
-        asked.can_clash = has_other_blocks | (threads_in_block() > warp_size());
+        asked.can_conflict = has_other_blocks | (threads_in_block() > warp_size());
         return run_as_team(this_warp(), d, asked, MUSTER_KIND_EXPLICIT);
     case MUSTER_BLOCK:
-        asked.can_clash = has_other_blocks;
+        asked.can_conflict = has_other_blocks;
         return run_as_block(d, asked, MUSTER_KIND_BLOCK);
     default:
-        asked.can_clash = false;
+        asked.can_conflict = false;
         return run_as_grid(d, asked);
     }
 }
@@ -76,7 +76,7 @@ MUSTER_DEVICE uint32_t muster_device_rank(muster_device d)
 
 MUSTER_DEVICE uint32_t muster_device_ranks(muster_device d)
 {
-    return d.job_ranks ? d.job_ranks : d.ranks;
+    return d.job_ranks ? d.job_ranks : d.seats;
 }
 
 /* The handle of one channel. If there is no such channel, calls on it give MUSTER_E_INVALID. */
@@ -192,7 +192,7 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_check(muster_device d)
 {
     if (d.version != MUSTER_DEVICE_VERSION)
         return MUSTER_E_INVALID;
-    return muster_detail::load_near(&d.shared->has_failed) ? MUSTER_E_BROKEN : MUSTER_OK;
+    return muster_detail::load_device(&d.shared->has_failed) ? MUSTER_E_BROKEN : MUSTER_OK;
 }
 
 #endif

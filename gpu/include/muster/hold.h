@@ -22,120 +22,127 @@
 namespace muster_detail
 {
 
-/* After a longer step a fetch costs next to nothing, and brings the clock's newest mapping. */
+/* A hold fetches the state anew after a longer step than this. That then costs next to nothing, and
+ * brings the clock's newest offset. */
 constexpr uint64_t hold_stale_ns = 100000;
 
 /* What a team keeps between syncs, the same in all lanes. */
-struct kept_turn {
-    uint64_t token; /* Of the last generation. TAKEN: nothing is held. */
+struct kept_lock {
+    uint64_t generation_word; /* Of the last generation. TAKEN: nothing is held. */
     uint64_t release;
     uint64_t offset_ns;     /* From the GPU's clock to the host's. */
     uint64_t good_until_ns; /* On the GPU's clock. 0: the next sync must fetch the state. */
-    uint32_t uncounted;     /* Syncs that the metrics have yet to hear of. */
+    uint32_t uncounted;     /* Syncs not yet added to the metrics. */
 };
 
-MUSTER_DEVICE kept_turn nothing_kept()
+MUSTER_DEVICE kept_lock nothing_kept()
 {
     return { MUSTER_DETAIL_TAKEN, 0, 0, 0, 0 };
 }
 
-MUSTER_DEVICE void kept_end(bool leads, const muster_device &d, const kept_turn &kept,
-                            muster_kind kind, bool gives_tokens)
+/* Ends the hold, and counts its syncs. Without `unlocks`, the caller goes on to use the lock. */
+MUSTER_DEVICE void kept_end(bool leads, const muster_device &d, const kept_lock &kept,
+                            muster_kind kind, bool unlocks)
 {
-    if (!leads || kept.token == MUSTER_DETAIL_TAKEN)
+    if (!leads || kept.generation_word == MUSTER_DETAIL_TAKEN)
         return;
-    add_near(&d.shared->costs[kind].count, kept.uncounted);
-    store_near(&d.state->is_held, 0);
-    /* Pairs with acquire_near() in the next hold, by way of the tokens, so its 1 lands later. */
-    release_near();
-    tokens_give_if(gives_tokens, d.state, kept.token, kept.release);
+    add_device(&d.shared->costs[kind].count, kept.uncounted);
+    store_device(&d.state->is_held, 0);
+    /* Pairs with acquire_device() in the next hold, by way of the lock, so that this 0 cannot
+     * overwrite that hold's 1. */
+    release_device();
+    unlock_if(unlocks, d.state, kept.generation_word, kept.release);
 }
 
-MUSTER_DEVICE uint64_t good_until_ns(const turn &own)
+MUSTER_DEVICE uint64_t good_until_ns(const channel_lock &lock)
 {
-    return is_verdict_due(own.token) ? 0 : own.arrived_ns + hold_stale_ns;
+    return is_verdict_due(lock.generation_word) ? 0 : lock.arrived_ns + hold_stale_ns;
 }
 
 struct held_outcome {
     outcome result;
-    kept_turn kept;
+    kept_lock kept;
 };
 
-/* All but the usual case. If own has a stamp, the team has arrived with it and waited in vain.
- * Otherwise this is an ordinary sync, which keeps the turn if its wait is quick. */
+/* All but the usual case. If `lock` has a stamp, the team has arrived with it, and the fast wait
+ * gave up. Otherwise this is an ordinary sync, which keeps the lock if it ends on the fast path. */
 template <class Team>
-MUSTER_DEVICE_COLD held_outcome run_held_in_full(Team team, muster_device d, bool wants_result,
-                                                 muster_kind kind, kept_turn kept, turn own)
+MUSTER_DEVICE_COLD held_outcome run_held_slow_path(Team team, muster_device d, bool wants_result,
+                                                   muster_kind kind, kept_lock kept,
+                                                   channel_lock lock)
 {
     request asked;
     asked.wants_result = wants_result;
-    kept_end(team.lane() == 0, d, kept, kind, !own.stamp);
+    kept_end(team.lane() == 0, d, kept, kind, !lock.stamp);
     kept = nothing_kept();
-    tally found;
-    if (own.stamp) {
-        found = turn_finish_in_full(team, d.shared, d.channel, own,
-                                    { fold_none, kind, 0, no_limit, 0, nullptr, nullptr });
+    wait_result found;
+    if (lock.stamp) {
+        found = await_and_unlock_slow(team, d.shared, d.channel, lock,
+                                      { reduce_none, kind, 0, no_limit, 0, nullptr, nullptr });
     } else {
-        asked.keeps_turn = is_direct(team, d) && !has_payload(d, asked);
-        own = turn_take(team, d, asked);
-        found = turn_use(team, d, asked, own, kind);
-        if (asked.keeps_turn && found.is_in_inbox) {
-            kept = { own.token, found.release, team.first(own.time_ns - own.arrived_ns),
-                     team.first(good_until_ns(own)), 0 };
-            acquire_near(); /* Pairs with release_near() in kept_end(). */
+        asked.keeps_lock = is_direct(team, d) && !has_payload(d, asked);
+        lock = lock_take(team, d, asked);
+        found = arrive_and_await(team, d, asked, lock, kind);
+        if (asked.keeps_lock && found.is_in_inbox) {
+            kept = { lock.generation_word, found.release,
+                     team.first(lock.time_ns - lock.arrived_ns), team.first(good_until_ns(lock)),
+                     0 };
+            acquire_device(); /* Pairs with release_device() in kept_end(). */
             if (team.lane() == 0) {
-                store_near(&d.state->is_held, 1);
-                /* From here on, another call of this launch is refused, and is no clash. */
-                store_near(&d.state->release_token, MUSTER_DETAIL_TAKEN);
+                store_device(&d.state->is_held, 1);
+                /* From here on, another call of this launch is refused, and is no conflict. */
+                store_device(&d.state->release_word, MUSTER_DETAIL_TAKEN);
             }
         }
     }
     team.sync();
-    return { outcome_of(team, d, asked, own, found), kept };
+    return { outcome_of(team, d, asked, lock, found), kept };
 }
 
-/* The steps of agent.h, for a turn that needs no taking and no checks. */
+/* The steps of agent.h, for a team that has the lock already. */
 template <class Team>
 MUSTER_DEVICE outcome run_held(const Team &team, const muster_device &d, const request &asked,
-                               muster_kind kind, kept_turn &kept)
+                               muster_kind kind, kept_lock &kept)
 {
     team.sync();
-    turn own = { kept.token + 1, 0, kept.release, 0, team.first(timer_ns(d.timer_scale)), 0 };
-    if (own.arrived_ns < kept.good_until_ns) {
-        own.time_ns = own.arrived_ns + kept.offset_ns;
-        own.stamp = muster_wire_stamp(own.time_ns, own.release);
-        uint64_t *const to = peer_inbox_stamp(d, own.token, team.lane());
+    channel_lock lock = {
+        kept.generation_word + 1, 0, kept.release, 0, team.first(timer_ns(d.timer_scale)), 0
+    };
+    if (lock.arrived_ns < kept.good_until_ns) {
+        lock.time_ns = lock.arrived_ns + kept.offset_ns;
+        lock.stamp = muster_wire_stamp(lock.time_ns, lock.release);
+        uint64_t *const to = peer_inbox_stamp(d, lock.generation_word, team.lane());
         arrival_fence(d, asked);
-        store_if(team.lane() < d.ranks, to, own.stamp);
+        store_if(team.lane() < d.seats, to, lock.stamp);
 #pragma unroll 1
-        for (uint32_t peer = 1; Team::is_alone && peer < d.ranks; peer++)
-            store(peer_inbox_stamp(d, own.token, peer), own.stamp);
-        record_write(team, d, own);
+        for (uint32_t peer = 1; Team::is_alone && peer < d.seats; peer++)
+            store(peer_inbox_stamp(d, lock.generation_word, peer), lock.stamp);
+        record_write(team, d, lock);
         kept.uncounted++;
         /* In flight with the polls. If set, the next sync fails as an ordinary one does. */
-        const uint64_t has_failed = load_near(&d.shared->has_failed);
+        const uint64_t has_failed = load_device(&d.shared->has_failed);
 
-        uint32_t furthest = 0;
-        if (await_bare(team, d, own, false, furthest)) {
+        uint32_t distance = 0;
+        if (await_stamps(team, d, lock, false, distance)) {
             passage_fence(d);
-            kept.token = own.token;
-            kept.good_until_ns = team.all(!has_failed) ? good_until_ns(own) : 0;
-            kept.release += 1 + (uint64_t)team.max32(furthest);
+            kept.generation_word = lock.generation_word;
+            kept.good_until_ns = team.all(!has_failed) ? good_until_ns(lock) : 0;
+            kept.release += 1 + (uint64_t)team.max32(distance);
             team.sync();
-            return outcome_of(team, d, asked, own, { kept.release, 0, MUSTER_OK, true });
+            return outcome_of(team, d, asked, lock, { kept.release, 0, MUSTER_OK, true });
         }
     }
-    const held_outcome got = run_held_in_full(team, d, asked.wants_result, kind, kept, own);
+    const held_outcome got = run_held_slow_path(team, d, asked.wants_result, kind, kept, lock);
     kept = got.kept;
     return got.result;
 }
 
 MUSTER_DEVICE outcome run_held_as_block(const muster_device &d, const request &asked,
-                                        kept_turn &kept)
+                                        kept_lock &kept)
 {
     __syncthreads();
     if (thread_in_block() < warp_size())
-        outcome_note(this_warp(), asked, run_held(this_warp(), d, asked, MUSTER_KIND_BLOCK, kept));
+        outcome_store(this_warp(), asked, run_held(this_warp(), d, asked, MUSTER_KIND_BLOCK, kept));
     return outcome_share(asked);
 }
 
@@ -197,7 +204,7 @@ class hold
 
     muster_device device_;
     muster_unit unit_;
-    muster_detail::kept_turn kept_;
+    muster_detail::kept_lock kept_;
 };
 
 } // namespace muster

@@ -13,10 +13,10 @@ namespace muster_detail
 
 constexpr uint64_t sign_bit = 1ULL << 63;
 
-MUSTER_DEVICE outcome run_folding(const muster_device &d, muster_unit unit, uint32_t call,
-                                  uint64_t word, fold how, uint64_t choice)
+MUSTER_DEVICE outcome run_reducing(const muster_device &d, muster_unit unit, uint32_t call,
+                                   uint64_t word, reduction op, uint64_t operand)
 {
-    if (d.job_ranks && how != fold_sum && how != fold_max) {
+    if (d.job_ranks && op != reduce_sum && op != reduce_max) {
         outcome refused = {};
         refused.code = MUSTER_E_UNSUPPORTED;
         return refused;
@@ -25,8 +25,8 @@ MUSTER_DEVICE outcome run_folding(const muster_device &d, muster_unit unit, uint
     asked.has_word = true;
     asked.word = word;
     asked.call = call;
-    asked.how = how;
-    asked.choice = choice;
+    asked.op = op;
+    asked.operand = operand;
     return run(d, unit, asked);
 }
 
@@ -37,19 +37,20 @@ template <class T> MUSTER_DEVICE muster_code answer(const outcome &got, T *out, 
     return (muster_code)got.code;
 }
 
-MUSTER_DEVICE muster_code shuffle_near(const muster_device &d, muster_unit unit, uint32_t call,
+MUSTER_DEVICE muster_code shuffle_from(const muster_device &d, muster_unit unit, uint32_t call,
                                        uint64_t word, uint64_t source, uint64_t *out)
 {
-    outcome got = run_folding(d, unit, call, word, fold_pick, source < d.ranks ? source : d.rank);
+    outcome got =
+        run_reducing(d, unit, call, word, reduce_pick, source < d.seats ? source : d.seat);
     return answer(got, out, got.value);
 }
 
 MUSTER_DEVICE muster_code equals_find(const muster_device &d, muster_unit unit, uint32_t call,
                                       uint64_t word, uint64_t wanted, uint64_t *out)
 {
-    if (d.ranks > 64)
+    if (d.seats > 64)
         return MUSTER_E_UNSUPPORTED;
-    outcome got = run_folding(d, unit, call, word, fold_ballot, wanted);
+    outcome got = run_reducing(d, unit, call, word, reduce_ballot, wanted);
     return answer(got, out, got.value);
 }
 
@@ -76,7 +77,7 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_shuffle(muster_device 
                                                                   uint64_t *out)
 {
     return source < muster_device_ranks(d)
-               ? muster_detail::shuffle_near(d, unit, MUSTER_WIRE_SHUFFLE, word, source, out)
+               ? muster_detail::shuffle_from(d, unit, MUSTER_WIRE_SHUFFLE, word, source, out)
                : MUSTER_E_INVALID;
 }
 
@@ -86,22 +87,22 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_broadcast(muster_devic
 {
     const uint32_t call = MUSTER_WIRE_BROADCAST | source << 8;
     return source < muster_device_ranks(d)
-               ? muster_detail::shuffle_near(d, unit, call, word, source, out)
+               ? muster_detail::shuffle_from(d, unit, call, word, source, out)
                : MUSTER_E_INVALID;
 }
 
 MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_shuffle_up(
     muster_device d, muster_unit unit, uint64_t word, uint32_t distance, uint64_t *out)
 {
-    return muster_detail::shuffle_near(d, unit, MUSTER_WIRE_SHUFFLE_UP, word,
-                                       (uint64_t)d.rank - distance, out);
+    return muster_detail::shuffle_from(d, unit, MUSTER_WIRE_SHUFFLE_UP, word,
+                                       (uint64_t)d.seat - distance, out);
 }
 
 MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_shuffle_down(
     muster_device d, muster_unit unit, uint64_t word, uint32_t distance, uint64_t *out)
 {
-    return muster_detail::shuffle_near(d, unit, MUSTER_WIRE_SHUFFLE_DOWN, word,
-                                       (uint64_t)d.rank + distance, out);
+    return muster_detail::shuffle_from(d, unit, MUSTER_WIRE_SHUFFLE_DOWN, word,
+                                       (uint64_t)d.seat + distance, out);
 }
 
 MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_shuffle_xor(muster_device d,
@@ -109,14 +110,14 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_shuffle_xor(muster_dev
                                                                       uint64_t word, uint32_t mask,
                                                                       uint64_t *out)
 {
-    return muster_detail::shuffle_near(d, unit, MUSTER_WIRE_SHUFFLE_XOR, word, d.rank ^ mask, out);
+    return muster_detail::shuffle_from(d, unit, MUSTER_WIRE_SHUFFLE_XOR, word, d.seat ^ mask, out);
 }
 
 MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_any(muster_device d, muster_unit unit,
                                                               bool vote, bool *out)
 {
     using namespace muster_detail;
-    outcome got = run_folding(d, unit, MUSTER_WIRE_ANY, vote, fold_max, 0);
+    outcome got = run_reducing(d, unit, MUSTER_WIRE_ANY, vote, reduce_max, 0);
     return answer(got, out, got.value != 0);
 }
 
@@ -124,7 +125,7 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_all(muster_device d, m
                                                               bool vote, bool *out)
 {
     using namespace muster_detail;
-    outcome got = run_folding(d, unit, MUSTER_WIRE_ALL, vote, fold_max, 1);
+    outcome got = run_reducing(d, unit, MUSTER_WIRE_ALL, vote, reduce_max, 1);
     return answer(got, out, got.value == 0);
 }
 
@@ -133,7 +134,7 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_match_all(muster_devic
                                                                     bool *out)
 {
     using namespace muster_detail;
-    outcome got = run_folding(d, unit, MUSTER_WIRE_MATCH_ALL, word, fold_max, word);
+    outcome got = run_reducing(d, unit, MUSTER_WIRE_MATCH_ALL, word, reduce_max, word);
     return answer(got, out, got.value == 0);
 }
 
@@ -156,7 +157,7 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_sum(muster_device d, m
                                                               int64_t value, int64_t *out)
 {
     using namespace muster_detail;
-    outcome got = run_folding(d, unit, MUSTER_WIRE_SUM, (uint64_t)value, fold_sum, 0);
+    outcome got = run_reducing(d, unit, MUSTER_WIRE_SUM, (uint64_t)value, reduce_sum, 0);
     return answer(got, out, (int64_t)got.value);
 }
 
@@ -164,7 +165,7 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_min(muster_device d, m
                                                               int64_t value, int64_t *out)
 {
     using namespace muster_detail;
-    outcome got = run_folding(d, unit, MUSTER_WIRE_MIN, (uint64_t)value, fold_max, ~sign_bit);
+    outcome got = run_reducing(d, unit, MUSTER_WIRE_MIN, (uint64_t)value, reduce_max, ~sign_bit);
     return answer(got, out, (int64_t)(got.value ^ ~sign_bit));
 }
 
@@ -172,7 +173,7 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_max(muster_device d, m
                                                               int64_t value, int64_t *out)
 {
     using namespace muster_detail;
-    outcome got = run_folding(d, unit, MUSTER_WIRE_MAX, (uint64_t)value, fold_max, sign_bit);
+    outcome got = run_reducing(d, unit, MUSTER_WIRE_MAX, (uint64_t)value, reduce_max, sign_bit);
     return answer(got, out, (int64_t)(got.value ^ sign_bit));
 }
 

@@ -1,27 +1,30 @@
-/* How a whole grid runs an agent. The last block to get there is the agent, so the grid's gather is
- * also the start of the arrival, and no block waits twice. Not for direct use. */
+/* How a whole grid waits. Its blocks gather by adding to one word, and the last to get there is the
+ * agent, which signals the others when it has passed. So the gather is also the start of the
+ * arrival, and no block waits twice. Not for direct use. */
 #ifndef MUSTER_DETAIL_GRID_H
 #define MUSTER_DETAIL_GRID_H
 
-#include <muster/detail/units.h>
+#include <muster/detail/agent.h>
 
 namespace muster_detail
 {
 
-/* The gather word, from the bottom: blocks so far (24 bits), whole gathers (8), a bit for those to
- * carry into, the spoiled bit, and a sum of launch ids (30). Block 0 adds what brings blocks and
- * sum back to 0 with the last block, so nothing is reset, and a gather that mixes two grids shows.
- */
+/* The gather word. From the bottom: the blocks so far (24 bits), the whole gathers (8), a bit for
+ * that count to carry into, the poisoned bit, and a sum of hashed launch ids (30).
+ *
+ * Block 0 adds an amount that brings the blocks and the sum back to 0 with the last block. So
+ * nothing is ever reset, and a sum that is not 0 shows that two grids have mixed. A poisoned gather
+ * never completes. */
 struct gather {
     uint64_t word;
 
     static constexpr uint64_t one_whole = 1ULL << 24;
     static constexpr uint64_t carry = 1ULL << 32;
-    static constexpr uint64_t spoiled = 1ULL << 33;
+    static constexpr uint64_t poisoned = 1ULL << 33;
 
     MUSTER_DEVICE static uint64_t step()
     {
-        uint64_t each = 1 + ((launch_id() * 0x9e3779b97f4a7c15ULL) & ~(2 * spoiled - 1));
+        uint64_t each = 1 + ((launch_id() * 0x9e3779b97f4a7c15ULL) & ~(2 * poisoned - 1));
         return block_in_grid() == 0 ? one_whole - (blocks_in_grid() - 1) * each : each;
     }
     MUSTER_DEVICE bool is_whole() const
@@ -34,26 +37,26 @@ struct gather {
     }
     MUSTER_DEVICE bool mixes_grids(gather before) const
     {
-        return is_whole() ? word >= 2 * spoiled : count() != before.count();
+        return is_whole() ? word >= 2 * poisoned : count() != before.count();
     }
 };
 
-/* The agent's word to the other blocks. From the bottom: the gather's count plus one (9 bits), the
- * code (5), whether the stamps are in the inbox, the generation's parity, and the last release's
- * low 48.
+/* The agent's signal to the other blocks. From the bottom: the gather's count plus one (9 bits),
+ * the code (5), whether the stamps are in the inbox (1), the generation's parity (1), and the low
+ * 48 bits of the last release.
  *
  * Passing on what the agent has acquired takes a fence. It is faster for each block to read the
- * peers' stamps for itself, so that is what they do when the stamps are all that they need. */
-struct go_word {
+ * peers' stamps for itself, so blocks do that unless they need a result too. */
+struct grid_signal {
     uint64_t word;
 
-    MUSTER_DEVICE static go_word of(uint64_t count, muster_code code)
+    MUSTER_DEVICE static grid_signal of(uint64_t count, muster_code code)
     {
         return { (count + 1) | (uint64_t)code << 9 };
     }
-    MUSTER_DEVICE go_word pointing_at(const turn &own) const
+    MUSTER_DEVICE grid_signal pointing_at(const channel_lock &lock) const
     {
-        return { word | 1 << 14 | (own.token & 1) << 15 | own.release << 16 };
+        return { word | 1 << 14 | (lock.generation_word & 1) << 15 | lock.release << 16 };
     }
     MUSTER_DEVICE bool is_of(uint64_t count) const
     {
@@ -71,57 +74,59 @@ struct go_word {
     {
         return word >> 15 & 1;
     }
-    /* An older stamp passes too if it is just a multiple of 78 hours older. The block then misses
-     * an acquire, but the agent has still seen every arrival. */
+    /* Whether the stamp is of the signalled generation. One that is a multiple of 78 hours older
+     * passes too. The block then misses an acquire, but the agent has still seen every arrival. */
     MUSTER_DEVICE bool covers(uint64_t stamp) const
     {
         return (stamp - (word >> 16) - 1) << 16 >> 48 == 0;
     }
 };
 
-MUSTER_DEVICE_COLD void gather_spoil(muster_detail_rank *shared, uint32_t channel)
+MUSTER_DEVICE_COLD void gather_poison(muster_detail_rank *shared, uint32_t channel)
 {
-    atomicOr((unsigned long long *)&shared->channels[channel].gathered, gather::spoiled);
+    atomicOr((unsigned long long *)&shared->channels[channel].gathered, gather::poisoned);
     blame_self(shared, channel, MUSTER_E_INVALID);
 }
 
-/* A block that is not the last has waited long. If the grid can never gather (a block has exited,
- * or is not resident), this spoils the gather, so that no later block can still succeed. */
-MUSTER_DEVICE_COLD go_word go_await_in_full(muster_detail_rank *shared, uint32_t channel,
-                                            uint64_t count)
+/* For a block that has waited long for the signal. If the grid can never gather (a block has
+ * exited, or is not resident), this poisons the gather, so that no later block can still
+ * succeed. */
+MUSTER_DEVICE_COLD grid_signal signal_await_slow(muster_detail_rank *shared, uint32_t channel,
+                                                 uint64_t count)
 {
     muster_detail_channel *state = shared->channels + channel;
     const uint64_t started_ns = timer_ns(shared->timer_scale);
     uint64_t deadline_ns = started_ns + first_deadline_ns;
-    for (uint64_t looked_ns = started_ns;;) {
-        go_word go = { load_near(&state->go) };
+    for (uint64_t checked_ns = started_ns;;) {
+        grid_signal signal = { load_device(&state->signal) };
         uint64_t now_ns = timer_ns(shared->timer_scale);
-        if (go.is_of(count))
-            return go;
-        if (now_ns - looked_ns < 16 * look_every_ns)
+        if (signal.is_of(count))
+            return signal;
+        if (now_ns - checked_ns < 16 * check_every_ns)
             continue;
-        looked_ns = now_ns;
+        checked_ns = now_ns;
 
-        gather now = { load_near(&state->gathered) };
-        if (now.word & gather::spoiled) {
-            /* Pairs with the fence of a block that passed, and then spoiled the next gather. */
-            acquire_near();
-            go = { load_near(&state->go) };
-            return go.is_of(count) ? go : go_word::of(count, MUSTER_E_BROKEN);
+        gather now = { load_device(&state->gathered) };
+        if (now.word & gather::poisoned) {
+            /* Pairs with the fence of a block that passed, and then poisoned the next gather. */
+            acquire_device();
+            signal = { load_device(&state->signal) };
+            return signal.is_of(count) ? signal : grid_signal::of(count, MUSTER_E_BROKEN);
         }
         /* Once the grid has gathered, its agent ends the wait. */
         bool has_gathered = now.count() == count;
         if (now_ns >= deadline_ns) {
             const uint64_t timeout_ms =
-                has_gathered ? 2 * patience_ms(shared) : timeout_now_ms(shared);
-            if (!has_gathered) /* As in wait_deadline_renew(). */
-                store(&place{ shared, channel, 0, 0 }.record(shared->rank)->failed_after_ms,
+                has_gathered ? 2 * lock_timeout_ms(shared) : timeout_now_ms(shared);
+            if (!has_gathered) /* As in waiter_deadline_renew(). */
+                store(&wait_context{ shared, channel, 0, 0 }.record(shared->seat)->failed_after_ms,
                       timeout_ms);
             deadline_ns = deadline_renew(shared, channel, started_ns, timeout_ms);
         }
         const bool is_overdue = deadline_ns == 0;
         if ((is_overdue || (!has_gathered && is_broken(shared))) &&
-            swap_if_near(&state->gathered, now.word, now.word | gather::spoiled) == now.word)
+            compare_swap_device(&state->gathered, now.word, now.word | gather::poisoned) ==
+                now.word)
             blame_self(shared, channel, is_overdue ? MUSTER_E_TIMEOUT : MUSTER_E_BROKEN);
     }
 }
@@ -131,41 +136,42 @@ MUSTER_DEVICE bool needs_only_stamps(const request &asked)
     return asked.arrives && !asked.wants_result && !asked.has_word;
 }
 
-/* The first warp of a block that is not the last. */
-MUSTER_DEVICE outcome go_await(const muster_device &d, const request &asked, uint64_t count)
+/* Waits for the agent's signal. For the first warp of a block that is not the last. */
+MUSTER_DEVICE outcome signal_await(const muster_device &d, const request &asked, uint64_t count)
 {
     const one_warp team = this_warp();
-    /* Reading both parities along with the word saves a trip, unless they lie in host memory. */
-    const bool reads_ahead = needs_only_stamps(asked) && (d.flags & MUSTER_DETAIL_NEAR_INBOX);
+    /* Reading the stamps of both parities along with the signal saves a round trip, unless they lie
+     * in host memory. */
+    const bool reads_ahead = needs_only_stamps(asked) && (d.flags & MUSTER_DETAIL_DEVICE_INBOX);
     uint64_t even = 0;
     uint64_t odd = 0;
-    go_word go;
+    grid_signal signal;
 #pragma unroll 1
     for (uint32_t polls = 0;; polls++) {
-        go = { load_near(&d.state->go) };
+        signal = { load_device(&d.state->signal) };
         if (reads_ahead) {
             even = poll(own_inbox_stamp(d, 0, team.lane()));
             odd = poll(own_inbox_stamp(d, 1, team.lane()));
         }
-        if (team.all(go.is_of(count)))
+        if (team.all(signal.is_of(count)))
             break;
         if (MUSTER_RARELY(polls == quick_polls)) {
-            go = { team.first(team.lane() == 0 ? go_await_in_full(d.shared, d.channel, count).word
-                                               : 0) };
+            signal = { team.first(
+                team.lane() == 0 ? signal_await_slow(d.shared, d.channel, count).word : 0) };
             even = odd = 0;
             break;
         }
     }
     outcome result = {};
-    if (go.points_at_inbox()) {
+    if (signal.points_at_inbox()) {
         /* The agent has seen these stamps, and they stay until this block has arrived again. This
          * rank's own is among them, and brings what the grid's other blocks wrote. */
-        uint64_t stamp = go.parity() ? odd : even;
+        uint64_t stamp = signal.parity() ? odd : even;
 #pragma unroll 1
-        for (uint32_t polls = 0; !team.all(stamp && go.covers(stamp)); polls++) {
-            stamp = poll(own_inbox_stamp(d, go.parity(), team.lane()));
+        for (uint32_t polls = 0; !team.all(stamp && signal.covers(stamp)); polls++) {
+            stamp = poll(own_inbox_stamp(d, signal.parity(), team.lane()));
             if (MUSTER_RARELY(polls == 1U << 24)) { /* Something has overwritten the inbox. */
-                gather_spoil(d.shared, d.channel);
+                gather_poison(d.shared, d.channel);
                 return { MUSTER_E_BROKEN, 0, 0, 0, 0, 0 };
             }
         }
@@ -173,41 +179,42 @@ MUSTER_DEVICE outcome go_await(const muster_device &d, const request &asked, uin
         acquire_polled();
         return result;
     }
-    /* Pairs with release_near() in go_give_in_full(). */
-    acquire_near();
+    /* Pairs with release_device() in signal_send_slow(). */
+    acquire_device();
     team.sync();
-    if (asked.wants_result || asked.how != fold_none)
+    if (asked.wants_result || asked.op != reduce_none)
         outcome_copy(asked, d.state->outcome, result);
-    result.code = go.code();
+    result.code = signal.code();
     return result;
 }
 
-MUSTER_DEVICE void go_give_in_full(const muster_device &d, const request &asked, uint64_t count,
-                                   const outcome &result)
+MUSTER_DEVICE void signal_send_slow(const muster_device &d, const request &asked, uint64_t count,
+                                    const outcome &result)
 {
-    if (asked.wants_result || asked.how != fold_none)
+    if (asked.wants_result || asked.op != reduce_none)
         outcome_copy(asked, result, d.state->outcome);
-    /* Pairs with acquire_near() in go_await(), and passes on what the agent has acquired. */
-    release_near();
-    store_near(&d.state->go, go_word::of(count, (muster_code)result.code).word);
+    /* Pairs with acquire_device() in signal_await(), and passes on what the agent has acquired. */
+    release_device();
+    store_device(&d.state->signal, grid_signal::of(count, (muster_code)result.code).word);
 }
 
 MUSTER_DEVICE outcome run_as_last_block(const muster_device &d, const request &asked, gather whole)
 {
-    bool has_told = false;
+    bool has_signalled = false;
     const outcome result = run_in_block(
-        d, asked, MUSTER_KIND_GRID, [&](const one_warp &team, const turn &own, const tally &found) {
-            has_told = needs_only_stamps(asked) & found.is_in_inbox;
-            if (has_told & (team.lane() == 0))
-                store_near(&d.state->go,
-                           go_word::of(whole.count(), MUSTER_OK).pointing_at(own).word);
+        d, asked, MUSTER_KIND_GRID,
+        [&](const one_warp &team, const channel_lock &lock, const wait_result &found) {
+            has_signalled = needs_only_stamps(asked) & found.is_in_inbox;
+            if (has_signalled & (team.lane() == 0))
+                store_device(&d.state->signal,
+                             grid_signal::of(whole.count(), MUSTER_OK).pointing_at(lock).word);
         });
     /* The first lane of the warp that awaited. */
     if (thread_in_block() == (threads_in_block() >= 2 * warp_size() ? warp_size() : 0)) {
-        if (!has_told)
-            go_give_in_full(d, asked, whole.count(), result);
+        if (!has_signalled)
+            signal_send_slow(d, asked, whole.count(), result);
         if (whole.word & gather::carry)
-            add_near(&d.state->gathered, 0 - gather::carry);
+            add_device(&d.state->gathered, 0 - gather::carry);
     }
     return result;
 }
@@ -216,42 +223,43 @@ MUSTER_DEVICE outcome run_as_grid(const muster_device &d, const request &asked)
 {
     if (d.version != MUSTER_DEVICE_VERSION)
         return { MUSTER_E_INVALID, 0, 0, 0, 0, 0 };
-    block_notes &notes = this_block_notes();
+    block_shared &block = this_block_shared();
     const bool leads = thread_in_block() == 0;
     __syncthreads();
     if (leads) {
         /* The fences pair with each other: the last block sees what every block wrote, and its
          * arrival passes that on. */
         const uint64_t step = gather::step();
-        release_near();
-        gather before = { add_near(&d.state->gathered, step) };
+        release_device();
+        gather before = { add_device(&d.state->gathered, step) };
         gather after = { before.word + step };
-        acquire_near();
-        if (MUSTER_RARELY(before.word & gather::spoiled)) {
-            add_near(&d.state->gathered, 0 - step); /* Or later gathers would carry the bit away. */
+        acquire_device();
+        if (MUSTER_RARELY(before.word & gather::poisoned)) {
+            add_device(&d.state->gathered,
+                       0 - step); /* Undone, or later steps would carry out of the poisoned bit. */
             after = before;
         } else if (after.mixes_grids(before)) {
-            gather_spoil(d.shared, d.channel);
-            after.word |= gather::spoiled;
+            gather_poison(d.shared, d.channel);
+            after.word |= gather::poisoned;
         }
-        notes.gathered = after.word;
+        block.gathered = after.word;
     }
     __syncthreads();
 
-    const gather now = { notes.gathered };
+    const gather now = { block.gathered };
     outcome result = {};
-    if (now.word & gather::spoiled) {
+    if (now.word & gather::poisoned) {
         result.code = MUSTER_E_BROKEN;
     } else if (now.is_whole()) {
         result = run_as_last_block(d, asked, now);
     } else {
         if (thread_in_block() < warp_size()) {
-            const outcome told = go_await(d, asked, (now.count() + 1) & 0xff);
+            const outcome told = signal_await(d, asked, (now.count() + 1) & 0xff);
             if (leads)
-                outcome_copy(asked, told, notes.result);
+                outcome_copy(asked, told, block.result);
         }
         __syncthreads();
-        outcome_copy(asked, notes.result, result);
+        outcome_copy(asked, block.result, result);
     }
     return result;
 }

@@ -9,22 +9,26 @@
 
 #define MUSTER_DEVICE_VERSION 1
 
-/* An agent takes a channel by swapping both of its tokens for this. In the release token, any word
- * with the top bit set means the same. */
+/* The channel lock is two words of device memory, which also hold the channel's state: the
+ * generation word and the release word. An agent locks by swapping both for this value, and unlocks
+ * by storing the new state. In the release word, any value with the top bit set means taken. */
 #define MUSTER_DETAIL_TAKEN (~0ULL)
 
-/* The generation token holds that of the newest arrival, and these. */
+/* The generation word holds the generation of the newest arrival, and these flags. */
 #define MUSTER_DETAIL_GENERATION_MASK ((1ULL << 56) - 1)
-#define MUSTER_DETAIL_ARRIVED (1ULL << 56) /* It is still to be awaited. */
+#define MUSTER_DETAIL_ARRIVED (1ULL << 56) /* That arrival is still to be awaited. */
 #define MUSTER_DETAIL_DROPPED (1ULL << 57)
 #define MUSTER_DETAIL_FAILED (1ULL << 58)
 #define MUSTER_DETAIL_OTHERS_DROPPED (1ULL << 59)
 
+/* The flags of a muster_device. */
 #define MUSTER_DETAIL_RELAXED 1U
-#define MUSTER_DETAIL_MULTI_GRID 2U /* muster::launch() has counted the threads. */
-#define MUSTER_DETAIL_NEAR_INBOX 4U /* All stamps come to this card's own memory. */
+#define MUSTER_DETAIL_MULTI_GRID 2U   /* muster::launch() has counted the threads. */
+#define MUSTER_DETAIL_DEVICE_INBOX 4U /* All stamps come to an inbox in device memory. */
 
-/* Where a rank's arrivals are found, and where it wants this rank's. */
+/* The route between this rank and a peer: where the peer's arrivals are read, and where this rank's
+ * are written for it. A host rank goes by record, and a GPU rank by an inbox in the segment or in
+ * device memory. */
 enum muster_detail_route {
     MUSTER_DETAIL_BY_RECORD,
     MUSTER_DETAIL_BY_SEGMENT,
@@ -32,6 +36,7 @@ enum muster_detail_route {
     MUSTER_DETAIL_ROUTES
 };
 
+/* What a call in a kernel gives to each thread of its unit. */
 struct muster_detail_outcome {
     uint64_t code;
     uint64_t value;
@@ -42,41 +47,42 @@ struct muster_detail_outcome {
 };
 
 /* One channel's state. Only agents write it, so a graph can be replayed. Words that many blocks
- * touch have lines of their own. */
+ * touch have cache lines of their own. */
 struct muster_detail_channel {
-    uint64_t generation_token;
-    uint64_t release_token; /* The stamp of the last release. */
-    uint64_t arrival;       /* With arrived_ns, kept from a split arrival to its wait. */
+    uint64_t generation_word;
+    uint64_t release_word; /* The stamp of the last release. */
+    uint64_t arrival;      /* With arrived_ns, kept from a split arrival to its wait. */
     uint64_t arrived_ns;
     uint64_t dropped[MUSTER_WIRE_SET_WORDS];
     uint64_t threads_before; /* In the grids of lower ranks, and in all, at the last launch. */
     uint64_t threads_in_all;
     uint64_t steps;                          /* How many enqueued steps have started. */
-    uint64_t missing[MUSTER_WIRE_SET_WORDS]; /* The agent's, while it decides whether to give up. */
-    uint64_t is_held; /* The tokens stay taken between the syncs of a muster::hold. */
+    uint64_t missing[MUSTER_WIRE_SET_WORDS]; /* Scratch for give_up(). */
+    uint64_t is_held;                        /* A muster::hold keeps the lock between its syncs. */
 
-    uint64_t gathered; /* A grid's blocks count themselves here. */
+    uint64_t gathered; /* A grid's blocks count themselves here. See grid.h. */
     uint64_t unused_beside_gathered[15];
 
-    uint64_t go; /* The agent's word to the other blocks. */
+    uint64_t signal; /* From a grid's last block to the others. See grid.h. */
     struct muster_detail_outcome outcome;
-    uint64_t has_clash; /* Two units of one launch have wanted the channel at once. */
-    uint64_t unused_beside_go[8];
+    uint64_t has_conflict; /* Two units of one launch have asked for the lock at once. */
+    uint64_t unused_beside_signal[8];
 };
 
-/* What a rank's channels share. Only the first part changes once the ranks have met. */
+/* What a rank's channels share. The host writes all from `seat` on, once, when the rank connects.
+ * Agents write the words before that. */
 struct muster_detail_rank {
-    uint64_t floor; /* The newest stamp that a mark or a merge made. */
-    uint64_t has_failed;
-    uint64_t marks;
+    uint64_t floor;      /* The newest stamp that a mark or a merge made. */
+    uint64_t has_failed; /* An agent of this rank has reported a device error. */
+    uint64_t marks;      /* How many its streams have made. */
     uint64_t unused[13];
     struct muster_wire_costs costs[MUSTER_WIRE_KINDS];
 
-    uint32_t rank;
-    uint32_t ranks;
+    uint32_t seat;
+    uint32_t seats;
     uint32_t is_fatal;
     uint32_t recovers;
-    uint64_t timeout_ns; /* The open's. The record has the one that holds now. */
+    uint64_t timeout_ns; /* As given at the open. The record has the current one. */
     uint64_t timer_scale;
     struct muster_detail_channel *channels;
     struct muster_wire_record *records;
@@ -84,9 +90,9 @@ struct muster_detail_rank {
     const uint32_t *verdict;
     const struct muster_wire_reductions *reductions; /* By parity. Null on one host. */
     uint64_t *own_inbox[MUSTER_DETAIL_ROUTES];
-    uint64_t *inbox_of[MUSTER_WIRE_SEATS_MAX]; /* Null for a rank that reads records. */
+    uint64_t *inbox_of[MUSTER_WIRE_SEATS_MAX]; /* By seat. Null for a host rank. */
     uint8_t route[MUSTER_WIRE_SEATS_MAX];
-    void *stop_line; /* Only for the library's own kernels. */
+    void *assert_text; /* Only for the library's own kernels. */
 };
 
 /* A label for use in kernels, from muster_gpu_label(). */
@@ -100,8 +106,8 @@ typedef struct muster_label {
 typedef struct muster_device {
     uint32_t version;
     uint32_t flags;
-    uint32_t rank;
-    uint32_t ranks;
+    uint32_t seat;
+    uint32_t seats;
     uint32_t channel;
     uint32_t channels;
     uint32_t journal_length;
@@ -113,9 +119,9 @@ typedef struct muster_device {
     struct muster_detail_channel *state;
     struct muster_wire_record *record;
     struct muster_wire_entry *journal;
-    uint64_t *inboxes;     /* Rank 0's, if all are reached the same way. Else null. */
-    uint64_t inbox_stride; /* Words from one rank's to the next. */
-    uint32_t job_rank;     /* Across hosts, rank and ranks count this host's seats. */
+    uint64_t *inboxes;     /* Seat 0's, if all seats have one route. Else null. */
+    uint64_t inbox_stride; /* Words from one seat's inbox to the next. */
+    uint32_t job_rank;     /* The rank as users know it. On one host it equals the seat. */
     uint32_t job_ranks;    /* 0 on one host. */
     uint64_t reserved[2];
 } muster_device;
@@ -126,10 +132,10 @@ MUSTER_WIRE_INLINE muster_device muster_detail_on_channel(muster_device d, uint3
     int64_t step = (int64_t)channel - (int64_t)d.channel;
     d.channel = channel;
     d.state += step;
-    d.record += step * d.ranks;
-    d.journal += step * d.ranks * d.journal_length;
+    d.record += step * d.seats;
+    d.journal += step * d.seats * d.journal_length;
     if (d.inboxes)
-        d.inboxes += step * muster_wire_inbox_words(d.ranks);
+        d.inboxes += step * muster_wire_inbox_words(d.seats);
     return d;
 }
 

@@ -1,8 +1,8 @@
 /* All that differs between NVIDIA's and AMD's device code. Not for direct use.
  *
- * Loads and stores here are relaxed atomics. Those named "near" have the scope of this GPU, and the
- * others that of the whole system. Order comes from the fences alone. Those that end in "if"
- * take no branch. */
+ * Loads and stores here are relaxed atomics, so order comes from the fences alone. Those named
+ * "device" have device scope, and the others system scope. Those that end in "if" take no branch on
+ * NVIDIA's cards. */
 #ifndef MUSTER_DETAIL_VENDOR_H
 #define MUSTER_DETAIL_VENDOR_H
 
@@ -47,21 +47,21 @@ MUSTER_DEVICE void store_pair_if(bool does, uint64_t *words, uint64_t first, uin
     store_if(does, words + 1, second);
 }
 
-MUSTER_DEVICE uint64_t load_near(const uint64_t *word)
+MUSTER_DEVICE uint64_t load_device(const uint64_t *word)
 {
     return __hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
-MUSTER_DEVICE void store_near(uint64_t *word, uint64_t value)
+MUSTER_DEVICE void store_device(uint64_t *word, uint64_t value)
 {
     __hip_atomic_store(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
-MUSTER_DEVICE void store_pair_near_if(bool does, uint64_t *words, uint64_t first, uint64_t second)
+MUSTER_DEVICE void store_pair_device_if(bool does, uint64_t *words, uint64_t first, uint64_t second)
 {
     if (does) {
-        store_near(words, first);
-        store_near(words + 1, second);
+        store_device(words, first);
+        store_device(words + 1, second);
     }
 }
 
@@ -71,7 +71,7 @@ MUSTER_DEVICE void count_if(bool does, uint64_t *word)
         __hip_atomic_fetch_add(word, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
-MUSTER_DEVICE uint64_t swap_near(uint64_t *word, uint64_t value)
+MUSTER_DEVICE uint64_t swap_device(uint64_t *word, uint64_t value)
 {
     return __hip_atomic_exchange(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
@@ -86,12 +86,12 @@ MUSTER_DEVICE void acquire()
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
 
-MUSTER_DEVICE void release_near()
+MUSTER_DEVICE void release_device()
 {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
 }
 
-MUSTER_DEVICE void acquire_near()
+MUSTER_DEVICE void acquire_device()
 {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
 }
@@ -115,7 +115,7 @@ MUSTER_DEVICE uint64_t timer_ticks()
 #endif
 }
 
-/* The rate differs from card to card. */
+/* The timer's rate differs from card to card, so `scale` is nanoseconds in 2^32 ticks. */
 MUSTER_DEVICE uint64_t timer_ns(uint64_t scale)
 {
     uint64_t ticks = timer_ticks();
@@ -213,7 +213,7 @@ MUSTER_DEVICE void store_pair_if(bool does, uint64_t *words, uint64_t first, uin
                      MUSTER_DETAIL_GLOBAL(words), "l"(first), "l"(second));
 }
 
-MUSTER_DEVICE void store_pair_near_if(bool does, uint64_t *words, uint64_t first, uint64_t second)
+MUSTER_DEVICE void store_pair_device_if(bool does, uint64_t *words, uint64_t first, uint64_t second)
 {
     MUSTER_DETAIL_IF(does, "st.relaxed.gpu.global.v2.u64 [%1], {%2, %3};",
                      MUSTER_DETAIL_GLOBAL(words), "l"(first), "l"(second));
@@ -224,7 +224,7 @@ MUSTER_DEVICE void count_if(bool does, uint64_t *word)
     MUSTER_DETAIL_IF(does, "red.relaxed.gpu.global.add.u64 [%1], 1;", MUSTER_DETAIL_GLOBAL(word));
 }
 
-MUSTER_DEVICE uint64_t load_near(const uint64_t *word)
+MUSTER_DEVICE uint64_t load_device(const uint64_t *word)
 {
     uint64_t value;
     asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];"
@@ -234,13 +234,13 @@ MUSTER_DEVICE uint64_t load_near(const uint64_t *word)
     return value;
 }
 
-MUSTER_DEVICE void store_near(uint64_t *word, uint64_t value)
+MUSTER_DEVICE void store_device(uint64_t *word, uint64_t value)
 {
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::MUSTER_DETAIL_GLOBAL(word), "l"(value)
                  : "memory");
 }
 
-MUSTER_DEVICE uint64_t swap_near(uint64_t *word, uint64_t value)
+MUSTER_DEVICE uint64_t swap_device(uint64_t *word, uint64_t value)
 {
     uint64_t before;
     asm volatile("atom.relaxed.gpu.global.exch.b64 %0, [%1], %2;"
@@ -270,12 +270,12 @@ MUSTER_DEVICE void acquire()
     MUSTER_DETAIL_FENCE("acquire", "sys");
 }
 
-MUSTER_DEVICE void release_near()
+MUSTER_DEVICE void release_device()
 {
     MUSTER_DETAIL_FENCE("release", "gpu");
 }
 
-MUSTER_DEVICE void acquire_near()
+MUSTER_DEVICE void acquire_device()
 {
     MUSTER_DETAIL_FENCE("acquire", "gpu");
 }
@@ -324,8 +324,7 @@ MUSTER_DEVICE void trap()
     __trap();
 }
 
-/* The full mask is right for a block's last, short warp too: lanes that do not exist are ignored.
- */
+/* The full mask also suits a block's last, short warp: lanes that do not exist are ignored. */
 MUSTER_DEVICE void warp_sync()
 {
     __syncwarp();
@@ -351,8 +350,9 @@ MUSTER_DEVICE uint32_t warp_size()
 
 #endif
 
-/* With dependent launch, a kernel may start before the one before it has ended. It lets the next
- * one start only after that: the other order can fill the card with waiting kernels. */
+/* With dependent launch, a kernel may start before the previous one has ended. This waits for that
+ * end, and only then lets the next kernel start: the other order can fill the card with waiting
+ * kernels. */
 MUSTER_DEVICE void stream_order_keep()
 {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
@@ -361,23 +361,34 @@ MUSTER_DEVICE void stream_order_keep()
 #endif
 }
 
-/* For an atomic on an address that all lanes share, the compiler adds a dozen instructions to
- * combine them. Adding this to the address keeps it from seeing that. */
+/* Always 0, but the compiler cannot tell. For an atomic on an address that all lanes share, it adds
+ * a dozen instructions to combine them. Adding this to the address prevents that. */
 MUSTER_DEVICE uint32_t unknown_zero()
 {
     return threadIdx.x >> 16;
 }
 
-MUSTER_DEVICE uint64_t add_near(uint64_t *word, uint64_t value)
+MUSTER_DEVICE uint64_t add_device(uint64_t *word, uint64_t value)
 {
     return atomicAdd((unsigned long long *)word, (unsigned long long)value);
 }
 
 /* Gives what the word held. */
-MUSTER_DEVICE uint64_t swap_if_near(uint64_t *word, uint64_t expected, uint64_t value)
+MUSTER_DEVICE uint64_t compare_swap_device(uint64_t *word, uint64_t expected, uint64_t value)
 {
     return atomicCAS((unsigned long long *)word, (unsigned long long)expected,
                      (unsigned long long)value);
+}
+
+/* The two names that bench/gpu/flag.cu uses. */
+MUSTER_DEVICE uint64_t load_near(const uint64_t *word)
+{
+    return load_device(word);
+}
+
+MUSTER_DEVICE void store_near(uint64_t *word, uint64_t value)
+{
+    store_device(word, value);
 }
 
 MUSTER_DEVICE uint64_t larger(uint64_t a, uint64_t b)
@@ -385,7 +396,8 @@ MUSTER_DEVICE uint64_t larger(uint64_t a, uint64_t b)
     return a > b ? a : b;
 }
 
-/* The threads that act as one agent, each looking after some of the ranks. */
+/* A team is the threads that act as one agent: one thread, or one warp. Each lane looks after some
+ * of the seats. first() gives all lanes the value of lane 0. */
 struct one_thread {
     static constexpr bool is_alone = true;
 
