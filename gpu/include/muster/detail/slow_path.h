@@ -234,7 +234,8 @@ MUSTER_DEVICE_COLD bool give_up(const wait_context &at, bool is_overdue, bool ha
         missing[seat / 64] |= 1ULL << (seat % 64);
         is_anyone_missing = true;
         was_broken |= liveness == MUSTER_E_BROKEN;
-        if (liveness == MUSTER_E_DIED || (liveness == MUSTER_E_LEFT && gone == MUSTER_OK))
+        /* Assigning the result instead costs the kernels up to four registers. */
+        if (muster_wire_first_cause(gone, liveness) == liveness)
             gone = liveness;
     }
     if (!is_anyone_missing || (!was_broken && gone == MUSTER_OK && !is_overdue))
@@ -242,9 +243,8 @@ MUSTER_DEVICE_COLD bool give_up(const wait_context &at, bool is_overdue, bool ha
     if (device_error_begin(at)) {
         for (uint32_t i = 0; i < MUSTER_WIRE_SET_WORDS; i++)
             store(&at.record(shared->seat)->missing[i], missing[i]);
-        device_error_end(at, was_broken          ? MUSTER_E_BROKEN
-                             : gone != MUSTER_OK ? gone
-                                                 : MUSTER_E_TIMEOUT);
+        device_error_end(
+            at, muster_wire_first_cause(was_broken ? MUSTER_E_BROKEN : gone, MUSTER_E_TIMEOUT));
     }
     return true;
 }
