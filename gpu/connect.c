@@ -1,15 +1,12 @@
-#include "gpu/connect.h"
-
+/* A GPU rank connects at its first wait: it waits for all ranks to open, runs the probe if peer
+ * writes may work, and gives its agents the routes to the other ranks. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/backend.h"
-#include "common/shm/shm.h"
 #include "common/util/text.h"
-#include "gpu/probe.h"
-#include "gpu/roster.h"
+#include "gpu/host.h"
 
 #define NOTE_SIZE sizeof((struct segment_profile){ 0 }.note)
 
@@ -24,9 +21,9 @@ static struct seat_set others_missing(const muster_barrier *b)
 {
     const struct segment *s = &b->member->segment;
     struct seat_set missing = { 0 };
-    for (uint32_t rank = 0; rank < s->shape.seats; rank++)
-        if (rank != b->member->settings.seat && !observe_latest(s, b->channel, rank).stamp)
-            seat_set_add(&missing, rank);
+    for (seat_id seat = 0; seat < s->shape.seats; seat++)
+        if (seat != b->member->settings.seat && !observe_latest(s, b->channel, seat).stamp)
+            seat_set_add(&missing, seat);
     return missing;
 }
 
@@ -43,37 +40,38 @@ static muster_code others_await(muster_barrier *b)
     uint64_t started_ms = service_uptime_ms();
     for (uint64_t sleep_ns = 0;;
          clock_sleep(sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, sleep_ns))) {
-        muster_code trouble =
+        muster_code failure =
             service_uptime_ms() - started_ms > handle_timeout_ms(b) ? MUSTER_E_TIMEOUT : MUSTER_OK;
         bool all_opened = true;
-        for (uint32_t rank = 0; rank < s->shape.seats; rank++) {
-            /* The seat first and its arrival second, as in every wait. */
-            enum seat_state state = observe_seat(s, rank);
+        for (seat_id seat = 0; seat < s->shape.seats; seat++) {
+            /* Failures first and arrivals second, as in every wait. */
+            enum seat_state state = observe_seat(s, seat);
             all_opened &= state != SEAT_UNUSED && state != SEAT_OPENING;
-            if (rank == m->settings.seat || observe_latest(s, b->channel, rank).stamp)
+            if (seat == m->settings.seat || observe_latest(s, b->channel, seat).stamp)
                 continue;
-            if (state == SEAT_DEAD || (state == SEAT_LEFT && trouble != MUSTER_E_DIED))
-                trouble = state == SEAT_DEAD ? MUSTER_E_DIED : MUSTER_E_LEFT;
+            if (state == SEAT_DEAD || (state == SEAT_LEFT && failure != MUSTER_E_DIED))
+                failure = state == SEAT_DEAD ? MUSTER_E_DIED : MUSTER_E_LEFT;
         }
         if (all_opened)
             return MUSTER_OK;
-        if (trouble != MUSTER_OK || verdict_is_set(s))
-            return first_wait_fail(b, trouble != MUSTER_OK ? trouble : MUSTER_E_BROKEN);
+        if (failure != MUSTER_OK || verdict_is_set(s))
+            return first_wait_fail(b, failure != MUSTER_OK ? failure : MUSTER_E_BROKEN);
         if (barrier_takes_cancel(b))
             return error_set(MUSTER_E_CANCELLED, "the wait for the other ranks to open was "
                                                  "cancelled before this one arrived; try again");
     }
 }
 
-/* Every rank can work this out for every other, so they agree without talking. Where processes take
- * turns on a card, a spinning kernel would use up its whole turn. */
-static bool parks(const struct plan *plan, uint32_t ranks, uint32_t rank)
+/* Whether a seat's mode is parked. Every rank can work this out for every other, so they agree
+ * without talking. Where processes get time slices of a card, a spinning kernel would use up its
+ * whole slice. */
+static bool seat_parks(const struct plan *plan, uint32_t seats, seat_id seat)
 {
     const uint32_t needs = SEGMENT_GPU_TAKES_TURNS | SEGMENT_GPU_CAN_PARK;
-    const struct segment_profile *own = &plan->profile[rank];
+    const struct segment_profile *own = &plan->profile[seat];
     if (own->asked_mode != MUSTER_MODE_AUTO || (own->gpu_traits & needs) != needs)
         return own->asked_mode == MUSTER_MODE_PARKED;
-    for (uint32_t peer = 0; peer < ranks; peer++) {
+    for (seat_id peer = 0; peer < seats; peer++) {
         const struct segment_profile *other = &plan->profile[peer];
         if (other->gpu_vendor && other->process != own->process &&
             memcmp(other->gpu_uuid, own->gpu_uuid, sizeof own->gpu_uuid) == 0)
@@ -82,26 +80,26 @@ static bool parks(const struct plan *plan, uint32_t ranks, uint32_t rank)
     return false;
 }
 
-static void obstacle_find(struct plan *plan, uint32_t ranks)
+static void obstacle_find(struct plan *plan, uint32_t seats)
 {
-    uint32_t gpu_ranks = 0;
+    uint32_t gpu_seats = 0;
     plan->obstacle[0] = '\0';
-    for (uint32_t rank = 0; rank < ranks && !plan->obstacle[0]; rank++) {
-        const struct segment_profile *other = &plan->profile[rank];
+    for (seat_id seat = 0; seat < seats && !plan->obstacle[0]; seat++) {
+        const struct segment_profile *other = &plan->profile[seat];
         if (!other->gpu_vendor)
             continue;
-        gpu_ranks++;
+        gpu_seats++;
         if (other->asked_mode == MUSTER_MODE_PINNED || other->asked_mode == MUSTER_MODE_PARKED)
-            snprintf(plan->obstacle, NOTE_SIZE, "rank %u asked for mode %s", rank,
+            snprintf(plan->obstacle, NOTE_SIZE, "rank %u asked for mode %s", seat,
                      mode_name((muster_mode)other->asked_mode));
-        else if (parks(plan, ranks, rank))
+        else if (seat_parks(plan, seats, seat))
             snprintf(plan->obstacle, NOTE_SIZE, "processes share the card of rank %u without MPS",
-                     rank);
+                     seat);
         else if (!(other->gpu_traits & SEGMENT_GPU_HAS_INBOX))
             snprintf(plan->obstacle, NOTE_SIZE,
-                     "rank %u got no device memory that processes can share coherently", rank);
+                     "rank %u got no device memory that processes can share coherently", seat);
     }
-    if (!plan->obstacle[0] && gpu_ranks == 1 && ranks > 1)
+    if (!plan->obstacle[0] && gpu_seats == 1 && seats > 1)
         snprintf(plan->obstacle, NOTE_SIZE, "no other rank on this host has a GPU");
 }
 
@@ -112,28 +110,29 @@ static void routes_set(struct gpu_rank *g, struct plan *plan, enum muster_detail
     bool is_near = route == MUSTER_DETAIL_BY_DEVICE;
     bool is_one_route = true;
     memset(shared, 0, sizeof *shared);
-    for (uint32_t rank = 0; rank < g->ranks; rank++) {
-        bool is_gpu = plan->profile[rank].gpu_vendor || rank == g->device.seat;
+    for (seat_id seat = 0; seat < g->seats; seat++) {
+        bool is_gpu = plan->profile[seat].gpu_vendor || seat == g->seat;
         is_one_route &= is_gpu;
-        shared->route[rank] = (uint8_t)(is_gpu ? route : MUSTER_DETAIL_BY_RECORD);
+        shared->route[seat] = (uint8_t)(is_gpu ? route : MUSTER_DETAIL_BY_RECORD);
         if (is_gpu)
-            shared->inbox_of[rank] =
-                is_near ? device_inbox(g, rank) : segment_inbox(&g->on_device, rank);
+            shared->inbox_of[seat] =
+                is_near ? device_inbox(g, seat) : segment_inbox(&g->on_device, seat);
     }
-    shared->own_inbox[route] = shared->inbox_of[g->device.seat];
+    shared->own_inbox[route] = shared->inbox_of[g->seat];
     if (is_one_route) {
         g->device.inboxes = shared->inbox_of[0];
         g->device.flags = is_near ? MUSTER_DETAIL_DEVICE_INBOX : 0;
         g->device.inbox_stride =
-            g->ranks > 1 ? (uint64_t)(shared->inbox_of[1] - shared->inbox_of[0]) : 0;
+            g->seats > 1 ? (uint64_t)(shared->inbox_of[1] - shared->inbox_of[0]) : 0;
     }
 }
 
+/* Writes the part of the rank's device state that agents only read. */
 static muster_code shared_upload(const struct gpu_rank *g, struct muster_detail_rank *shared)
 {
     const struct settings *settings = &g->member->settings;
     shared->seat = settings->seat;
-    shared->seats = g->ranks;
+    shared->seats = g->seats;
     shared->is_fatal = settings->is_fatal;
     shared->recovers = settings->recovers;
     shared->assert_text = &g->card->scratch_on_device->assert_text;
@@ -158,14 +157,15 @@ static void mode_announce(const struct gpu_rank *g, muster_mode mode, const char
         snprintf(profile->note, sizeof profile->note, "%s", note);
     /* The mode pairs with the acquire load in observe_profile(), and publishes the note. */
     __atomic_store_n(&profile->mode, mode, __ATOMIC_RELEASE);
-    /* Relaxed: see seat_needs_inboxes() in the daemon. */
+    /* The daemon reads this to drop the inboxes' descriptors. It has served this rank's last fetch
+     * itself, so relaxed is enough. */
     __atomic_store_n(&profile->connected, 1, __ATOMIC_RELAXED);
 }
 
 static void siblings_count(struct gpu_rank *g)
 {
     g->siblings = g->siblings_on_card = 0;
-    for (const struct gpu_rank *other = roster_first(); other; other = other->next) {
+    for (const struct gpu_rank *other = registry_first(); other; other = other->next) {
         bool is_sibling = other->member && other->mapping == g->mapping;
         g->siblings += is_sibling;
         g->siblings_on_card += is_sibling && other->card == g->card;
@@ -183,21 +183,21 @@ static muster_code rank_connect(struct gpu_rank *g, struct plan *plan)
         return error_set(MUSTER_E_UNSUPPORTED,
                          "mode peer has %s; use mode auto, and see 'muster doctor'", note);
 
-    struct vendor_visit visit;
-    muster_code code = vendor_enter(&g->card->vendor, true, &visit);
+    struct vendor_visit saved;
+    muster_code code = vendor_enter(&g->card->vendor, true, &saved);
     if (code != MUSTER_OK)
         return code;
     bool is_peer = outcome.state == PROBE_PASSED;
     routes_set(g, plan, is_peer ? MUSTER_DETAIL_BY_DEVICE : MUSTER_DETAIL_BY_SEGMENT);
     code = shared_upload(g, &plan->shared);
-    vendor_leave(&visit);
+    vendor_leave(&saved);
     if (code != MUSTER_OK)
         return code;
-    g->is_parked = parks(plan, g->ranks, g->device.seat);
+    g->is_parked = seat_parks(plan, g->seats, g->seat);
     muster_mode slower = g->is_parked ? MUSTER_MODE_PARKED : MUSTER_MODE_PINNED;
     mode_announce(g, is_peer ? MUSTER_MODE_PEER : slower, note);
     siblings_count(g);
-    /* Pairs with the acquire load in connect_is_done(). */
+    /* Pairs with the acquire load in gpu_rank_is_connected(). */
     __atomic_store_n(&g->is_connected, 1, __ATOMIC_RELEASE);
     return MUSTER_OK;
 }
@@ -208,23 +208,23 @@ static muster_code plan_make(muster_barrier *b, struct plan *plan)
     muster_code code = others_await(b);
     if (code != MUSTER_OK)
         return code;
-    for (uint32_t rank = 0; rank < s->shape.seats; rank++)
-        observe_profile(s, rank, &plan->profile[rank]);
+    for (seat_id seat = 0; seat < s->shape.seats; seat++)
+        observe_profile(s, seat, &plan->profile[seat]);
     obstacle_find(plan, s->shape.seats);
     code = plan->obstacle[0] ? MUSTER_OK : probe_await(b);
     return code == MUSTER_E_BROKEN ? first_wait_fail(b, code) : code;
 }
 
-/* All of this process's ranks connect now, before any has an agent spinning that the driver would
- * wait for. A sibling that fails hears of it at its own first wait. */
+/* All siblings connect now, before any has an agent spinning that the driver would wait for. A
+ * sibling that fails to connect tries again at its own first wait, and gets the error there. */
 static muster_code siblings_connect(struct gpu_rank *own, struct plan *plan)
 {
-    roster_lock();
-    for (struct gpu_rank *g = roster_first(); g; g = g->next)
-        if (g != own && g->member && g->mapping == own->mapping && !connect_is_done(g))
+    registry_lock();
+    for (struct gpu_rank *g = registry_first(); g; g = g->next)
+        if (g != own && g->member && g->mapping == own->mapping && !gpu_rank_is_connected(g))
             rank_connect(g, plan);
-    muster_code code = connect_is_done(own) ? MUSTER_OK : rank_connect(own, plan);
-    roster_unlock();
+    muster_code code = gpu_rank_is_connected(own) ? MUSTER_OK : rank_connect(own, plan);
+    registry_unlock();
     return code;
 }
 
@@ -233,7 +233,7 @@ muster_code connect_first(muster_barrier *b)
     struct plan *plan = malloc(sizeof *plan);
     if (!plan)
         return error_set_exhausted("connect to the other ranks", ENOMEM);
-    /* The flag only shapes a verdict's message. */
+    /* The flag only keeps this rank from being named as missing, so relaxed is enough. */
     uint32_t *joining = &b->member->segment.liveness[b->member->settings.seat].joining;
     __atomic_store_n(joining, 1, __ATOMIC_RELAXED);
     muster_code code = plan_make(b, plan);

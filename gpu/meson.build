@@ -27,13 +27,12 @@ if not get_option('emulator')
 endif
 
 gpu_sources = files(
-  'card.c',
   'connect.c',
-  'hosted.c',
+  'host_wait.c',
   'open.c',
   'parked.c',
   'probe.c',
-  'roster.c',
+  'registry.c',
   'step.c',
   'stream.c',
   'timer.c',

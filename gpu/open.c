@@ -1,4 +1,4 @@
-/* Opening and closing GPU ranks. */
+/* Opening and closing GPU ranks, and what the service thread does for an open one. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,15 +6,9 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "client/backend.h"
-#include "common/shm/shm.h"
-#include "common/util/clock.h"
 #include "common/util/process.h"
 #include "common/util/text.h"
-#include "gpu/hosted.h"
-#include "gpu/parked.h"
-#include "gpu/probe.h"
-#include "gpu/roster.h"
+#include "gpu/host.h"
 
 muster_code muster_gpu_count(int *count)
 {
@@ -47,6 +41,7 @@ static muster_code mode_check(const struct card *card, muster_mode mode)
     return MUSTER_OK;
 }
 
+/* Allocates the rank's shared state in device memory, with its channels unlocked. */
 static muster_code state_create(struct gpu_rank *g, const struct settings *settings)
 {
     size_t size = CHANNELS_OFFSET + settings->shape.channels * sizeof(struct muster_detail_channel);
@@ -76,7 +71,7 @@ static muster_code inbox_create(struct gpu_rank *g, const struct settings *setti
                                             muster_wire_inbox_words(settings->shape.seats);
     g->inbox_size = (8 * words + VENDOR_INBOX_UNIT - 1) / VENDOR_INBOX_UNIT * VENDOR_INBOX_UNIT;
     const struct vendor_inboxes *inboxes = g->card->vendor.inboxes;
-    muster_code code = inboxes->range_reserve(g->ranks * g->inbox_size, (void **)&g->inboxes);
+    muster_code code = inboxes->range_reserve(g->seats * g->inbox_size, (void **)&g->inboxes);
     if (code != MUSTER_OK)
         return code;
     char *own = g->inboxes + settings->seat * g->inbox_size;
@@ -89,8 +84,8 @@ static muster_code inbox_create(struct gpu_rank *g, const struct settings *setti
     return vendor_zero(own, 8 * words, g->card->stream);
 }
 
-/* All that can fail for want of a GPU's resources comes before the seat, which is used only once.
- */
+/* All that can fail for want of GPU resources comes before the seat is taken, since a seat can be
+ * used only once. */
 static muster_code memory_create(struct gpu_rank *g, const struct settings *settings, int *inbox_fd)
 {
     muster_code code = mode_check(g->card, settings->mode);
@@ -137,13 +132,13 @@ static muster_code seat_take(struct gpu_rank *g, const struct settings *settings
     muster_code code = member_open(settings, &m);
     if (code != MUSTER_OK)
         return code;
-    roster_lock();
-    code = roster_pin(g, m->mapping);
-    roster_unlock();
+    registry_lock();
+    code = registry_pin(g, m->mapping);
+    registry_unlock();
     if (code == MUSTER_OK && *inbox_fd >= 0) {
-        struct word_launch token = { (void *)(g->inboxes + settings->seat * g->inbox_size),
-                                     inbox_token(m->connection.incarnation, settings->seat) };
-        code = card_run(g->card, KERNEL_word_set, 1, &token);
+        struct word_launch magic = { (void *)(g->inboxes + settings->seat * g->inbox_size),
+                                     inbox_magic(m->connection.incarnation, settings->seat) };
+        code = card_run(g->card, KERNEL_word_set, 1, &magic);
     }
     if (code != MUSTER_OK) {
         member_close(m);
@@ -156,10 +151,10 @@ static muster_code seat_take(struct gpu_rank *g, const struct settings *settings
         connection_share(&m->connection, *inbox_fd);
     *inbox_fd = -1;
     service_attach(m, &gpu_backend, g);
-    roster_lock();
+    registry_lock();
     g->member = m;
     member_announce(m);
-    roster_unlock();
+    registry_unlock();
     return MUSTER_OK;
 }
 
@@ -168,26 +163,27 @@ static muster_code gpu_open(const struct settings *settings, int device, muster_
     struct gpu_rank *g = calloc(1, sizeof *g + settings->shape.channels * sizeof *g->queue);
     if (!g)
         return error_set_exhausted("allocate a barrier", ENOMEM);
-    g->ranks = settings->shape.seats;
+    g->seat = settings->seat;
+    g->seats = settings->shape.seats;
     descriptor_reserve_streams();
-    roster_lock();
+    registry_lock();
     muster_code code = card_acquire(device, &g->card);
     if (code == MUSTER_OK)
-        roster_add(g);
-    roster_unlock();
+        registry_add(g);
+    registry_unlock();
     if (code != MUSTER_OK) {
         free(g);
         return code;
     }
 
-    struct vendor_visit visit;
+    struct vendor_visit saved;
     int inbox_fd = -1;
-    code = vendor_enter(&g->card->vendor, true, &visit);
+    code = vendor_enter(&g->card->vendor, true, &saved);
     if (code == MUSTER_OK) {
         code = memory_create(g, settings, &inbox_fd);
         if (code == MUSTER_OK)
             code = seat_take(g, settings, &inbox_fd);
-        vendor_leave(&visit);
+        vendor_leave(&saved);
     }
     if (inbox_fd >= 0)
         close(inbox_fd);
@@ -195,9 +191,9 @@ static muster_code gpu_open(const struct settings *settings, int device, muster_
         *out = g->member->channel;
         return MUSTER_OK;
     }
-    roster_lock();
-    roster_retire(g);
-    roster_unlock();
+    registry_lock();
+    registry_retire(g);
+    registry_unlock();
     return code;
 }
 
@@ -247,7 +243,8 @@ static muster_code gpu_open_like(const struct member *like, const struct setting
     return gpu_open(settings, gpu_rank_of(like->channel)->card->ordinal, out);
 }
 
-/* Agents count time by the GPU's clock, which runs on while this process is stopped. */
+/* Agents count time by the GPU's clock, which runs on while this process is stopped. So each
+ * channel's record says how long the process has stood still since its newest arrival. */
 static void pauses_publish(const struct member *m)
 {
     struct gpu_rank *g = m->gpu;
@@ -260,23 +257,25 @@ static void pauses_publish(const struct member *m)
     g->has_pauses = false;
     for (uint32_t channel = 0; (paused_ms || had_pauses) && channel < m->settings.shape.channels;
          channel++) {
-        uint32_t *told = &segment_record(&m->segment, channel, m->settings.seat)->paused_ms;
+        uint32_t *published = &segment_record(&m->segment, channel, m->settings.seat)->paused_ms;
         uint64_t generation = observe_latest(&m->segment, channel, m->settings.seat).number;
-        uint64_t total_ms = paused_ms + (generation == g->queue[channel].paused_at ? *told : 0);
+        uint64_t total_ms =
+            paused_ms + (generation == g->queue[channel].paused_at ? *published : 0);
         g->queue[channel].paused_at = generation;
         g->has_pauses |= total_ms != 0;
-        __atomic_store_n(told, (uint32_t)MIN(total_ms, UINT32_MAX), __ATOMIC_RELAXED);
+        __atomic_store_n(published, (uint32_t)MIN(total_ms, UINT32_MAX), __ATOMIC_RELAXED);
     }
     /* Pairs with the acquire in the agents' deadline_renew(), and publishes the stores above. */
     uint32_t *ticks = &segment_record(&m->segment, 0, m->settings.seat)->ticks;
     __atomic_store_n(ticks, *ticks + 1, __ATOMIC_RELEASE);
 }
 
+/* Gives a failed step the verdict's line, which stream_stop() in kernels.cu waits for. */
 static void assert_text_write(struct member *m)
 {
     const struct gpu_rank *g = m->gpu;
     struct assert_text *line = &g->card->scratch->assert_text;
-    /* The asker only says who is to write. */
+    /* The requester only says which rank is to write, so relaxed is enough. */
     if (__atomic_load_n(&line->requester, __ATOMIC_RELAXED) != (uintptr_t)g->shared ||
         line->is_written || muster_check(m->channel) == MUSTER_OK)
         return;
@@ -288,7 +287,7 @@ static void assert_text_write(struct member *m)
 static void gpu_tick(struct member *m)
 {
     struct gpu_rank *g = m->gpu;
-    /* Both words stand alone. verdict_collect() reads the complaint again, in order. */
+    /* Neither word carries other data. verdict_collect() reads the device error again, in order. */
     __atomic_store_n(&member_profile(m)->clock_error_ns, timer_error_ns(&g->card->timer),
                      __ATOMIC_RELAXED);
     if (__atomic_load_n(&m->segment.liveness[m->settings.seat].device_error, __ATOMIC_RELAXED))
@@ -302,27 +301,27 @@ static void gpu_tick(struct member *m)
 static void gpu_drain(struct member *m)
 {
     for (uint32_t channel = 0; channel < m->settings.shape.channels; channel++)
-        hosted_drain_for_close(&m->channel[channel]);
-    /* An agent's complaint would otherwise wait for another process to find it. */
+        host_wait_drain_for_close(&m->channel[channel]);
+    /* A device error would otherwise wait for another process to find it. */
     failure_collect(m);
     /* From here on, a sibling must not connect this rank. */
-    roster_lock();
+    registry_lock();
     gpu_rank_of(m->channel)->member = NULL;
-    roster_unlock();
+    registry_unlock();
 }
 
 static void gpu_close(struct member *m)
 {
-    roster_lock();
-    roster_retire(m->gpu);
-    roster_unlock();
+    registry_lock();
+    registry_retire(m->gpu);
+    registry_unlock();
 }
 
 const struct backend gpu_backend = {
-    .arrive = hosted_arrive,
-    .pass = hosted_pass,
-    .merge = hosted_merge,
-    .costs = hosted_costs,
+    .arrive = host_wait_arrive,
+    .pass = host_wait_pass,
+    .merge = host_wait_merge,
+    .costs = host_wait_costs,
     .open_like = gpu_open_like,
     .tick = gpu_tick,
     .drain = gpu_drain,

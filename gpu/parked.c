@@ -1,14 +1,18 @@
-#include "gpu/parked.h"
-
-#include "common/shm/shm.h"
-#include "common/util/clock.h"
-#include "gpu/connect.h"
-#include "gpu/step.h"
+/* Mode parked. Between its arrival and its wait, a stream waits on words of host memory, which
+ * holds no multiprocessor. The operand of such a wait must be known when it is enqueued. A
+ * generation is, and a stamp is not, so each slot has a second word for the generation: the
+ * doorbell.
+ *
+ * Doorbells are only a hint. The step behind them runs the ordinary wait and reaches the verdict. A
+ * stream's memory wait has no deadline, so the service thread frees a stream by raising the
+ * doorbells. That fakes no arrival, and if it comes too early the step only spins. */
+#include "gpu/host.h"
 
 /* Above every generation, and still positive, since streams compare as signed. */
-#define BELL_RAISED (1ULL << 62)
+#define DOORBELL_RAISED (1ULL << 62)
 
-/* Graphs and users' kernels arrive unseen, so the count can be too low, but never too high. */
+/* Graphs and users' kernels arrive without the host knowing, so the count can be too low, but never
+ * too high. */
 void parked_count_arrival(muster_barrier *b)
 {
     struct queue *queue = &gpu_rank_of(b)->queue[b->channel];
@@ -17,10 +21,11 @@ void parked_count_arrival(muster_barrier *b)
     queue->expected = (made > queue->expected ? made : queue->expected) + 1;
 }
 
-/* A stream that is woken too soon only spins until its step's own deadline. */
+/* Keeps the shortest timeout of the steps still to run. A stream that is woken too soon only spins
+ * until its step's own deadline. */
 void parked_note_timeout(muster_barrier *b, uint64_t timeout_ms)
 {
-    /* The word stands alone. */
+    /* The service thread reads it, and it carries no other data. */
     uint64_t *shortest = &gpu_rank_of(b)->queue[b->channel].shortest_timeout_ms;
     if (step_served(b) >= step_enqueued(b) ||
         timeout_ms < __atomic_load_n(shortest, __ATOMIC_RELAXED))
@@ -31,34 +36,36 @@ void parked_enqueue(muster_barrier *b, void *stream)
 {
     const struct gpu_rank *g = gpu_rank_of(b);
     uint64_t generation = g->queue[b->channel].expected;
-    uint64_t *bells[LIMIT_SEATS];
+    uint64_t *doorbells[LIMIT_SEATS];
     uint32_t count = 0;
-    for (uint32_t rank = 0; rank < g->ranks; rank++)
-        if (rank != g->device.seat)
-            bells[count++] =
-                &segment_record(&g->on_device, b->channel, rank)->slot[generation & 1].doorbell;
-    vendor_stream_wait(stream, bells, count, generation);
+    for (seat_id seat = 0; seat < g->seats; seat++)
+        if (seat != g->seat)
+            doorbells[count++] =
+                &segment_record(&g->on_device, b->channel, seat)->slot[generation & 1].doorbell;
+    vendor_stream_wait(stream, doorbells, count, generation);
 }
 
 /* The one exception to "a word that a GPU writes has no other writer". If the owner's store comes
- * later and wins, the next tick raises the bell again. A bell carries no data. */
-static void bells_raise(const struct segment *s, uint32_t channel, uint32_t rank)
+ * later and wins, the next tick raises the doorbell again. A doorbell carries no data. */
+static void doorbells_raise(const struct segment *s, uint32_t channel, seat_id seat)
 {
     for (int parity = 0; parity < 2; parity++)
-        __atomic_store_n(&segment_record(s, channel, rank)->slot[parity].doorbell, BELL_RAISED,
+        __atomic_store_n(&segment_record(s, channel, seat)->slot[parity].doorbell, DOORBELL_RAISED,
                          __ATOMIC_RELAXED);
 }
 
-/* A rank can die or be stopped between the stores of its arrival. A bell that is only late is
- * raised too, which makes a stream spin once. Relaxed: see bells_raise(). */
-static bool has_not_rung(const struct segment *s, uint32_t channel, uint32_t rank,
-                         struct event latest)
+/* A rank can die or be stopped between storing its stamp and its doorbell. A doorbell that is only
+ * late is raised too, which makes a stream spin once. */
+static bool doorbell_lags(const struct segment *s, uint32_t channel, seat_id seat,
+                          struct event latest)
 {
-    const uint64_t *bell = &segment_record(s, channel, rank)->slot[latest.number & 1].doorbell;
-    return latest.stamp && __atomic_load_n(bell, __ATOMIC_RELAXED) < latest.number;
+    const uint64_t *doorbell = &segment_record(s, channel, seat)->slot[latest.number & 1].doorbell;
+    return latest.stamp && __atomic_load_n(doorbell, __ATOMIC_RELAXED) < latest.number;
 }
 
-static bool is_hopeless(const struct member *m, uint32_t channel, struct queue *queue)
+/* Whether the rank's wait is overdue or misses a rank that is gone. On the way, it raises the
+ * doorbells that their owners will not write. */
+static bool must_wake(const struct member *m, uint32_t channel, struct queue *queue)
 {
     const struct segment *s = &m->segment;
     uint64_t generation = observe_latest(s, channel, m->settings.seat).number;
@@ -70,29 +77,29 @@ static bool is_hopeless(const struct member *m, uint32_t channel, struct queue *
     /* Relaxed: see parked_note_timeout(). */
     uint64_t timeout_ms = __atomic_load_n(&queue->shortest_timeout_ms, __ATOMIC_RELAXED);
     bool is_overdue = now_ns - queue->watched_since_ns >= timeout_ms * NS_PER_MS;
-    bool has_no_hope = false;
-    for (uint32_t rank = 0; rank < s->shape.seats; rank++) {
-        enum seat_state state = observe_seat(s, rank);
-        struct event latest = observe_latest(s, channel, rank);
-        if (latest.drops || has_not_rung(s, channel, rank, latest))
-            bells_raise(s, channel, rank);
+    bool must_fail = false;
+    for (seat_id seat = 0; seat < s->shape.seats; seat++) {
+        enum seat_state state = observe_seat(s, seat);
+        struct event latest = observe_latest(s, channel, seat);
+        if (latest.drops || doorbell_lags(s, channel, seat, latest))
+            doorbells_raise(s, channel, seat);
         if (!latest.drops && latest.number < generation)
-            has_no_hope |= is_overdue || state == SEAT_DEAD || state == SEAT_LEFT;
+            must_fail |= is_overdue || state == SEAT_DEAD || state == SEAT_LEFT;
     }
-    return has_no_hope;
+    return must_fail;
 }
 
 void parked_watch(struct member *m)
 {
     struct gpu_rank *g = m->gpu;
     const struct segment *s = &m->segment;
-    if (!connect_is_done(g) || !g->is_parked)
+    if (!gpu_rank_is_connected(g) || !g->is_parked)
         return;
     for (uint32_t channel = 0; channel < s->shape.channels; channel++) {
         if (!verdict_is_set(s) && !(observe_is_enqueued(s, channel, m->settings.seat) &&
-                                    is_hopeless(m, channel, &g->queue[channel])))
+                                    must_wake(m, channel, &g->queue[channel])))
             continue;
-        for (uint32_t rank = 0; rank < s->shape.seats; rank++)
-            bells_raise(s, channel, rank);
+        for (seat_id seat = 0; seat < s->shape.seats; seat++)
+            doorbells_raise(s, channel, seat);
     }
 }

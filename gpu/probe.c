@@ -1,15 +1,19 @@
-#include "gpu/probe.h"
-
+/* The probe maps the GPU ranks' device inboxes, and tests them. A driver can report access over a
+ * link on which no store lands, and the writer may still read its own store back. So in a first
+ * stage each rank writes a word into every inbox, and in a second each owner's kernel looks for all
+ * of those words.
+ *
+ * The outcome is one word of the segment, and holds for the whole barrier: agents are fast only if
+ * one route serves for all. A rank does its part at its first wait, or on its card's timer thread
+ * if another rank gets there sooner. So no rank has to wait for another's first wait. */
 #include <stdio.h>
 #include <unistd.h>
 
-#include "client/backend.h"
-#include "common/shm/shm.h"
-#include "gpu/roster.h"
+#include "gpu/host.h"
 
-#define FETCH_NS NS_PER_S /* Long enough for a daemon to restart. */
-#define FETCH_NAP_NS (2 * NS_PER_MS)
-#define PATIENCE_MS 5000 /* With no rank getting further. */
+#define FETCH_TIMEOUT_NS NS_PER_S /* Long enough for a daemon to restart. */
+#define FETCH_SLEEP_NS (2 * NS_PER_MS)
+#define STALL_TIMEOUT_MS 5000 /* While no rank reaches a further stage. */
 
 enum stage {
     STAGE_OPEN,
@@ -19,7 +23,8 @@ enum stage {
 
 static const struct probe_outcome passed = { .state = PROBE_PASSED };
 
-/* The word is all that is shared: a rank uses only mappings that it has made itself. */
+/* The word carries no other data, since a rank uses only mappings that its own process has made. So
+ * relaxed is enough. */
 static struct probe_outcome outcome_of(const struct segment *s)
 {
     uint32_t word = __atomic_load_n(&s->header->probe, __ATOMIC_RELAXED);
@@ -35,142 +40,142 @@ static void outcome_change(const struct segment *s, uint32_t from_state, struct 
                                 __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 
-static uint32_t stage_of(const struct segment *s, uint32_t rank)
+static uint32_t stage_of(const struct segment *s, seat_id seat)
 {
     /* Pairs with the release in stage_set(), which comes after that rank's test writes. */
-    return __atomic_load_n(&s->liveness[rank].probe_stage, __ATOMIC_ACQUIRE);
+    return __atomic_load_n(&s->liveness[seat].probe_stage, __ATOMIC_ACQUIRE);
 }
 
 static void stage_set(struct gpu_rank *g, enum stage stage)
 {
     g->probe_stage = stage;
     /* Pairs with the acquire in stage_of(). */
-    __atomic_store_n(&g->member->segment.liveness[g->device.seat].probe_stage, stage,
-                     __ATOMIC_RELEASE);
+    __atomic_store_n(&g->member->segment.liveness[g->seat].probe_stage, stage, __ATOMIC_RELEASE);
 }
 
 /* The profile was written before its seat was seen to be open. */
-static bool is_gpu(const struct segment *s, uint32_t rank)
+static bool is_gpu(const struct segment *s, seat_id seat)
 {
-    return s->seat[rank].profile.gpu_vendor != 0;
+    return s->seat[seat].profile.gpu_vendor != 0;
 }
 
-/* The first GPU rank that has not reached the stage, or the count of ranks. */
-static uint32_t first_behind(const struct segment *s, enum stage stage)
+/* The first GPU seat that has not reached the stage, or the count of seats. */
+static seat_id first_behind(const struct segment *s, enum stage stage)
 {
-    uint32_t rank = 0;
-    while (rank < s->shape.seats && (!is_gpu(s, rank) || stage_of(s, rank) >= stage))
-        rank++;
-    return rank;
+    seat_id seat = 0;
+    while (seat < s->shape.seats && (!is_gpu(s, seat) || stage_of(s, seat) >= stage))
+        seat++;
+    return seat;
 }
 
-static void lender_find(struct gpu_rank *g)
+static void inbox_source_find(struct gpu_rank *g)
 {
-    for (struct gpu_rank *other = roster_first(); other && !g->lender; other = other->next) {
+    for (struct gpu_rank *other = registry_first(); other && !g->inbox_source;
+         other = other->next) {
         if (other->member && other->mapping == g->mapping && other->card == g->card &&
-            other->probe_stage >= STAGE_HAS_WRITTEN && !other->lender) {
-            g->lender = other;
-            other->borrowers++;
+            other->probe_stage >= STAGE_HAS_WRITTEN && !other->inbox_source) {
+            g->inbox_source = other;
+            other->inbox_sharers++;
         }
     }
 }
 
-static enum probe_state inbox_map(struct gpu_rank *g, uint32_t rank, uint64_t deadline_ns)
+static enum probe_state inbox_map(struct gpu_rank *g, seat_id seat, uint64_t deadline_ns)
 {
-    static const enum probe_state flaw_of[] = { [VENDOR_LINK_NO_ACCESS] = PROBE_NO_ACCESS,
-                                                [VENDOR_LINK_NO_ATOMICS] = PROBE_NO_ATOMICS,
-                                                [VENDOR_LINK_HIDDEN] = PROBE_HIDDEN };
+    static const enum probe_state state_of[] = { [VENDOR_LINK_NO_ACCESS] = PROBE_NO_ACCESS,
+                                                 [VENDOR_LINK_NO_ATOMICS] = PROBE_NO_ATOMICS,
+                                                 [VENDOR_LINK_HIDDEN] = PROBE_HIDDEN };
     struct member *m = g->member;
     const struct vendor_card *card = &g->card->vendor;
-    enum vendor_link link = card->inboxes->link_to(card, m->segment.seat[rank].profile.gpu_uuid);
-    if (link != VENDOR_LINK_SOUND)
-        return flaw_of[link];
+    enum vendor_link link = card->inboxes->link_to(card, m->segment.seat[seat].profile.gpu_uuid);
+    if (link != VENDOR_LINK_FULL)
+        return state_of[link];
 
     int fd;
-    while ((fd = connection_fetch(&m->connection, rank)) < 0) {
-        if (observe_seat(&m->segment, rank) != SEAT_OPEN)
+    while ((fd = connection_fetch(&m->connection, seat)) < 0) {
+        if (observe_seat(&m->segment, seat) != SEAT_OPEN)
             return PROBE_GONE;
         if (clock_monotonic_ns() >= deadline_ns)
             return PROBE_NOT_PASSED_ON;
-        clock_sleep(FETCH_NAP_NS);
+        clock_sleep(FETCH_SLEEP_NS);
     }
     muster_code code =
-        card->inboxes->import(card, g->inboxes + rank * g->inbox_size, g->inbox_size, fd);
+        card->inboxes->import(card, g->inboxes + seat * g->inbox_size, g->inbox_size, fd);
     close(fd);
     if (code != MUSTER_OK)
         return PROBE_NOT_MAPPED;
-    seat_set_add(&g->mapped, rank);
+    seat_set_add(&g->mapped, seat);
     return PROBE_PASSED;
 }
 
 static struct probe_outcome inboxes_map(struct gpu_rank *g)
 {
-    uint64_t deadline_ns = clock_monotonic_ns() + FETCH_NS;
+    uint64_t deadline_ns = clock_monotonic_ns() + FETCH_TIMEOUT_NS;
     if (seat_set_count(&g->mapped) == 1)
-        lender_find(g);
-    for (uint32_t rank = 0; !g->lender && rank < g->ranks; rank++) {
-        if (!is_gpu(&g->member->segment, rank) || seat_set_has(&g->mapped, rank))
+        inbox_source_find(g);
+    for (seat_id seat = 0; !g->inbox_source && seat < g->seats; seat++) {
+        if (!is_gpu(&g->member->segment, seat) || seat_set_has(&g->mapped, seat))
             continue;
-        enum probe_state state = inbox_map(g, rank, deadline_ns);
+        enum probe_state state = inbox_map(g, seat, deadline_ns);
         if (state != PROBE_PASSED)
-            return (struct probe_outcome){ state, g->device.seat, rank };
+            return (struct probe_outcome){ state, g->seat, seat };
     }
     return passed;
 }
 
-/* A writer first looks for the owner's token, which shows that it has mapped the right memory. It
- * copies the token to its own cell there, and that is what the owner looks for. */
+/* A writer first looks for the owner's magic number, which shows that it has mapped the right
+ * memory. It copies the number to its own cell there, and that is what the owner looks for. */
 static struct probe_outcome kernel_run(struct gpu_rank *g, bool writes)
 {
     struct card *card = g->card;
     struct probe *probes = card->scratch->probes;
-    struct probe_launch launch = { card->scratch_on_device->probes, g->ranks };
+    struct probe_launch launch = { card->scratch_on_device->probes, g->seats };
     pthread_mutex_lock(&card->lock);
-    for (uint32_t rank = 0; rank < g->ranks; rank++) {
-        uint32_t writer = writes ? g->device.seat : rank;
-        uint32_t owner = writes ? rank : g->device.seat;
-        uint64_t *preamble = device_inbox(g, owner) - INBOX_HEADER_WORDS;
-        uint64_t *cell = preamble + 1 + writer;
-        uint64_t token = inbox_token(g->member->connection.incarnation, owner);
-        probes[rank] = !is_gpu(&g->member->segment, rank) ? (struct probe){ 0 }
-                       : writes                           ? (struct probe){ preamble, token, cell }
-                                                          : (struct probe){ cell, token, NULL };
+    for (seat_id seat = 0; seat < g->seats; seat++) {
+        seat_id writer = writes ? g->seat : seat;
+        seat_id owner = writes ? seat : g->seat;
+        uint64_t *header = device_inbox(g, owner) - INBOX_HEADER_WORDS;
+        uint64_t *cell = header + 1 + writer;
+        uint64_t magic = inbox_magic(g->member->connection.incarnation, owner);
+        probes[seat] = !is_gpu(&g->member->segment, seat) ? (struct probe){ 0 }
+                       : writes                           ? (struct probe){ header, magic, cell }
+                                                          : (struct probe){ cell, magic, NULL };
     }
-    card_run(card, KERNEL_probe, card->vendor.warp_size, &launch); /* If it fails, so does each. */
-    uint32_t rank = 0;
-    while (rank < g->ranks && !probes[rank].word)
-        rank++;
+    /* If the launch fails, every probe stays unanswered. */
+    card_run(card, KERNEL_probe, card->vendor.warp_size, &launch);
+    seat_id seat = 0;
+    while (seat < g->seats && !probes[seat].word)
+        seat++;
     pthread_mutex_unlock(&card->lock);
-    if (rank == g->ranks)
+    if (seat == g->seats)
         return passed;
-    return (struct probe_outcome){ PROBE_LOST, writes ? g->device.seat : rank,
-                                   writes ? rank : g->device.seat };
+    return (struct probe_outcome){ PROBE_LOST, writes ? g->seat : seat, writes ? seat : g->seat };
 }
 
-/* Takes the rank to the next stage, unless there is a flaw. */
+/* Takes the rank to the next stage, or gives the failure. */
 static struct probe_outcome stage_run(struct gpu_rank *g)
 {
     bool writes = g->probe_stage == STAGE_OPEN;
-    struct vendor_visit visit;
-    if (vendor_enter(&g->card->vendor, true, &visit) != MUSTER_OK)
-        return (struct probe_outcome){ PROBE_GONE, g->device.seat, g->device.seat };
+    struct vendor_visit saved;
+    if (vendor_enter(&g->card->vendor, true, &saved) != MUSTER_OK)
+        return (struct probe_outcome){ PROBE_GONE, g->seat, g->seat };
     struct probe_outcome found = writes ? inboxes_map(g) : passed;
     if (found.state == PROBE_PASSED)
         found = kernel_run(g, writes);
-    vendor_leave(&visit);
+    vendor_leave(&saved);
     if (found.state != PROBE_PASSED)
         return found;
     stage_set(g, writes ? STAGE_HAS_WRITTEN : STAGE_HAS_CHECKED);
-    /* Relaxed: see seat_needs_inboxes() in the daemon. */
+    /* Relaxed: see mode_announce() in connect.c. */
     __atomic_store_n(&member_profile(g->member)->connected, 1, __ATOMIC_RELAXED);
     return passed;
 }
 
-/* Does all that the rank can do without waiting for another. Needs the roster's lock. */
+/* Does all that the rank can do without waiting for another. Needs the registry's lock. */
 static void rank_advance(struct gpu_rank *g)
 {
     const struct segment *s = &g->member->segment;
-    while (outcome_of(s).state == PROBE_ASKED && first_behind(s, g->probe_stage) == g->ranks) {
+    while (outcome_of(s).state == PROBE_ASKED && first_behind(s, g->probe_stage) == g->seats) {
         bool is_last_stage = g->probe_stage == STAGE_HAS_CHECKED;
         struct probe_outcome found = is_last_stage ? passed : stage_run(g);
         if (is_last_stage || found.state != PROBE_PASSED) {
@@ -182,18 +187,19 @@ static void rank_advance(struct gpu_rank *g)
 
 static bool can_take_part(const struct gpu_rank *g)
 {
-    return g->member && seat_set_has(&g->mapped, g->device.seat);
+    return g->member && seat_set_has(&g->mapped, g->seat);
 }
 
-/* A close holds the roster's lock while it waits for this thread. */
+/* Runs on the timer thread. A close may hold the registry's lock while it waits for that thread, so
+ * this only tries the lock, and the next tick asks again. */
 static void card_advance(struct card *card)
 {
-    if (!roster_try_lock())
+    if (!registry_try_lock())
         return;
-    for (struct gpu_rank *g = roster_first(); g; g = g->next)
+    for (struct gpu_rank *g = registry_first(); g; g = g->next)
         if (g->card == card && can_take_part(g))
             rank_advance(g);
-    roster_unlock();
+    registry_unlock();
 }
 
 void probe_watch(const struct member *m)
@@ -203,19 +209,19 @@ void probe_watch(const struct member *m)
         timer_thread_call(&g->card->timer, card_advance);
 }
 
-/* Ends the test if a rank will not do its part. Whoever asks for peer by name gets it untested
- * then, since a rank that is stopped must not fail the others. */
-static void stragglers_judge(const struct member *m, bool is_overdue)
+/* Ends the test if a rank is gone or does not answer. In the second case a rank that asked for mode
+ * peer by name gets it untested, since a rank that is only stopped must not fail the others. */
+static void stragglers_check(const struct member *m, bool is_overdue)
 {
     const struct segment *s = &m->segment;
-    for (uint32_t rank = 0; rank < s->shape.seats; rank++)
-        if (is_gpu(s, rank) && observe_seat(s, rank) != SEAT_OPEN &&
-            stage_of(s, rank) < STAGE_HAS_CHECKED)
+    for (seat_id seat = 0; seat < s->shape.seats; seat++)
+        if (is_gpu(s, seat) && observe_seat(s, seat) != SEAT_OPEN &&
+            stage_of(s, seat) < STAGE_HAS_CHECKED)
             outcome_change(s, PROBE_ASKED,
-                           (struct probe_outcome){ PROBE_GONE, m->settings.seat, rank });
+                           (struct probe_outcome){ PROBE_GONE, m->settings.seat, seat });
     if (!is_overdue)
         return;
-    uint32_t slow = first_behind(s, STAGE_HAS_WRITTEN);
+    seat_id slow = first_behind(s, STAGE_HAS_WRITTEN);
     slow = slow < s->shape.seats ? slow : first_behind(s, STAGE_HAS_CHECKED);
     outcome_change(s, PROBE_ASKED,
                    m->settings.mode == MUSTER_MODE_PEER || slow == s->shape.seats
@@ -226,8 +232,8 @@ static void stragglers_judge(const struct member *m, bool is_overdue)
 static uint32_t stages_sum(const struct segment *s)
 {
     uint32_t sum = 0;
-    for (uint32_t rank = 0; rank < s->shape.seats; rank++)
-        sum += stage_of(s, rank);
+    for (seat_id seat = 0; seat < s->shape.seats; seat++)
+        sum += stage_of(s, seat);
     return sum;
 }
 
@@ -239,16 +245,16 @@ muster_code probe_await(muster_barrier *b)
     outcome_change(s, PROBE_UNASKED, (struct probe_outcome){ .state = PROBE_ASKED });
     for (uint64_t sleep_ns = 0;;
          clock_sleep(sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, sleep_ns))) {
-        roster_lock();
-        for (struct gpu_rank *g = roster_first(); g; g = g->next)
+        registry_lock();
+        for (struct gpu_rank *g = registry_first(); g; g = g->next)
             if (g->mapping == gpu_rank_of(b)->mapping && can_take_part(g))
                 rank_advance(g);
-        roster_unlock();
+        registry_unlock();
         if (stages != stages_sum(s)) {
             stages = stages_sum(s);
             moved_ms = service_uptime_ms();
         }
-        stragglers_judge(b->member, service_uptime_ms() - moved_ms > PATIENCE_MS);
+        stragglers_check(b->member, service_uptime_ms() - moved_ms > STALL_TIMEOUT_MS);
         if (outcome_of(s).state != PROBE_ASKED)
             return MUSTER_OK;
         if (verdict_is_set(s))
@@ -259,8 +265,8 @@ muster_code probe_await(muster_barrier *b)
     }
 }
 
-/* A rank that was stopped during the test maps the inboxes now. If it cannot, it alone does
- * without, and the records still join it to the others. */
+/* A rank that was stopped during the test maps the inboxes now. If it cannot, it alone does without
+ * them, and still meets the others through the records. */
 struct probe_outcome probe_outcome_for(struct gpu_rank *g)
 {
     if (!can_take_part(g)) /* Only if some process has scribbled on its profile. */

@@ -1,6 +1,6 @@
-#include "gpu/step.h"
-
-#include "gpu/parked.h"
+/* Puts one agent on a stream as a step, in the order of the handle's calls, with the smallest
+ * kernel that can do it. */
+#include "gpu/host.h"
 
 struct step_launch step_prepare(const muster_barrier *b, enum step_kind kind, struct tag tag)
 {
@@ -33,7 +33,7 @@ static muster_code kernel_launch(const struct gpu_rank *g, void *stream, struct 
                                   .flags = (uint8_t)(d->flags |
                                                      (launch->is_counted ? QUICK_IS_COUNTED : 0)),
                                   .journal_shift = (uint8_t)__builtin_ctz(d->journal_length) };
-    struct labelled_launch labelled = { quick, d->label }; /* It starts with the other. */
+    struct labelled_launch labelled = { quick, d->label }; /* Serves as a quick_launch too. */
     bool is_quick = launch->kind == STEP_WAIT && !launch->after && d->inboxes &&
                     (d->inbox_stride | launch->timeout_ms) <= UINT32_MAX &&
                     d->seats <= card->vendor.warp_size;
@@ -55,17 +55,18 @@ muster_code step_enqueue(muster_barrier *b, void *stream, bool is_captured,
 
     if (is_captured) {
         /* Relaxed: see is_safe_to_free(). */
-        __atomic_store_n(&g->has_unseen_work, 1, __ATOMIC_RELAXED);
+        __atomic_store_n(&g->has_untracked_waits, 1, __ATOMIC_RELAXED);
     } else {
-        /* An event would order two streams too, but recording one after every step costs more than
-         * the step, and the last stream may be gone by the time that one is needed. */
+        /* A step that follows one on another stream waits on the GPU until that one is served. An
+         * event would order them too, but recording one after every step costs more than the step,
+         * and the last stream may be gone by the time that an event is needed. */
         bool is_in_order = stream == queue->last_stream && !vendor_stream_is_per_thread(stream);
         launch->after = is_in_order || step_served(b) >= enqueued ? 0 : enqueued;
         launch->is_counted = true;
         if (g->is_parked)
             parked_note_timeout(b, launch->timeout_ms);
-        /* Before the launch, which may block: the library's thread looks after what is enqueued.
-         * Observers only compare it with served. */
+        /* Counted before the launch, which may block: the service thread watches only steps that
+         * are counted. Observers only compare the count with `served`, so relaxed is enough. */
         __atomic_store_n(&own_record(b)->enqueued, enqueued + 1, __ATOMIC_RELAXED);
         if (g->is_parked && launch->kind == STEP_AWAIT && !launch->is_host_wait &&
             launch->limit_ns == UINT64_MAX)
@@ -74,7 +75,7 @@ muster_code step_enqueue(muster_barrier *b, void *stream, bool is_captured,
     muster_code code = kernel_launch(g, stream, launch);
     if (code == MUSTER_OK && !is_captured) {
         queue->last_stream = stream;
-        queue->is_unreported |= !launch->is_host_wait;
+        queue->may_be_running |= !launch->is_host_wait;
     } else if (!is_captured) {
         __atomic_store_n(&own_record(b)->enqueued, enqueued, __ATOMIC_RELAXED); /* As above. */
     }

@@ -1,16 +1,8 @@
-/* The calls that put waits on streams, or hand a rank to kernels. */
-#include <muster/gpu.h>
-
-#include "client/backend.h"
-#include "common/shm/shm.h"
-#include "common/util/clock.h"
-#include "gpu/connect.h"
-#include "gpu/hosted.h"
-#include "gpu/parked.h"
-#include "gpu/step.h"
+/* The public calls that put waits and marks on streams, or hand a rank to users' kernels. */
+#include "gpu/host.h"
 
 /* What one call asks for. */
-struct order {
+struct stream_call {
     enum step_kind kind;
     void *stream;
     const char *label;
@@ -21,6 +13,12 @@ struct order {
     uint64_t limit_ns;
     muster_code *outcome;
 };
+
+static muster_code gpu_handle_enter(muster_barrier *b)
+{
+    muster_code code = gpu_handle_check(b);
+    return code == MUSTER_OK ? handle_enter(b) : code;
+}
 
 /* Ranks of one process wait for each other on the GPU, which needs their kernels to overlap. */
 static muster_code overlap_check(const struct gpu_rank *g, bool uses_own_queue)
@@ -42,86 +40,86 @@ static muster_code overlap_check(const struct gpu_rank *g, bool uses_own_queue)
     return MUSTER_OK;
 }
 
-/* Not for a wait in a graph, which cannot know its generation, nor for one before a grid that will
- * spin anyway. */
-static muster_code parked_order_enqueue(muster_barrier *b, const struct order *order,
-                                        struct step_launch *launch)
+/* In mode parked a wait is two steps, with the stream parked between them. Not for a wait in a
+ * graph, which cannot know its generation, nor for one before a grid that will spin anyway. */
+static muster_code parked_call_enqueue(muster_barrier *b, const struct stream_call *call,
+                                       struct step_launch *launch)
 {
     muster_code code = MUSTER_OK;
-    if (order->kind != STEP_AWAIT) {
+    if (call->kind != STEP_AWAIT) {
         parked_count_arrival(b);
-        launch->kind = order->kind == STEP_WAIT ? STEP_ARRIVE : order->kind;
-        code = step_enqueue(b, order->stream, false, launch);
+        launch->kind = call->kind == STEP_WAIT ? STEP_ARRIVE : call->kind;
+        code = step_enqueue(b, call->stream, false, launch);
         if (code != MUSTER_OK)
             gpu_rank_of(b)->queue[b->channel].expected--;
-        if (code != MUSTER_OK || order->kind != STEP_WAIT)
+        if (code != MUSTER_OK || call->kind != STEP_WAIT)
             return code;
     }
     launch->kind = STEP_AWAIT;
-    code = step_enqueue(b, order->stream, false, launch);
+    code = step_enqueue(b, call->stream, false, launch);
     if (code != MUSTER_OK)
         muster_abort(b, muster_last_error()); /* That frees the stream, should it be parked. */
     return code;
 }
 
-static muster_code order_enqueue(muster_barrier *b, const struct order *order, struct tag tag)
+static muster_code call_enqueue(muster_barrier *b, const struct stream_call *call, struct tag tag)
 {
     const struct gpu_rank *g = gpu_rank_of(b);
-    struct step_launch launch = step_prepare(b, order->kind, tag);
-    launch.device.flags |= order->is_relaxed ? MUSTER_DETAIL_RELAXED : 0;
-    launch.word = order->word;
-    launch.limit_ns = order->limit_ns;
-    launch.outcome = (uint32_t *)order->outcome;
+    struct step_launch launch = step_prepare(b, call->kind, tag);
+    launch.device.flags |= call->is_relaxed ? MUSTER_DETAIL_RELAXED : 0;
+    launch.word = call->word;
+    launch.limit_ns = call->limit_ns;
+    launch.outcome = (uint32_t *)call->outcome;
 
-    struct vendor_visit visit;
-    muster_code code = vendor_enter(&g->card->vendor, false, &visit);
+    struct vendor_visit saved;
+    muster_code code = vendor_enter(&g->card->vendor, false, &saved);
     if (code != MUSTER_OK)
         return code;
     bool is_captured = false;
     nvtx_range_begin(b->member, tag.site);
-    code = vendor_stream_is_captured(order->stream, &is_captured);
+    code = vendor_stream_is_captured(call->stream, &is_captured);
     if (code == MUSTER_OK)
-        code = g->is_parked && !is_captured && order->kind != STEP_COUNT_THREADS
-                   ? parked_order_enqueue(b, order, &launch)
-                   : step_enqueue(b, order->stream, is_captured, &launch);
+        code = g->is_parked && !is_captured && call->kind != STEP_COUNT_THREADS
+                   ? parked_call_enqueue(b, call, &launch)
+                   : step_enqueue(b, call->stream, is_captured, &launch);
     nvtx_range_end(b->member);
-    vendor_leave(&visit);
+    vendor_leave(&saved);
     return code;
 }
 
-static muster_code order_check(muster_barrier *b, const struct order *order)
+static muster_code call_check(muster_barrier *b, const struct stream_call *call)
 {
     const struct segment *s = &b->member->segment;
-    /* The complaint is read again, in order, by muster_check(). */
+    /* muster_check() reads the device error again, in order. */
     if (verdict_is_set(s) ||
         __atomic_load_n(&s->liveness[b->member->settings.seat].device_error, __ATOMIC_RELAXED))
-        return hosted_refuse(b, order->stream);
+        return host_wait_refuse(b, call->stream);
     if (b->phase != PHASE_BETWEEN &&
-        (order->kind != STEP_AWAIT || b->phase != PHASE_ARRIVED_ON_STREAM))
+        (call->kind != STEP_AWAIT || b->phase != PHASE_ARRIVED_ON_STREAM))
         return barrier_refuse(b);
     muster_code code = connect_once(b);
-    if (code == MUSTER_OK && order->kind != STEP_ARRIVE && order->kind != STEP_DROP)
+    if (code == MUSTER_OK && call->kind != STEP_ARRIVE && call->kind != STEP_DROP)
         code = overlap_check(gpu_rank_of(b), true);
     return code;
 }
 
-static muster_code order_place(muster_barrier *b, struct order order)
+static muster_code call_make(muster_barrier *b, struct stream_call call)
 {
     muster_code code = gpu_handle_enter(b);
     if (code != MUSTER_OK)
         return code;
     struct tag tag;
-    order.limit_ns = order.outcome ? order.limit_ns : UINT64_MAX;
-    code = site_tag(&b->member->sites, order.label, order.file, order.line, &tag);
+    call.limit_ns = call.outcome ? call.limit_ns : UINT64_MAX;
+    code = site_tag(&b->member->sites, call.label, call.file, call.line, &tag);
     if (code == MUSTER_OK)
-        code = order_check(b, &order);
+        code = call_check(b, &call);
     if (code == MUSTER_OK)
-        code = order_enqueue(b, &order, tag);
+        code = call_enqueue(b, &call, tag);
     if (code == MUSTER_OK) {
         b->passed = (struct seat_set){ 0 };
-        b->phase = order.kind == STEP_ARRIVE ? PHASE_ARRIVED_ON_STREAM
-                   : order.kind == STEP_DROP ? PHASE_DROPPED
-                                             : PHASE_BETWEEN;
+        b->phase = call.kind == STEP_ARRIVE ? PHASE_ARRIVED_ON_STREAM
+                   : call.kind == STEP_DROP ? PHASE_DROPPED
+                                            : PHASE_BETWEEN;
     }
     return handle_leave(b, code);
 }
@@ -129,9 +127,9 @@ static muster_code order_place(muster_barrier *b, struct order order)
 muster_code muster_gpu_wait_at(muster_barrier *barrier, void *stream, const char *label,
                                const char *file, int line)
 {
-    return order_place(
+    return call_make(
         barrier,
-        (struct order){
+        (struct stream_call){
             .kind = STEP_WAIT, .stream = stream, .label = label, .file = file, .line = line });
 }
 
@@ -142,20 +140,20 @@ muster_code(muster_gpu_wait)(muster_barrier *barrier, void *stream, const char *
 
 muster_code muster_gpu_wait_relaxed(muster_barrier *barrier, void *stream, const char *label)
 {
-    return order_place(
-        barrier,
-        (struct order){ .kind = STEP_WAIT, .stream = stream, .label = label, .is_relaxed = true });
+    return call_make(barrier,
+                     (struct stream_call){
+                         .kind = STEP_WAIT, .stream = stream, .label = label, .is_relaxed = true });
 }
 
 muster_code muster_gpu_arrive(muster_barrier *barrier, void *stream, const char *label)
 {
-    return order_place(barrier,
-                       (struct order){ .kind = STEP_ARRIVE, .stream = stream, .label = label });
+    return call_make(barrier,
+                     (struct stream_call){ .kind = STEP_ARRIVE, .stream = stream, .label = label });
 }
 
 muster_code muster_gpu_await(muster_barrier *barrier, void *stream)
 {
-    return order_place(barrier, (struct order){ .kind = STEP_AWAIT, .stream = stream });
+    return call_make(barrier, (struct stream_call){ .kind = STEP_AWAIT, .stream = stream });
 }
 
 muster_code muster_gpu_try_await(muster_barrier *barrier, void *stream, uint64_t limit_ms,
@@ -166,16 +164,16 @@ muster_code muster_gpu_try_await(muster_barrier *barrier, void *stream, uint64_t
             MUSTER_E_INVALID,
             "there is no place for the outcome; pass an address that the GPU can write");
     uint64_t limit_ns = limit_ms > LIMIT_TIMEOUT_MS ? UINT64_MAX : limit_ms * NS_PER_MS;
-    return order_place(barrier, (struct order){ .kind = STEP_AWAIT,
-                                                .stream = stream,
-                                                .limit_ns = limit_ns,
-                                                .outcome = outcome });
+    return call_make(barrier, (struct stream_call){ .kind = STEP_AWAIT,
+                                                    .stream = stream,
+                                                    .limit_ns = limit_ns,
+                                                    .outcome = outcome });
 }
 
 muster_code muster_gpu_arrive_and_drop(muster_barrier *barrier, void *stream, const char *label)
 {
-    return order_place(barrier,
-                       (struct order){ .kind = STEP_DROP, .stream = stream, .label = label });
+    return call_make(barrier,
+                     (struct stream_call){ .kind = STEP_DROP, .stream = stream, .label = label });
 }
 
 muster_code muster_gpu_mark_at(muster_barrier *barrier, void *stream, const char *label,
@@ -188,7 +186,7 @@ muster_code muster_gpu_mark_at(muster_barrier *barrier, void *stream, const char
     if (code != MUSTER_OK)
         return code;
     const struct gpu_rank *g = gpu_rank_of(barrier);
-    struct segment_marks *marks = &g->on_device.seat[g->device.seat].marks[SEGMENT_MARKS_OF_GPU];
+    struct segment_marks *marks = &g->on_device.seat[g->seat].marks[SEGMENT_MARKS_OF_GPU];
     struct mark_launch launch = { .shared = g->shared,
                                   .state = g->device.state + barrier->channel,
                                   .timer_offset = g->device.timer_offset,
@@ -197,12 +195,12 @@ muster_code muster_gpu_mark_at(muster_barrier *barrier, void *stream, const char
                                   .ring = marks->entry,
                                   .ring_length = SEGMENT_MARKS,
                                   .site = tag.site };
-    struct vendor_visit visit;
-    code = vendor_enter(&g->card->vendor, false, &visit);
+    struct vendor_visit saved;
+    code = vendor_enter(&g->card->vendor, false, &saved);
     if (code != MUSTER_OK)
         return code;
     code = vendor_launch(g->card->functions[KERNEL_mark], 1, stream, &launch, false);
-    vendor_leave(&visit);
+    vendor_leave(&saved);
     return code;
 }
 
@@ -216,7 +214,7 @@ muster_code muster_gpu_drain(muster_barrier *barrier)
     muster_code code = gpu_handle_enter(barrier);
     if (code != MUSTER_OK)
         return code;
-    return handle_leave(barrier, hosted_drain(barrier));
+    return handle_leave(barrier, host_wait_drain(barrier));
 }
 
 muster_code muster_gpu_device_of_version(muster_barrier *barrier, muster_device *device,
@@ -241,7 +239,7 @@ muster_code muster_gpu_device_of_version(muster_barrier *barrier, muster_device 
         code = overlap_check(g, false);
     if (code == MUSTER_OK) {
         /* Relaxed: see is_safe_to_free(). */
-        __atomic_store_n(&g->has_unseen_work, 1, __ATOMIC_RELAXED);
+        __atomic_store_n(&g->has_untracked_waits, 1, __ATOMIC_RELAXED);
         *device = muster_detail_on_channel(g->device, barrier->channel);
     }
     return handle_leave(barrier, code);
@@ -271,10 +269,10 @@ muster_code muster_gpu_grid_prepare(muster_barrier *barrier, void *stream, uint6
     if (code == MUSTER_OK)
         code = grids_check(gpu_rank_of(barrier));
     if (code == MUSTER_OK)
-        code = order_place(barrier, (struct order){ .kind = STEP_COUNT_THREADS,
-                                                    .stream = stream,
-                                                    .label = "multi-grid launch",
-                                                    .word = threads });
+        code = call_make(barrier, (struct stream_call){ .kind = STEP_COUNT_THREADS,
+                                                        .stream = stream,
+                                                        .label = "multi-grid launch",
+                                                        .word = threads });
     if (code == MUSTER_OK)
         device->flags |= MUSTER_DETAIL_MULTI_GRID;
     return code;

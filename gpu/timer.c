@@ -1,16 +1,16 @@
-#include "gpu/timer.h"
-
+/* Maps a card's timer to the host's clock, and again and again as it drifts.
+ *
+ * Each card has a thread for this, because a call into the driver can block for as long as a user's
+ * thread waits there, and the service thread must stay free to end that wait. */
 #include <stdlib.h>
 #include <sys/param.h>
 
-#include "client/backend.h"
-#include "common/util/clock.h"
-#include "gpu/card.h"
+#include "gpu/host.h"
 
 #define SHORTEST_INTERVAL_NS (100 * NS_PER_MS)
 #define LONGEST_INTERVAL_NS (2 * NS_PER_S)
 #define DRIFTED_NS (10 * NS_PER_US) /* How far the bound may grow before the next measurement. */
-#define SPIN_NS (5 * NS_PER_MS)     /* Longer than another process's turn on the card. */
+#define SPIN_NS (5 * NS_PER_MS)     /* Longer than another process's time slice. */
 #define TRIES 4
 #define GOOD_ERROR_NS (3 * NS_PER_US)
 #define DRIFT_MARGIN_PPB 2000 /* Over twice what an H100 shows. */
@@ -34,10 +34,13 @@ struct reading {
 
 static bool is_stopping(const struct timer *timer)
 {
-    return __atomic_load_n(&timer->is_stopping, __ATOMIC_RELAXED); /* The word stands alone. */
+    return __atomic_load_n(&timer->is_stopping, __ATOMIC_RELAXED); /* It carries no data. */
 }
 
-/* The host's half of muster_kernel_timer_sample. MUSTER_PENDING: the thread is to stop. */
+/* The host's half of muster_kernel_timer_sample. A reading of the other side's clock is always
+ * older than the moment at which it is seen. So each side finds one bound on the offset, neither
+ * waits for the other, and a delay only widens the bounds. MUSTER_PENDING: the thread is to
+ * stop. */
 static muster_code estimate_take(struct card *card, uint64_t scale, struct estimate *out)
 {
     struct timer_exchange *exchange = &card->scratch->exchange;
@@ -46,7 +49,7 @@ static muster_code estimate_take(struct card *card, uint64_t scale, struct estim
     uint64_t started_ns = clock_monotonic_ns();
     int64_t most_ns = INT64_MAX;
 
-    /* Both clock words stand alone, and an old value only widens the bounds. */
+    /* Neither clock word carries other data, and an old value only widens the bounds. */
     __atomic_store_n(&exchange->host_ns, clock_wall_ns(), __ATOMIC_RELAXED);
     muster_code code =
         vendor_launch(card->functions[KERNEL_timer_sample], 1, card->stream, &launch, false);
@@ -135,12 +138,12 @@ uint64_t timer_error_ns(const struct timer *timer)
 
 /* Two estimates bound the drift from both sides. The old bound stays if it is tighter, unless they
  * disprove it, as when a time daemon starts to slew the host's clock. */
-static uint64_t drift_bound_ppb(uint64_t old_ppb, uint64_t moved_ns, uint64_t blur_ns,
+static uint64_t drift_bound_ppb(uint64_t old_ppb, uint64_t moved_ns, uint64_t errors_ns,
                                 uint64_t elapsed_ns)
 {
     double ppb_of_ns = (double)NS_PER_S / (double)elapsed_ns;
-    double most_ppb = (double)(moved_ns + blur_ns) * ppb_of_ns + DRIFT_MARGIN_PPB;
-    double least_ppb = ((double)moved_ns - (double)blur_ns) * ppb_of_ns;
+    double most_ppb = (double)(moved_ns + errors_ns) * ppb_of_ns + DRIFT_MARGIN_PPB;
+    double least_ppb = ((double)moved_ns - (double)errors_ns) * ppb_of_ns;
     return (uint64_t)MIN(most_ppb, (double)(least_ppb > (double)old_ppb ? NS_PER_S : old_ppb));
 }
 
@@ -160,12 +163,12 @@ static muster_code timer_measure(struct card *card)
     uint64_t drift_ppb = TIMER_MOST_DRIFT_PPM * UINT64_C(1000);
     if (timer->measured_ns) {
         uint64_t moved_ns = (uint64_t)llabs(best.offset_ns - timer->offset_ns);
-        uint64_t blur_ns = best.error_ns + timer->error_ns;
+        uint64_t errors_ns = best.error_ns + timer->error_ns;
         uint64_t old_error_ns = error_after_ns(timer, 0);
         if (best.error_ns > old_error_ns && moved_ns <= best.error_ns + old_error_ns)
             return MUSTER_OK; /* A busy card gave a worse estimate that agrees with the old one. */
         drift_ppb =
-            drift_bound_ppb(timer->drift_ppb, moved_ns, blur_ns, now_ns - timer->measured_ns);
+            drift_bound_ppb(timer->drift_ppb, moved_ns, errors_ns, now_ns - timer->measured_ns);
     }
     struct word_launch launch = { timer->offset_on_device, (uint64_t)best.offset_ns };
     muster_code code = card_run(card, KERNEL_word_set, 1, &launch);
@@ -187,9 +190,9 @@ static struct timespec next_measurement(const struct timer *timer)
 static void *timer_run(void *argument)
 {
     struct card *card = argument;
-    struct vendor_visit visit;
+    struct vendor_visit saved;
     pthread_setname_np(pthread_self(), "muster-timer");
-    if (vendor_enter(&card->vendor, true, &visit) != MUSTER_OK)
+    if (vendor_enter(&card->vendor, true, &saved) != MUSTER_OK)
         return NULL;
     struct timer *timer = &card->timer;
     muster_code code = MUSTER_OK;
@@ -204,7 +207,7 @@ static void *timer_run(void *argument)
         if (task)
             task(card);
     }
-    vendor_leave(&visit);
+    vendor_leave(&saved);
     return NULL;
 }
 
@@ -251,7 +254,7 @@ void timer_finish(struct card *card)
         vendor_free(timer->offset_on_device);
 }
 
-void timer_quiet(struct timer *timer)
+void timer_stop(struct timer *timer)
 {
     struct timespec limit = clock_timespec(clock_wall_ns() + PUBLISHED_FOR_NS);
     if (!timer->has_thread)

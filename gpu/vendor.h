@@ -3,6 +3,8 @@
 #ifndef GPU_VENDOR_H
 #define GPU_VENDOR_H
 
+#include <dlfcn.h>
+
 #include "client/error.h"
 #include "common/shm/shm.h"
 
@@ -12,7 +14,7 @@
 #define VENDOR_HANDLE_WORDS 8
 
 enum vendor_link {
-    VENDOR_LINK_SOUND,
+    VENDOR_LINK_FULL,
     VENDOR_LINK_NO_ACCESS,
     VENDOR_LINK_NO_ATOMICS,
     VENDOR_LINK_HIDDEN /* This process can learn nothing of the other card. */
@@ -25,7 +27,7 @@ struct vendor_inboxes {
     enum vendor_link (*link_to)(const struct vendor_card *card, const uint8_t uuid[16]);
     muster_code (*range_reserve)(size_t size, void **range);
     void (*range_free)(void *range, size_t size);
-    /* The caller closes *fd. Its contents are not zeroed. */
+    /* The caller closes *fd. The memory is not zeroed. */
     muster_code (*create)(const struct vendor_card *card, void *at, size_t size, int *fd);
     muster_code (*import)(const struct vendor_card *card, void *at, size_t size, int fd);
     void (*unmap)(void *at, size_t size);
@@ -36,7 +38,7 @@ struct vendor_card {
     void *context;
     uint64_t context_id; /* Differs between devices, and with CUDA after a reset. */
     uint32_t vendor;
-    uint32_t traits;                      /* segment_gpu_trait, but for HAS_INBOX. */
+    uint32_t traits;                      /* Of enum segment_gpu_trait, except HAS_INBOX. */
     const struct vendor_inboxes *inboxes; /* NULL if it can have none. */
     uint8_t uuid[16];
     char pci[16];
@@ -46,7 +48,8 @@ struct vendor_card {
     uint64_t timer_scale;         /* Nanoseconds in 2^32 ticks, or 0 if it must be measured. */
 };
 
-/* What vendor_leave() puts back. */
+/* The thread's device and capture mode from before vendor_enter(), which vendor_leave()
+ * restores. */
 struct vendor_visit {
     int previous;
     bool has_switched;
@@ -62,8 +65,7 @@ muster_code vendor_card_open(int device, struct vendor_card *out);
 /* The variable that makes launches block, if it is set. Else NULL. */
 const char *vendor_blocking_variable(void);
 
-/* How many streams of a process can wait side by side on one card, and the variable that sets it.
- */
+/* How many of a process's streams can wait side by side on a card, and the variable for that. */
 uint32_t vendor_queue_count(const char **variable);
 
 /* Whether kernels on the first device can use memory of the second. */
@@ -72,9 +74,10 @@ bool vendor_can_access(int device, int peer);
 /* Calls the function with the device current, and touches no other device. */
 muster_code vendor_run_on(int device, void (*function)(void *), void *argument);
 
-/* With `sets_up`, the thread may also allocate and synchronize while a graph is being captured. */
-muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_visit *visit);
-void vendor_leave(const struct vendor_visit *visit);
+/* Makes the card the thread's current device. With `sets_up`, the thread may also allocate and
+ * synchronize while a graph is being captured. */
+muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_visit *saved);
+void vendor_leave(const struct vendor_visit *saved);
 
 /* Loads every kernel now: a lazy load would wait for a peer's spinning agent. */
 muster_code vendor_module_load(const void *image, const char *const *names, int count,
@@ -105,8 +108,7 @@ void vendor_free(void *memory);
 /* Lets another process use an allocation, until it exits. */
 muster_code vendor_share(void *memory, uint64_t handle[VENDOR_HANDLE_WORDS]);
 muster_code vendor_share_open(const uint64_t handle[VENDOR_HANDLE_WORDS], void **memory);
-/* These three are enqueued, and the host's side must stay as it is until the stream has finished.
- */
+/* These three are enqueued. The host's memory must stay as it is until the stream has finished. */
 muster_code vendor_zero(void *memory, size_t size, void *stream);
 muster_code vendor_copy_in(void *memory, const void *from, size_t size, void *stream);
 muster_code vendor_copy_out(void *to, const void *memory, size_t size, void *stream);
@@ -115,5 +117,26 @@ muster_code vendor_copy_out(void *to, const void *memory, size_t size, void *str
 muster_code vendor_pin(void *host, size_t size);
 muster_code vendor_pinned_address(void *host, void **address);
 void vendor_unpin(void *host);
+
+/* For the two vendor.c files. A vendor's library is loaded on first use, so that Muster also loads
+ * where there is none, and goes with any version of it. */
+
+struct symbol {
+    const char *name;
+    void **address;
+};
+
+/* The vendors' headers define many names as macros for their newest versions. An argument that
+ * passes through one more macro is expanded too, so the right symbol is loaded. */
+#define SYMBOL_TEXT(name) #name
+#define SYMBOL_FIELD(name) typeof(name) *(name);
+
+/* The list ends with a null name. Gives the first name that the library lacks, or NULL. */
+static inline const char *symbols_load(void *library, const struct symbol *symbols)
+{
+    while (symbols->name && (*symbols->address = dlsym(library, symbols->name)))
+        symbols++;
+    return symbols->name;
+}
 
 #endif

@@ -1,4 +1,5 @@
-/* CUDA, through the driver's own interface, which goes with any version of the runtime. */
+/* vendor.h for CUDA, through the driver's own interface, which goes with any version of the
+ * runtime. */
 #include "gpu/vendor.h"
 
 #include <cuda.h>
@@ -6,8 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#include "gpu/symbols.h"
 
 #define DEFAULT_QUEUES 8
 #define MOST_QUEUES 32
@@ -162,8 +161,9 @@ bool vendor_can_access(int device, int peer)
     return has_access;
 }
 
-/* The runtime's way back from another device would make a context on device 0, for a thread that
- * has chosen none. A context that this call makes stays, as one that the runtime makes would. */
+/* This uses the driver, because switching back with the runtime would make a context on device 0
+ * for a thread that had chosen none. A context that this call makes stays, as the runtime's
+ * would. */
 muster_code vendor_run_on(int device, void (*function)(void *), void *argument)
 {
     CUdevice handle;
@@ -183,28 +183,28 @@ muster_code vendor_run_on(int device, void (*function)(void *), void *argument)
     return MUSTER_OK;
 }
 
-muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_visit *visit)
+muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_visit *saved)
 {
     CUcontext current = NULL;
     driver.cuCtxGetCurrent(&current);
-    *visit =
+    *saved =
         (struct vendor_visit){ .has_switched = current != card->context, .is_relaxed = sets_up };
-    CUresult result = visit->has_switched ? driver.cuCtxPushCurrent(card->context) : CUDA_SUCCESS;
+    CUresult result = saved->has_switched ? driver.cuCtxPushCurrent(card->context) : CUDA_SUCCESS;
     if (result == CUDA_SUCCESS && sets_up) {
         CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
         driver.cuThreadExchangeStreamCaptureMode(&mode);
-        visit->capture_mode = (int)mode;
+        saved->capture_mode = (int)mode;
     }
     return checked(result, "use the device");
 }
 
-void vendor_leave(const struct vendor_visit *visit)
+void vendor_leave(const struct vendor_visit *saved)
 {
-    CUstreamCaptureMode mode = (CUstreamCaptureMode)visit->capture_mode;
+    CUstreamCaptureMode mode = (CUstreamCaptureMode)saved->capture_mode;
     CUcontext popped;
-    if (visit->is_relaxed)
+    if (saved->is_relaxed)
         driver.cuThreadExchangeStreamCaptureMode(&mode);
-    if (visit->has_switched)
+    if (saved->has_switched)
         driver.cuCtxPopCurrent(&popped);
 }
 
@@ -362,8 +362,8 @@ void vendor_unpin(void *host)
     driver.cuMemHostUnregister(host);
 }
 
-/* NVML comes with the driver, and also knows the cards that CUDA_VISIBLE_DEVICES hides. Its header
- * is not in every toolkit. */
+/* Links between cards. NVML comes with the driver, and also knows the cards that
+ * CUDA_VISIBLE_DEVICES hides. Its header is not in every toolkit. */
 #define NVML_P2P_WRITE 1
 #define NVML_P2P_ATOMICS 3
 
@@ -406,7 +406,7 @@ static enum vendor_link link_of(bool has_access, bool has_atomics)
 {
     return !has_access    ? VENDOR_LINK_NO_ACCESS
            : !has_atomics ? VENDOR_LINK_NO_ATOMICS
-                          : VENDOR_LINK_SOUND;
+                          : VENDOR_LINK_FULL;
 }
 
 static enum vendor_link link_to_hidden(const struct vendor_card *card, const uint8_t uuid[16])
@@ -424,7 +424,7 @@ static enum vendor_link link_to_hidden(const struct vendor_card *card, const uin
 static enum vendor_link link_to(const struct vendor_card *card, const uint8_t uuid[16])
 {
     if (memcmp(card->uuid, uuid, sizeof card->uuid) == 0)
-        return VENDOR_LINK_SOUND;
+        return VENDOR_LINK_FULL;
     for (CUdevice peer, ordinal = 0; driver.cuDeviceGet(&peer, ordinal) == 0; ordinal++) {
         CUuuid found;
         int has_atomics = 0;
@@ -437,6 +437,8 @@ static enum vendor_link link_to(const struct vendor_card *card, const uint8_t uu
     }
     return link_to_hidden(card, uuid);
 }
+
+/* Device inboxes */
 
 static muster_code range_reserve(size_t size, void **range)
 {

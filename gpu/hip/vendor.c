@@ -1,12 +1,10 @@
-/* HIP on AMD cards. One build works with the runtimes of ROCm 5.2 to 7. */
+/* vendor.h for HIP on AMD cards. One build works with the runtimes of ROCm 5.2 to 7. */
 #include "gpu/vendor.h"
 
 #include <hip/hip_runtime_api.h>
 #include <link.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include "gpu/symbols.h"
 
 #define DEFAULT_QUEUES 4
 #define ROCM_6 60000000 /* Runtime versions are major * 10^7 + minor * 10^5 + patch. */
@@ -30,7 +28,7 @@ static struct {
     RUNTIME_CALLS(SYMBOL_FIELD)
 } runtime;
 
-static int runtime_spot(struct dl_phdr_info *object, size_t size, void *path)
+static int runtime_match(struct dl_phdr_info *object, size_t size, void *path)
 {
     (void)size;
     if (strncmp(basename(object->dlpi_name), "libamdhip64", strlen("libamdhip64")) != 0)
@@ -46,7 +44,7 @@ static void *runtime_open(void)
     static const char *const usual[] = { "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5",
                                          "/opt/rocm/lib/libamdhip64.so" };
     const char *loaded = NULL;
-    if (dl_iterate_phdr(runtime_spot, &loaded))
+    if (dl_iterate_phdr(runtime_match, &loaded))
         return dlopen(loaded, RTLD_NOW | RTLD_LOCAL);
     void *library = NULL;
     for (size_t i = 0; !library && i < sizeof usual / sizeof *usual; i++)
@@ -54,8 +52,7 @@ static void *runtime_open(void)
     return library;
 }
 
-/* Gives what is missing, or NULL. It tries again each time, since an import may have brought one.
- */
+/* Gives what is missing, or NULL. It tries again each time: a Python import may bring a runtime. */
 static const char *runtime_load(void)
 {
     static const struct symbol symbols[] = { RUNTIME_CALLS(RUNTIME_SYMBOL){ 0 } };
@@ -121,8 +118,7 @@ static int attribute_of(int device, hipDeviceAttribute_t attribute)
     return 0;
 }
 
-/* Cards without a serial number share one UUID, so the PCI address tells cards apart. Its text
- * fits. */
+/* Cards without a serial number share one UUID, so their PCI address takes its place. */
 static hipError_t card_identify(int device, uint8_t uuid[16], char pci[16])
 {
     hipUUID found;
@@ -136,10 +132,10 @@ static hipError_t card_identify(int device, uint8_t uuid[16], char pci[16])
     return result;
 }
 
-/* Processes share an AMD card side by side, so none takes turns. Its stream waits work only on
- * signal memory, which a segment is not, so none parks. None has a device inbox: memory that can
- * travel as a descriptor is cached, even where ROCm takes the flag "uncached", and a running kernel
- * need not see a peer's write there. */
+/* An AMD card has no traits. Processes share it side by side, without time slices. Its stream waits
+ * work only on signal memory, which a segment is not, so it cannot park. And it has no device
+ * inbox: memory that can travel as a descriptor is cached, even where ROCm takes the flag
+ * "uncached", so a running kernel need not see a peer's write there. */
 muster_code vendor_card_open(int device, struct vendor_card *out)
 {
     *out = (struct vendor_card){ .device = device,
@@ -181,37 +177,37 @@ bool vendor_can_access(int device, int peer)
 
 muster_code vendor_run_on(int device, void (*function)(void *), void *argument)
 {
-    struct vendor_visit visit;
-    muster_code code = vendor_enter(&(struct vendor_card){ .device = device }, false, &visit);
+    struct vendor_visit saved;
+    muster_code code = vendor_enter(&(struct vendor_card){ .device = device }, false, &saved);
     if (code != MUSTER_OK)
         return code;
     function(argument);
-    vendor_leave(&visit);
+    vendor_leave(&saved);
     return MUSTER_OK;
 }
 
-muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_visit *visit)
+muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_visit *saved)
 {
-    *visit = (struct vendor_visit){ .is_relaxed = sets_up };
-    hipError_t result = runtime.hipGetDevice(&visit->previous);
-    visit->has_switched = visit->previous != card->device;
-    if (result == hipSuccess && visit->has_switched)
+    *saved = (struct vendor_visit){ .is_relaxed = sets_up };
+    hipError_t result = runtime.hipGetDevice(&saved->previous);
+    saved->has_switched = saved->previous != card->device;
+    if (result == hipSuccess && saved->has_switched)
         result = runtime.hipSetDevice(card->device);
     if (result == hipSuccess && sets_up) {
         hipStreamCaptureMode mode = hipStreamCaptureModeRelaxed;
         (void)runtime.hipThreadExchangeStreamCaptureMode(&mode);
-        visit->capture_mode = (int)mode;
+        saved->capture_mode = (int)mode;
     }
     return checked(result, "use the device");
 }
 
-void vendor_leave(const struct vendor_visit *visit)
+void vendor_leave(const struct vendor_visit *saved)
 {
-    hipStreamCaptureMode mode = (hipStreamCaptureMode)visit->capture_mode;
-    if (visit->is_relaxed)
+    hipStreamCaptureMode mode = (hipStreamCaptureMode)saved->capture_mode;
+    if (saved->is_relaxed)
         (void)runtime.hipThreadExchangeStreamCaptureMode(&mode);
-    if (visit->has_switched)
-        (void)runtime.hipSetDevice(visit->previous);
+    if (saved->has_switched)
+        (void)runtime.hipSetDevice(saved->previous);
 }
 
 muster_code vendor_module_load(const void *image, const char *const *names, int count,

@@ -1,34 +1,34 @@
-#include "gpu/hosted.h"
+/* Host calls on a GPU handle. Only agents may write a GPU rank's record and channel state. So for a
+ * host wait one agent arrives and ends at once, the host thread does the waiting, and a second
+ * agent then passes. Such a wait sleeps, can be cancelled, and holds no part of the card. */
+#include "gpu/host.h"
 
-#include "client/backend.h"
-#include "common/shm/shm.h"
-#include "gpu/connect.h"
-#include "gpu/step.h"
-
-/* Agents keep their own deadline, and get this much longer to reach their own verdict. */
+/* Agents keep their own deadlines. The host gives them this much longer, so that they fail
+ * first. */
 #define GRACE_NS NS_PER_S
 
 static bool card_is_alive(const struct card *card)
 {
-    struct vendor_visit visit;
-    muster_code code = vendor_enter(&card->vendor, true, &visit);
+    struct vendor_visit saved;
+    muster_code code = vendor_enter(&card->vendor, true, &saved);
     if (code == MUSTER_OK) {
         code = vendor_stream_query(card->stream);
-        vendor_leave(&visit);
+        vendor_leave(&saved);
     }
     return code == MUSTER_OK || code == MUSTER_PENDING;
 }
 
+/* Breaks the barrier if the card's context has died. */
 static muster_code card_check(muster_barrier *b)
 {
     if (card_is_alive(gpu_rank_of(b)->card))
         return MUSTER_OK;
     /* The context is dead, so nothing that is queued will arrive. */
     struct seat_set missing = { 0 };
-    uint32_t rank = b->member->settings.seat;
-    seat_set_add(&missing, rank);
+    seat_id seat = b->member->settings.seat;
+    seat_set_add(&missing, seat);
     return failure_give_up(b, MUSTER_E_GPU,
-                           observe_latest(&b->member->segment, b->channel, rank).number + 1,
+                           observe_latest(&b->member->segment, b->channel, seat).number + 1,
                            &missing);
 }
 
@@ -41,32 +41,34 @@ static muster_code cancel_take(muster_barrier *b)
 }
 
 /* The deadline of a host that waits for its own GPU. */
-struct vigil {
+struct watchdog {
     uint64_t progress;
     uint64_t moved_ns;
     uint64_t broken_ns;
 };
 
-/* Any change in `progress` moves the deadline. Gives MUSTER_OK to wait on. */
-static muster_code vigil_keep(muster_barrier *b, struct vigil *vigil, uint64_t progress,
-                              const char *reason)
+/* Aborts the barrier, for this reason, once `progress` has not changed within the timeout. Gives
+ * the verdict when a broken barrier's grace has passed too, and until then MUSTER_OK. */
+static muster_code watchdog_check(muster_barrier *b, struct watchdog *watchdog, uint64_t progress,
+                                  const char *reason)
 {
     const struct member *m = b->member;
     uint64_t now_ns = service_uptime_ms() * NS_PER_MS;
-    if (progress != vigil->progress || !vigil->moved_ns)
-        vigil->moved_ns = now_ns;
-    vigil->progress = progress;
-    if (!vigil->broken_ns && verdict_is_set(&m->segment))
-        vigil->broken_ns = now_ns;
+    if (progress != watchdog->progress || !watchdog->moved_ns)
+        watchdog->moved_ns = now_ns;
+    watchdog->progress = progress;
+    if (!watchdog->broken_ns && verdict_is_set(&m->segment))
+        watchdog->broken_ns = now_ns;
 
-    uint64_t still_ns = now_ns - vigil->moved_ns;
-    /* Any of the rank's waits may be in the way. The word stands alone. */
+    uint64_t still_ns = now_ns - watchdog->moved_ns;
+    /* Any of the rank's waits may be in the way, so the longest timeout counts. The word carries no
+     * other data. */
     uint64_t timeout_ms = __atomic_load_n(
         &segment_record(&m->segment, 0, m->settings.seat)->longest_timeout_ms, __ATOMIC_RELAXED);
     if (still_ns >= timeout_ms * NS_PER_MS + GRACE_NS)
         muster_abort(b, reason);
     bool is_over =
-        vigil->broken_ns && now_ns - vigil->broken_ns >= GRACE_NS && still_ns >= GRACE_NS;
+        watchdog->broken_ns && now_ns - watchdog->broken_ns >= GRACE_NS && still_ns >= GRACE_NS;
     return is_over ? muster_check(b) : MUSTER_OK;
 }
 
@@ -75,7 +77,7 @@ static uint64_t own_generation(const struct member *m, uint32_t channel)
     return observe_latest(&m->segment, channel, m->settings.seat).number;
 }
 
-/* What is ahead of a step on its stream may be waits on any channel. */
+/* A number that grows while the stream moves. Waits on any channel may be ahead of a step. */
 static uint64_t stream_progress(const muster_barrier *b)
 {
     uint64_t progress = step_served(b);
@@ -84,6 +86,7 @@ static uint64_t stream_progress(const muster_barrier *b)
     return progress;
 }
 
+/* Waits until every enqueued step has been served. */
 static muster_code served_await(muster_barrier *b, bool can_be_cancelled)
 {
     uint64_t started_ns = clock_monotonic_ns();
@@ -91,14 +94,14 @@ static muster_code served_await(muster_barrier *b, bool can_be_cancelled)
            clock_monotonic_ns() - started_ns < WAIT_POLICY_SPIN_NS)
         thread_pause();
 
-    struct vigil vigil = { 0 };
+    struct watchdog watchdog = { 0 };
     for (uint64_t sleep_ns = 0; step_served(b) < step_enqueued(b);) {
         muster_code code = card_check(b);
         if (code == MUSTER_OK && can_be_cancelled)
             code = cancel_take(b);
         if (code == MUSTER_OK)
-            code = vigil_keep(b, &vigil, stream_progress(b),
-                              "its stream did not get to a queued wait within the timeout");
+            code = watchdog_check(b, &watchdog, stream_progress(b),
+                                  "its stream did not get to a queued wait within the timeout");
         if (code != MUSTER_OK)
             return code;
         clock_sleep(sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, sleep_ns));
@@ -109,8 +112,8 @@ static muster_code served_await(muster_barrier *b, bool can_be_cancelled)
 static muster_code step_try(muster_barrier *b, void *stream, struct step_launch *launch)
 {
     struct gpu_rank *g = gpu_rank_of(b);
-    struct vendor_visit visit;
-    muster_code code = vendor_enter(&g->card->vendor, false, &visit);
+    struct vendor_visit saved;
+    muster_code code = vendor_enter(&g->card->vendor, false, &saved);
     if (code != MUSTER_OK)
         return code;
     launch->is_host_wait = true;
@@ -118,7 +121,7 @@ static muster_code step_try(muster_barrier *b, void *stream, struct step_launch 
     launch->checks_verdict = verdict_is_set(&b->member->segment);
     launch->outcome = &launch->device.record->outcome;
     code = step_enqueue(b, stream, false, launch);
-    vendor_leave(&visit);
+    vendor_leave(&saved);
     if (code != MUSTER_OK)
         return card_is_alive(g->card) ? code : card_check(b);
     code = served_await(b, false);
@@ -127,19 +130,19 @@ static muster_code step_try(muster_barrier *b, void *stream, struct step_launch 
     /* step_served() has ordered these loads. */
     code = (muster_code)__atomic_load_n(&own_record(b)->outcome, __ATOMIC_RELAXED);
     if (code != MUSTER_PENDING)
-        g->queue[b->channel].is_unreported = false;
-    if (__atomic_load_n(&b->member->segment.liveness[g->device.seat].device_error,
-                        __ATOMIC_RELAXED))
+        g->queue[b->channel].may_be_running = false;
+    if (__atomic_load_n(&b->member->segment.liveness[g->seat].device_error, __ATOMIC_RELAXED))
         return muster_check(b);
     return code;
 }
 
-/* An earlier step, a graph or a user's kernel may have the channel, in a wait or by a hold.
- * Each try is a launch, so they are spaced like a sleeping waiter's looks. */
+/* Runs a step to its end. An earlier step, a graph or a user's kernel may have the channel lock,
+ * and then the step gives PENDING. Each try is a launch, so the tries are spaced by growing
+ * sleeps. */
 static muster_code step_run(muster_barrier *b, void *stream, struct step_launch *launch,
                             bool can_be_cancelled)
 {
-    struct vigil vigil = { 0 };
+    struct watchdog watchdog = { 0 };
     muster_code code = served_await(b, can_be_cancelled);
     for (uint64_t sleep_ns = 0; code == MUSTER_OK;) {
         code = step_try(b, stream, launch);
@@ -147,55 +150,57 @@ static muster_code step_run(muster_barrier *b, void *stream, struct step_launch 
             break;
         code = can_be_cancelled ? cancel_take(b) : MUSTER_OK;
         if (code == MUSTER_OK)
-            code = vigil_keep(b, &vigil, own_generation(b->member, b->channel),
-                              "a kernel held its channel for longer than the timeout");
+            code = watchdog_check(b, &watchdog, own_generation(b->member, b->channel),
+                                  "a kernel held its channel for longer than the timeout");
         clock_sleep(sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, sleep_ns));
     }
     return code;
 }
 
+/* Waits until the handle's steps have ended, by running one more behind them that only reports. */
 static muster_code report_await(muster_barrier *b, bool can_be_cancelled)
 {
     const struct gpu_rank *g = gpu_rank_of(b);
-    /* A complaint is read again, in order, by muster_check(). */
-    if (!g->queue[b->channel].is_unreported)
-        return __atomic_load_n(&b->member->segment.liveness[g->device.seat].device_error,
-                               __ATOMIC_RELAXED)
+    /* muster_check() reads the device error again, in order. */
+    if (!g->queue[b->channel].may_be_running)
+        return __atomic_load_n(&b->member->segment.liveness[g->seat].device_error, __ATOMIC_RELAXED)
                    ? muster_check(b)
                    : MUSTER_OK;
     struct step_launch launch = step_prepare(b, STEP_REPORT, (struct tag){ 0 });
     return step_run(b, g->card->stream, &launch, can_be_cancelled);
 }
 
-muster_code hosted_drain(muster_barrier *b)
+muster_code host_wait_drain(muster_barrier *b)
 {
     return report_await(b, true);
 }
 
-void hosted_drain_for_close(muster_barrier *b)
+void host_wait_drain_for_close(muster_barrier *b)
 {
-    /* A parked stream needs the library's thread to the end, however long its other work takes. */
+    /* A parked stream needs the service thread to the end, however long its other work takes. */
     const struct gpu_rank *g = gpu_rank_of(b);
-    while (report_await(b, false) != MUSTER_OK && connect_is_done(g) && g->is_parked &&
+    while (report_await(b, false) != MUSTER_OK && gpu_rank_is_connected(g) && g->is_parked &&
            step_served(b) < step_enqueued(b) && card_is_alive(g->card))
         continue;
 }
 
-/* Graphs and kernels may have passed any number of generations since the host last looked. */
-static void view_update(muster_barrier *b)
+/* Brings the handle up to date: graphs and kernels may have passed any number of generations since
+ * the host last read the record. */
+static void handle_refresh(muster_barrier *b)
 {
     const struct muster_wire_record *record = own_record(b);
     struct event own = observe_latest(&b->member->segment, b->channel, b->member->settings.seat);
     b->generation = own.number;
     b->arrival = own.stamp;
-    /* This rank's arrival before this one serves as the threshold. It came after the release before
-     * it, and no later than the last release. step_served() has ordered these loads. */
+    /* The rank's previous arrival serves as the threshold for the slots of this parity: it is later
+     * than all that they held before, and earlier than every arrival at this generation.
+     * step_served() has ordered these loads. */
     b->threshold = slot_stamp(&record->slot[(own.number - 1) & 1]);
     for (size_t i = 0; i < MUSTER_WIRE_SET_WORDS; i++)
         b->members.word[i] &= ~__atomic_load_n(&record->dropped[i], __ATOMIC_RELAXED);
 }
 
-muster_code hosted_arrive(muster_barrier *b, const struct arrival_request *arrival)
+muster_code host_wait_arrive(muster_barrier *b, const struct arrival_request *arrival)
 {
     muster_code code = connect_once(b);
     if (code != MUSTER_OK)
@@ -207,11 +212,11 @@ muster_code hosted_arrive(muster_barrier *b, const struct arrival_request *arriv
     launch.word = arrival->word;
     code = step_run(b, gpu_rank_of(b)->card->stream, &launch, true);
     if (code == MUSTER_OK)
-        view_update(b);
+        handle_refresh(b);
     return code;
 }
 
-muster_code hosted_pass(muster_barrier *b)
+muster_code host_wait_pass(muster_barrier *b)
 {
     struct step_launch launch = step_prepare(b, STEP_AWAIT, (struct tag){ 0 });
     return step_run(b, gpu_rank_of(b)->card->stream, &launch, false);
@@ -226,15 +231,16 @@ static bool is_unsettled(struct member *m)
 
 static bool can_run_now(const struct gpu_rank *g, void *stream)
 {
-    struct vendor_visit visit;
+    struct vendor_visit saved;
     bool is_captured = true;
-    if (vendor_enter(&g->card->vendor, false, &visit) != MUSTER_OK)
+    if (vendor_enter(&g->card->vendor, false, &saved) != MUSTER_OK)
         return false;
     muster_code code = vendor_stream_is_captured(stream, &is_captured);
-    vendor_leave(&visit);
+    vendor_leave(&saved);
     return code == MUSTER_OK && !is_captured;
 }
 
+/* Runs a step that will fail, if the verdict still lacks its failure info. */
 static void step_fail(muster_barrier *b, void *stream, enum step_kind kind)
 {
     if (!is_unsettled(b->member) || connect_once(b) != MUSTER_OK)
@@ -243,9 +249,9 @@ static void step_fail(muster_barrier *b, void *stream, enum step_kind kind)
     step_run(b, stream, &launch, false);
 }
 
-/* Only an agent can fail for this rank, since its queued waits may still arrive. It runs on the
- * caller's stream, so that the work before it still finds the barrier whole. */
-muster_code hosted_refuse(muster_barrier *b, void *stream)
+/* Only an agent can fail for this rank, since its queued waits may still arrive. That agent runs on
+ * the caller's stream, behind those waits. */
+muster_code host_wait_refuse(muster_barrier *b, void *stream)
 {
     bool has_arrived = b->phase == PHASE_ARRIVED_ON_STREAM;
     if ((has_arrived || b->phase == PHASE_BETWEEN) && can_run_now(gpu_rank_of(b), stream)) {
@@ -256,15 +262,15 @@ muster_code hosted_refuse(muster_barrier *b, void *stream)
     return muster_check(b);
 }
 
-muster_code hosted_merge(muster_barrier *b, muster_stamp *stamp)
+muster_code host_wait_merge(muster_barrier *b, muster_stamp *stamp)
 {
     const struct gpu_rank *g = gpu_rank_of(b);
     struct card *card = g->card;
     struct merge_launch launch = { .shared = g->shared,
                                    .state = g->device.state + b->channel,
                                    .stamp = &card->scratch_on_device->stamp };
-    struct vendor_visit visit;
-    muster_code code = vendor_enter(&card->vendor, true, &visit);
+    struct vendor_visit saved;
+    muster_code code = vendor_enter(&card->vendor, true, &saved);
     if (code != MUSTER_OK)
         return code;
     pthread_mutex_lock(&card->lock);
@@ -272,20 +278,21 @@ muster_code hosted_merge(muster_barrier *b, muster_stamp *stamp)
     code = card_run(card, KERNEL_merge, 1, &launch);
     *stamp = card->scratch->stamp;
     pthread_mutex_unlock(&card->lock);
-    vendor_leave(&visit);
+    vendor_leave(&saved);
     return code;
 }
 
-muster_code hosted_costs(const struct member *m, struct muster_wire_costs costs[MUSTER_WIRE_KINDS])
+muster_code host_wait_costs(const struct member *m,
+                            struct muster_wire_costs costs[MUSTER_WIRE_KINDS])
 {
     const struct gpu_rank *g = m->gpu;
-    struct vendor_visit visit;
-    muster_code code = vendor_enter(&g->card->vendor, true, &visit);
+    struct vendor_visit saved;
+    muster_code code = vendor_enter(&g->card->vendor, true, &saved);
     if (code != MUSTER_OK)
         return code;
     code = vendor_copy_out(costs, g->shared->costs, sizeof g->shared->costs, g->card->stream);
     if (code == MUSTER_OK)
         code = vendor_stream_finish(g->card->stream);
-    vendor_leave(&visit);
+    vendor_leave(&saved);
     return code;
 }

@@ -1,0 +1,301 @@
+/* The host side of libmuster-cuda and libmuster-hip, which are backends of libmuster. It opens GPU
+ * ranks, and launches the agents that arrive for them. Each section below is one file, and uses
+ * only the sections before it. open.c and stream.c, with the public calls, use them all. */
+#ifndef GPU_HOST_H
+#define GPU_HOST_H
+
+#include <muster/gpu.h>
+#include <semaphore.h>
+
+#include "client/backend.h"
+#include "gpu/kernels.h"
+#include "gpu/timer.h"
+#include "gpu/vendor.h"
+
+/* Cards */
+
+struct card;
+typedef void (*card_task)(struct card *card);
+
+/* The mapping of a card's timer to the host's clock, and the thread that renews it. */
+struct timer {
+    uint64_t *offset_on_device; /* Agents add it to their timer. */
+    int64_t offset_ns;
+    uint64_t rounds;
+
+    /* Atomic, and read by timer_error_ns(). */
+    uint64_t error_ns;
+    uint64_t drift_ppb;
+    uint64_t measured_ns; /* Monotonic. */
+
+    bool has_thread;
+    pthread_t thread;
+    sem_t wake;
+    bool is_stopping; /* Atomic, as is the task. */
+    card_task task;
+};
+
+/* Pinned memory through which the library's kernels answer. */
+struct card_scratch {
+    struct timer_exchange exchange; /* Used by the timer thread. */
+    uint64_t stamp;                 /* Guarded by the card's lock, as are the probes. */
+    struct probe probes[LIMIT_SEATS];
+    struct assert_text assert_text; /* Used by the service thread. */
+};
+
+/* What the ranks of one process share on one device. To "enter" it is vendor_enter(). */
+struct card {
+    struct vendor_card vendor;
+    int ordinal;
+    void *const *functions; /* By enum kernel. */
+    void *stream; /* For set-up and for host waits. Nothing on it waits for another rank. */
+    pthread_mutex_t lock;
+    struct card_scratch *scratch;
+    struct card_scratch *scratch_on_device;
+    struct timer timer;
+    uint32_t users;
+    struct card *next;
+};
+
+/* Launches on the card's own stream, and waits. The card must be entered. */
+static inline muster_code card_run(const struct card *card, enum kernel kernel, uint32_t threads,
+                                   void *argument)
+{
+    muster_code code =
+        vendor_launch(card->functions[kernel], threads, card->stream, argument, false);
+    return code == MUSTER_OK ? vendor_stream_finish(card->stream) : code;
+}
+
+/* GPU ranks */
+
+/* What the host knows of one channel's steps. */
+struct queue {
+    /* For the thread that has entered the handle. */
+    void *last_stream;
+    bool may_be_running; /* A step on a user's stream is not known to have ended. */
+    uint64_t expected;   /* Parked: the generation of the newest arrival enqueued, or less. */
+
+    uint64_t shortest_timeout_ms; /* Atomic. Parked: of the steps that are still to run. */
+
+    /* For the service thread. */
+    uint64_t paused_at; /* The generation that the record's paused_ms is about. */
+    uint64_t watched;   /* Parked: the generation that the stream waits at, and since when. */
+    uint64_t watched_since_ns;
+};
+
+/* What this library keeps beside a member. It may outlive the member, because device memory cannot
+ * always be freed at once. Siblings are the ranks of one barrier in one process. */
+struct gpu_rank {
+    struct member *member; /* NULL before it is announced, and once it is closed. */
+    seat_id seat;
+    uint32_t seats;
+    struct card *card;
+    struct mapping *mapping;  /* Pinned, if not NULL. */
+    struct segment on_device; /* The segment by the card's addresses. */
+
+    struct muster_detail_rank *shared; /* Device memory, with the channels behind it. */
+    muster_device device;              /* For channel 0. Complete once the rank is connected. */
+
+    char *inboxes; /* A range of device addresses, with room for every seat's inbox; or NULL. */
+    size_t inbox_size;
+    struct seat_set mapped; /* The inboxes that are mapped into that range. */
+    /* A sibling on the same card whose range this rank uses, or NULL. Mapping every inbox again
+     * would take long, and crowd the card's address cache. */
+    struct gpu_rank *inbox_source;
+    uint32_t inbox_sharers; /* How many ranks have this one as their source. */
+    uint32_t probe_stage;
+
+    /* Set when it connects. */
+    uint32_t is_connected; /* Atomic. */
+    uint32_t siblings;     /* Counting this rank. */
+    uint32_t siblings_on_card;
+    bool is_parked;
+
+    /* For the service thread. */
+    uint64_t lag_ms; /* Of the uptime behind the monotonic clock, at the last tick. */
+    bool has_pauses; /* Some channel's record has a paused_ms. */
+
+    uint32_t has_untracked_waits; /* Atomic. Graphs or users' kernels may wait at any time. */
+    bool is_closed;
+    struct gpu_rank *next;
+    struct queue queue[]; /* By channel. */
+};
+
+extern const struct backend gpu_backend;
+
+static inline struct gpu_rank *gpu_rank_of(const muster_barrier *b)
+{
+    return b->member->gpu;
+}
+
+static inline bool gpu_rank_is_connected(const struct gpu_rank *g)
+{
+    /* Pairs with the release store in rank_connect(), which may have run in a sibling's thread. */
+    return __atomic_load_n(&g->is_connected, __ATOMIC_ACQUIRE);
+}
+
+static inline muster_code gpu_handle_check(const muster_barrier *b)
+{
+    muster_code code = handle_check(b);
+    if (code == MUSTER_OK && b->member->backend != &gpu_backend)
+        return error_set(MUSTER_E_INVALID,
+                         "this barrier has no GPU of this kind; open it with muster_gpu_open()");
+    return code;
+}
+
+static inline struct muster_wire_record *own_record(const muster_barrier *b)
+{
+    return &b->records[b->member->settings.seat];
+}
+
+/* How many steps have been put on streams, and how many of those have got the channel lock. */
+static inline uint64_t step_enqueued(const muster_barrier *b)
+{
+    /* Only the thread that has entered the handle writes it. */
+    return __atomic_load_n(&own_record(b)->enqueued, __ATOMIC_RELAXED);
+}
+
+static inline uint64_t step_served(const muster_barrier *b)
+{
+    /* Pairs with the fence in step_run() of kernels.cu, for the steps of host waits. */
+    return __atomic_load_n(&own_record(b)->served, __ATOMIC_ACQUIRE);
+}
+
+/* The first word of a seat's device inbox, by which the probe recognizes it. Never 0. */
+static inline uint64_t inbox_magic(uint64_t incarnation, seat_id seat)
+{
+    return muster_wire_checksum(incarnation, seat, 1) | 1;
+}
+
+/* A seat's device inbox for channel 0, at the address that g's agents use. */
+static inline uint64_t *device_inbox(const struct gpu_rank *g, seat_id seat)
+{
+    char *inboxes = g->inbox_source ? g->inbox_source->inboxes : g->inboxes;
+    return (uint64_t *)(void *)(inboxes + seat * g->inbox_size) + INBOX_HEADER_WORDS;
+}
+
+/* timer.c: a card's clock */
+
+/* The card must be entered. timer_finish() also undoes an init that failed or never ran. */
+muster_code timer_init(struct card *card);
+void timer_finish(struct card *card);
+
+/* Has the timer thread run the task soon, once. Does not block. */
+void timer_thread_call(struct timer *timer, card_task task);
+
+/* Ends the thread, unless it is stuck in the driver. */
+void timer_stop(struct timer *timer);
+
+/* How far the card's time may be from the host's, from now until the service thread's next tick. */
+uint64_t timer_error_ns(const struct timer *timer);
+
+/* registry.c: this process's cards and GPU ranks */
+
+void registry_lock(void);
+bool registry_try_lock(void);
+void registry_unlock(void);
+
+/* The rest need the lock. */
+
+/* Counts one more user of the card, and sets it up for the first. */
+muster_code card_acquire(int ordinal, struct card **out);
+
+/* The list goes on by `next`, and includes closed ranks that are not freed yet. */
+struct gpu_rank *registry_first(void);
+void registry_add(struct gpu_rank *g);
+
+/* Pins the member's segment for g, unless a sibling has. The card must be entered. */
+muster_code registry_pin(struct gpu_rank *g, struct mapping *mapping);
+
+/* Takes over g and all that it holds, and frees what can be freed now. */
+void registry_retire(struct gpu_rank *g);
+
+/* probe.c: mapping and testing the device inboxes */
+
+enum probe_state {
+    PROBE_UNASKED,
+    PROBE_ASKED,
+    PROBE_PASSED,
+    /* The rest say why there are no peer writes. These two lie with a rank. */
+    PROBE_GONE,
+    PROBE_UNANSWERED,
+    /* These lie with the machine. */
+    PROBE_NO_ACCESS,
+    PROBE_NO_ATOMICS,
+    PROBE_HIDDEN,
+    PROBE_NOT_PASSED_ON,
+    PROBE_NOT_MAPPED,
+    PROBE_LOST,
+    PROBE_STATES
+};
+
+struct probe_outcome {
+    enum probe_state state;
+    seat_id from, to; /* The writer and the inbox's owner that a failure lies between. */
+};
+
+/* Blocks until the barrier has an outcome. All ranks have opened, and each GPU rank has an inbox.
+ * Gives MUSTER_E_BROKEN, and sets no error, if the barrier breaks first. */
+muster_code probe_await(muster_barrier *b);
+
+/* After that, with the registry's lock. With PROBE_PASSED, the rank has mapped every inbox. */
+struct probe_outcome probe_outcome_for(struct gpu_rank *g);
+
+/* Writes the profile's note for an outcome other than PROBE_PASSED. */
+void probe_describe(struct probe_outcome outcome, char *text, size_t size);
+
+/* For the service thread: has the timer thread do this rank's part, if that is due. */
+void probe_watch(const struct member *m);
+
+/* connect.c: the first wait */
+
+/* Waits for all ranks to open, and chooses the mode. The caller has entered the handle. */
+muster_code connect_first(muster_barrier *b);
+
+static inline muster_code connect_once(muster_barrier *b)
+{
+    return gpu_rank_is_connected(gpu_rank_of(b)) ? MUSTER_OK : connect_first(b);
+}
+
+/* parked.c: streams that wait without a kernel */
+
+/* Call it before each arrival is enqueued. */
+void parked_count_arrival(muster_barrier *b);
+
+/* Call it for each step, before the step is counted as enqueued. */
+void parked_note_timeout(muster_barrier *b, uint64_t timeout_ms);
+
+/* Parks the stream until all ranks have made the arrival that was counted last. If the driver
+ * refuses, the next step spins instead. The card must be entered. */
+void parked_enqueue(muster_barrier *b, void *stream);
+
+/* For the service thread: wakes a parked stream whose wait is overdue or can no longer succeed. */
+void parked_watch(struct member *m);
+
+/* step.c: putting one agent on a stream. The caller has entered the handle and the card, and the
+ * rank is connected. */
+
+/* A step of this kind, with no word and no limit. */
+struct step_launch step_prepare(const muster_barrier *b, enum step_kind kind, struct tag tag);
+
+muster_code step_enqueue(muster_barrier *b, void *stream, bool is_captured,
+                         struct step_launch *launch);
+
+/* host_wait.c: host calls on a GPU handle. The first four are functions of struct backend. */
+
+muster_code host_wait_arrive(muster_barrier *b, const struct arrival_request *arrival);
+muster_code host_wait_pass(muster_barrier *b);
+muster_code host_wait_merge(muster_barrier *b, muster_stamp *stamp);
+muster_code host_wait_costs(const struct member *m,
+                            struct muster_wire_costs costs[MUSTER_WIRE_KINDS]);
+
+/* Waits until the handle's enqueued steps have ended, and gives MUSTER_OK or the verdict. If they
+ * stand still for longer than the timeout, it breaks the barrier. */
+muster_code host_wait_drain(muster_barrier *b);
+void host_wait_drain_for_close(muster_barrier *b);
+
+/* Refuses a stream wait at a broken barrier, and gives the verdict. After an abort it first fails
+ * for this rank, which settles the failure info, so that all ranks get the same line. */
+muster_code host_wait_refuse(muster_barrier *b, void *stream);
+
+#endif
