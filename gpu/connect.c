@@ -5,10 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/util/text.h"
 #include "gpu/host.h"
-
-#define NOTE_SIZE sizeof((struct segment_profile){ 0 }.note)
 
 /* What a rank works out about its peers. */
 struct plan {
@@ -17,14 +14,13 @@ struct plan {
     char obstacle[NOTE_SIZE]; /* Why peer writes are not even tested, or empty. */
 };
 
+/* The other seats that have not made their first arrival. */
 static struct seat_set others_missing(const muster_barrier *b)
 {
-    const struct segment *s = &b->member->segment;
-    struct seat_set missing = { 0 };
-    for (seat_id seat = 0; seat < s->shape.seats; seat++)
-        if (seat != b->member->settings.seat && !observe_latest(s, b->channel, seat).stamp)
-            seat_set_add(&missing, seat);
-    return missing;
+    struct snapshot now;
+    snapshot_take(&b->member->segment, b->channel, &now);
+    seat_set_remove(&now.missing, b->member->settings.seat);
+    return now.missing;
 }
 
 static muster_code first_wait_fail(muster_barrier *b, muster_code cause)
@@ -33,98 +29,36 @@ static muster_code first_wait_fail(muster_barrier *b, muster_code cause)
     return failure_give_up(b, cause, b->member->segment.shape.first_generation, &missing);
 }
 
+/* Waits until every seat has been opened. */
 static muster_code others_await(muster_barrier *b)
 {
-    const struct member *m = b->member;
-    const struct segment *s = &m->segment;
+    const struct segment *s = &b->member->segment;
     uint64_t started_ms = service_uptime_ms();
-    for (uint64_t sleep_ns = 0;;
-         clock_sleep(sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, sleep_ns))) {
-        muster_code failure =
-            service_uptime_ms() - started_ms > handle_timeout_ms(b) ? MUSTER_E_TIMEOUT : MUSTER_OK;
-        bool all_opened = true;
-        for (seat_id seat = 0; seat < s->shape.seats; seat++) {
-            /* Failures first and arrivals second, as in every wait. */
-            enum seat_state state = observe_seat(s, seat);
-            all_opened &= state != SEAT_UNUSED && state != SEAT_OPENING;
-            if (seat == m->settings.seat || observe_latest(s, b->channel, seat).stamp)
-                continue;
-            if (state == SEAT_DEAD || (state == SEAT_LEFT && failure != MUSTER_E_DIED))
-                failure = state == SEAT_DEAD ? MUSTER_E_DIED : MUSTER_E_LEFT;
-        }
-        if (all_opened)
+    for (uint64_t sleep_ns = 0;; backoff_sleep(&sleep_ns)) {
+        bool is_overdue = service_uptime_ms() - started_ms > handle_timeout_ms(b);
+        struct seat_set suspects = others_missing(b);
+        muster_code failure = muster_wire_first_cause(
+            verdict_is_set(s) ? MUSTER_E_BROKEN : observe_gone(s, &suspects),
+            is_overdue ? MUSTER_E_TIMEOUT : MUSTER_OK);
+        if (observe_all_opened(s))
             return MUSTER_OK;
-        if (failure != MUSTER_OK || verdict_is_set(s))
-            return first_wait_fail(b, failure != MUSTER_OK ? failure : MUSTER_E_BROKEN);
+        /* Arrivals are read after the failures, as in every wait: the rank that is gone may have
+         * arrived first. */
+        struct seat_set missing = others_missing(b);
+        if (failure != MUSTER_OK && seat_set_count(&missing) == seat_set_count(&suspects))
+            return first_wait_fail(b, failure);
         if (barrier_takes_cancel(b))
             return error_set(MUSTER_E_CANCELLED, "the wait for the other ranks to open was "
                                                  "cancelled before this one arrived; try again");
     }
 }
 
-/* Whether a seat's mode is parked. Every rank can work this out for every other, so they agree
- * without talking. Where processes get time slices of a card, a spinning kernel would use up its
- * whole slice. */
-static bool seat_parks(const struct plan *plan, uint32_t seats, seat_id seat)
+static struct inbox_layout inboxes_of(const struct gpu_rank *g, bool is_peer)
 {
-    const uint32_t needs = SEGMENT_GPU_TAKES_TURNS | SEGMENT_GPU_CAN_PARK;
-    const struct segment_profile *own = &plan->profile[seat];
-    if (own->asked_mode != MUSTER_MODE_AUTO || (own->gpu_traits & needs) != needs)
-        return own->asked_mode == MUSTER_MODE_PARKED;
-    for (seat_id peer = 0; peer < seats; peer++) {
-        const struct segment_profile *other = &plan->profile[peer];
-        if (other->gpu_vendor && other->process != own->process &&
-            memcmp(other->gpu_uuid, own->gpu_uuid, sizeof own->gpu_uuid) == 0)
-            return true;
-    }
-    return false;
-}
-
-static void obstacle_find(struct plan *plan, uint32_t seats)
-{
-    uint32_t gpu_seats = 0;
-    plan->obstacle[0] = '\0';
-    for (seat_id seat = 0; seat < seats && !plan->obstacle[0]; seat++) {
-        const struct segment_profile *other = &plan->profile[seat];
-        if (!other->gpu_vendor)
-            continue;
-        gpu_seats++;
-        if (other->asked_mode == MUSTER_MODE_PINNED || other->asked_mode == MUSTER_MODE_PARKED)
-            snprintf(plan->obstacle, NOTE_SIZE, "rank %u asked for mode %s", seat,
-                     mode_name((muster_mode)other->asked_mode));
-        else if (seat_parks(plan, seats, seat))
-            snprintf(plan->obstacle, NOTE_SIZE, "processes share the card of rank %u without MPS",
-                     seat);
-        else if (!(other->gpu_traits & SEGMENT_GPU_HAS_INBOX))
-            snprintf(plan->obstacle, NOTE_SIZE,
-                     "rank %u got no device memory that processes can share coherently", seat);
-    }
-    if (!plan->obstacle[0] && gpu_seats == 1 && seats > 1)
-        snprintf(plan->obstacle, NOTE_SIZE, "no other rank on this host has a GPU");
-}
-
-/* Without host ranks one route serves for all, and the agents find every inbox by arithmetic. */
-static void routes_set(struct gpu_rank *g, struct plan *plan, enum muster_detail_route route)
-{
-    struct muster_detail_rank *shared = &plan->shared;
-    bool is_near = route == MUSTER_DETAIL_BY_DEVICE;
-    bool is_one_route = true;
-    memset(shared, 0, sizeof *shared);
-    for (seat_id seat = 0; seat < g->seats; seat++) {
-        bool is_gpu = plan->profile[seat].gpu_vendor || seat == g->seat;
-        is_one_route &= is_gpu;
-        shared->route[seat] = (uint8_t)(is_gpu ? route : MUSTER_DETAIL_BY_RECORD);
-        if (is_gpu)
-            shared->inbox_of[seat] =
-                is_near ? device_inbox(g, seat) : segment_inbox(&g->on_device, seat);
-    }
-    shared->own_inbox[route] = shared->inbox_of[g->seat];
-    if (is_one_route) {
-        g->device.inboxes = shared->inbox_of[0];
-        g->device.flags = is_near ? MUSTER_DETAIL_DEVICE_INBOX : 0;
-        g->device.inbox_stride =
-            g->seats > 1 ? (uint64_t)(shared->inbox_of[1] - shared->inbox_of[0]) : 0;
-    }
+    uint64_t *first = is_peer ? device_inbox(g, 0) : segment_inbox(&g->on_device, 0);
+    uint64_t *second = is_peer ? device_inbox(g, 1) : segment_inbox(&g->on_device, 1);
+    return (struct inbox_layout){ is_peer ? MUSTER_DETAIL_BY_DEVICE : MUSTER_DETAIL_BY_SEGMENT,
+                                  first, (uint64_t)(second - first) };
 }
 
 /* Writes the part of the rank's device state that agents only read. */
@@ -188,12 +122,13 @@ static muster_code rank_connect(struct gpu_rank *g, struct plan *plan)
     if (code != MUSTER_OK)
         return code;
     bool is_peer = outcome.state == PROBE_PASSED;
-    routes_set(g, plan, is_peer ? MUSTER_DETAIL_BY_DEVICE : MUSTER_DETAIL_BY_SEGMENT);
+    memset(&plan->shared, 0, sizeof plan->shared);
+    routes_fill(plan->profile, inboxes_of(g, is_peer), &plan->shared, &g->device);
     code = shared_upload(g, &plan->shared);
     vendor_leave(&saved);
     if (code != MUSTER_OK)
         return code;
-    g->is_parked = seat_parks(plan, g->seats, g->seat);
+    g->is_parked = routes_seat_parks(plan->profile, g->seats, g->seat);
     muster_mode slower = g->is_parked ? MUSTER_MODE_PARKED : MUSTER_MODE_PINNED;
     mode_announce(g, is_peer ? MUSTER_MODE_PEER : slower, note);
     siblings_count(g);
@@ -210,7 +145,7 @@ static muster_code plan_make(muster_barrier *b, struct plan *plan)
         return code;
     for (seat_id seat = 0; seat < s->shape.seats; seat++)
         observe_profile(s, seat, &plan->profile[seat]);
-    obstacle_find(plan, s->shape.seats);
+    routes_find_obstacle(s, plan->profile, plan->obstacle);
     code = plan->obstacle[0] ? MUSTER_OK : probe_await(b);
     return code == MUSTER_E_BROKEN ? first_wait_fail(b, code) : code;
 }

@@ -20,13 +20,8 @@ typedef void (*card_task)(struct card *card);
 /* The mapping of a card's timer to the host's clock, and the thread that renews it. */
 struct timer {
     uint64_t *offset_on_device; /* Agents add it to their timer. */
-    int64_t offset_ns;
-    uint64_t rounds;
-
-    /* Atomic, and read by timer_error_ns(). */
-    uint64_t error_ns;
-    uint64_t drift_ppb;
-    uint64_t measured_ns; /* Monotonic. */
+    struct timer_bound bound;   /* Written atomically, for timer_error_ns(). */
+    uint64_t rounds;            /* Of measuring. */
 
     bool has_thread;
     pthread_t thread;
@@ -148,6 +143,25 @@ static inline struct muster_wire_record *own_record(const muster_barrier *b)
     return &b->records[b->member->settings.seat];
 }
 
+static inline struct event own_latest(const struct member *m, uint32_t channel)
+{
+    return observe_latest(&m->segment, channel, m->settings.seat);
+}
+
+/* Whether an agent of this rank has failed. */
+static inline bool own_has_device_error(const struct member *m)
+{
+    /* Only a hint: verdict_collect() reads the word again, in order. */
+    return __atomic_load_n(&m->segment.liveness[m->settings.seat].device_error, __ATOMIC_RELAXED);
+}
+
+/* Sleeps between two polls, each time longer. *sleep_ns starts as 0. */
+static inline void backoff_sleep(uint64_t *sleep_ns)
+{
+    *sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, *sleep_ns);
+    clock_sleep(*sleep_ns);
+}
+
 /* How many steps have been put on streams, and how many of those have got the channel lock. */
 static inline uint64_t step_enqueued(const muster_barrier *b)
 {
@@ -246,6 +260,28 @@ void probe_describe(struct probe_outcome outcome, char *text, size_t size);
 
 /* For the service thread: has the timer thread do this rank's part, if that is due. */
 void probe_watch(const struct member *m);
+
+/* routes.c: choosing modes and routes. `profiles` has a copy of each seat's. */
+
+#define NOTE_SIZE sizeof((struct segment_profile){ 0 }.note)
+
+/* Whether a seat's mode is parked. */
+bool routes_seat_parks(const struct segment_profile *profiles, uint32_t seats, seat_id seat);
+
+/* Writes why peer writes are not even worth a probe, or else "". */
+void routes_find_obstacle(const struct segment *s, const struct segment_profile *profiles,
+                          char obstacle[NOTE_SIZE]);
+
+/* Where the inboxes are that agents will use. */
+struct inbox_layout {
+    enum muster_detail_route route;
+    uint64_t *first; /* Seat 0's. */
+    uint64_t stride; /* In words. */
+};
+
+/* Fills in the routes of a zeroed `shared`, and those of a handle that has its seat and seats. */
+void routes_fill(const struct segment_profile *profiles, struct inbox_layout inboxes,
+                 struct muster_detail_rank *shared, muster_device *device);
 
 /* connect.c: the first wait */
 

@@ -25,11 +25,8 @@ static muster_code card_check(muster_barrier *b)
         return MUSTER_OK;
     /* The context is dead, so nothing that is queued will arrive. */
     struct seat_set missing = { 0 };
-    seat_id seat = b->member->settings.seat;
-    seat_set_add(&missing, seat);
-    return failure_give_up(b, MUSTER_E_GPU,
-                           observe_latest(&b->member->segment, b->channel, seat).number + 1,
-                           &missing);
+    seat_set_add(&missing, b->member->settings.seat);
+    return failure_give_up(b, MUSTER_E_GPU, own_latest(b->member, b->channel).number + 1, &missing);
 }
 
 static muster_code cancel_take(muster_barrier *b)
@@ -72,17 +69,12 @@ static muster_code watchdog_check(muster_barrier *b, struct watchdog *watchdog, 
     return is_over ? muster_check(b) : MUSTER_OK;
 }
 
-static uint64_t own_generation(const struct member *m, uint32_t channel)
-{
-    return observe_latest(&m->segment, channel, m->settings.seat).number;
-}
-
 /* A number that grows while the stream moves. Waits on any channel may be ahead of a step. */
 static uint64_t stream_progress(const muster_barrier *b)
 {
     uint64_t progress = step_served(b);
     for (uint32_t channel = 0; channel < b->member->settings.shape.channels; channel++)
-        progress += own_generation(b->member, channel);
+        progress += own_latest(b->member, channel).number;
     return progress;
 }
 
@@ -104,7 +96,7 @@ static muster_code served_await(muster_barrier *b, bool can_be_cancelled)
                                   "its stream did not get to a queued wait within the timeout");
         if (code != MUSTER_OK)
             return code;
-        clock_sleep(sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, sleep_ns));
+        backoff_sleep(&sleep_ns);
     }
     return MUSTER_OK;
 }
@@ -131,9 +123,7 @@ static muster_code step_try(muster_barrier *b, void *stream, struct step_launch 
     code = (muster_code)__atomic_load_n(&own_record(b)->outcome, __ATOMIC_RELAXED);
     if (code != MUSTER_PENDING)
         g->queue[b->channel].may_be_running = false;
-    if (__atomic_load_n(&b->member->segment.liveness[g->seat].device_error, __ATOMIC_RELAXED))
-        return muster_check(b);
-    return code;
+    return own_has_device_error(b->member) ? muster_check(b) : code;
 }
 
 /* Runs a step to its end. An earlier step, a graph or a user's kernel may have the channel lock,
@@ -150,9 +140,9 @@ static muster_code step_run(muster_barrier *b, void *stream, struct step_launch 
             break;
         code = can_be_cancelled ? cancel_take(b) : MUSTER_OK;
         if (code == MUSTER_OK)
-            code = watchdog_check(b, &watchdog, own_generation(b->member, b->channel),
+            code = watchdog_check(b, &watchdog, own_latest(b->member, b->channel).number,
                                   "a kernel held its channel for longer than the timeout");
-        clock_sleep(sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, sleep_ns));
+        backoff_sleep(&sleep_ns);
     }
     return code;
 }
@@ -161,11 +151,8 @@ static muster_code step_run(muster_barrier *b, void *stream, struct step_launch 
 static muster_code report_await(muster_barrier *b, bool can_be_cancelled)
 {
     const struct gpu_rank *g = gpu_rank_of(b);
-    /* muster_check() reads the device error again, in order. */
     if (!g->queue[b->channel].may_be_running)
-        return __atomic_load_n(&b->member->segment.liveness[g->seat].device_error, __ATOMIC_RELAXED)
-                   ? muster_check(b)
-                   : MUSTER_OK;
+        return own_has_device_error(b->member) ? muster_check(b) : MUSTER_OK;
     struct step_launch launch = step_prepare(b, STEP_REPORT, (struct tag){ 0 });
     return step_run(b, g->card->stream, &launch, can_be_cancelled);
 }
@@ -189,7 +176,7 @@ void host_wait_drain_for_close(muster_barrier *b)
 static void handle_refresh(muster_barrier *b)
 {
     const struct muster_wire_record *record = own_record(b);
-    struct event own = observe_latest(&b->member->segment, b->channel, b->member->settings.seat);
+    struct event own = own_latest(b->member, b->channel);
     b->generation = own.number;
     b->arrival = own.stamp;
     /* The rank's previous arrival serves as the threshold for the slots of this parity: it is later

@@ -33,6 +33,7 @@ gpu_sources = files(
   'parked.c',
   'probe.c',
   'registry.c',
+  'routes.c',
   'step.c',
   'stream.c',
   'timer.c',

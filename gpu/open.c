@@ -258,7 +258,7 @@ static void pauses_publish(const struct member *m)
     for (uint32_t channel = 0; (paused_ms || had_pauses) && channel < m->settings.shape.channels;
          channel++) {
         uint32_t *published = &segment_record(&m->segment, channel, m->settings.seat)->paused_ms;
-        uint64_t generation = observe_latest(&m->segment, channel, m->settings.seat).number;
+        uint64_t generation = own_latest(m, channel).number;
         uint64_t total_ms =
             paused_ms + (generation == g->queue[channel].paused_at ? *published : 0);
         g->queue[channel].paused_at = generation;
@@ -287,10 +287,10 @@ static void assert_text_write(struct member *m)
 static void gpu_tick(struct member *m)
 {
     struct gpu_rank *g = m->gpu;
-    /* Neither word carries other data. verdict_collect() reads the device error again, in order. */
+    /* Only reports depend on the bound, so relaxed is enough. */
     __atomic_store_n(&member_profile(m)->clock_error_ns, timer_error_ns(&g->card->timer),
                      __ATOMIC_RELAXED);
-    if (__atomic_load_n(&m->segment.liveness[m->settings.seat].device_error, __ATOMIC_RELAXED))
+    if (own_has_device_error(m))
         failure_collect(m);
     assert_text_write(m);
     pauses_publish(m);

@@ -8,16 +8,12 @@
  * doorbells. That fakes no arrival, and if it comes too early the step only spins. */
 #include "gpu/host.h"
 
-/* Above every generation, and still positive, since streams compare as signed. */
-#define DOORBELL_RAISED (1ULL << 62)
-
 /* Graphs and users' kernels arrive without the host knowing, so the count can be too low, but never
  * too high. */
 void parked_count_arrival(muster_barrier *b)
 {
     struct queue *queue = &gpu_rank_of(b)->queue[b->channel];
-    uint64_t made =
-        observe_latest(&b->member->segment, b->channel, b->member->settings.seat).number;
+    uint64_t made = own_latest(b->member, b->channel).number;
     queue->expected = (made > queue->expected ? made : queue->expected) + 1;
 }
 
@@ -46,12 +42,11 @@ void parked_enqueue(muster_barrier *b, void *stream)
 }
 
 /* The one exception to "a word that a GPU writes has no other writer". If the owner's store comes
- * later and wins, the next tick raises the doorbell again. A doorbell carries no data. */
+ * later and wins, the next tick raises the doorbell again. */
 static void doorbells_raise(const struct segment *s, uint32_t channel, seat_id seat)
 {
     for (int parity = 0; parity < 2; parity++)
-        __atomic_store_n(&segment_record(s, channel, seat)->slot[parity].doorbell, DOORBELL_RAISED,
-                         __ATOMIC_RELAXED);
+        slot_raise_doorbell(&segment_record(s, channel, seat)->slot[parity]);
 }
 
 /* A rank can die or be stopped between storing its stamp and its doorbell. A doorbell that is only
@@ -59,8 +54,9 @@ static void doorbells_raise(const struct segment *s, uint32_t channel, seat_id s
 static bool doorbell_lags(const struct segment *s, uint32_t channel, seat_id seat,
                           struct event latest)
 {
-    const uint64_t *doorbell = &segment_record(s, channel, seat)->slot[latest.number & 1].doorbell;
-    return latest.stamp && __atomic_load_n(doorbell, __ATOMIC_RELAXED) < latest.number;
+    const struct muster_wire_slot *slot =
+        &segment_record(s, channel, seat)->slot[latest.number & 1];
+    return latest.stamp && slot_doorbell(slot) < latest.number;
 }
 
 /* Whether the rank's wait is overdue or misses a rank that is gone. On the way, it raises the
@@ -68,7 +64,7 @@ static bool doorbell_lags(const struct segment *s, uint32_t channel, seat_id sea
 static bool must_wake(const struct member *m, uint32_t channel, struct queue *queue)
 {
     const struct segment *s = &m->segment;
-    uint64_t generation = observe_latest(s, channel, m->settings.seat).number;
+    uint64_t generation = own_latest(m, channel).number;
     uint64_t now_ns = clock_monotonic_ns();
     if (queue->watched != generation || !queue->watched_since_ns) {
         queue->watched = generation;
@@ -84,7 +80,7 @@ static bool must_wake(const struct member *m, uint32_t channel, struct queue *qu
         if (latest.drops || doorbell_lags(s, channel, seat, latest))
             doorbells_raise(s, channel, seat);
         if (!latest.drops && latest.number < generation)
-            must_fail |= is_overdue || state == SEAT_DEAD || state == SEAT_LEFT;
+            must_fail |= is_overdue || seat_state_failure(state) != MUSTER_OK;
     }
     return must_fail;
 }

@@ -231,12 +231,11 @@ static bool is_waiting(const struct member *m)
     for (uint32_t channel = 0; channel < s->shape.channels; channel++) {
         if (observe_is_enqueued(s, channel, m->settings.seat))
             return true;
-        uint64_t generation = observe_latest(s, channel, m->settings.seat).number;
-        for (seat_id seat = 0; seat < s->shape.seats; seat++) {
-            struct event peer = observe_latest(s, channel, seat);
-            if (peer.number < generation && !peer.drops)
-                return true;
-        }
+        struct snapshot now;
+        snapshot_take(s, channel, &now);
+        if (!now.is_complete && seat_set_has(&now.members, m->settings.seat) &&
+            !seat_set_has(&now.missing, m->settings.seat))
+            return true;
     }
     return false;
 }

@@ -89,10 +89,7 @@ static muster_code call_enqueue(muster_barrier *b, const struct stream_call *cal
 
 static muster_code call_check(muster_barrier *b, const struct stream_call *call)
 {
-    const struct segment *s = &b->member->segment;
-    /* muster_check() reads the device error again, in order. */
-    if (verdict_is_set(s) ||
-        __atomic_load_n(&s->liveness[b->member->settings.seat].device_error, __ATOMIC_RELAXED))
+    if (verdict_is_set(&b->member->segment) || own_has_device_error(b->member))
         return host_wait_refuse(b, call->stream);
     if (b->phase != PHASE_BETWEEN &&
         (call->kind != STEP_AWAIT || b->phase != PHASE_ARRIVED_ON_STREAM))

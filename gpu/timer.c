@@ -2,28 +2,17 @@
  *
  * Each card has a thread for this, because a call into the driver can block for as long as a user's
  * thread waits there, and the service thread must stay free to end that wait. */
-#include <stdlib.h>
-#include <sys/param.h>
-
 #include "gpu/host.h"
 
-#define SHORTEST_INTERVAL_NS (100 * NS_PER_MS)
-#define LONGEST_INTERVAL_NS (2 * NS_PER_S)
-#define DRIFTED_NS (10 * NS_PER_US) /* How far the bound may grow before the next measurement. */
-#define SPIN_NS (5 * NS_PER_MS)     /* Longer than another process's time slice. */
+#define SPIN_NS (5 * NS_PER_MS) /* Longer than another process's time slice. */
 #define TRIES 4
-#define GOOD_ERROR_NS (3 * NS_PER_US)
-#define DRIFT_MARGIN_PPB 2000 /* Over twice what an H100 shows. */
-#define PUBLISHED_FOR_NS (100 * NS_PER_MS)
+#define GOOD_ERROR_NS (3 * NS_PER_US) /* Needs no further try. */
+#define PUBLISHED_FOR_NS                                                                           \
+    (100 * NS_PER_MS) /* The longest between two ticks of the service thread. */
+#define STOP_TIMEOUT_NS (100 * NS_PER_MS)
 #define RATE_BASELINE_NS (50 * NS_PER_MS)
 #define LONGEST_BASELINE_NS (10 * NS_PER_S)
-#define RAW_TICKS (1ULL << 32)
-
-/* The host's clock minus the GPU's. */
-struct estimate {
-    int64_t offset_ns;
-    uint64_t error_ns;
-};
+#define RAW_TICKS (1ULL << 32) /* The scale that leaves ticks as they are. */
 
 /* A reading of the card's timer, made between two of the host's clock. */
 struct reading {
@@ -41,7 +30,7 @@ static bool is_stopping(const struct timer *timer)
  * older than the moment at which it is seen. So each side finds one bound on the offset, neither
  * waits for the other, and a delay only widens the bounds. MUSTER_PENDING: the thread is to
  * stop. */
-static muster_code estimate_take(struct card *card, uint64_t scale, struct estimate *out)
+static muster_code estimate_take(struct card *card, uint64_t scale, struct timer_estimate *out)
 {
     struct timer_exchange *exchange = &card->scratch->exchange;
     struct timer_launch launch = { &card->scratch_on_device->exchange, scale,
@@ -74,16 +63,13 @@ static muster_code estimate_take(struct card *card, uint64_t scale, struct estim
         return error_set(MUSTER_E_UNSUPPORTED,
                          "this card's timer stands still, so no wait on it could time out; use "
                          "muster_open() for a host rank");
-    int64_t least_ns = (int64_t)exchange->least_offset_ns;
-    int64_t width_ns = (int64_t)((uint64_t)most_ns - (uint64_t)least_ns);
-    out->offset_ns = (int64_t)((uint64_t)least_ns + (uint64_t)(width_ns / 2));
-    out->error_ns = (uint64_t)llabs(width_ns) / 2 + exchange->tick_ns + MUSTER_WIRE_COUNTER_MASK;
+    *out = timer_estimate_between((int64_t)exchange->least_offset_ns, most_ns, exchange->tick_ns);
     return code;
 }
 
 static muster_code reading_take(struct card *card, struct reading *out)
 {
-    struct estimate unused;
+    struct timer_estimate unused;
     out->before_ns = clock_monotonic_ns();
     muster_code code = estimate_take(card, RAW_TICKS, &unused);
     out->after_ns = clock_monotonic_ns();
@@ -122,69 +108,38 @@ static muster_code scale_measure(struct card *card)
                      "muster_open() for a host rank");
 }
 
-static uint64_t error_after_ns(const struct timer *timer, uint64_t later_ns)
-{
-    /* A mix of two rounds' values is still a fair bound, so relaxed is enough. */
-    uint64_t measured_ns = __atomic_load_n(&timer->measured_ns, __ATOMIC_RELAXED);
-    uint64_t age_ms = (clock_monotonic_ns() + later_ns - measured_ns) / NS_PER_MS;
-    return __atomic_load_n(&timer->error_ns, __ATOMIC_RELAXED) +
-           age_ms * __atomic_load_n(&timer->drift_ppb, __ATOMIC_RELAXED) / 1000;
-}
-
 uint64_t timer_error_ns(const struct timer *timer)
 {
-    return error_after_ns(timer, PUBLISHED_FOR_NS);
-}
-
-/* Two estimates bound the drift from both sides. The old bound stays if it is tighter, unless they
- * disprove it, as when a time daemon starts to slew the host's clock. */
-static uint64_t drift_bound_ppb(uint64_t old_ppb, uint64_t moved_ns, uint64_t errors_ns,
-                                uint64_t elapsed_ns)
-{
-    double ppb_of_ns = (double)NS_PER_S / (double)elapsed_ns;
-    double most_ppb = (double)(moved_ns + errors_ns) * ppb_of_ns + DRIFT_MARGIN_PPB;
-    double least_ppb = ((double)moved_ns - (double)errors_ns) * ppb_of_ns;
-    return (uint64_t)MIN(most_ppb, (double)(least_ppb > (double)old_ppb ? NS_PER_S : old_ppb));
+    /* A mix of two rounds' values is still a fair bound, so the copy needs no order. */
+    struct timer_bound bound;
+    shm_copy_out(&bound, &timer->bound, sizeof bound);
+    return timer_bound_error_ns(&bound, clock_monotonic_ns() + PUBLISHED_FOR_NS);
 }
 
 static muster_code timer_measure(struct card *card)
 {
     struct timer *timer = &card->timer;
-    struct estimate best = { .error_ns = UINT64_MAX };
+    struct timer_estimate best = { .error_ns = UINT64_MAX };
     for (int tries = 0; tries < TRIES && best.error_ns > GOOD_ERROR_NS; tries++) {
-        struct estimate estimate;
+        struct timer_estimate estimate;
         muster_code code = estimate_take(card, card->vendor.timer_scale, &estimate);
         if (code != MUSTER_OK)
             return code;
         best = estimate.error_ns < best.error_ns ? estimate : best;
     }
 
-    uint64_t now_ns = clock_monotonic_ns();
-    uint64_t drift_ppb = TIMER_MOST_DRIFT_PPM * UINT64_C(1000);
-    if (timer->measured_ns) {
-        uint64_t moved_ns = (uint64_t)llabs(best.offset_ns - timer->offset_ns);
-        uint64_t errors_ns = best.error_ns + timer->error_ns;
-        uint64_t old_error_ns = error_after_ns(timer, 0);
-        if (best.error_ns > old_error_ns && moved_ns <= best.error_ns + old_error_ns)
-            return MUSTER_OK; /* A busy card gave a worse estimate that agrees with the old one. */
-        drift_ppb =
-            drift_bound_ppb(timer->drift_ppb, moved_ns, errors_ns, now_ns - timer->measured_ns);
-    }
-    struct word_launch launch = { timer->offset_on_device, (uint64_t)best.offset_ns };
+    struct timer_bound bound = timer->bound;
+    if (!timer_bound_update(&bound, best, clock_monotonic_ns()))
+        return MUSTER_OK;
+    struct word_launch launch = { timer->offset_on_device, (uint64_t)bound.offset_ns };
     muster_code code = card_run(card, KERNEL_word_set, 1, &launch);
-    timer->offset_ns = best.offset_ns;
-    /* Relaxed: see error_after_ns(). */
-    __atomic_store_n(&timer->error_ns, best.error_ns, __ATOMIC_RELAXED);
-    __atomic_store_n(&timer->drift_ppb, drift_ppb, __ATOMIC_RELAXED);
-    __atomic_store_n(&timer->measured_ns, now_ns, __ATOMIC_RELAXED);
+    shm_copy_in(&timer->bound, &bound, sizeof bound);
     return code;
 }
 
 static struct timespec next_measurement(const struct timer *timer)
 {
-    uint64_t interval_ns = MAX(DRIFTED_NS, timer->error_ns) * NS_PER_S / timer->drift_ppb;
-    interval_ns = MIN(MAX(interval_ns, SHORTEST_INTERVAL_NS), LONGEST_INTERVAL_NS);
-    return clock_timespec(clock_monotonic_ns() + interval_ns);
+    return clock_timespec(clock_monotonic_ns() + timer_bound_interval_ns(&timer->bound));
 }
 
 static void *timer_run(void *argument)
@@ -256,7 +211,7 @@ void timer_finish(struct card *card)
 
 void timer_stop(struct timer *timer)
 {
-    struct timespec limit = clock_timespec(clock_wall_ns() + PUBLISHED_FOR_NS);
+    struct timespec limit = clock_timespec(clock_wall_ns() + STOP_TIMEOUT_NS);
     if (!timer->has_thread)
         return;
     thread_stop(timer);

@@ -65,6 +65,18 @@ static inline muster_stamp slot_stamp(const struct muster_wire_slot *slot)
     return __atomic_load_n(&slot->stamp, __ATOMIC_RELAXED) & MUSTER_WIRE_STAMP_MASK;
 }
 
+/* A doorbell carries no data, so these need no order. See gpu/parked.c. */
+static inline uint64_t slot_doorbell(const struct muster_wire_slot *slot)
+{
+    return __atomic_load_n(&slot->doorbell, __ATOMIC_RELAXED);
+}
+
+/* Sets it above every generation, but still positive, since streams compare as signed. */
+static inline void slot_raise_doorbell(struct muster_wire_slot *slot)
+{
+    __atomic_store_n(&slot->doorbell, 1ULL << 62, __ATOMIC_RELAXED);
+}
+
 /* The rest is for observers, who do not know the threshold. They accept words that fit their check
  * word, and so need no order: all these accesses are relaxed. */
 

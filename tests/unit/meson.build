@@ -9,6 +9,8 @@ library_objects = libmuster.extract_all_objects(recursive: false)
 
 foreach name, needs : {
   'failures': {},
+  'gpu_clock': {},
+  'gpu_routes': {'sources': files('../../gpu/routes.c')},
   'lateness': {'dependencies': cli_lib},
   'launchers': {'objects': library_objects},
   'ranks': {},

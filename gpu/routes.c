@@ -1,0 +1,67 @@
+/* Chooses modes and routes from the profiles that the ranks have published. Every rank works this
+ * out from the same profiles, so all agree without talking. Nothing here calls a driver. */
+#include <stdio.h>
+#include <string.h>
+
+#include "common/util/text.h"
+#include "gpu/host.h"
+
+/* Where processes get time slices of a card, a spinning kernel would use up its whole slice. */
+bool routes_seat_parks(const struct segment_profile *profiles, uint32_t seats, seat_id seat)
+{
+    const uint32_t needs = SEGMENT_GPU_TAKES_TURNS | SEGMENT_GPU_CAN_PARK;
+    const struct segment_profile *own = &profiles[seat];
+    if (own->asked_mode != MUSTER_MODE_AUTO || (own->gpu_traits & needs) != needs)
+        return own->asked_mode == MUSTER_MODE_PARKED;
+    for (seat_id peer = 0; peer < seats; peer++) {
+        const struct segment_profile *other = &profiles[peer];
+        if (other->gpu_vendor && other->process != own->process &&
+            memcmp(other->gpu_uuid, own->gpu_uuid, sizeof own->gpu_uuid) == 0)
+            return true;
+    }
+    return false;
+}
+
+void routes_find_obstacle(const struct segment *s, const struct segment_profile *profiles,
+                          char obstacle[NOTE_SIZE])
+{
+    uint32_t seats = s->shape.seats;
+    uint32_t gpu_seats = 0;
+    obstacle[0] = '\0';
+    for (seat_id seat = 0; seat < seats && !obstacle[0]; seat++) {
+        const struct segment_profile *profile = &profiles[seat];
+        if (!profile->gpu_vendor)
+            continue;
+        gpu_seats++;
+        if (profile->asked_mode == MUSTER_MODE_PINNED || profile->asked_mode == MUSTER_MODE_PARKED)
+            snprintf(obstacle, NOTE_SIZE, "rank %u asked for mode %s", seat,
+                     mode_name((muster_mode)profile->asked_mode));
+        else if (routes_seat_parks(profiles, seats, seat))
+            snprintf(obstacle, NOTE_SIZE, "processes share the card of rank %u without MPS", seat);
+        else if (!(profile->gpu_traits & SEGMENT_GPU_HAS_INBOX))
+            snprintf(obstacle, NOTE_SIZE,
+                     "rank %u got no device memory that processes can share coherently", seat);
+    }
+    if (!obstacle[0] && gpu_seats == 1 && seats > 1)
+        snprintf(obstacle, NOTE_SIZE, "no other rank on this host has a GPU");
+}
+
+void routes_fill(const struct segment_profile *profiles, struct inbox_layout inboxes,
+                 struct muster_detail_rank *shared, muster_device *device)
+{
+    bool is_one_route = true;
+    for (seat_id seat = 0; seat < device->seats; seat++) {
+        /* This rank has a GPU, whatever another has scribbled on its profile. */
+        bool is_gpu = profiles[seat].gpu_vendor || seat == device->seat;
+        is_one_route &= is_gpu;
+        shared->route[seat] = (uint8_t)(is_gpu ? inboxes.route : MUSTER_DETAIL_BY_RECORD);
+        shared->inbox_of[seat] = is_gpu ? inboxes.first + seat * inboxes.stride : NULL;
+    }
+    shared->own_inbox[inboxes.route] = shared->inbox_of[device->seat];
+    /* Without host ranks, the agents find every inbox by arithmetic, and read no table. */
+    if (is_one_route) {
+        device->inboxes = inboxes.first;
+        device->inbox_stride = inboxes.stride;
+        device->flags = inboxes.route == MUSTER_DETAIL_BY_DEVICE ? MUSTER_DETAIL_DEVICE_INBOX : 0;
+    }
+}
