@@ -112,7 +112,7 @@ static muster_code rank_connect(struct gpu_rank *g, struct plan *plan)
     struct probe_outcome outcome = { .state = PROBE_UNASKED };
     memcpy(note, plan->obstacle, sizeof note);
     if (!note[0] && (outcome = probe_outcome_for(g)).state != PROBE_PASSED)
-        probe_describe(outcome, note, sizeof note);
+        probe_describe(&g->member->segment, outcome, note, sizeof note);
     if (outcome.state >= PROBE_NO_ACCESS && g->member->settings.mode == MUSTER_MODE_PEER)
         return error_set(MUSTER_E_UNSUPPORTED,
                          "mode peer has %s; use mode auto, and see 'muster doctor'", note);

@@ -256,7 +256,7 @@ muster_code probe_await(muster_barrier *b);
 struct probe_outcome probe_outcome_for(struct gpu_rank *g);
 
 /* Writes the profile's note for an outcome other than PROBE_PASSED. */
-void probe_describe(struct probe_outcome outcome, char *text, size_t size);
+void probe_describe(const struct segment *s, struct probe_outcome outcome, char *text, size_t size);
 
 /* For the service thread: has the timer thread do this rank's part, if that is due. */
 void probe_watch(const struct member *m);

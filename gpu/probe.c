@@ -274,7 +274,7 @@ struct probe_outcome probe_outcome_for(struct gpu_rank *g)
     return outcome.state == PROBE_PASSED && g->probe_stage == STAGE_OPEN ? stage_run(g) : outcome;
 }
 
-void probe_describe(struct probe_outcome outcome, char *text, size_t size)
+void probe_describe(const struct segment *s, struct probe_outcome outcome, char *text, size_t size)
 {
     static const char *const causes[PROBE_STATES] = {
         [PROBE_UNASKED] = "they were not tested",
@@ -288,6 +288,6 @@ void probe_describe(struct probe_outcome outcome, char *text, size_t size)
         [PROBE_NOT_MAPPED] = "the driver would not map the inbox",
         [PROBE_LOST] = SEGMENT_NOTE_LOST_WRITE,
     };
-    snprintf(text, size, "no peer writes from rank %u to rank %u: %s", outcome.from, outcome.to,
-             causes[outcome.state]);
+    snprintf(text, size, "no peer writes from rank %u to rank %u: %s",
+             seat_to_rank(s, outcome.from), seat_to_rank(s, outcome.to), causes[outcome.state]);
 }

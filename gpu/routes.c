@@ -33,14 +33,15 @@ void routes_find_obstacle(const struct segment *s, const struct segment_profile 
         if (!profile->gpu_vendor)
             continue;
         gpu_seats++;
+        rank_id rank = seat_to_rank(s, seat);
         if (profile->asked_mode == MUSTER_MODE_PINNED || profile->asked_mode == MUSTER_MODE_PARKED)
-            snprintf(obstacle, NOTE_SIZE, "rank %u asked for mode %s", seat,
+            snprintf(obstacle, NOTE_SIZE, "rank %u asked for mode %s", rank,
                      mode_name((muster_mode)profile->asked_mode));
         else if (routes_seat_parks(profiles, seats, seat))
-            snprintf(obstacle, NOTE_SIZE, "processes share the card of rank %u without MPS", seat);
+            snprintf(obstacle, NOTE_SIZE, "processes share the card of rank %u without MPS", rank);
         else if (!(profile->gpu_traits & SEGMENT_GPU_HAS_INBOX))
             snprintf(obstacle, NOTE_SIZE,
-                     "rank %u got no device memory that processes can share coherently", seat);
+                     "rank %u got no device memory that processes can share coherently", rank);
     }
     if (!obstacle[0] && gpu_seats == 1 && seats > 1)
         snprintf(obstacle, NOTE_SIZE, "no other rank on this host has a GPU");

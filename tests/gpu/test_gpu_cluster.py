@@ -4,7 +4,17 @@ import pytest
 
 from harness import results
 from harness.cluster import launcher_variables
-from harness.gpu import GPU_PUPPET, OK, UNITS, UNSUPPORTED, Wait, finish_all, meet
+from harness.gpu import (
+    GPU_PUPPET,
+    OK,
+    UNITS,
+    UNSUPPORTED,
+    Wait,
+    finish_all,
+    meet,
+    only_cuda,
+    only_emulated,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -61,3 +71,23 @@ def test_kernels_reduce_across_hosts_and_refuse_single_words(hosts, ranks):
         for rank in ranks:
             rank.ok("sums", unit=unit, count=20)
         assert [reply.codes for reply in finish_all(ranks)] == 2 * [[OK]]
+
+
+@only_cuda
+@only_emulated
+@pytest.mark.parametrize(
+    ("last_mode", "note"),
+    [
+        ("pinned", "rank 3 asked for mode pinned"),
+        ("auto", "no peer writes from rank 3 to rank 2: a test write did not land"),
+    ],
+)
+def test_a_note_names_the_jobs_ranks_and_not_seats(hosts, spawn, monkeypatch, last_mode, note):
+    monkeypatch.setenv("EMULATED_LOSSY", "1>0")
+    ranks = []
+    for rank, mode in enumerate(["auto", "auto", "auto", last_mode]):
+        env = launcher_variables(rank, 4, rank % 2, 2) | {"MUSTER_SOCKET": hosts[rank // 2].socket}
+        ranks.append(spawn(GPU_PUPPET, env=env))
+        ranks[-1].ok("gpu_open", job="j", device=rank % 2, mode=mode, timeout_ms=30_000)
+    meet(ranks, "block")
+    assert ranks[2].ok("info").note == note
