@@ -4,8 +4,9 @@ with muster.Barrier("step") as barrier:  # Rank, size and job come from the laun
     barrier.wait("loaded")
 """
 
-from . import _barrier, _errors, _gpu, _native, _sites
-from ._barrier import Barrier
+from . import _barrier, _diagnostics, _errors, _gpu, _native
+from ._barrier import Barrier, Info, Metrics, Point, Status, mark
+from ._bundled import include_dir
 from ._errors import (
     AbortedError,
     BrokenError,
@@ -24,14 +25,13 @@ from ._errors import (
     TimedOutError,
     UnsupportedError,
 )
-from ._files import include_dir
-from ._marks import mark
 from ._native import Result, stamp_text
-from ._records import Info, Metrics, Point, Status
 
 __version__: str = _native.version
 
-_native.set_helpers(_errors.make_error, _sites.site_file, _gpu.stream_address, _barrier.timeout_ms)
+_native.set_helpers(
+    _errors.make_error, _diagnostics.site_file, _gpu.stream_address, _barrier.timeout_ms
+)
 
 __all__ = [
     "AbortedError",

@@ -5,7 +5,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from ._files import PROGRAMS
+from ._bundled import PROGRAMS
 
 
 def _become(name: str) -> NoReturn:

@@ -1,18 +1,23 @@
-"""The Barrier class. Its fastest methods are those of the C base class."""
+"""The Barrier class, what it tells about itself, and mark().
+
+Its fastest methods are those of the C base class. Stamps are Unix nanoseconds with a counter in the
+low bits.
+"""
 
 import math
 import numbers
 import operator
 import os
+import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal, NoReturn, TypeVar, get_args, overload
 
-from . import _daemon, _exits, _gpu, _native, _places
+from . import _bundled, _diagnostics, _gpu, _native, _torch_job
 from ._errors import DiedError, InvalidError, LeftError
 from ._native import Result
-from ._records import Info, Metrics, Point, Status
 
 Seconds = float | timedelta
 Mode = Literal["auto", "host", "peer", "pinned", "parked"]  # In the order of muster_mode.
@@ -20,10 +25,71 @@ Kind = Literal["explicit", "block", "grid", "wait_point"]  # In the order of mus
 
 _T = TypeVar("_T")
 _B = TypeVar("_B", bound="Barrier")
-_PATIENCE_MAX_MS = 2**31 - 1  # What torch's store can wait.
+_LONGEST_STORE_TIMEOUT_MS = 2**31 - 1  # The longest that torch's store can wait.
 _FOREVER_MS = 2**64 - 1
-_FIRST_NAP_S = 0.0002
-_LONGEST_NAP_S = 0.005
+_FIRST_SLEEP_S = 0.0002
+_LONGEST_SLEEP_S = 0.005
+
+
+@dataclass(frozen=True)
+class Info:
+    job: str
+    name: str
+    rank: int
+    ranks: int
+    mode: str
+    note: str
+    """Why auto did not choose peer, or ""."""
+    channel: int
+    channels: int
+    group: int
+    """After a split, this group's place among its siblings, of which there are `groups`."""
+    groups: int
+    timeout: float
+    host_ranks: int
+    """Those on this host: fewer than `ranks` if the barrier spans hosts."""
+
+
+@dataclass(frozen=True)
+class Status:
+    """The generation that ranks wait at, or else the last complete one."""
+
+    generation: int
+    arrived_count: int
+    total_count: int
+    is_complete: bool
+    mode: str
+    missing: tuple[int, ...]
+    text: str = field(repr=False)
+    arrivals: tuple[int | None, ...]
+    """By rank. None for one that is missing or has dropped."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """The count is exact. Costs are those of the sample, which is one sync in eight."""
+
+    count: int
+    sampled: int
+    mean_ns: int
+    p50_ns: int
+    p99_ns: int
+    max_ns: int
+
+
+@dataclass(frozen=True)
+class Point:
+    """A mark that was waited for."""
+
+    rank: int
+    stamp: int
+    time_ns: int
+    is_from_gpu: bool
+    is_overrun: bool
+    """Marks that may have come before it were overwritten unread."""
 
 
 def to_milliseconds(timeout: Seconds | None) -> int:
@@ -69,10 +135,10 @@ async def _poll(attempt: Callable[[], _T | None], timeout: Seconds | None) -> _T
     import asyncio  # It takes longer to import than all of this package.
 
     deadline = time.monotonic() + to_milliseconds(timeout) / 1000
-    nap = _FIRST_NAP_S
+    sleep_s = _FIRST_SLEEP_S
     while (answer := attempt()) is None and (left := deadline - time.monotonic()) > 0:
-        await asyncio.sleep(min(nap, left))
-        nap = min(1.25 * nap, _LONGEST_NAP_S)
+        await asyncio.sleep(min(sleep_s, left))
+        sleep_s = min(1.25 * sleep_s, _LONGEST_SLEEP_S)
     return answer
 
 
@@ -111,12 +177,16 @@ class Barrier(_native.Handle):
     ) -> None:
         is_size_inferred = ranks is None
         launch_id = 0
-        if not host_ranks and not (this_host and ranks) and _places.torch_knows_better(job, ranks):
-            patience = timedelta(milliseconds=min(timeout_ms(timeout), _PATIENCE_MAX_MS))
-            place = (
-                _places.for_marks(job) if self._only_marks else _places.from_torch(job, patience)
+        if not host_ranks and not (this_host and ranks) and _torch_job.decides_place(job, ranks):
+            store_timeout = timedelta(
+                milliseconds=min(timeout_ms(timeout), _LONGEST_STORE_TIMEOUT_MS)
             )
-            job, launch_id, is_size_inferred = place.job, _places.launch_id(), False
+            place = (
+                _torch_job.for_marks(job)
+                if self._only_marks
+                else _torch_job.from_torch(job, store_timeout)
+            )
+            job, launch_id, is_size_inferred = place.job, _torch_job.launch_id(), False
             if this_host:
                 rank, ranks = place.host_rank if rank is None else rank, place.host_ranks
                 host_rank, host_ranks = rank, ranks
@@ -145,9 +215,14 @@ class Barrier(_native.Handle):
         )
         if device is not None:
             _gpu.load_library()
-        _daemon.connect_or_start(lambda: self._open(*arguments), path)
-        _exits.watch(self)
-        if is_size_inferred and _exits.is_worker() and self.ranks == 1 and not self._only_marks:
+        _bundled.connect_or_start(lambda: self._open(*arguments), path)
+        _diagnostics.watch(self)
+        if (
+            is_size_inferred
+            and _diagnostics.is_worker()
+            and self.ranks == 1
+            and not self._only_marks
+        ):
             self.close()
             raise InvalidError(
                 "the launcher started only this worker's parent, as rank 0 of 1, so each worker "
@@ -158,7 +233,7 @@ class Barrier(_native.Handle):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        _exits.give_reason(self, error)
+        _diagnostics.give_reason(self, error)
         self.close()
 
     def __reduce__(self) -> NoReturn:
@@ -272,7 +347,7 @@ class Barrier(_native.Handle):
         """
         group = self._split(_number("colour", colour, 0), key, timeout)
         if group is not None:
-            _exits.watch(group)
+            _diagnostics.watch(group)
         return group
 
     def reset(self, *, rank: int | None = None, ranks: int | None = None) -> None:
@@ -285,3 +360,29 @@ class Barrier(_native.Handle):
 
         raw = self.device_bytes()
         return numpy.frombuffer(bytearray(raw), dtype=[("words", "u8", (len(raw) // 8,))])
+
+
+class _Marks(Barrier):
+    """The barrier behind mark(), for a job that has none of its own."""
+
+    _only_marks = True
+
+
+_marks_lock = threading.Lock()
+_marks: Barrier | None = None
+
+
+def _open_marks() -> Barrier:
+    global _marks
+    with _marks_lock:
+        # Marks do not cross hosts, so each host compares its own ranks.
+        _marks = _marks or _Marks("marks", this_host=True)
+        return _marks
+
+
+def mark(label: str | None = "step") -> int:
+    """Records that this rank is here, so that `muster top` can name the straggler. Gives the stamp.
+
+    It waits for no other rank. The first call opens the job's barrier "marks".
+    """
+    return (_marks or _open_marks()).mark(label)

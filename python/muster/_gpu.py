@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from . import _native
+from ._bundled import LIBRARIES
 from ._errors import GpuError
-from ._files import LIBRARIES
 
 
 def load_library() -> None:

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _places
+from . import _torch_job
 from ._barrier import Barrier, Seconds, to_milliseconds
 from ._errors import AbortedError, BrokenError, DiedError, LeftError
 
@@ -29,7 +29,7 @@ BACKEND = "muster"
 
 _c10d = dist.distributed_c10d
 _SLICE_S = 0.05
-_NAP_S = 0.0001
+_SLEEP_S = 0.0001
 _MARGIN_S = 5.0  # Keeps the barrier's own timeout behind a caller's.
 
 
@@ -79,7 +79,7 @@ class _Arrival(dist.Work):  # type: ignore[misc]
             if time.monotonic() - self._began > (self._timeout or self._barrier.info().timeout):
                 self._barrier.abort("its stream did not get to the barrier within the timeout")
             self._barrier.check()
-            time.sleep(_NAP_S)
+            time.sleep(_SLEEP_S)
         return self._token is not None
 
     def _passes(self, seconds: float) -> bool:
@@ -148,14 +148,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         _join_split(options)
         members = options.global_ranks_in_group or range(options.group_size)
         store = _group_store(options.store, members)
-        job = _places.agree(store, "job", _places.job_name())
-        name = _places.agree(store, "name", _places.random_name("torch"))
-        place = _places.place_among(store, job, members, options.group_rank, options.timeout)
+        job = _torch_job.agree(store, "job", _torch_job.job_name())
+        name = _torch_job.agree(store, "name", _torch_job.random_name("torch"))
+        place = _torch_job.place_among(store, job, members, options.group_rank, options.timeout)
         self.muster_barrier = Barrier(name, timeout=options.timeout or None, **asdict(place))
         self._arrival: _Arrival | None = None
         self._group_name = self._group_desc = ""
 
-    def _settle(self) -> Barrier:
+    def _finish_arrival(self) -> Barrier:
         """A rank has one arrival at a time, so a new one waits for the last."""
         if self._arrival is not None:
             self._arrival.wait()
@@ -163,7 +163,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self.muster_barrier
 
     def barrier(self, opts: Any = None) -> Any:
-        barrier = self._settle()
+        barrier = self._finish_arrival()
         given = getattr(opts, "timeout", None)
         timeout = given.total_seconds() if given and given.days >= 0 else None  # Unset is negative.
         work = _queued_work()
@@ -213,33 +213,33 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._group_desc
 
 
-_companions: "weakref.WeakKeyDictionary[Any, Barrier]" = weakref.WeakKeyDictionary()
+_monitors: "weakref.WeakKeyDictionary[Any, Barrier]" = weakref.WeakKeyDictionary()
 
 
-def _companion(group: Any, limit: float | None) -> Barrier:
-    """The barrier that stands in for a group of another backend."""
-    if group not in _companions:
+def _monitor_of(group: Any, limit: float | None) -> Barrier:
+    """The barrier that monitored_barrier uses for a group of another backend."""
+    if group not in _monitors:
         is_world = group is dist.group.WORLD  # Its ranks are not listed yet during the init.
         members = range(group.size()) if is_world else dist.get_process_group_ranks(group)
         store = _group_store(_c10d._get_process_group_store(group), members)
-        name = _places.agree(store, "monitor", _places.random_name("monitor"))
+        name = _torch_job.agree(store, "monitor", _torch_job.random_name("monitor"))
         place: dict[str, Any] = {}
-        if not _is_launchers(members):
-            job = _places.agree(store, "monitor-job", _places.job_name())
-            patience = None if limit is None else timedelta(seconds=max(limit, _SLICE_S))
-            place = asdict(_places.place_in_world(job, members, group.rank(), patience))
-        _companions[group] = Barrier(name, timeout=dist.default_pg_timeout, **place)
-    return _companions[group]
+        if not _launcher_knows_places(members):
+            job = _torch_job.agree(store, "monitor-job", _torch_job.job_name())
+            store_timeout = None if limit is None else timedelta(seconds=max(limit, _SLICE_S))
+            place = asdict(_torch_job.place_in_world(job, members, group.rank(), store_timeout))
+        _monitors[group] = Barrier(name, timeout=dist.default_pg_timeout, **place)
+    return _monitors[group]
 
 
-def _is_launchers(members: Sequence[int]) -> bool:
+def _launcher_knows_places(members: Sequence[int]) -> bool:
     """Whether these are a whole job across hosts, in which the launcher knows each place."""
     size = dist.get_world_size()
     return (
         len(members) == size
-        and _places.launcher_covers(size)
-        and not _places.launcher_covers(size + 1)
-        and not _places.is_on_one_host()
+        and _torch_job.launcher_covers(size)
+        and not _torch_job.launcher_covers(size + 1)
+        and not _torch_job.is_on_one_host()
     )
 
 
@@ -249,19 +249,23 @@ def _join_world() -> None:
         return
     # The init must not fail for this. The first monitored_barrier says what is wrong.
     with suppress(Exception):
-        _places.tell_host(_places.world_store(), dist.get_rank())
-        if _places.is_on_one_host() or _is_launchers(range(dist.get_world_size())):
-            _companion(dist.group.WORLD, None)
+        _torch_job.publish_host(_torch_job.world_store(), dist.get_rank())
+        if _torch_job.is_on_one_host() or _launcher_knows_places(range(dist.get_world_size())):
+            _monitor_of(dist.group.WORLD, None)
 
 
-def _deaths_raise(group: Any, barrier: Barrier) -> None:
-    """A rank that went before it had opened a smaller group's barrier shows only in the world's."""
-    world = _companions.get(dist.group.WORLD)
+def _raise_if_gone(group: Any, barrier: Barrier) -> None:
+    """Raises if a missing rank has died or left.
+
+    One that went before it had opened a smaller group's barrier shows only in the world's. A wait
+    for its mark there fails at once, and breaks nothing.
+    """
+    world = _monitors.get(dist.group.WORLD)
     if world is None or world is barrier:
         return
     members = dist.get_process_group_ranks(group)
     missing = barrier.status().missing
-    for rank in missing[:32]:  # Few questions about other hosts can be under way at once.
+    for rank in missing[:32]:  # Only a few lookups on other hosts can be under way at once.
         try:
             world.wait_for_mark("never made", rank=members[rank], timeout=0)
         except (DiedError, LeftError) as error:
@@ -288,7 +292,9 @@ def monitored_barrier(
     if group == dist.GroupMember.NON_GROUP_MEMBER:
         return
     limit = _seconds(timeout)
-    barrier = group._settle() if isinstance(group, ProcessGroup) else _companion(group, limit)
+    barrier = (
+        group._finish_arrival() if isinstance(group, ProcessGroup) else _monitor_of(group, limit)
+    )
     token = barrier.arrive(timeout=None if limit is None else limit + _MARGIN_S)
 
     def passes(seconds: float) -> bool:
@@ -296,9 +302,9 @@ def monitored_barrier(
             if barrier.wait_for(token, timeout=seconds):
                 return True
         except AbortedError:  # Perhaps by a rank that saw a death first.
-            _deaths_raise(group, barrier)
+            _raise_if_gone(group, barrier)
             raise
-        _deaths_raise(group, barrier)
+        _raise_if_gone(group, barrier)
         return False
 
     if not _repeat(passes, limit):
@@ -314,7 +320,7 @@ def _follow_init() -> None:
     def update_and_join(group: Any) -> None:
         update(group)
         if group is None:
-            _companions.clear()
+            _monitors.clear()
         else:
             _join_world()
 

@@ -1,5 +1,11 @@
-/* Python's values as C's, and back. */
+/* Python's values as C's and back: arguments, call sites, exceptions and results. */
 #include "python/native/native.h"
+
+#include <structmember.h>
+
+struct helpers helpers;
+
+/* Arguments and plain values */
 
 static bool to_range(PyObject *object, long long lowest, long long highest, long long *out)
 {
@@ -88,4 +94,169 @@ int to_timeout(PyObject *object, void *out)
     int is_done = number && to_uint64(number, out);
     Py_XDECREF(number);
     return is_done;
+}
+
+/* Call sites: where in the user's Python code a call came from */
+
+static PyObject *files; /* What helpers.site_file gave for each name. Nothing is ever removed. */
+static PyObject *co_filename;
+static PyObject *f_back;
+
+bool site_init(void)
+{
+    files = PyDict_New();
+    co_filename = PyUnicode_InternFromString("co_filename");
+    f_back = PyUnicode_InternFromString("f_back");
+    return files && co_filename && f_back;
+}
+
+/* Borrowed: bytes or None. */
+static PyObject *file_of(PyObject *frame)
+{
+    PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
+    PyObject *name = PyObject_GetAttr(code, co_filename);
+    Py_DECREF(code);
+    if (!name)
+        return NULL;
+    PyObject *file = PyDict_GetItemWithError(files, name);
+    if (!file && !PyErr_Occurred()) {
+        /* This reference is never dropped. So the text stays valid even if another thread stores
+         * the same name meanwhile. */
+        file = PyObject_CallFunctionObjArgs(helpers.site_file, name, NULL);
+        if (file && PyDict_SetItem(files, name, file) < 0)
+            file = NULL;
+    }
+    Py_DECREF(name);
+    return file;
+}
+
+bool site_find(struct site *site)
+{
+    *site = (struct site){ 0 };
+    PyObject *frame = (PyObject *)PyEval_GetFrame();
+    if (!frame)
+        return true;
+    Py_INCREF(frame);
+    while (frame != Py_None) {
+        PyObject *file = file_of(frame);
+        if (file != Py_None) {
+            site->file = file ? PyBytes_AsString(file) : NULL;
+            site->line = PyFrame_GetLineNumber((PyFrameObject *)frame);
+            Py_DECREF(frame);
+            return site->file != NULL;
+        }
+        PyObject *caller = PyObject_GetAttr(frame, f_back);
+        Py_DECREF(frame);
+        if (!caller)
+            return false;
+        frame = caller;
+    }
+    Py_DECREF(frame);
+    return true;
+}
+
+/* The library's errors as exceptions */
+
+/* The verdict's missing ranks, or none if `code` is not the verdict. */
+static PyObject *missing_of(muster_barrier *barrier, muster_code code, uint64_t *generation)
+{
+    size_t room = 0;
+    size_t count = 0;
+    muster_info info;
+    if (barrier && muster_info_get(barrier, &info) == MUSTER_OK)
+        room = (size_t)info.ranks;
+    uint64_t *missing = PyMem_Malloc(room * (sizeof *missing + sizeof(int32_t)));
+    if (!missing)
+        return PyErr_NoMemory();
+    int32_t *ranks = (int32_t *)(missing + room);
+    if (!room || muster_verdict(barrier, generation, ranks, room, &count) != code)
+        *generation = count = 0;
+    for (size_t i = 0; i < count; i++)
+        missing[i] = (uint64_t)ranks[i];
+    PyObject *tuple = tuple_of(missing, count);
+    PyMem_Free(missing);
+    return tuple;
+}
+
+/* Takes the reference to text, which may be NULL. */
+static PyObject *raise_with(muster_code code, PyObject *text, muster_barrier *barrier,
+                            muster_stamp after)
+{
+    uint64_t generation = 0;
+    struct site site;
+    PyObject *missing = text && site_find(&site) ? missing_of(barrier, code, &generation) : NULL;
+    if (!missing) {
+        Py_XDECREF(text);
+        return NULL;
+    }
+    PyObject *error = PyObject_CallFunction(helpers.make_error, "sNKNyiK", muster_code_name(code),
+                                            text, generation, missing, site.file, site.line, after);
+    if (error)
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(error);
+    return NULL;
+}
+
+PyObject *error_raise(muster_code code, muster_barrier *barrier, muster_stamp after)
+{
+    return raise_with(code, text_of(muster_last_error()), barrier, after);
+}
+
+PyObject *error_raise_invalid(const char *text)
+{
+    return raise_with(MUSTER_E_INVALID, text_of(text), NULL, 0);
+}
+
+/* muster.Result. It makes Python's numbers only when asked, since most callers never do. */
+
+struct result {
+    PyObject base;
+    unsigned long long generation;
+    unsigned long long release;
+    unsigned long long arrival;
+    unsigned long long waited_ns;
+};
+
+static PyTypeObject *result_type;
+
+static PyObject *result_repr(struct result *self)
+{
+    return PyUnicode_FromFormat(
+        "Result(generation=%llu, release=%llu, arrival=%llu, waited_ns=%llu)", self->generation,
+        self->release, self->arrival, self->waited_ns);
+}
+
+PyObject *result_type_new(void)
+{
+#define FIELD(name, doc)                                                                           \
+    {                                                                                              \
+#name, T_ULONGLONG, offsetof(struct result, name), READONLY, doc                           \
+    }
+    static PyMemberDef fields[] = {
+        FIELD(generation, "The first is 1."),
+        FIELD(release, "The largest arrival stamp, the same for all ranks."),
+        FIELD(arrival, "This rank's stamp."),
+        FIELD(waited_ns, "How long this rank waited."),
+        { 0 },
+    };
+#undef FIELD
+    PyType_Slot slots[] = { { Py_tp_members, fields }, { Py_tp_repr, result_repr }, { 0 } };
+    PyType_Spec spec = { .name = "muster.Result",
+                         .basicsize = sizeof(struct result),
+                         .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                         .slots = slots };
+    result_type = (PyTypeObject *)PyType_FromSpec(&spec);
+    return Py_XNewRef((PyObject *)result_type);
+}
+
+PyObject *result_new(const muster_result *from)
+{
+    struct result *result = PyObject_New(struct result, result_type);
+    if (result) {
+        result->generation = from->generation;
+        result->release = from->release;
+        result->arrival = from->arrival;
+        result->waited_ns = from->waited_ns;
+    }
+    return (PyObject *)result;
 }

@@ -1,10 +1,47 @@
-/* A handle's life. No call of Python's, in any order and from any thread, may reach a freed seat.
- */
+/* A handle's life, and what it can tell. No call of Python's, in any order and from any thread, may
+ * reach a freed barrier. */
 #include "python/native/native.h"
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include "common/util/clock.h"
+
+/* The GPU library, which is loaded only when a barrier asks for a device. */
+
+struct gpu gpu;
+
+static bool calls_find(void *library, struct gpu *calls)
+{
+    bool has_all = true;
+#define FIND(name) has_all = has_all && (calls->name = dlsym(library, "muster_gpu_" #name)) != NULL;
+    GPU_CALLS(FIND)
+#undef FIND
+    return has_all;
+}
+
+/* Gives None if the library sees a device and is now the process's, or else why not. */
+PyObject *gpu_load(PyObject *module, PyObject *path)
+{
+    (void)module;
+    if (gpu.open)
+        Py_RETURN_NONE;
+    const char *file = PyBytes_AsString(path);
+    if (!file)
+        return NULL;
+    struct gpu calls;
+    int count;
+    void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    if (!library || !calls_find(library, &calls))
+        return text_of(dlerror());
+    if (WITHOUT_GIL(calls.count(&count)) != MUSTER_OK)
+        return text_of(muster_last_error());
+    if (!gpu.open)
+        gpu = calls;
+    Py_RETURN_NONE;
+}
+
+/* Using a handle */
 
 #define SIGNAL_PERIOD_NS (20 * NS_PER_MS)
 #define MOST_METHODS 64
@@ -25,13 +62,13 @@ static void open_set(struct handle *owner, bool value)
  * exception from a handler stays set there for use_end() to find. */
 static int should_cancel(void *owner)
 {
-    static _Thread_local uint64_t looked_ns;
+    static _Thread_local uint64_t checked_ns;
     if (!is_open(owner))
         return true;
     uint64_t now_ns = clock_monotonic_ns();
-    if (now_ns - looked_ns < SIGNAL_PERIOD_NS)
+    if (now_ns - checked_ns < SIGNAL_PERIOD_NS)
         return false;
-    looked_ns = now_ns;
+    checked_ns = now_ns;
     if (gettid() != getpid())
         return false;
     PyGILState_STATE state = PyGILState_Ensure();
@@ -48,7 +85,7 @@ static void barrier_adopt(struct handle *owner, muster_barrier *barrier, bool is
     open_set(owner, true);
 }
 
-static void barrier_free_if_due(struct handle *owner)
+static void barrier_close_if_unused(struct handle *owner)
 {
     muster_barrier *barrier = owner->barrier;
     if (!barrier || owner->users || is_open(owner))
@@ -109,9 +146,16 @@ bool use_end(struct use *use, muster_code code)
     else if (!is_fine)
         error_raise(code, use->barrier, use->after);
     use->owner->users--;
-    barrier_free_if_due(use->owner);
+    barrier_close_if_unused(use->owner);
     return is_fine;
 }
+
+PyObject *use_end_none(struct use *use, muster_code code)
+{
+    return use_end(use, code) ? Py_NewRef(Py_None) : NULL;
+}
+
+/* Opening and closing */
 
 static PyObject *handle_open(struct handle *self, PyObject *arguments)
 {
@@ -144,7 +188,7 @@ static PyObject *handle_close(struct handle *self, PyObject *unused)
 {
     (void)unused;
     open_set(self, false);
-    barrier_free_if_due(self);
+    barrier_close_if_unused(self);
     Py_RETURN_NONE;
 }
 
@@ -164,7 +208,7 @@ static PyObject *handle_set_timeout(struct handle *self, PyObject *timeout)
     struct use use;
     if (!to_timeout(timeout, &timeout_ms) || !use_begin(&use, self))
         return NULL;
-    return use_end(&use, muster_set_timeout(use.barrier, timeout_ms)) ? Py_NewRef(Py_None) : NULL;
+    return use_end_none(&use, muster_set_timeout(use.barrier, timeout_ms));
 }
 
 static PyObject *handle_set_wait_timeout(struct handle *self, PyObject *timeout)
@@ -174,7 +218,7 @@ static PyObject *handle_set_wait_timeout(struct handle *self, PyObject *timeout)
     if (!to_timeout(timeout, &timeout_ms) || !use_begin(&use, self))
         return NULL;
     use_set_timeout(&use, timeout_ms);
-    return use_end(&use, MUSTER_OK) ? Py_NewRef(Py_None) : NULL;
+    return use_end_none(&use, MUSTER_OK);
 }
 
 static PyObject *handle_is_open(struct handle *self, PyObject *unused)
@@ -205,7 +249,7 @@ static PyObject *handle_reset(struct handle *self, PyObject *arguments)
     return code == MUSTER_OK ? Py_NewRef(Py_None) : error_raise(code, NULL, 0);
 }
 
-/* Of the same class, and not open. */
+/* A new handle of the same class, which is not open. */
 static struct handle *handle_like(struct handle *self)
 {
     return (struct handle *)PyType_GenericAlloc(Py_TYPE((PyObject *)self), 0);
@@ -254,13 +298,88 @@ static void handle_free(struct handle *self)
 {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     open_set(self, false);
-    barrier_free_if_due(self);
+    barrier_close_if_unused(self);
     Py_XDECREF((PyObject *)self->owner);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
     Py_DECREF((PyObject *)type);
 }
 
-static PyMethodDef life_methods[] = {
+/* What a handle can tell. The tuples are in the order of the dataclasses in muster/_barrier.py. */
+
+static PyObject *handle_info(struct handle *self, PyObject *unused)
+{
+    (void)unused;
+    struct use use;
+    if (!use_begin(&use, self))
+        return NULL;
+    muster_info info;
+    PyObject *fields = NULL;
+    muster_code code = muster_info_get(use.barrier, &info);
+    if (code == MUSTER_OK)
+        fields = Py_BuildValue("NNiisNIIiidi", text_of(info.job), text_of(info.name), info.rank,
+                               info.ranks, muster_mode_name(info.mode), text_of(info.note),
+                               info.channel, info.channels, info.group, info.groups,
+                               (double)info.timeout_ms / 1000, info.host_ranks);
+    return use_end(&use, code) ? fields : NULL;
+}
+
+static PyObject *snapshot_fields(const muster_snapshot *snapshot)
+{
+    const muster_status *status = muster_snapshot_status(snapshot);
+    uint64_t *arrivals = PyMem_Malloc(2 * (size_t)status->ranks * sizeof *arrivals);
+    if (!arrivals)
+        return PyErr_NoMemory();
+    uint64_t *missing = arrivals + status->ranks;
+    size_t count = 0;
+    for (int32_t rank = 0; rank < status->ranks; rank++) {
+        arrivals[rank] = muster_snapshot_arrival(snapshot, rank);
+        if (muster_snapshot_is_missing(snapshot, rank))
+            missing[count++] = (uint64_t)rank;
+    }
+    PyObject *fields =
+        Py_BuildValue("KiiNsNNN", status->generation, status->arrived_count, status->total_count,
+                      PyBool_FromLong(status->is_complete), muster_mode_name(status->mode),
+                      tuple_of(missing, count), text_of(muster_snapshot_text(snapshot)),
+                      tuple_of(arrivals, (size_t)status->ranks));
+    PyMem_Free(arrivals);
+    return fields;
+}
+
+static PyObject *handle_snapshot(struct handle *self, PyObject *unused)
+{
+    (void)unused;
+    struct use use;
+    muster_snapshot *snapshot = NULL;
+    if (!use_begin(&use, self))
+        return NULL;
+    PyObject *fields = use_end(&use, muster_snapshot_take(use.barrier, &snapshot))
+                           ? snapshot_fields(snapshot)
+                           : NULL;
+    muster_snapshot_free(snapshot);
+    return fields;
+}
+
+static PyObject *handle_metrics(struct handle *self, PyObject *number)
+{
+    uint32_t kind;
+    struct use use;
+    muster_metrics m;
+    if (!to_uint32(number, &kind) || !use_begin(&use, self) ||
+        !use_end(&use, WITHOUT_GIL(muster_metrics_get(use.barrier, (muster_kind)kind, &m))))
+        return NULL;
+    return Py_BuildValue("KKKKKK", m.count, m.sampled, m.mean_ns, m.p50_ns, m.p99_ns, m.max_ns);
+}
+
+static PyObject *handle_check(struct handle *self, PyObject *unused)
+{
+    (void)unused;
+    struct use use;
+    return use_begin(&use, self) ? use_end_none(&use, muster_check(use.barrier)) : NULL;
+}
+
+/* The type */
+
+static const PyMethodDef own_methods[] = {
     METHOD("_open", handle_open, METH_VARARGS, NULL),
     METHOD("_is_open", handle_is_open, METH_NOARGS, NULL),
     METHOD("_give_reason", handle_give_reason, METH_VARARGS, NULL),
@@ -276,14 +395,18 @@ static PyMethodDef life_methods[] = {
     METHOD("close", handle_close, METH_NOARGS,
            "close($self, /)\n--\n\nLeave, and end the waits of other threads. On a channel it does "
            "nothing."),
+    METHOD("_info", handle_info, METH_NOARGS, NULL),
+    METHOD("_snapshot", handle_snapshot, METH_NOARGS, NULL),
+    METHOD("_metrics", handle_metrics, METH_O, NULL),
+    METHOD("check", handle_check, METH_NOARGS,
+           "check($self, /)\n--\n\nRaise the verdict if the barrier is broken. Does not block."),
     { 0 },
 };
 
-PyObject *handle_type_new(void)
+PyObject *handle_type_new(const PyMethodDef *more_methods)
 {
     static PyMethodDef methods[MOST_METHODS + 1];
-    const PyMethodDef *topics[] = { life_methods, wait_methods, word_methods, report_methods,
-                                    gpu_methods };
+    const PyMethodDef *topics[] = { own_methods, more_methods };
     size_t count = 0;
     for (size_t i = 0; i < sizeof topics / sizeof topics[0]; i++)
         for (const PyMethodDef *method = topics[i]; method->ml_name && count < MOST_METHODS;

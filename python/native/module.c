@@ -1,8 +1,7 @@
+/* The module's own functions, and its start. */
 #include "python/native/native.h"
 
 #include "common/ipc/socket.h"
-
-struct helpers helpers;
 
 static PyObject *helpers_set(PyObject *module, PyObject *arguments)
 {
@@ -94,7 +93,7 @@ PyMODINIT_FUNC PyInit__native(void)
     static PyModuleDef definition = { PyModuleDef_HEAD_INIT, .m_name = "muster._native",
                                       .m_size = -1, .m_methods = functions };
     PyObject *module = site_init() ? PyModule_Create(&definition) : NULL;
-    if (module && type_add(module, "Handle", handle_type_new()) &&
+    if (module && type_add(module, "Handle", handle_type_new(wait_methods)) &&
         type_add(module, "Result", result_type_new()) &&
         PyModule_AddStringConstant(module, "version", muster_version()) == 0)
         return module;

@@ -1,9 +1,9 @@
-/* Waits and marks. Users call most of these directly, since a Python wrapper would double their
- * cost. */
+/* The handle's waits and marks. Users call most of these directly, since a Python wrapper would
+ * double their cost. */
 #include "python/native/native.h"
 
 /* What wait(), arrive(), drop() and mark() are given. */
-struct step {
+struct call {
     const char *label;
     struct stream stream;
     uint64_t timeout_ms;
@@ -13,91 +13,90 @@ struct step {
 };
 
 /* The format says how many of the keywords the call takes. */
-static bool step_parse(struct step *step, PyObject *arguments, PyObject *keywords,
+static bool call_parse(struct call *call, PyObject *arguments, PyObject *keywords,
                        const char *format)
 {
     static char *plain[] = { "label", "stream", NULL };
     static char *with_timeout[] = { "label", "stream", "timeout", NULL };
     static char *with_relaxed[] = { "label", "stream", "timeout", "relaxed", NULL };
 
-    /* Python's parser costs as much as a mark does, so the usual calls go round it. */
+    /* Python's parser costs as much as a mark does, so the usual calls bypass it. */
     Py_ssize_t count = keywords ? -1 : PyTuple_Size(arguments);
     if (count == 0)
         return true;
     PyObject *label = count == 1 ? PyTuple_GetItem(arguments, 0) : Py_None;
     if (PyUnicode_CheckExact(label)) {
         Py_ssize_t length;
-        step->label = PyUnicode_AsUTF8AndSize(label, &length);
-        if (!step->label || strlen(step->label) == (size_t)length)
-            return step->label != NULL;
+        call->label = PyUnicode_AsUTF8AndSize(label, &length);
+        if (!call->label || strlen(call->label) == (size_t)length)
+            return call->label != NULL;
     }
     char **names = format[strlen("|z$O&")] == ':'     ? plain
                    : format[strlen("|z$O&O&")] == ':' ? with_timeout
                                                       : with_relaxed;
-    return PyArg_ParseTupleAndKeywords(arguments, keywords, format, names, &step->label, to_stream,
-                                       &step->stream, to_timeout, &step->timeout_ms,
-                                       &step->is_relaxed);
+    return PyArg_ParseTupleAndKeywords(arguments, keywords, format, names, &call->label, to_stream,
+                                       &call->stream, to_timeout, &call->timeout_ms,
+                                       &call->is_relaxed);
 }
 
-static bool step_begin(struct step *step, struct handle *self, PyObject *arguments,
+static bool call_begin(struct call *call, struct handle *self, PyObject *arguments,
                        PyObject *keywords, const char *format)
 {
-    *step = (struct step){ 0 };
-    return step_parse(step, arguments, keywords, format) && site_find(&step->site) &&
-           use_begin_on(&step->use, self, step->stream.is_given);
-}
-
-static PyObject *step_end(struct step *step, muster_code code)
-{
-    return use_end(&step->use, code) ? Py_NewRef(Py_None) : NULL;
+    *call = (struct call){ 0 };
+    return call_parse(call, arguments, keywords, format) && site_find(&call->site) &&
+           use_begin_on(&call->use, self, call->stream.is_given);
 }
 
 static PyObject *handle_wait(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
-    struct step s;
-    if (!step_begin(&s, self, arguments, keywords, "|z$O&O&p:wait"))
+    struct call call;
+    if (!call_begin(&call, self, arguments, keywords, "|z$O&O&p:wait"))
         return NULL;
-    use_set_timeout(&s.use, s.timeout_ms);
-    muster_barrier *b = s.use.barrier;
-    if (s.stream.is_given && s.is_relaxed)
-        return step_end(&s, WITHOUT_GIL(gpu.wait_relaxed(b, s.stream.address, s.label)));
-    if (s.stream.is_given)
-        return step_end(
-            &s, WITHOUT_GIL(gpu.wait_at(b, s.stream.address, s.label, s.site.file, s.site.line)));
+    use_set_timeout(&call.use, call.timeout_ms);
+    muster_barrier *b = call.use.barrier;
+    if (call.stream.is_given && call.is_relaxed)
+        return use_end_none(&call.use,
+                            WITHOUT_GIL(gpu.wait_relaxed(b, call.stream.address, call.label)));
+    if (call.stream.is_given)
+        return use_end_none(&call.use, WITHOUT_GIL(gpu.wait_at(b, call.stream.address, call.label,
+                                                               call.site.file, call.site.line)));
 
     /* On the host a relaxed wait is no faster, and would lose the call site. */
     muster_result result;
-    muster_code code = WITHOUT_GIL(muster_wait_at(b, s.label, &result, s.site.file, s.site.line));
+    muster_code code =
+        WITHOUT_GIL(muster_wait_at(b, call.label, &result, call.site.file, call.site.line));
     if (code == MUSTER_E_CANCELLED)
         self->token = result.generation;
-    return use_end(&s.use, code) ? result_new(&result) : NULL;
+    return use_end(&call.use, code) ? result_new(&result) : NULL;
 }
 
 static PyObject *handle_arrive(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
-    struct step s;
-    if (!step_begin(&s, self, arguments, keywords, "|z$O&O&:arrive"))
+    struct call call;
+    if (!call_begin(&call, self, arguments, keywords, "|z$O&O&:arrive"))
         return NULL;
-    use_set_timeout(&s.use, s.timeout_ms);
-    if (s.stream.is_given)
-        return step_end(&s, WITHOUT_GIL(gpu.arrive(s.use.barrier, s.stream.address, s.label)));
+    use_set_timeout(&call.use, call.timeout_ms);
+    if (call.stream.is_given)
+        return use_end_none(
+            &call.use, WITHOUT_GIL(gpu.arrive(call.use.barrier, call.stream.address, call.label)));
     muster_token token;
-    muster_code code =
-        WITHOUT_GIL(muster_arrive_at(s.use.barrier, s.label, &token, s.site.file, s.site.line));
+    muster_code code = WITHOUT_GIL(
+        muster_arrive_at(call.use.barrier, call.label, &token, call.site.file, call.site.line));
     if (code == MUSTER_OK)
         self->token = token;
-    return use_end(&s.use, code) ? PyLong_FromUnsignedLongLong(self->token) : NULL;
+    return use_end(&call.use, code) ? PyLong_FromUnsignedLongLong(self->token) : NULL;
 }
 
 static PyObject *handle_drop(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
-    struct step s;
-    if (!step_begin(&s, self, arguments, keywords, "|z$O&:drop"))
+    struct call call;
+    if (!call_begin(&call, self, arguments, keywords, "|z$O&:drop"))
         return NULL;
-    if (s.stream.is_given)
-        return step_end(&s,
-                        WITHOUT_GIL(gpu.arrive_and_drop(s.use.barrier, s.stream.address, s.label)));
-    return step_end(&s, WITHOUT_GIL(muster_arrive_and_drop(s.use.barrier, s.label)));
+    if (call.stream.is_given)
+        return use_end_none(&call.use, WITHOUT_GIL(gpu.arrive_and_drop(
+                                           call.use.barrier, call.stream.address, call.label)));
+    return use_end_none(&call.use,
+                        WITHOUT_GIL(muster_arrive_and_drop(call.use.barrier, call.label)));
 }
 
 static PyObject *handle_await(struct handle *self, PyObject *arguments)
@@ -118,15 +117,17 @@ static PyObject *handle_await(struct handle *self, PyObject *arguments)
 
 static PyObject *handle_mark(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
-    struct step s;
-    if (!step_begin(&s, self, arguments, keywords, "|z$O&:mark"))
+    struct call call;
+    if (!call_begin(&call, self, arguments, keywords, "|z$O&:mark"))
         return NULL;
-    if (s.stream.is_given)
-        return step_end(&s, WITHOUT_GIL(gpu.mark_at(s.use.barrier, s.stream.address, s.label,
-                                                    s.site.file, s.site.line)));
+    if (call.stream.is_given)
+        return use_end_none(&call.use,
+                            WITHOUT_GIL(gpu.mark_at(call.use.barrier, call.stream.address,
+                                                    call.label, call.site.file, call.site.line)));
     muster_stamp stamp = 0;
-    muster_code code = muster_mark_at(s.use.barrier, s.label, &stamp, s.site.file, s.site.line);
-    return use_end(&s.use, code) ? PyLong_FromUnsignedLongLong(stamp) : NULL;
+    muster_code code =
+        muster_mark_at(call.use.barrier, call.label, &stamp, call.site.file, call.site.line);
+    return use_end(&call.use, code) ? PyLong_FromUnsignedLongLong(stamp) : NULL;
 }
 
 static PyObject *handle_mark_wait(struct handle *self, PyObject *arguments)
@@ -160,7 +161,7 @@ static PyObject *handle_abort(struct handle *self, PyObject *arguments, PyObject
     if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|z:abort", names, &reason) ||
         !use_begin(&use, self))
         return NULL;
-    return use_end(&use, muster_abort(use.barrier, reason)) ? Py_NewRef(Py_None) : NULL;
+    return use_end_none(&use, muster_abort(use.barrier, reason));
 }
 
 static PyObject *handle_cancel(struct handle *self, PyObject *unused)
@@ -170,12 +171,155 @@ static PyObject *handle_cancel(struct handle *self, PyObject *unused)
     if (!use_begin(&use, self))
         return NULL;
     muster_cancel(use.barrier);
-    return use_end(&use, MUSTER_OK) ? Py_NewRef(Py_None) : NULL;
+    return use_end_none(&use, MUSTER_OK);
+}
+
+/* Waits that carry a word */
+
+static PyObject *handle_exchange(struct handle *self, PyObject *arguments, PyObject *keywords)
+{
+    static char *names[] = { "word", "label", "timeout", NULL };
+    uint64_t word;
+    const char *label = NULL;
+    uint64_t timeout_ms = 0;
+    struct use use;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O&|z$O&:exchange", names, to_uint64,
+                                     &word, &label, to_timeout, &timeout_ms) ||
+        !use_begin_word(&use, self, timeout_ms))
+        return NULL;
+    uint64_t words[LIMIT_SEATS];
+    muster_info info = { 0 };
+    muster_code code = muster_info_get(use.barrier, &info);
+    if (code == MUSTER_OK)
+        code = WITHOUT_GIL(muster_exchange(use.barrier, label, word, words, LIMIT_SEATS, NULL));
+    return use_end(&use, code) ? tuple_of(words, (size_t)info.ranks) : NULL;
+}
+
+static PyObject *handle_broadcast(struct handle *self, PyObject *arguments, PyObject *keywords)
+{
+    static char *names[] = { "word", "source", "timeout", NULL };
+    uint64_t word;
+    int32_t source = 0;
+    uint64_t timeout_ms = 0;
+    struct use use;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O&|O&$O&:broadcast", names, to_uint64,
+                                     &word, to_int32, &source, to_timeout, &timeout_ms) ||
+        !use_begin_word(&use, self, timeout_ms))
+        return NULL;
+    muster_code code = WITHOUT_GIL(muster_broadcast(use.barrier, word, source, &word));
+    return use_end(&use, code) ? PyLong_FromUnsignedLongLong(word) : NULL;
+}
+
+static char *one_and_timeout[] = { "", "timeout", NULL };
+
+static PyObject *vote_count(struct handle *self, PyObject *arguments, PyObject *keywords,
+                            typeof(muster_any) *count)
+{
+    uint64_t timeout_ms = 0;
+    struct use use;
+    int vote;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "p|$O&", one_and_timeout, &vote,
+                                     to_timeout, &timeout_ms) ||
+        !use_begin_word(&use, self, timeout_ms))
+        return NULL;
+    muster_code code = WITHOUT_GIL(count(use.barrier, vote, &vote));
+    return use_end(&use, code) ? PyBool_FromLong(vote) : NULL;
+}
+
+static PyObject *handle_any(struct handle *self, PyObject *arguments, PyObject *keywords)
+{
+    return vote_count(self, arguments, keywords, muster_any);
+}
+
+static PyObject *handle_all(struct handle *self, PyObject *arguments, PyObject *keywords)
+{
+    return vote_count(self, arguments, keywords, muster_all);
+}
+
+static PyObject *handle_ballot(struct handle *self, PyObject *arguments, PyObject *keywords)
+{
+    uint64_t timeout_ms = 0;
+    struct use use;
+    int vote;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "p|$O&", one_and_timeout, &vote,
+                                     to_timeout, &timeout_ms) ||
+        !use_begin_word(&use, self, timeout_ms))
+        return NULL;
+    uint64_t bits[LIMIT_SEATS / 64];
+    if (!use_end(&use, WITHOUT_GIL(muster_ballot(use.barrier, vote, bits, LIMIT_SEATS / 64))))
+        return NULL;
+    uint64_t ranks[LIMIT_SEATS];
+    size_t count = 0;
+    for (uint64_t rank = 0; rank < LIMIT_SEATS; rank++)
+        if ((bits[rank / 64] >> (rank % 64)) & 1)
+            ranks[count++] = rank;
+    return tuple_of(ranks, count);
+}
+
+static PyObject *reduce(struct handle *self, PyObject *arguments, PyObject *keywords,
+                        typeof(muster_sum) *combine)
+{
+    int64_t value;
+    uint64_t timeout_ms = 0;
+    struct use use;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O&|$O&", one_and_timeout, to_int64,
+                                     &value, to_timeout, &timeout_ms) ||
+        !use_begin_word(&use, self, timeout_ms))
+        return NULL;
+    muster_code code = WITHOUT_GIL(combine(use.barrier, value, &value));
+    return use_end(&use, code) ? PyLong_FromLongLong(value) : NULL;
+}
+
+static PyObject *handle_sum(struct handle *self, PyObject *arguments, PyObject *keywords)
+{
+    return reduce(self, arguments, keywords, muster_sum);
+}
+
+static PyObject *handle_min(struct handle *self, PyObject *arguments, PyObject *keywords)
+{
+    return reduce(self, arguments, keywords, muster_min);
+}
+
+static PyObject *handle_max(struct handle *self, PyObject *arguments, PyObject *keywords)
+{
+    return reduce(self, arguments, keywords, muster_max);
+}
+
+/* Calls for a GPU alone */
+
+static PyObject *handle_stream_await(struct handle *self, PyObject *object)
+{
+    struct stream stream = { 0 };
+    struct use use;
+    if (!to_stream(object, &stream) || !use_begin_on(&use, self, true))
+        return NULL;
+    return use_end_none(&use, WITHOUT_GIL(gpu.await(use.barrier, stream.address)));
+}
+
+static PyObject *handle_drain(struct handle *self, PyObject *unused)
+{
+    (void)unused;
+    struct use use;
+    if (!use_begin_on(&use, self, true))
+        return NULL;
+    return use_end_none(&use, WITHOUT_GIL(gpu.drain(use.barrier)));
+}
+
+static PyObject *handle_device(struct handle *self, PyObject *unused)
+{
+    (void)unused;
+    struct use use;
+    muster_device device;
+    if (!use_begin_on(&use, self, true) ||
+        !use_end(&use,
+                 WITHOUT_GIL(gpu.device_of_version(use.barrier, &device, MUSTER_DEVICE_VERSION))))
+        return NULL;
+    return PyBytes_FromStringAndSize((const char *)&device, sizeof device);
 }
 
 #define WITH_KEYWORDS (METH_VARARGS | METH_KEYWORDS)
 
-PyMethodDef wait_methods[] = {
+const PyMethodDef wait_methods[] = {
     METHOD("wait", handle_wait, WITH_KEYWORDS,
            "wait($self, /, label=None, *, stream=None, timeout=None, relaxed=False)\n--\n\n"
            "Arrive, and block until all ranks have. With a stream, enqueue that and return None."),
@@ -195,5 +339,34 @@ PyMethodDef wait_methods[] = {
            "CancelledError."),
     METHOD("_await", handle_await, METH_VARARGS, NULL),
     METHOD("_mark_wait", handle_mark_wait, METH_VARARGS, NULL),
+    METHOD("exchange", handle_exchange, WITH_KEYWORDS,
+           "exchange($self, /, word, label=None, *, timeout=None)\n--\n\nWait, and give every "
+           "rank's 64-bit word."),
+    METHOD("broadcast", handle_broadcast, WITH_KEYWORDS,
+           "broadcast($self, /, word, source=0, *, timeout=None)\n--\n\nWait, and give the word of "
+           "one rank."),
+    METHOD("any", handle_any, WITH_KEYWORDS,
+           "any($self, vote, /, *, timeout=None)\n--\n\nWait, and tell whether any rank's vote is "
+           "true."),
+    METHOD("all", handle_all, WITH_KEYWORDS,
+           "all($self, vote, /, *, timeout=None)\n--\n\nWait, and tell whether every rank's vote "
+           "is true."),
+    METHOD("ballot", handle_ballot, WITH_KEYWORDS,
+           "ballot($self, vote, /, *, timeout=None)\n--\n\nWait, and give the ranks whose vote is "
+           "true."),
+    METHOD("sum", handle_sum, WITH_KEYWORDS,
+           "sum($self, value, /, *, timeout=None)\n--\n\nWait, and give the sum, which wraps at 64 "
+           "bits."),
+    METHOD("min", handle_min, WITH_KEYWORDS,
+           "min($self, value, /, *, timeout=None)\n--\n\nWait, and give the smallest value."),
+    METHOD("max", handle_max, WITH_KEYWORDS,
+           "max($self, value, /, *, timeout=None)\n--\n\nWait, and give the largest value."),
+    METHOD("_stream_await", handle_stream_await, METH_O, NULL),
+    METHOD("drain", handle_drain, METH_NOARGS,
+           "drain($self, /)\n--\n\nBlock until the waits put on streams have run, and raise if one "
+           "failed."),
+    METHOD("device_bytes", handle_device, METH_NOARGS,
+           "device_bytes($self, /)\n--\n\nThe muster_device for a kernel's argument. Valid until "
+           "close() or reset()."),
     { 0 },
 };

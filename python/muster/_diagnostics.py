@@ -1,4 +1,4 @@
-"""Leaves word of why a rank goes, for the other ranks' errors and for `muster why`."""
+"""What other ranks' errors and `muster why` learn of this rank: its call sites, and why it ends."""
 
 import atexit
 import functools
@@ -7,8 +7,18 @@ import sys
 import weakref
 
 from . import _native
+from ._bundled import PACKAGE
+
+_WRAPPERS = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/c10d_logger.py")
 
 _handles: "weakref.WeakSet[_native.Handle]" = weakref.WeakSet()
+
+
+def site_file(name: str) -> bytes | None:
+    """The name to report, or None for code that only passes a call along. Called once per file."""
+    if name.endswith(_WRAPPERS) or os.path.dirname(name) == str(PACKAGE):
+        return None
+    return name.replace("\0", "").encode(errors="backslashreplace")
 
 
 def is_worker() -> bool:
@@ -23,13 +33,13 @@ def give_reason(handle: _native.Handle, error: BaseException | None) -> None:
         return
     try:
         text = str(error)
-    except Exception:  # The user's own exception is the one to go on.
+    except Exception:  # It must not replace the user's own exception.
         text = ""
     reason = f"{type(error).__name__}: {text}" if text else type(error).__name__
     handle._give_reason(reason.replace("\0", " ").encode(errors="backslashreplace"))
 
 
-def _tell_all(error: BaseException | None) -> None:
+def _give_reason_to_all(error: BaseException | None) -> None:
     for handle in list(_handles):
         give_reason(handle, error)
 
@@ -37,12 +47,12 @@ def _tell_all(error: BaseException | None) -> None:
 @atexit.register
 def _on_exit() -> None:
     if not hasattr(sys, "ps1"):  # At a prompt, the last exception ended nothing.
-        _tell_all(getattr(sys, "last_value", None))
+        _give_reason_to_all(getattr(sys, "last_value", None))
 
 
 def _on_worker_exit() -> None:
     """A forked worker ends by os._exit(), which would look like a kill."""
-    _tell_all(sys.exc_info()[1])
+    _give_reason_to_all(sys.exc_info()[1])
     _native.note_exit()
 
 
@@ -55,6 +65,7 @@ def _watch_worker(_pid: int) -> None:
 
 
 def watch(handle: _native.Handle) -> None:
+    """Gives the handle a reason if an exception ends this process."""
     _handles.add(handle)
     if is_worker():
         _watch_worker(os.getpid())

@@ -1,4 +1,4 @@
-"""Who is who in a torch.distributed job, as its ranks agree in their store. Imports no torch."""
+"""A rank's place in a torch.distributed job, as agreed in the job's store. Imports no torch."""
 
 import os
 import secrets
@@ -10,10 +10,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from . import _exits, _native
+from . import _diagnostics, _native
 from ._errors import TimedOutError, UnsupportedError
 
-_PATIENCE = timedelta(minutes=10)
+_STORE_TIMEOUT = timedelta(minutes=10)
 _RANKS_MAX = 256
 
 _inherited_store: Any = None
@@ -51,7 +51,7 @@ os.register_at_fork(after_in_child=_forget_torch)
 
 def launcher_covers(size: int) -> bool:
     """Whether the launcher knows this rank's place. A worker has only its parent's variables."""
-    return _native.launcher_covers(size) and not _exits.is_worker()
+    return _native.launcher_covers(size) and not _diagnostics.is_worker()
 
 
 def agree(store: Any, key: str, proposal: str) -> str:
@@ -74,7 +74,7 @@ def job_name() -> str:
 
 
 def this_host() -> str:
-    """Ranks that are given different daemons cannot share memory either."""
+    """An id of this host and its daemon: ranks of different daemons cannot share memory either."""
     host = Path("/proc/sys/kernel/random/boot_id").read_text()
     with suppress(KeyError, OSError):
         folder = Path(os.environ["MUSTER_SOCKET"]).resolve()
@@ -83,18 +83,18 @@ def this_host() -> str:
     return host
 
 
-def tell_host(store: Any, rank: int) -> None:
+def publish_host(store: Any, rank: int) -> None:
     store.set(f"muster/host/{rank}", this_host())
 
 
 def place_among(
-    store: Any, job: str, members: Sequence[int], rank: int, patience: timedelta | None = None
+    store: Any, job: str, members: Sequence[int], rank: int, store_timeout: timedelta | None = None
 ) -> Place:
-    """Waits until all members have told their hosts. They go by their ranks in the whole job."""
-    tell_host(store, members[rank])
+    """Waits until all members, which are ranks of the whole job, have published their hosts."""
+    publish_host(store, members[rank])
     keys = [f"muster/host/{member}" for member in members]
     try:
-        store.wait(keys, patience or _PATIENCE)
+        store.wait(keys, store_timeout or _STORE_TIMEOUT)
     except RuntimeError:
         if not (missing := tuple(r for r, key in enumerate(keys) if not store.check([key]))):
             raise
@@ -115,7 +115,7 @@ def _is_store_here() -> bool:
 
 
 def is_on_one_host() -> bool:
-    """Whether the job is, as far as that shows without waiting for any rank."""
+    """Whether the job is on one host, as far as that shows without waiting for any rank."""
     size = running_torch().get_world_size()
     _, ranks, host_ranks = _native.launcher_place()
     if launcher_covers(size):
@@ -126,14 +126,14 @@ def is_on_one_host() -> bool:
 
 
 def place_in_world(
-    job: str, members: Sequence[int], rank: int, patience: timedelta | None = None
+    job: str, members: Sequence[int], rank: int, store_timeout: timedelta | None = None
 ) -> Place:
     """As place_among(), but on one host it waits for nobody."""
     store = world_store()
     guess = f"one host: {this_host()}" if is_on_one_host() else "several hosts"
     first_guess = agree(store, "hosts", guess)
     if first_guess == "several hosts":
-        return place_among(store, job, members, rank, patience)
+        return place_among(store, job, members, rank, store_timeout)
     if first_guess != f"one host: {this_host()}":
         raise UnsupportedError(
             "this job spans hosts, but on one of them nothing showed that; give all hosts a "
@@ -142,8 +142,8 @@ def place_in_world(
     return Place(job, rank, len(members), rank, len(members))
 
 
-def torch_knows_better(job: str | None, ranks: int | None) -> bool:
-    """Whether a barrier with these arguments is of torch's world, and no launcher knows that."""
+def decides_place(job: str | None, ranks: int | None) -> bool:
+    """Whether a barrier with these arguments is of torch's world, which no launcher describes."""
     dist = running_torch()
     if not dist:
         return False
@@ -152,14 +152,14 @@ def torch_knows_better(job: str | None, ranks: int | None) -> bool:
 
 
 def launch_id() -> int:
-    """Keeps two worlds apart that have been given one job name."""
+    """A random id, which keeps two worlds apart that have been given one job name."""
     return int(agree(world_store(), "launch", str(secrets.randbits(63) + 1)))
 
 
-def from_torch(job: str | None, patience: timedelta | None) -> Place:
+def from_torch(job: str | None, store_timeout: timedelta | None) -> Place:
     dist = running_torch()
     members = range(dist.get_world_size())
-    return place_in_world(job or job_name(), members, dist.get_rank(), patience)
+    return place_in_world(job or job_name(), members, dist.get_rank(), store_timeout)
 
 
 def for_marks(job: str | None) -> Place:
