@@ -1,8 +1,10 @@
-/* One barrier with one channel, for the Spin model checker. Each inline is named after the C function
- * that it follows, and each access to the segment is one step. Memory is sequentially consistent, so
- * this checks the protocol and not its fences.
+/* One barrier with one channel, for the Spin model checker. Each inline is named after the C
+ * function that it follows, most of them in client/barrier.c. Each access to the segment is one
+ * step, also a whole slot_write() or slot_read() of common/shm/slot.h. Memory is sequentially
+ * consistent, so this checks the protocol and not its fences. On one host, a rank's seat has its
+ * number.
  *
- * The scenario is set by -D, and so is each planted bug (BUG_...). tests/model/test_model.py runs them. */
+ * The scenario is set by -D, and so is each planted bug (BUG_...). test_model.py runs them. */
 
 #ifndef RANKS /* 2 or 3. */
 #define RANKS 2
@@ -22,7 +24,7 @@
 #ifndef LATE_OPENS /* 0: every seat is open from the start, and so the daemon only aborts. */
 #define LATE_OPENS 0
 #endif
-#define LOOK_EVERY 2 /* Stands for the 256 generations between an agent's looks at the verdict. */
+#define CHECK_EVERY 2 /* Stands for the 256 generations between an agent's checks of the verdict. */
 
 #define ALL ((1 << RANKS) - 1)
 #define HAS(set, rank) ((set) >> (rank) & 1)
@@ -46,17 +48,17 @@
 #define OPEN 6 /* A seat is 0 (unused), OPEN, DIED or LEFT. */
 
 #define CODE(word) ((word) & 7)
-#define SCENE(word) ((word) >> 3) /* Its proposer plus one. */
+#define FAILURE_INFO(word) ((word) >> 3) /* Its proposer plus one. */
 
 /* The segment. */
 byte slot[2 * RANKS];
 byte seat[RANKS] = OPEN * (1 - LATE_OPENS);
 byte verdict;
 byte proposal_generation[RANKS + 1], proposal_missing[RANKS + 1];
-byte complaint[RANKS], failed_at[RANKS], failed_missing[RANKS];
+byte device_error[RANKS], failed_at[RANKS], failed_missing[RANKS];
 
 /* The daemon. */
-bool has_segment, is_noted_on_disk;
+bool has_segment, has_state_file;
 
 #define SOMEONE_IS_OPEN (seat[0] == OPEN || seat[1] == OPEN || seat[RANKS - 1] == OPEN)
 
@@ -66,7 +68,7 @@ byte faults = FAULTS;
 #include "verdict.pml"
 
 /* Reads the records of those still missing, one at a time. */
-inline tally_update(g)
+inline arrivals_poll(g)
 {
     do
     :: d_step { missing >> peer ->
@@ -92,7 +94,7 @@ inline tally_update(g)
 }
 
 /* Seats only ever change once, so reading them all in one step hides nothing. */
-inline failure_find_gone(code)
+inline observe_gone(code)
 {
     code = OK;
     for (each : 0 .. RANKS - 1) {
@@ -104,26 +106,26 @@ inline failure_find_gone(code)
     }
 }
 
-/* A CPU has turned complaints into the verdict. An agent cannot, and reads them itself. */
+/* A CPU has turned device errors into the verdict. An agent cannot, and reads them itself. */
 inline is_broken(answer)
 {
     answer = verdict != 0;
     for (each : 0 .. RANKS - 1) {
-        answer = answer || (IS_AGENT && complaint[each])
+        answer = answer || (IS_AGENT && device_error[each])
     }
 }
 
-/* Each trouble lasts once it is there. So to take any of them, or none, covers every order in which
- * the C code could read them. None is also the spin before the first sleep. */
-inline trouble_find()
+/* Each failure lasts once it is there. So choosing any of them, or none, covers every order in
+ * which the C code could read them. None also stands for the spin before the first sleep. */
+inline failure_find()
 {
     if
-    :: trouble = OK
-    :: d_step { is_broken(trouble); trouble = (trouble -> BROKEN : OK) }
-    :: d_step { failure_find_gone(trouble); skip }
-    :: d_step { faults -> faults--; trouble = TIMEOUT }
+    :: failure = OK
+    :: d_step { is_broken(failure); failure = (failure -> BROKEN : OK) }
+    :: d_step { observe_gone(failure); skip }
+    :: d_step { faults -> faults--; failure = TIMEOUT }
     fi;
-    suspects = (trouble == DIED || trouble == LEFT -> missing : 0)
+    suspects = (failure == DIED || failure == LEFT -> missing : 0)
 }
 
 inline record_arrive(last)
@@ -157,11 +159,11 @@ inline generation_pass()
 #endif
         release = 0;
         droppers = 0;
-        trouble = OK
+        failure = OK
     }
 }
 
-/* Ends with nobody missing, or with the trouble that the rank fails for. */
+/* Ends with nobody missing, or with the failure that the rank fails for. */
 inline barrier_await()
 {
     missing = members;
@@ -169,24 +171,24 @@ inline barrier_await()
 #if AGENTS
     :: !IS_AGENT -> verdict_collect(me)
 #endif
-    :: atomic { trouble_find() };
-#ifdef BUG_NO_LAST_LOOK
+    :: atomic { failure_find() };
+#ifdef BUG_NO_LAST_POLL
        if
-       :: trouble != OK -> break
+       :: failure != OK -> break
        :: else
        fi;
 #endif
-       tally_update(generation);
+       arrivals_poll(generation);
        atomic {
 #ifdef BUG_GONE_IS_READ_AFTER_ARRIVALS
-           failure_find_gone(still_gone);
-           trouble = (suspects && trouble != still_gone -> OK : trouble);
+           observe_gone(still_gone);
+           failure = (suspects && failure != still_gone -> OK : failure);
 #else
-           trouble = (suspects && suspects != missing -> OK : trouble);
+           failure = (suspects && suspects != missing -> OK : failure);
 #endif
            suspects = 0;
            if
-           :: !missing || trouble != OK -> break
+           :: !missing || failure != OK -> break
            :: else
            fi
        }
@@ -196,9 +198,9 @@ inline barrier_await()
 /* States that differ only in a finished rank's variables are the same. */
 #define RANK_LOCALS_CLEAR \
     generation = 0; threshold = 0; arrival = 0; members = 0; missing = 0; suspects = 0; \
-    droppers = 0; release = 0; peer = 0; trouble = 0
+    droppers = 0; release = 0; peer = 0; failure = 0
 
-/* An agent only complains. The verdict comes when its CPU calls muster_check(). */
+/* An agent only writes its device error. The verdict comes when its CPU calls muster_check(). */
 inline failure_give_up()
 {
     atomic { promises_on_failure() };
@@ -207,7 +209,7 @@ inline failure_give_up()
         d_step {
             failed_at[me] = generation;
             failed_missing[me] = missing;
-            complaint[me] = trouble
+            device_error[me] = failure
         };
 #ifdef BUG_FAILED_RANK_ARRIVES_AGAIN
         if
@@ -223,7 +225,7 @@ inline failure_give_up()
         verdict_collect(me);
 #endif
         atomic {
-            cause = trouble; scene_generation = generation; scene_missing = missing;
+            cause = failure; info_generation = generation; info_missing = missing;
             RANK_LOCALS_CLEAR
         };
         verdict_propose(me)
@@ -232,19 +234,19 @@ inline failure_give_up()
 }
 
 /* The daemon gives a seat in the segment that it has. Without one it makes a new one, unless its
- * notes say that ranks are still to hand theirs back. */
-inline link_open()
+ * state file says that ranks are still to hand theirs back. */
+inline connection_open()
 {
     atomic {
 #ifdef BUG_OPEN_IS_NOT_HELD
         true;
 #else
-        has_segment || !is_noted_on_disk || !SOMEONE_IS_OPEN;
+        has_segment || !has_state_file || !SOMEONE_IS_OPEN;
 #endif
         promises_on_open();
         if
-        :: !has_segment && is_noted_on_disk -> goto done /* A new incarnation: not this model's. */
-        :: else -> has_segment = true; is_noted_on_disk = true; seat[me] = OPEN
+        :: !has_segment && has_state_file -> goto done /* A new incarnation: not this model's. */
+        :: else -> has_segment = true; has_state_file = true; seat[me] = OPEN
         fi
     }
 }
@@ -253,11 +255,11 @@ active [RANKS] proctype rank()
 {
     byte me = _pid;
     byte generation, threshold, arrival, ahead;
-    byte members = ALL, missing, suspects, droppers, release, peer, trouble;
+    byte members = ALL, missing, suspects, droppers, release, peer, failure;
     VERDICT_LOCALS;
 
 #if LATE_OPENS
-    link_open();
+    connection_open();
 #endif
     {
         do
@@ -265,23 +267,23 @@ active [RANKS] proctype rank()
         :: d_step { generation < GENERATIONS && faults -> faults-- }; break /* Closes early. */
         :: generation < GENERATIONS ->
             d_step {
-                is_broken(trouble);
-#ifdef BUG_AGENT_NEVER_LOOKS
-                trouble = (trouble && !IS_AGENT -> BROKEN : OK)
+                is_broken(failure);
+#ifdef BUG_AGENT_NEVER_CHECKS
+                failure = (failure && !IS_AGENT -> BROKEN : OK)
 #else
-                trouble = (trouble && (!IS_AGENT || generation % LOOK_EVERY) -> BROKEN : OK)
+                failure = (failure && (!IS_AGENT || generation % CHECK_EVERY) -> BROKEN : OK)
 #endif
             };
             if
-            :: trouble != OK -> /* arrival_decline() */
+            :: failure != OK -> /* arrival_decline() */
                 d_step { generation++; missing = members & ~(1 << me) };
-                tally_update(generation);
+                arrivals_poll(generation);
                 failure_give_up();
                 break
-            :: d_step { trouble == OK && faults -> faults-- };
+            :: d_step { failure == OK && faults -> faults-- };
                 record_arrive(DROPS);
                 break
-            :: trouble == OK ->
+            :: failure == OK ->
                 record_arrive(0);
                 barrier_await();
                 if
@@ -296,7 +298,7 @@ done:
     atomic { RANK_LOCALS_CLEAR; VERDICT_LOCALS_CLEAR }
 }
 
-/* Linux, the daemon, and the library's thread. An abort by a rank does the same as an operator's. */
+/* Linux, the daemon, and the service thread. An abort by a rank does the same as an operator's. */
 active proctype world()
 {
     VERDICT_LOCALS;
@@ -314,7 +316,7 @@ end:
         verdict_abort(DAEMON)
 #if LATE_OPENS
     :: d_step { faults && has_segment -> faults--; has_segment = false } /* A restart. */
-    :: d_step { !has_segment && SOMEONE_IS_OPEN -> has_segment = true } /* link_hand_back() */
+    :: d_step { !has_segment && SOMEONE_IS_OPEN -> has_segment = true } /* hand_back() */
 #endif
     od
 }

@@ -12,8 +12,8 @@ hidden byte each, still_gone;
 hidden byte no_early_pass, one_release, arrivals_follow_release, one_verdict, no_later_pass;
 hidden byte break_is_noticed, blame_is_just, one_segment;
 
-#define VERDICT_GENERATION proposal_generation[SCENE(verdict) - 1]
-#define VERDICT_MISSING proposal_missing[SCENE(verdict) - 1]
+#define VERDICT_GENERATION proposal_generation[FAILURE_INFO(verdict) - 1]
+#define VERDICT_MISSING proposal_missing[FAILURE_INFO(verdict) - 1]
 #define IS_OWED(rank, g) (arrived[rank] < (g) && !dropped_at[rank])
 
 inline promises_on_open()
@@ -40,7 +40,7 @@ inline promises_on_pass()
     one_release = release == largest_arrival[generation];
     assert(one_release);
     no_later_pass = generation <= first_failure &&
-                    (SCENE(verdict) -> generation <= VERDICT_GENERATION : true);
+                    (FAILURE_INFO(verdict) -> generation <= VERDICT_GENERATION : true);
     assert(no_later_pass);
     break_is_noticed = generation <= last_allowed;
     assert(break_is_noticed);
@@ -56,8 +56,8 @@ inline promises_on_break()
 {
     for (each : 0 .. RANKS - 1) {
         if
-        :: arrived[each] + LOOK_EVERY < last_allowed && !dropped_at[each] ->
-            last_allowed = arrived[each] + LOOK_EVERY
+        :: arrived[each] + CHECK_EVERY < last_allowed && !dropped_at[each] ->
+            last_allowed = arrived[each] + CHECK_EVERY
         :: else
         fi
     }
@@ -65,7 +65,7 @@ inline promises_on_break()
 
 inline promises_on_verdict_told()
 {
-    one_verdict = SCENE(verdict) && CODE(verdict) != BROKEN && VERDICT_GENERATION &&
+    one_verdict = FAILURE_INFO(verdict) && CODE(verdict) != BROKEN && VERDICT_GENERATION &&
                   (!told || (told == CODE(verdict) && told_generation == VERDICT_GENERATION &&
                              told_missing == VERDICT_MISSING));
     assert(one_verdict);

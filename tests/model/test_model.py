@@ -31,11 +31,11 @@ BUGS = [
     ("STAMP_IGNORES_RELEASE", "skewed_clocks", "arrivals_follow_release"),
     ("STORE_FOR_SWAP", "two_hosts", "one_verdict"),
     ("SWAP_BEFORE_PROPOSAL", "two_hosts", "one_verdict no_later_pass"),
-    ("NO_LAST_LOOK", "two_hosts", "blame_is_just"),
+    ("NO_LAST_POLL", "two_hosts", "blame_is_just"),
     ("GONE_IS_READ_AFTER_ARRIVALS", "three_ranks_once", "blame_is_just"),
-    ("ABORT_SETS_THE_SCENE", "two_agents", "no_later_pass"),
+    ("ABORT_SETS_FAILURE_INFO", "two_agents", "no_later_pass"),
     ("FAILED_RANK_ARRIVES_AGAIN", "two_agents", "no_later_pass"),
-    ("AGENT_NEVER_LOOKS", "two_agents", "break_is_noticed"),
+    ("AGENT_NEVER_CHECKS", "two_agents", "break_is_noticed"),
     ("OPEN_IS_NOT_HELD", "daemon_restarts", "one_segment"),
 ]
 

@@ -1,14 +1,14 @@
-/* proto/verdict.c: a cause and a scene, each set once by compare-and-swap. */
+/* common/shm/verdict.c: a cause and failure info, each set once by compare-and-swap. */
 
-#define VERDICT_LOCALS byte word, cause, scene_generation, scene_missing, complainer
+#define VERDICT_LOCALS byte word, cause, info_generation, info_missing, failed_seat
 #define VERDICT_LOCALS_CLEAR \
-    word = 0; cause = 0; scene_generation = 0; scene_missing = 0; complainer = 0
+    word = 0; cause = 0; info_generation = 0; info_missing = 0; failed_seat = 0
 
 inline proposal_write(proposer)
 {
     d_step {
-        proposal_generation[proposer] = scene_generation;
-        proposal_missing[proposer] = scene_missing
+        proposal_generation[proposer] = info_generation;
+        proposal_missing[proposer] = info_missing
     }
 }
 
@@ -19,7 +19,7 @@ inline verdict_propose(proposer)
     :: atomic {
            word = verdict;
            if
-           :: SCENE(word) -> break
+           :: FAILURE_INFO(word) -> break
            :: else
            fi
        };
@@ -43,11 +43,11 @@ inline verdict_propose(proposer)
        ; proposal_write(proposer)
 #endif
     od;
-    /* Nobody reads a proposal that lost. To forget it makes many states the same. */
+    /* Nobody reads a proposal that lost. Clearing it makes many states the same. */
     atomic {
         VERDICT_LOCALS_CLEAR;
         if
-        :: SCENE(verdict) != proposer + 1 -> proposal_write(proposer)
+        :: FAILURE_INFO(verdict) != proposer + 1 -> proposal_write(proposer)
         :: else
         fi
     }
@@ -58,7 +58,7 @@ inline verdict_abort(proposer)
     d_step {
         if
         :: !verdict ->
-#ifdef BUG_ABORT_SETS_THE_SCENE
+#ifdef BUG_ABORT_SETS_FAILURE_INFO
             proposal_generation[proposer] = newest_pass + 1;
             verdict = ABORTED | (proposer + 1) << 3;
 #else
@@ -76,16 +76,16 @@ inline verdict_collect(proposer)
     do
     :: atomic {
            if
-           :: complainer == RANKS -> complainer = 0; break
+           :: failed_seat == RANKS -> failed_seat = 0; break
            :: else
            fi;
            if
-           :: complaint[complainer] && (complaint[complainer] != BROKEN || verdict) ->
-               cause = complaint[complainer];
-               scene_generation = failed_at[complainer];
-               scene_missing = failed_missing[complainer];
+           :: device_error[failed_seat] && (device_error[failed_seat] != BROKEN || verdict) ->
+               cause = device_error[failed_seat];
+               info_generation = failed_at[failed_seat];
+               info_missing = failed_missing[failed_seat];
                break
-           :: else -> complainer++
+           :: else -> failed_seat++
            fi
        }
     od;
