@@ -23,9 +23,18 @@ foreach name : ['libcuda.so.1', 'libnvidia-ml.so.1', 'libamdhip64.so.7']
     command: ['ln', '-sf', '@PLAINNAME@', '@OUTPUT@'])
 endforeach
 
-emulated_flags = meson.get_compiler('cpp').cmd_array() + [
-  '-std=gnu++17', '-O1', '-g1', '-fPIC', '-Wall', '-Wextra', '-Wno-unknown-pragmas',
-  '-I' + emulator_include]
+emulated_compiler = meson.get_compiler('cpp').cmd_array() + ['-std=gnu++17', '-I' + emulator_include]
+dialects = {
+  'cuda': ['-include', 'cuda_runtime.h'],
+  'hip': ['-D__HIPCC__', '-include', 'gpu/hip/cuda_names.h'],
+}
+
+# For tests that compile programs of their own: the command, with a line for each word.
+configure_file(output: 'cuda-command.txt', capture: true,
+  command: ['printf', '%s\n'] + emulated_compiler + dialects['cuda'])
+
+emulated_flags = emulated_compiler + [
+  '-O1', '-g1', '-fPIC', '-Wall', '-Wextra', '-Wno-unknown-pragmas']
 emulated_flags += get_option('werror') ? ['-Werror'] : []
 emulated_flags += get_option('b_coverage') ? ['--coverage', '-fprofile-update=atomic'] : []
 # Kernels get the checks that need no stack of their own. ThreadSanitizer has none such.
@@ -34,10 +43,7 @@ if get_option('b_sanitize').contains('address')
 endif
 
 toolchains = {}
-foreach name, dialect : {
-  'cuda': ['-include', 'cuda_runtime.h'],
-  'hip': ['-D__HIPCC__', '-include', 'gpu/hip/cuda_names.h'],
-}
+foreach name, dialect : dialects
   flags = emulated_flags + dialect + '-c'
   toolchains += {name: {
     'source': files('../../gpu' / name / 'vendor.c'),

@@ -74,10 +74,10 @@ def build_for_card(source: Path, program: Path, includes: list[str]) -> None:
         command = [NVCC, "-std=c++17", "-arch=native", *includes, str(source), *CUDA_LIBRARIES]
         subprocess.run([*command, "-o", program], check=True)
         return
-    emulator, compiled = ROOT / "tests/emulator", program.with_suffix(".o")
-    command = ["g++", "-std=gnu++17", "-c", *includes, f"-I{emulator}/include", f"-I{ROOT}"]
-    command += ["-include", "cuda_runtime.h", str(source), "-o", str(compiled)]
-    subprocess.run([emulator / "compile.py", *command], check=True)
+    compiled = program.with_suffix(".o")
+    command = (EMULATOR / "cuda-command.txt").read_text().splitlines()
+    command += ["-c", *includes, f"-I{ROOT}", str(source), "-o", str(compiled)]
+    subprocess.run([ROOT / "tests/emulator/compile.py", *command], check=True)
     libraries = [flag.replace("-Xlinker=", "-Wl,") for flag in CUDA_LIBRARIES]
     subprocess.run(
         ["g++", compiled, *libraries, f"-L{EMULATOR}", "-lemulator", "-o", program], check=True
