@@ -188,7 +188,7 @@ static inline uint64_t *device_inbox(const struct gpu_rank *g, seat_id seat)
     return (uint64_t *)(void *)(inboxes + seat * g->inbox_size) + INBOX_HEADER_WORDS;
 }
 
-/* timer.c: a card's clock */
+/* timer_thread.c: a card's clock */
 
 /* The card must be entered. timer_finish() also undoes an init that failed or never ran. */
 muster_code timer_init(struct card *card);

@@ -285,7 +285,7 @@ extern "C" __global__ void muster_kernel_probe(probe_launch launch)
     release(); /* With stage_set() in probe.c, pairs with the owner's stage_of(). */
 }
 
-/* The GPU's half of estimate_take() in timer.c, which finds the lower bound of the offset. */
+/* The GPU's half of estimate_take() in timer_thread.c. It finds the offset's lower bound. */
 extern "C" __global__ void muster_kernel_timer_sample(timer_launch launch)
 {
     constexpr int samples = 24;
@@ -306,7 +306,7 @@ extern "C" __global__ void muster_kernel_timer_sample(timer_launch launch)
 
     store(&exchange->least_offset_ns, (uint64_t)least);
     store(&exchange->tick_ns, after_ns - before_ns);
-    /* Pairs with the acquire load in timer.c. */
+    /* Pairs with the acquire load in timer_thread.c. */
     release();
     store(&exchange->round, launch.round);
 }

@@ -36,7 +36,7 @@ gpu_sources = files(
   'routes.c',
   'step.c',
   'stream.c',
-  'timer.c',
+  'timer_thread.c',
 )
 
 gpu_vendors = {}

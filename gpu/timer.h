@@ -1,5 +1,5 @@
 /* The arithmetic of a card's clock: how far its timer, once mapped to the host's clock, can be from
- * that clock. timer.c takes the measurements. */
+ * that clock. timer_thread.c takes the measurements. */
 #ifndef GPU_TIMER_H
 #define GPU_TIMER_H
 

@@ -138,8 +138,7 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_match_all(muster_devic
     return answer(got, out, got.value == 0);
 }
 
-/* Rank r is bit r. With more than 64 ranks these two give MUSTER_E_UNSUPPORTED: use the exchange.
- */
+/* Rank r is bit r. Beyond 64 ranks these two give MUSTER_E_UNSUPPORTED: use the exchange. */
 MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_ballot(muster_device d, muster_unit unit,
                                                                  bool vote, uint64_t *out)
 {

@@ -126,9 +126,8 @@ MUSTER_DEVICE channel_lock lock_take(const Team &team, const muster_device &d, c
              steps };
 }
 
-/* Pairs with acquire_polled() and acquire() in the peers' agents, and with the acquire load of host
- * ranks: whoever reads a stamp that these threads store next also sees all that was written before.
- */
+/* Pairs with acquire_polled() and acquire() in the peers' agents, and with slot_read() on the host:
+ * whoever reads a stamp that these threads store next also sees all that was written before. */
 MUSTER_DEVICE void arrival_fence(const muster_device &d, const request &asked)
 {
     if (asked.arrives && !(d.flags & MUSTER_DETAIL_RELAXED))
