@@ -165,7 +165,7 @@ static muster_code siblings_connect(struct gpu_rank *own, struct plan *plan)
 
 muster_code connect_first(muster_barrier *b)
 {
-    struct plan *plan = malloc(sizeof *plan);
+    struct plan *plan = calloc(1, sizeof *plan);
     if (!plan)
         return error_set_exhausted("connect to the other ranks", ENOMEM);
     /* The flag only keeps this rank from being named as missing, so relaxed is enough. */
