@@ -212,15 +212,21 @@ static PyObject *handle_broadcast(struct handle *self, PyObject *arguments, PyOb
 
 static char *one_and_timeout[] = { "", "timeout", NULL };
 
+static bool vote_begin(struct use *use, struct handle *self, PyObject *arguments,
+                       PyObject *keywords, int *vote)
+{
+    uint64_t timeout_ms = 0;
+    return PyArg_ParseTupleAndKeywords(arguments, keywords, "p|$O&", one_and_timeout, vote,
+                                       to_timeout, &timeout_ms) &&
+           use_begin_word(use, self, timeout_ms);
+}
+
 static PyObject *vote_count(struct handle *self, PyObject *arguments, PyObject *keywords,
                             typeof(muster_any) *count)
 {
-    uint64_t timeout_ms = 0;
     struct use use;
     int vote;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "p|$O&", one_and_timeout, &vote,
-                                     to_timeout, &timeout_ms) ||
-        !use_begin_word(&use, self, timeout_ms))
+    if (!vote_begin(&use, self, arguments, keywords, &vote))
         return NULL;
     muster_code code = WITHOUT_GIL(count(use.barrier, vote, &vote));
     return use_end(&use, code) ? PyBool_FromLong(vote) : NULL;
@@ -238,12 +244,9 @@ static PyObject *handle_all(struct handle *self, PyObject *arguments, PyObject *
 
 static PyObject *handle_ballot(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
-    uint64_t timeout_ms = 0;
     struct use use;
     int vote;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "p|$O&", one_and_timeout, &vote,
-                                     to_timeout, &timeout_ms) ||
-        !use_begin_word(&use, self, timeout_ms))
+    if (!vote_begin(&use, self, arguments, keywords, &vote))
         return NULL;
     uint64_t bits[LIMIT_SEATS / 64];
     if (!use_end(&use, WITHOUT_GIL(muster_ballot(use.barrier, vote, bits, LIMIT_SEATS / 64))))
