@@ -76,7 +76,7 @@ static bool run_all(const struct bench_options *chosen, struct runner *runner)
             if (!*run.suite_names || supervisor_stop_signal())
                 continue;
             if (isatty(STDERR_FILENO))
-                print_error("measuring %s at %d ranks", run.suite_names, ranks);
+                print_stderr("measuring %s at %d ranks", run.suite_names, ranks);
             succeeded &= runner_run(runner, &run);
         }
     }

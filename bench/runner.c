@@ -65,7 +65,7 @@ static enum outcome outcome_of(struct runner *runner, int status, size_t forms, 
         return give_up(runner, OUTCOME_CANNOT_RUN,
                        first_line(file_read_start(fileno(errors), line, sizeof line)));
     for (rewind(errors); fgets(line, sizeof line, errors);)
-        print_error("%s", first_line(line));
+        print_stderr("%s", first_line(line));
     if (status == 0 && forms)
         return OUTCOME_RAN;
     if (status == 0)
@@ -274,7 +274,7 @@ static enum outcome run_on_gpu(struct runner *runner, const struct run *run)
         outcome = invocation_run(runner, run, runner->gpu_with_nvshmem, invocation);
         if (outcome != OUTCOME_CANNOT_RUN)
             return outcome;
-        print_error("going on without NVSHMEM: %s", runner->reason);
+        print_stderr("going on without NVSHMEM: %s", runner->reason);
         *runner->gpu_with_nvshmem = '\0';
     }
     return invocation_run(runner, run, runner->gpu, invocation);

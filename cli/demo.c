@@ -72,7 +72,7 @@ static int fail(bool is_on_gpu)
 {
     if (supervisor_stop_signal())
         return EXIT_SIGNAL_BASE + supervisor_stop_signal();
-    print_error("the demo's ranks failed%s", is_on_gpu ? "; try 'muster demo --host'" : "");
+    print_stderr("the demo's ranks failed%s", is_on_gpu ? "; try 'muster demo --host'" : "");
     return EXIT_FAILED;
 }
 

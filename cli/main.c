@@ -47,6 +47,6 @@ int main(int argc, char **argv)
         if (!strcmp(argv[1], (*command)->name))
             return print_finish(command_run(*command, argc - 1, argv + 1));
     }
-    print_error("there is no command '%s'; try 'muster --help'", argv[1]);
+    print_stderr("there is no command '%s'; try 'muster --help'", argv[1]);
     return EXIT_USAGE;
 }

@@ -118,7 +118,7 @@ static int open_and_wait(const muster_options *options, const char *label, bool 
     if (code == MUSTER_OK)
         code = wait_for_script(barrier, label, &result);
     if (code != MUSTER_OK)
-        print_error("%s", muster_last_error());
+        print_stderr("%s", muster_last_error());
     else if (as_json)
         print_result(&result);
     muster_close(barrier);

@@ -85,7 +85,7 @@ bool test_daemon_start(struct test_daemon *daemon)
         if (child_await(daemon->pid, clock_monotonic_ns() + NS_PER_MS, NULL))
             daemon->pid = -1;
     if (daemon->pid < 0) {
-        print_error("cannot start musterd in %s", daemon->folder);
+        print_stderr("cannot start musterd in %s", daemon->folder);
         temp_dir_remove(daemon->folder);
     }
     return daemon->pid > 0;

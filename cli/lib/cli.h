@@ -82,7 +82,7 @@ enum colour {
 };
 
 /* One line on stderr, after "muster: ". */
-__attribute__((format(printf, 1, 2))) void print_error(const char *format, ...);
+__attribute__((format(printf, 1, 2))) void print_stderr(const char *format, ...);
 
 /* One line on stdout. Only a terminal gets the colour. */
 __attribute__((format(printf, 2, 3))) void print_line(enum colour colour, const char *format, ...);

@@ -22,7 +22,7 @@ void command_usage_error(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
-    print_error("%s; try 'muster %s --help'", cause, current->name);
+    print_stderr("%s; try 'muster %s --help'", cause, current->name);
     exit(EXIT_USAGE);
 }
 

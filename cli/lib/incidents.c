@@ -48,9 +48,9 @@ static Muster__Incident *incident_read(const char *path, bool may_be_gone)
     if (incident && incident_is_valid(incident))
         return incident;
     if (!err)
-        print_error("%s %s", path, error ? error : "contradicts itself");
+        print_stderr("%s %s", path, error ? error : "contradicts itself");
     else if (err != ENOENT || !may_be_gone)
-        print_error("cannot read %s: %s", path, strerror(err));
+        print_stderr("cannot read %s: %s", path, strerror(err));
     muster__incident__free_unpacked(incident, NULL);
     return NULL;
 }
@@ -76,7 +76,7 @@ static bool is_worth_reading(const char *path, const char *job)
     uint8_t start[INCIDENT_START_BYTES];
     struct stat about;
     if (stat(path, &about) == 0 && !S_ISREG(about.st_mode)) {
-        print_error("%s is no plain file, so it is no incident", path);
+        print_stderr("%s is no plain file, so it is no incident", path);
         return false;
     }
     int fd = *job ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
@@ -114,7 +114,7 @@ void incidents_add_state(struct incidents *incidents, const char *state_dir, con
     DIR *listing = opendir(all);
     if (!listing) {
         if (errno != ENOENT)
-            print_error("cannot read the incidents in %s: %s", all, strerror(errno));
+            print_stderr("cannot read the incidents in %s: %s", all, strerror(errno));
         return;
     }
     for (struct dirent *entry; (entry = readdir(listing));)

@@ -143,7 +143,7 @@ static void start_all(struct ranks *ranks)
     for (int rank = 0; rank < ranks->launch->ranks; rank++) {
         pid_t pid = start_rank(ranks->launch, rank);
         if (pid < 0) {
-            print_error("cannot run '%s': %s", ranks->launch->argv[0], strerror(-pid));
+            print_stderr("cannot run '%s': %s", ranks->launch->argv[0], strerror(-pid));
             ranks->status = pid == -ENOENT ? 127 : 126; /* As a shell does. */
             ranks->next_step = SEND_SIGTERM;
             ranks->next_step_ns = 0;
@@ -174,7 +174,7 @@ static void note_failure(struct ranks *ranks, int rank, int wait_status)
     ranks->status = status;
     memcpy(ranks->failure, what, sizeof what);
     if (!launch->is_quiet && !ranks->were_signalled)
-        print_error("%s", what);
+        print_stderr("%s", what);
     if (is_first && launch->grace_ns != NEVER)
         ranks->next_step_ns = clock_monotonic_ns() + launch->grace_ns / 2;
 }
@@ -208,7 +208,7 @@ static void take_next_step(struct ranks *ranks)
             launch->is_under_mps ? NEVER : clock_monotonic_ns() + launch->grace_ns / 2;
     } else if (ranks->next_step == SEND_SIGTERM) {
         if (!launch->is_quiet && *ranks->failure)
-            print_error("ending the ranks that still run; --grace gives them longer");
+            print_stderr("ending the ranks that still run; --grace gives them longer");
         ranks->were_signalled = true;
         signal_all(ranks, SIGTERM);
         ranks->next_step = SEND_SIGKILL;
@@ -222,7 +222,7 @@ static void take_next_step(struct ranks *ranks)
 static void pass_on(struct ranks *ranks, struct forwarded_signal got)
 {
     if (ranks->launch->is_under_mps)
-        print_error("waiting for the ranks to finish, since a kill under MPS can hang the card");
+        print_stderr("waiting for the ranks to finish, since a kill under MPS can hang the card");
     else if (!got.is_for_whole_group)
         signal_all(ranks, got.number);
     ranks->were_signalled |= got.number != SIGUSR1 && got.number != SIGUSR2;
@@ -287,7 +287,7 @@ int mps_start(struct mps *mps)
     if (status == 0)
         return 0;
     if (status != -ENOENT) {
-        print_error("cannot start MPS: %s", output);
+        print_stderr("cannot start MPS: %s", output);
         mps_control(mps, NULL, "quit\n", output); /* In case MPS came up halfway. */
     }
     temp_dir_remove(mps->folder);
@@ -300,6 +300,6 @@ void mps_stop(const struct mps *mps)
     if (mps_control(mps, NULL, "quit\n", output) == 0)
         temp_dir_remove(mps->folder);
     else /* The folder stays, since it is the only way to reach that MPS. */
-        print_error("cannot stop MPS: %s; try 'echo quit | %s " MPS_CONTROL "'", output,
-                    mps->pipe_is);
+        print_stderr("cannot stop MPS: %s; try 'echo quit | %s " MPS_CONTROL "'", output,
+                     mps->pipe_is);
 }

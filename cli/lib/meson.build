@@ -37,7 +37,6 @@ cli_lib = declare_dependency(
     'wait_graph.c',
     c_args: ['-DBIN_TO_LIBEXEC="@0@"'.format(way['bin_to_libexec']),
              '-DBIN_TO_SBIN="@0@"'.format(way['bin_to_sbin'])],
-    gnu_symbol_visibility: 'hidden', # Or print_error() would replace cmocka's in unit tests.
     dependencies: [common, jansson, muster_dep, quantity]),
   dependencies: [common, jansson, muster_dep])
 

@@ -22,7 +22,7 @@ format_escaped(char out[ESCAPED_SIZE], const char *format, va_list arguments)
     text_escape(line, out, ESCAPED_SIZE);
 }
 
-void print_error(const char *format, ...)
+void print_stderr(const char *format, ...)
 {
     char line[ESCAPED_SIZE];
     va_list arguments;
@@ -35,7 +35,7 @@ void print_error(const char *format, ...)
 void *allocated(void *memory)
 {
     if (!memory) {
-        print_error("out of memory");
+        print_stderr("out of memory");
         exit(EXIT_FAILED);
     }
     return memory;
@@ -83,7 +83,7 @@ int print_finish(int status)
 {
     if (fflush(stdout) == 0 && !ferror(stdout))
         return status;
-    print_error("cannot write the output: %s", strerror(errno));
+    print_stderr("cannot write the output: %s", strerror(errno));
     return status == EXIT_OK ? EXIT_FAILED : status;
 }
 

@@ -146,7 +146,7 @@ void response_free(struct response *response)
 
 int response_fail(const struct response *response, muster_code code)
 {
-    print_error("%s", response->error);
+    print_stderr("%s", response->error);
     return exit_status_of(code);
 }
 

@@ -77,7 +77,7 @@ static int sources_read(struct selection *selection)
     for (size_t i = 0; i < selection->response.count; i++) {
         incident_take_ending(selection->response.barriers[i]);
         if (!barrier_is_valid(selection->response.barriers[i])) {
-            print_error("musterd's answer contradicts itself; check that its version is this one");
+            print_stderr("musterd's answer contradicts itself; check that its version is this one");
             return EXIT_FAILED;
         }
     }
@@ -364,14 +364,14 @@ static int export_write(const struct export_format *format, const struct selecti
                         const char *path)
 {
     if (!selection->count) {
-        print_error("%s", selection_empty_text(selection));
+        print_stderr("%s", selection_empty_text(selection));
         return EXIT_FAILED;
     }
     for (size_t i = 0; i < selection->count; i++) {
         const struct barrier_info *info = &selection->infos[i];
         struct string silent = remote_silent_text(info->remote);
         if (*silent.text)
-            print_error("%s/%s: %s", info->barrier->job, info->barrier->name, silent.text);
+            print_stderr("%s/%s: %s", info->barrier->job, info->barrier->name, silent.text);
     }
     if (strcmp(path, "-") == 0) {
         format->write(stdout, selection);
@@ -382,7 +382,7 @@ static int export_write(const struct export_format *format, const struct selecti
         format->write(out, selection);
     bool has_failed = !out || ferror(out);
     if ((out && fclose(out) != 0) || has_failed) {
-        print_error("cannot write %s: %s; choose another file with -o", path, strerror(errno));
+        print_stderr("cannot write %s: %s; choose another file with -o", path, strerror(errno));
         return EXIT_FAILED;
     }
     print_line(COLOUR_NONE, "Wrote %s, with %zu barrier%s. %s", path, selection->count,

@@ -66,14 +66,14 @@ static bool daemon_start_somewhere(char socket[SOCKET_PATH_SIZE])
     if (temp_dir_create(folder)) {
         snprintf(socket, SOCKET_PATH_SIZE, "%s/muster.sock", folder);
         if (daemon_start(musterd, socket, second_output)) {
-            print_error(
+            print_stderr(
                 "cannot start a daemon at %s (%s); see this job with 'muster status --socket %s'",
                 usual, output, socket);
             return true;
         }
         temp_dir_remove(folder);
     }
-    print_error("cannot start %s: %s", musterd, output);
+    print_stderr("cannot start %s: %s", musterd, output);
     return false;
 }
 
@@ -129,7 +129,7 @@ static int supervisor_main(int (*work)(void *), void *context)
     sigaddset(&set, SIGCHLD);
     child_events = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
     if (child_events < 0) {
-        print_error("cannot watch processes: %s", strerror(errno));
+        print_stderr("cannot watch processes: %s", strerror(errno));
         return EXIT_FAILED;
     }
 
@@ -202,7 +202,7 @@ int supervisor_run(int (*work)(void *context), void *context)
     int ends[2];
     pid_t supervisor = pipe2(ends, O_CLOEXEC) < 0 ? -1 : fork();
     if (supervisor < 0) {
-        print_error("cannot start a process: %s", strerror(errno));
+        print_stderr("cannot start a process: %s", strerror(errno));
         return EXIT_FAILED;
     }
     if (supervisor == 0) {

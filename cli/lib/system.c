@@ -26,7 +26,7 @@ bool temp_dir_create(char folder[TEMP_DIR_SIZE])
     snprintf(folder, TEMP_DIR_SIZE, "%s" TEMP_DIR_PATTERN, parent);
     if (mkdtemp(folder))
         return true;
-    print_error("cannot make a folder in %s: %s; set TMPDIR to another", parent, strerror(errno));
+    print_stderr("cannot make a folder in %s: %s; set TMPDIR to another", parent, strerror(errno));
     return false;
 }
 
@@ -232,8 +232,8 @@ bool program_require(const char *built, char path[PATH_MAX])
 {
     if (program_find(built, path))
         return true;
-    print_error("cannot find %s near this program; build or install all of Muster",
-                strrchr(built, '/') + 1);
+    print_stderr("cannot find %s near this program; build or install all of Muster",
+                 strrchr(built, '/') + 1);
     return false;
 }
 

@@ -37,7 +37,7 @@ static Muster__Barrier *barrier_add(char *name, const char *processes)
                                           .missing = fake->missing,
                                           .n_arrivals = ranks,
                                           .arrivals = fake->arrivals };
-    for (rank_id rank = 0; rank < ranks; rank++) {
+    for (rank_id rank = 0; processes[rank]; rank++) {
         muster__seat__init(fake->seats[rank] = &fake->seat[rank]);
         muster__arrival__init(fake->arrivals[rank] = &fake->arrival[rank]);
         fake->seat[rank].state = MUSTER__SEAT__STATE__RUNNING;
