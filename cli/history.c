@@ -1,5 +1,4 @@
-/* muster history: recent generations, and how late each rank was. lib/lateness.c has the figures.
- */
+/* muster history: recent generations, and how late each rank was. See lib/lateness.c. */
 #include <inttypes.h>
 #include <muster.h>
 #include <sys/param.h>

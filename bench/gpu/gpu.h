@@ -11,8 +11,7 @@
 
 #include "bench/worker.h"
 
-/* Exits on an error. The other ranks need no message: their next wait fails, and names this rank.
- */
+/* Exits on an error. The other ranks' next wait then fails, and names this rank. */
 inline void must(muster_code code)
 {
     if (code == MUSTER_OK)
@@ -152,8 +151,7 @@ muster_options worker_options(const char *name, muster_mode mode);
 constexpr int batch_in_kernel = 5000;
 constexpr int batch_on_stream = 1000;
 
-/* Copies the values to device memory, which is never freed. The copy has landed when this returns.
- */
+/* Copies the values to device memory, which is never freed, and waits for the copy. */
 template <class T> T *device_copy(const std::vector<T> &values)
 {
     T *copy;

@@ -1,6 +1,5 @@
 /* The suite "gpu-open": making a barrier and closing it again, by ranks that have a context. No
- * other GPU barrier is open, so each open also sets up the card's timer, and each close frees all.
- */
+ * other GPU barrier is open, so each open sets up the card's timer, and each close frees all. */
 #include <string>
 
 #include "bench/gpu/gpu.h"

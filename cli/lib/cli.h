@@ -62,8 +62,7 @@ char *command_argument(int argc, char **argv);
 /* Makes any argument that is left a usage error. */
 void command_end(int argc, char **argv);
 
-/* output.c: memory. A command that runs out of it says so and exits, so none of these gives NULL.
- */
+/* output.c: memory. A command that runs out of it says so and exits, so none gives NULL. */
 
 __attribute__((returns_nonnull)) void *allocated(void *memory); /* Checks another call's result. */
 __attribute__((returns_nonnull)) void *allocate(size_t count, size_t size); /* Zeroed. */

@@ -459,8 +459,7 @@ double lateness_rate(const struct lateness *generations, const Muster__History *
 {
     if (!history->n_generations || !generations->row[0].last_ns)
         return 0;
-    /* Counts by generation numbers, so lost rows count too. The channels in the rows stand for all.
-     */
+    /* Goes by generation numbers, so lost rows count too. The rows' channels stand for all. */
     uint64_t previous[LIMIT_CHANNELS] = { 0 }, count = 0;
     for (size_t row = 0; row < history->n_generations; row++) {
         uint64_t *before = &previous[history->channels[row] % LIMIT_CHANNELS];

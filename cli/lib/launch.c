@@ -69,6 +69,8 @@ static void orphans_finish(const struct orphans *orphans, bool may_kill)
     prctl(PR_SET_CHILD_SUBREAPER, 0);
 }
 
+/* The ranks */
+
 #define WATCH_EVERY_NS (20 * NS_PER_MS)
 #define KILL_AFTER_NS (5 * NS_PER_S)
 #define NEVER UINT64_MAX

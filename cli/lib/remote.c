@@ -114,14 +114,12 @@ struct query {
     struct string error;
 };
 
-/* One request and its reply, which the caller frees. NULL after a failure, with query->error set.
- */
+/* One request. The caller frees the reply. NULL after a failure, with query->error set. */
 static Muster__Reply *query_call(struct query *query, Muster__Request *request)
 {
     uint64_t deadline_ns = clock_monotonic_ns() + PIECE_TIMEOUT_NS;
     Muster__Reply *reply;
-    socket_send(query->fd, request, -1,
-                deadline_ns); /* Even if this fails, a refusal can be read. */
+    socket_send(query->fd, request, -1, deadline_ns); /* If it fails, a refusal can be read. */
     int err = socket_receive(query->fd, &reply, NULL, deadline_ns);
     if (err < 0) {
         query->error = string_format("musterd did not answer: %s", strerror(-err));

@@ -13,6 +13,8 @@
 
 #include "cli/lib/launch.h"
 
+/* Getting a daemon */
+
 #define CONNECT_TIMEOUT_NS (10 * NS_PER_S)
 #define START_TRIES 3 /* An idle daemon may exit just as it is found. */
 
@@ -100,6 +102,8 @@ static int autostart_connect(int *fd, char socket[SOCKET_PATH_SIZE])
     }
     return code == MUSTER_OK ? EXIT_OK : response_fail(&response, code);
 }
+
+/* The parent and the supervisor */
 
 static int from_parent = -1; /* A pipe of struct forwarded_signal, until the parent is gone. */
 static int child_events = -1;

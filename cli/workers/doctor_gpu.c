@@ -189,8 +189,7 @@ static muster_code reading_take(struct kernels *kernels, struct reading *best)
 }
 
 /* Checks the rate of the card's timer. The library corrects stamps for drift, but deadlines go by
- * the timer alone. The timer's resolution is within clock_error_ns, since the card was just opened.
- */
+ * the timer alone. Right after the open, clock_error_ns covers the timer's resolution. */
 static int rate_test(muster_barrier *barrier, int card)
 {
     struct kernels kernels;
@@ -255,8 +254,7 @@ static int card_test(int card)
     return status == TEST_PASSED ? status : TEST_FAILED; /* Mode auto has to work. */
 }
 
-/* The test "pair": two cards, or one card twice. Each of two processes is a rank, as in a real job.
- */
+/* The test "pair": two cards, or one card twice. Each rank is a process, as in a real job. */
 
 #define SET_UP_TIMEOUT_MS 60000 /* For the driver to start in the other process. */
 #define ROUNDS 20

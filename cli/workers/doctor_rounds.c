@@ -1,6 +1,5 @@
 /* The doctor's correctness test, for host ranks and GPU ranks. It checks that no rank passes early,
- * that generations and stamps agree, and on GPUs that data written before a wait is visible after.
- */
+ * that generations and stamps agree, and on GPUs that writes are visible after a wait. */
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdarg.h>
@@ -93,8 +92,7 @@ static bool stream_round(struct test *test, int rank, int round)
 static bool host_round(struct test *test, int rank, int round)
 {
     delay_if_late(test, rank, round);
-    /* This store and the loads below are relaxed, since only the barrier under test may order them.
-     */
+    /* This store and the loads below are relaxed: only the barrier under test may order them. */
     __atomic_store_n(&test->entered[rank], round, __ATOMIC_RELAXED);
     if (muster_wait(test->ranks->barrier[rank], "host", &test->results[round][rank]) != MUSTER_OK)
         return test_fail(test, "rank %d in round %d: %s", rank, round, muster_last_error());
