@@ -15,6 +15,7 @@
 #include "daemon/core/log.h"
 
 #define TICK_MS 20
+#define LINGER_TICK_MS 1000
 
 /* The incarnations of a name must reach the store in their order. */
 static bool is_next_to_join(const struct proxy *proxy)
@@ -53,8 +54,7 @@ static void proxy_poll(struct proxy *proxy)
         heartbeat_send(proxy);
     else if (is_ready_to_join(proxy) && is_next_to_join(proxy))
         group_join(proxy);
-    mark_searches_poll(proxy);
-    mark_subscriptions_poll(proxy);
+    marks_poll(proxy);
 }
 
 static void proxy_free(struct proxy *proxy)
@@ -62,8 +62,7 @@ static void proxy_free(struct proxy *proxy)
     TAILQ_REMOVE(&proxy->cluster->proxies, proxy, link);
     state_drop_proxy(proxy->cluster->core, &proxy->identity);
     proxy_thread_stop(&proxy->thread);
-    seeker_finish(proxy);
-    finder_finish(proxy);
+    marks_finish(proxy);
     membership_finish(&proxy->membership);
     segment_destroy(&proxy->segment);
     free(proxy);
@@ -100,7 +99,7 @@ static void on_wakeup(uv_async_t *wakeup)
         if (proxy->heartbeat.is_requested)
             heartbeat_send(proxy);
         if (proxy->lookups_seen != mark_lookups_started(&proxy->segment))
-            mark_searches_poll(proxy);
+            mark_lookups_poll(proxy);
     }
 }
 
@@ -113,28 +112,73 @@ static void on_store_ready(struct cluster *cluster)
     }
 }
 
-static void proxy_receive(struct proxy *proxy, const char *message)
+/* NULL if no proxy here has that id. */
+static struct proxy *proxy_find(const struct cluster *cluster, uint64_t proxy_id)
 {
-    if (message[0] == ' ') {
-        proxy_receive_result(proxy, message);
-    } else if (message[0] == LETTER_QUERY) {
-        mark_request_receive(proxy, message + 1);
-    } else if (message[0] == LETTER_FIND) {
-        mark_answer_receive(proxy, message + 1);
-    } else {
-        proxy->heartbeat.is_requested = true;
-        heartbeat_send(proxy);
+    struct proxy *proxy = TAILQ_FIRST(&cluster->proxies);
+    while (proxy && proxy->identity.proxy_id != proxy_id)
+        proxy = TAILQ_NEXT(proxy, link);
+    return proxy;
+}
+
+/* A proxy serves only the hosts of its own membership, which keeps users and jobs apart. */
+static void request_receive(struct cluster *cluster, const uint8_t *packed, size_t size)
+{
+    Muster__HostRequest *request = muster__host_request__unpack(NULL, size, packed);
+    if (!request)
+        return;
+    struct proxy *proxy = proxy_find(cluster, request->to_proxy);
+    const struct host *sender =
+        proxy ? membership_find(&proxy->membership, request->from_proxy) : NULL;
+    if (request->body_case == MUSTER__HOST_REQUEST__BODY_PART)
+        part_request_receive(cluster, request);
+    else if (sender && request->body_case == MUSTER__HOST_REQUEST__BODY_STATE)
+        state_request_receive(proxy, sender, request->id);
+    else if (sender && request->body_case == MUSTER__HOST_REQUEST__BODY_MARK)
+        mark_request_receive(proxy, sender, request);
+    muster__host_request__free_unpacked(request, NULL);
+}
+
+static void answer_receive(struct cluster *cluster, const uint8_t *packed, size_t size)
+{
+    Muster__HostAnswer *answer = muster__host_answer__unpack(NULL, size, packed);
+    if (!answer)
+        return;
+    struct proxy *proxy = proxy_find(cluster, answer->to_proxy);
+    struct host *sender = proxy ? membership_find(&proxy->membership, answer->from_proxy) : NULL;
+    if (sender && answer->body_case == MUSTER__HOST_ANSWER__BODY_STATE)
+        state_answer_receive(proxy, sender, answer);
+    else if (sender && answer->body_case == MUSTER__HOST_ANSWER__BODY_MARK)
+        mark_answer_receive(proxy, sender, answer);
+    muster__host_answer__free_unpacked(answer, NULL);
+}
+
+/* A script publishes a proxy's name and then a generation's result. The name alone tells that proxy
+ * to send a heartbeat at once. */
+static void script_message_receive(struct cluster *cluster, const char *message)
+{
+    for (struct proxy *proxy = TAILQ_FIRST(&cluster->proxies); proxy;
+         proxy = TAILQ_NEXT(proxy, link)) {
+        size_t length = strlen(proxy->name);
+        if (strncmp(message, proxy->name, length) != 0)
+            continue;
+        if (message[length] == ' ') {
+            proxy_receive_result(proxy, message + length);
+        } else {
+            proxy->heartbeat.is_requested = true;
+            heartbeat_send(proxy);
+        }
     }
 }
 
-static void on_store_message(struct cluster *cluster, const char *message)
+static void on_store_message(struct cluster *cluster, const char *message, size_t size)
 {
-    if (respondent_hear(message))
-        return;
-    for (struct proxy *proxy = TAILQ_FIRST(&cluster->proxies); proxy;
-         proxy = TAILQ_NEXT(proxy, link))
-        if (strncmp(message, proxy->name, strlen(proxy->name)) == 0)
-            proxy_receive(proxy, message + strlen(proxy->name));
+    if (message[0] == MESSAGE_REQUEST)
+        request_receive(cluster, (const uint8_t *)message + 1, size - 1);
+    else if (message[0] == MESSAGE_ANSWER)
+        answer_receive(cluster, (const uint8_t *)message + 1, size - 1);
+    else
+        script_message_receive(cluster, message);
 }
 
 /* Takes over the segment, whatever the outcome. Returns 0 or -errno. */
@@ -195,8 +239,9 @@ static struct proxy_identity *on_restore(struct cluster *cluster,
 {
     struct segment blank;
     struct proxy *proxy;
-    if (saved->daemon_id != cluster->store.daemon_id || segment_create(&blank, &saved->shape, 0) ||
-        proxy_start(cluster, &blank, saved, &proxy))
+    if (saved->daemon_id != cluster->store.daemon_id ||
+        strncmp(saved->key_prefix, STORE_PREFIX, strlen(STORE_PREFIX)) != 0 ||
+        segment_create(&blank, &saved->shape, 0) || proxy_start(cluster, &blank, saved, &proxy))
         return NULL;
     proxy->detached_ns = clock_monotonic_ns();
     proxy->heartbeat.count = UINT32_MAX; /* Above any that the previous daemon may have sent. */
@@ -223,8 +268,9 @@ static int identity_make(const struct barrier *barrier, struct process opener,
         opener.start_ticks ? (opener.start_ticks + 1) * (NS_PER_S / (uint64_t)sysconf(_SC_CLK_TCK))
                            : clock_read_ns(CLOCK_BOOTTIME);
     /* The braces put all keys of a barrier in one hash slot. */
-    snprintf(out->key_prefix, sizeof out->key_prefix, "muster:2:{%u:%016" PRIx64 "%016" PRIx64 "}",
-             id->uid, hash_bytes(id->job, strlen(id->job)) ^ barrier->family.id[0],
+    snprintf(out->key_prefix, sizeof out->key_prefix,
+             STORE_PREFIX "{%u:%016" PRIx64 "%016" PRIx64 "}", id->uid,
+             hash_bytes(id->job, strlen(id->job)) ^ barrier->family.id[0],
              hash_bytes(id->name, strlen(id->name)));
     int err = uv_random(NULL, NULL, &out->proxy_id, sizeof out->proxy_id, 0, NULL);
     out->proxy_id =
@@ -283,15 +329,14 @@ static void on_sample(struct barrier *barrier)
                                                    .measured_ns = proxy->replied_ns });
 }
 
-static bool on_refresh(const struct barrier *barrier)
-{
-    return heartbeat_survey(barrier->proxy);
-}
-
 static Muster__Arrival *last_seen(const struct barrier *barrier, rank_id rank)
 {
-    const Muster__RankState *state = membership_rank(&barrier->proxy->membership, rank);
-    return state ? state->last_seen : NULL;
+    const struct host *host = membership_host_of(&barrier->proxy->membership, rank);
+    const Muster__HostState *state = host ? host_newest_state(host) : NULL;
+    for (size_t i = 0; state && i < state->n_ranks; i++)
+        if (state->ranks[i]->rank == rank)
+            return state->ranks[i]->last_seen;
+    return NULL;
 }
 
 static const struct departure *first_loss(const struct barrier *barrier)
@@ -300,10 +345,21 @@ static const struct departure *first_loss(const struct barrier *barrier)
     return loss->seen_ns ? loss : NULL;
 }
 
+static void on_linger_tick(uv_timer_t *timer)
+{
+    struct cluster *cluster = timer->data;
+    store_poll(&cluster->store);
+    if (clock_monotonic_ns() > cluster->linger_until_ns)
+        uv_timer_stop(timer);
+}
+
 static void on_detach(struct barrier *barrier)
 {
+    struct cluster *cluster = barrier->proxy->cluster;
     barrier->proxy->detached_ns = clock_monotonic_ns();
-    respondent_linger();
+    /* Other hosts may ask for the Part of an ended barrier for as long as the core keeps it. */
+    cluster->linger_until_ns = clock_monotonic_ns() + ENDED_KEEP_NS;
+    uv_timer_start(&cluster->linger, on_linger_tick, LINGER_TICK_MS, LINGER_TICK_MS);
 }
 
 static bool has_proxies(const struct cluster *cluster)
@@ -326,7 +382,7 @@ static const struct cluster_hooks hooks = {
     .seat_taken = on_seat_taken,
     .seat_withdrawn = on_seat_withdrawn,
     .sample = on_sample,
-    .refresh = on_refresh,
+    .refresh = status_refresh,
     .last_seen = last_seen,
     .first_loss = first_loss,
     .detach = on_detach,
@@ -360,9 +416,10 @@ bool cluster_init(struct core *core)
                                      .on_ready = on_store_ready };
     TAILQ_INIT(&cluster->proxies);
     uv_timer_init(core->loop, &cluster->timer);
-    cluster->timer.data = cluster->wakeup.data = cluster;
-    canvass_use(&cluster->store);
-    respondent_start(&cluster->store, core);
+    uv_timer_init(core->loop, &cluster->linger);
+    uv_timer_init(core->loop, &cluster->responder.timer);
+    cluster->timer.data = cluster->linger.data = cluster->responder.timer.data = cluster;
+    cluster->wakeup.data = cluster;
     core->hooks = &hooks;
     core->host_name = cluster->config.host_name;
     return store_init(&cluster->store);

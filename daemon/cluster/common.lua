@@ -5,7 +5,7 @@ local function daemon_of(host) return string.match(host, '^%x+') end
 local function node_of(host) return string.match(host, '^%x+%.%x%x%x%x') end
 
 local function tell(host, news)
-    redis.call('PUBLISH', 'muster:1:' .. daemon_of(host), host .. news)
+    redis.call('PUBLISH', 'muster:3:' .. daemon_of(host), host .. news)
 end
 
 -- Tells hosts that are still to join about this one. See join.lua.

@@ -6,17 +6,17 @@
 #include "common/util/hash.h"
 #include "daemon/cluster/internal.h"
 
-enum joined_part {
+enum joined_item {
     JOINED_GROUP,
     JOINED_SECONDS,
     JOINED_MICROSECONDS,
-    JOINED_PARTS
+    JOINED_ITEMS
 };
 
 static void on_joined(redisAsyncContext *context, void *raw, void *data)
 {
     struct proxy *proxy = data;
-    const redisReply *reply = proxy_reply(proxy, context, raw, JOINED_PARTS, 0);
+    const redisReply *reply = proxy_reply(proxy, context, raw, JOINED_ITEMS, 0);
     if (!reply)
         return;
     proxy_record_reply(proxy);
@@ -100,8 +100,7 @@ static bool other_hosts_go_on(const struct proxy *proxy)
             continue;
         if (proxy_is_past_lost_after(proxy, membership_silence_ns(&proxy->membership, host)))
             return false;
-        for (size_t i = 0; i < host->state->n_ranks; i++)
-            has_live_rank |= !rank_is_gone(host->state->ranks[i]);
+        has_live_rank |= host_has_live_rank(host->state);
     }
     return has_live_rank;
 }
@@ -110,8 +109,7 @@ static bool have_all_gone(const struct membership *membership)
 {
     bool have_gone = membership->id != 0;
     for (uint32_t index = 0; index < membership->count; index++)
-        for (size_t i = 0; i < membership->host[index].state->n_ranks; i++)
-            have_gone &= rank_is_gone(membership->host[index].state->ranks[i]);
+        have_gone &= !host_has_live_rank(membership->host[index].state);
     return have_gone;
 }
 

@@ -11,16 +11,14 @@
 #include "daemon/core/log.h"
 
 #define LAGGARDS_AT_ONCE 4
-#define SURVEY_FRESH_NS (250 * NS_PER_MS)
-#define SURVEY_TIMEOUT_NS NS_PER_S
 
 /* While this host hears nothing, the others may not be heard either. So of a gap between answers,
  * only as much counts as a link that works can take. */
 #define GAP_MOST_PERIODS 10
 
 /* As heartbeat.lua gives them. */
-enum reply_part {
-    REPLY_SECONDS = STEP_PARTS,
+enum reply_item {
+    REPLY_SECONDS = STEP_ITEMS,
     REPLY_MICROSECONDS,
     REPLY_HAS_ASSIGNMENT,
     REPLY_CURSOR,
@@ -65,7 +63,7 @@ static void state_take(struct proxy *proxy, const redisReply *packed)
     if (!host)
         return;
     first_loss_record(proxy, host->state);
-    host_state_to_segment(host->state, &proxy->segment, max_skew_ns);
+    host_state_to_segment(host_newest_state(host), &proxy->segment, max_skew_ns);
     int64_t skew_ns = host_skew_ns(host->state, max_skew_ns);
     char amount[TEXT_DURATION_SIZE];
     if (!skew_ns || host->clock_is_logged)
@@ -139,11 +137,8 @@ static void on_heartbeat_reply(redisAsyncContext *context, void *raw, void *data
         suspects_take(proxy, reply->element[REPLY_SUSPECTS]->str, gap_ns);
 
     bool has_more = reply_number(reply, REPLY_HAS_MORE);
-    if (!has_more && beat->survey_has_begun) {
-        beat->surveyed_ns = proxy->replied_ns;
-        beat->survey_asked_ns = 0;
-        beat->survey_has_begun = false;
-    }
+    if (!has_more)
+        beat->caught_up_count = beat->count;
     if (!has_more && !proxy->membership.id)
         group_review(proxy);
     if (!proxy->membership.id && !reply_number(reply, REPLY_HAS_ASSIGNMENT))
@@ -151,7 +146,7 @@ static void on_heartbeat_reply(redisAsyncContext *context, void *raw, void *data
     proxy->is_announced = true;
     proxy_check_hosts(proxy);
     beat->is_requested |= has_more || beat->owes_host_list;
-    if (beat->is_requested || beat->survey_asked_ns)
+    if (beat->is_requested)
         heartbeat_send(proxy);
 }
 
@@ -166,18 +161,24 @@ static bool is_behind(const struct proxy *proxy, const struct host *host)
     return false;
 }
 
-/* The next few hosts with a missing rank, so that a verdict finds where those were last seen. */
-static void laggards_name(struct proxy *proxy, char *names)
+/* Names a few hosts whose states this heartbeat is to read, each time going on where the last one
+ * stopped. While no generation passes, those are hosts with a missing rank, so that a verdict can
+ * say where that rank was last seen. Hosts that did not answer a status refresh are named too. */
+static void laggards_name(struct proxy *proxy, bool stands_still, char *names)
 {
     const struct membership *membership = &proxy->membership;
     for (uint32_t looked = 0, named = 0; looked < membership->count && named < LAGGARDS_AT_ONCE;
          looked++) {
-        const struct host *host =
-            &membership->host[proxy->heartbeat.next_laggard++ % membership->count];
-        if (host->proxy_id != proxy->identity.proxy_id && is_behind(proxy, host)) {
-            names = name_append(names, host);
-            named++;
+        struct host *host = &membership->host[proxy->heartbeat.next_laggard++ % membership->count];
+        if (host->refresh == REFRESH_FROM_STORE) {
+            host->refresh = REFRESH_DONE;
+            proxy->refresh.beat = proxy->heartbeat.count;
+        } else if (!stands_still || host->proxy_id == proxy->identity.proxy_id ||
+                   !is_behind(proxy, host)) {
+            continue;
         }
+        names = name_append(names, host);
+        named++;
     }
 }
 
@@ -194,7 +195,33 @@ static char *host_list_text(const struct proxy *proxy)
     return host_list;
 }
 
-static void beat_send(struct proxy *proxy, const struct own_state *state, bool is_urgent)
+/* A number that changes when a rank opens, drops, stops or goes, or the host's clock turns out to
+ * be off, but not with arrivals. When it changes, all other hosts read this host's state. */
+static uint64_t state_version(const struct proxy *proxy, const Muster__HostState *state)
+{
+    uint64_t version =
+        host_skew_ns(state, proxy->store->config->max_clock_skew_ms * NS_PER_MS) != 0;
+    for (size_t i = 0; i < state->n_ranks; i++) {
+        const Muster__RankState *rank = state->ranks[i];
+        version = muster_wire_checksum(version, rank->rank, 2ULL * rank->state + !!rank->drops);
+    }
+    return version;
+}
+
+/* The ranks that have arrived beyond generation `done`, as in "0 2 ". Returns text. */
+static char *arrivals_text(const Muster__HostState *state, uint64_t done,
+                           char text[RANKS_TEXT_SIZE])
+{
+    text[0] = '\0';
+    for (size_t i = 0; i < state->n_ranks; i++)
+        if (state->ranks[i]->generation > done)
+            text_append(text, RANKS_TEXT_SIZE, "%u ", state->ranks[i]->rank);
+    return text;
+}
+
+/* `packed` is the packed state. heartbeat.lua lists the arguments in the same order. */
+static void beat_send(struct proxy *proxy, const Muster__HostState *state, const uint8_t *packed,
+                      size_t length, bool is_urgent)
 {
     struct heartbeat *beat = &proxy->heartbeat;
     uint8_t verdict[PACKED_VERDICT_SIZE];
@@ -203,24 +230,23 @@ static void beat_send(struct proxy *proxy, const struct own_state *state, bool i
      * generation. */
     proxy_submit(proxy);
 
-    char ranks[RANKS_TEXT_SIZE];
+    char ranks[RANKS_TEXT_SIZE], arrivals[RANKS_TEXT_SIZE];
     char laggards[LAGGARDS_AT_ONCE * PROXY_NAME_SIZE + 1] = "";
     char finished[sizeof beat->finished + PROXY_NAME_SIZE];
     char *host_list = host_list_text(proxy);
     bool stands_still = beat->sent_done == proxy->done;
-    if (stands_still)
-        laggards_name(proxy, laggards);
+    laggards_name(proxy, stands_still, laggards);
     snprintf(finished, sizeof finished, "%s%s", beat->finished,
-             state->is_finished ? proxy->name : "");
+             host_is_finished(state, proxy->done) ? proxy->name : "");
 
     struct store_call call = store_call_start(proxy->store, STORE_STEP);
     proxy_step_fill(proxy, &call);
-    store_call_bytes(&call, state->packed, state->length);
+    store_call_bytes(&call, packed, length);
     store_call_number(&call, beat->count);
     store_call_number(&call, beat->replied_count);
     store_call_number(&call, beat->cursor);
-    store_call_number(&call, state->version);
-    store_call_number(&call, state->opened);
+    store_call_number(&call, state_version(proxy, state));
+    store_call_number(&call, state->n_ranks);
     store_call_number(&call, proxy->segment.shape.job_ranks);
     store_call_bytes(&call, verdict, verdict_length);
     store_call_number(&call, !verdict_is_set(&proxy->segment));
@@ -228,7 +254,7 @@ static void beat_send(struct proxy *proxy, const struct own_state *state, bool i
     store_call_number(&call, proxy_period_ns(proxy) / NS_PER_MS + 1);
     store_call_number(&call, proxy_deserted_for_ms(proxy));
     store_call_text(&call, proxy->membership.id ? "" : proxy_ranks_text(proxy, ranks));
-    store_call_text(&call, state->arrivals);
+    store_call_text(&call, arrivals_text(state, proxy->done, arrivals));
     store_call_number(&call, stands_still);
     store_call_text(&call, laggards);
     store_call_text(&call, finished);
@@ -243,33 +269,19 @@ void heartbeat_send(struct proxy *proxy)
     struct heartbeat *beat = &proxy->heartbeat;
     uint64_t digest = proxy_digest(proxy);
     bool is_urgent = digest != beat->digest_stored;
-    bool begins_survey = beat->survey_asked_ns && !beat->survey_has_begun;
-    bool is_due = is_urgent || begins_survey || beat->is_requested ||
+    bool is_due = is_urgent || beat->is_requested ||
                   clock_monotonic_ns() - proxy->sent_ns >= proxy_period_ns(proxy);
+    if (!is_due || beat->is_out || !proxy->group_key[0] || !store_is_ready(proxy->store))
+        return;
     struct own_state state;
-    if (!is_due || beat->is_out || !proxy->group_key[0] || !store_is_ready(proxy->store) ||
-        !own_state_pack(proxy, beat->count + 1, &state))
+    own_state_fill(proxy, beat->count + 1, &state);
+    uint8_t *packed = malloc(muster__host_state__get_packed_size(&state.message));
+    if (!packed)
         return;
     beat->count++;
     beat->digest_sent = digest;
     beat->is_requested = false;
-    if (begins_survey) {
-        beat->cursor = 0; /* Every host is in the news once. */
-        beat->survey_has_begun = true;
-    }
-    beat_send(proxy, &state, is_urgent);
-    free(state.packed);
-}
-
-bool heartbeat_survey(struct proxy *proxy)
-{
-    struct heartbeat *beat = &proxy->heartbeat;
-    uint64_t now_ns = clock_monotonic_ns();
-    if (!proxy->is_announced || !store_is_ready(proxy->store) ||
-        now_ns - beat->surveyed_ns < SURVEY_FRESH_NS)
-        return false;
-    if (!beat->survey_asked_ns)
-        beat->survey_asked_ns = now_ns;
-    heartbeat_send(proxy);
-    return now_ns - beat->survey_asked_ns < SURVEY_TIMEOUT_NS;
+    beat_send(proxy, &state.message, packed, muster__host_state__pack(&state.message, packed),
+              is_urgent);
+    free(packed);
 }

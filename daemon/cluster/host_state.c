@@ -1,16 +1,8 @@
 /* What this host tells the others about its ranks, and about how recently they were alive. */
-#include <stdlib.h>
+#include <stdio.h>
 
 #include "common/util/clock.h"
 #include "daemon/cluster/internal.h"
-
-/* The messages about one rank, with the text that they point to. */
-struct rank_state {
-    Muster__RankState message;
-    Muster__Arrival last_seen;
-    struct segment_site site;
-    char bad_end[SEGMENT_END_TEXT_SIZE];
-};
 
 uint64_t proxy_digest(struct proxy *proxy)
 {
@@ -49,7 +41,7 @@ char *proxy_ranks_text(const struct proxy *proxy, char text[RANKS_TEXT_SIZE])
 }
 
 static Muster__RankState *rank_state_fill(const struct proxy *proxy, seat_id seat,
-                                          struct rank_state *out)
+                                          struct own_rank *out)
 {
     const struct segment *s = &proxy->segment;
     Muster__RankState *rank = &out->message;
@@ -71,40 +63,22 @@ static Muster__RankState *rank_state_fill(const struct proxy *proxy, seat_id sea
     return rank;
 }
 
-bool own_state_pack(const struct proxy *proxy, uint64_t beat, struct own_state *out)
+void own_state_fill(const struct proxy *proxy, uint64_t beat, struct own_state *out)
 {
     const struct segment_shape *shape = &proxy->segment.shape;
-    const struct config_store *config = proxy->store->config;
-    struct rank_state rank_states[LIMIT_SEATS];
-    Muster__RankState *ranks[LIMIT_SEATS];
-    Muster__HostState state = MUSTER__HOST_STATE__INIT;
-    state.daemon_id = proxy->store->daemon_id;
-    state.proxy_id = proxy->identity.proxy_id;
-    state.beat = beat;
-    state.host = (char *)config->host_name;
-    state.job_ranks = shape->job_ranks;
-    state.host_ranks = shape_proxy_seat(shape);
-    state.first_generation = shape->first_generation;
-    state.clock_offset_ns = proxy->clock_offset_ns;
-    state.clock_error_ns = proxy->clock_error_ns;
-    state.opener_age_ms = proxy_opener_age_ms(proxy);
-    state.ranks = ranks;
-
-    char *at = out->arrivals;
-    *at = '\0';
-    out->version = host_skew_ns(&state, config->max_clock_skew_ms * NS_PER_MS) != 0;
-    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated) {
-        Muster__RankState *rank = rank_state_fill(proxy, seat, &rank_states[seat]);
-        ranks[state.n_ranks++] = rank;
-        out->version =
-            muster_wire_checksum(out->version, rank->rank, 2ULL * rank->state + !!rank->drops);
-        if (rank->generation > proxy->done)
-            at += sprintf(at, "%u ", rank->rank);
-    }
-    out->opened = state.n_ranks;
-    out->is_finished = host_is_finished(&state, proxy->done);
-    out->packed = malloc(muster__host_state__get_packed_size(&state));
-    if (out->packed)
-        out->length = muster__host_state__pack(&state, out->packed);
-    return out->packed != NULL;
+    Muster__HostState *state = &out->message;
+    muster__host_state__init(state);
+    state->daemon_id = proxy->store->daemon_id;
+    state->proxy_id = proxy->identity.proxy_id;
+    state->beat = beat;
+    state->host = (char *)proxy->store->config->host_name;
+    state->job_ranks = shape->job_ranks;
+    state->host_ranks = shape_local_seats(shape);
+    state->first_generation = shape->first_generation;
+    state->clock_offset_ns = proxy->clock_offset_ns;
+    state->clock_error_ns = proxy->clock_error_ns;
+    state->opener_age_ms = proxy_opener_age_ms(proxy);
+    state->ranks = out->ranks;
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated)
+        state->ranks[state->n_ranks++] = rank_state_fill(proxy, seat, &out->seat[seat]);
 }

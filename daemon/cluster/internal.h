@@ -1,185 +1,200 @@
-/* The inner header of daemon/cluster/. */
+/* How a barrier spans hosts. docs/cluster.md has the same for users.
+ *
+ * On each host the barrier's segment has one extra seat, which the daemon's *proxy* holds. To the
+ * local ranks the proxy is one more rank, and it arrives only once all other hosts have. The
+ * proxies meet in the *store*, a Valkey or Redis server that runs the Lua scripts of this folder. A
+ * proxy:
+ *
+ *   1. joins a *group*: the proxies of one run of the barrier, one from each host (group.c);
+ *   2. sends *heartbeats*, which write its *host state* and read the others' (heartbeat.c);
+ *   3. learns from those states the *membership*: which proxy has which ranks (membership.c);
+ *   4. for each generation, submits a *partial result* once its own ranks have arrived, and arrives
+ *      in its seat when the store has merged those of all hosts (proxy.c);
+ *   5. breaks the barrier if a remote rank, a host or the store fails (failures.c).
+ *
+ * Hosts also ask each other for status and marks (messages.c). Those messages never release a wait
+ * at the barrier. A *reply* comes from the store, and an *answer* from another host.
+ *
+ * Everything but the proxy's thread runs on the loop. */
 #ifndef DAEMON_CLUSTER_INTERNAL_H
 #define DAEMON_CLUSTER_INTERNAL_H
 
 #include <linux/futex.h>
 #include <semaphore.h>
 #include <sys/param.h>
-#include <uv.h>
 
-#include "common/ipc/socket.h"
-#include "common/shm/shm.h"
-#include "common/util/clock.h"
 #include "daemon/cluster/partial.h"
 #include "daemon/cluster/store.h"
 #include "daemon/core/core.h"
-#include "proto/muster.pb-c.h"
 
-/* The thread that holds the envoy's seat and watches this host's arrivals. When it ends, or the
- * daemon does, the ranks see that seat as dead. */
+#define PROXY_NAME_SIZE (2 * 16 + 2)
+#define PROXY_KEY_SIZE 192
+#define PROXY_KEEP_MS                                                                              \
+    600000               /* How long a barrier's keys in the store outlast its last heartbeat. */
+#define PROXY_SUSPECTS 2 /* Must equal SUSPECTS in heartbeat.lua. */
+#define RANKS_TEXT_SIZE (6 * LIMIT_SEATS + 1)
 
+/* What the current status refresh still needs from one host. See status.c. */
+enum host_refresh {
+    REFRESH_DONE,
+    REFRESH_TO_ASK,
+    REFRESH_ASKED,
+    REFRESH_FROM_STORE /* The host has not answered, so a heartbeat is to read its stored state. */
+};
+
+/* One host of the barrier, as this proxy knows it. */
+struct host {
+    uint64_t proxy_id;
+    Muster__HostState *state; /* The newest that a heartbeat has read. Decisions use only this. */
+    uint64_t read_ns;         /* When that state was first read. */
+    /* A newer state that the host gave in answer to a request, or NULL. It is only for display. */
+    Muster__HostState *answered_state;
+    enum host_refresh refresh;
+    uint64_t mark_answer_ns; /* The uptime at the host's last answer about a mark. */
+    bool clock_is_logged;    /* The log has said that the host's clock is off. */
+
+    /* The last round in which the host was a suspect, the number of its newest heartbeat then, and
+     * how long it had been silent. See membership_suspect(). */
+    uint64_t suspected_in, suspected_beat, silent_ns;
+};
+
+/* The hosts of the barrier, including this one. */
+struct membership {
+    /* 0 until every rank's host is known. Then it is a hash of those hosts' proxy ids, and never
+     * changes. Partial results are merged under a key that holds this id, so only proxies that
+     * agree on the whole membership ever count towards one release. */
+    uint64_t id;
+    uint32_t count;
+    struct host *host; /* The array only grows, so a host keeps its index. */
+    uint32_t job_ranks;
+    uint16_t *host_plus_one; /* By rank: its host's index plus one, or 0 if that is unknown. */
+    uint64_t round;          /* Counts the heartbeat replies that named suspects. */
+};
+
+/* The thread that holds the proxy's seat and watches this host's arrivals. When the thread ends,
+ * as it does with the daemon, the ranks see that seat as dead. */
 struct proxy_thread {
     const struct segment *segment;
-    uv_async_t *signal;
+    uv_async_t *signal; /* Sent when this host completes a generation, or a mark lookup starts. */
     pthread_t handle;
     struct robust_list_head robust_head;
     struct robust_list robust_entry;
     sem_t is_seated;
-    bool must_stop; /* Atomic. */
+    bool must_stop; /* Atomic: the loop sets it, and the thread reads it. */
 
-    pthread_mutex_t lock;    /* For the rest. */
-    uint64_t generation;     /* The newest at which all of this host's members have arrived, */
-    struct partial partial;  /* what they brought, */
-    struct seat_set members; /* and who of them goes on. */
+    pthread_mutex_t lock;    /* Guards the three fields below. */
+    uint64_t generation;     /* The newest generation at which all local ranks have arrived. */
+    struct partial partial;  /* This host's partial result for that generation. */
+    struct seat_set members; /* The seats whose ranks have not dropped. */
 };
 
-/* Sends `signal` whenever this host completes a generation, or a rank draws a ticket. Returns 0 or
- * -errno. */
-int proxy_thread_start(struct proxy_thread *thread, const struct segment *segment,
-                       uv_async_t *signal);
-void proxy_thread_stop(struct proxy_thread *thread);
-
-/* False unless this host has completed that generation. */
-bool proxy_thread_partial(struct proxy_thread *thread, uint64_t generation, struct partial *out);
-
-/* The hosts of one barrier, as their heartbeats tell. Every change in kind of a host's view is read
- * here: ranks that open, drop, stop or go. Where its ranks stand is read only now and then. */
-
-#define PROXY_NAME_SIZE (2 * 16 + 2)
-
-struct host {
-    uint64_t proxy_id;
-    Muster__HostState *state; /* The newest that was read, */
-    uint64_t read_ns;         /* and when that first was. */
-    uint64_t mark_answer_ns;  /* When it last answered a query about marks. */
-    bool clock_is_logged;
-
-    /* See roster_suspect(). */
-    uint64_t suspected_in, suspected_beat, silent_ns;
-};
-
-struct membership {
-    /* Not 0 once every rank is known. It is made of the hosts' tokens and never changes, so only
-     * incarnations that have all accepted each other ever count towards one release. */
-    uint64_t id;
-    uint32_t count;
-    struct host *host; /* A host keeps its index. */
-    uint32_t job_ranks;
-    uint16_t *host_plus_one; /* By the job's rank: the index plus one, or 0. */
-    uint64_t round;          /* Counts the times that the store has named suspects. */
-};
-
-/* False: out of memory. */
-bool membership_init(struct membership *membership, uint32_t job_ranks);
-void membership_finish(struct membership *membership);
-
-/* What the store calls a host's incarnation. Returns name. */
-char *proxy_name(uint64_t daemon_id, uint64_t proxy_id, char name[PROXY_NAME_SIZE]);
-uint64_t proxy_id_of_name(const char *name);
-
-/* These give NULL for what is not known. Hosts may move in memory at roster_hear(). */
-struct host *membership_find(const struct membership *membership, uint64_t proxy_id);
-struct host *membership_host_of(const struct membership *membership, rank_id rank);
-const Muster__RankState *membership_rank(const struct membership *membership, rank_id rank);
-
-/* Takes in a packed view, and gives its host if that is news. Views of strangers to a complete
- * roster are ignored. */
-struct host *membership_update(struct membership *membership, const void *packed, size_t length);
-
-/* Sets the id if the roster is complete. Gives why the hosts cannot form one barrier, or NULL. */
-const char *membership_complete(struct membership *membership, const struct segment_shape *shape);
-
-/* In this round, the store has named the host as one of those that it heard longest ago. A silent
- * host is named in every round, with the same view, and only then does the time count. */
-void membership_suspect(const struct membership *membership, struct host *host,
-                        uint64_t elapsed_ns);
-
-/* How long the host is known to have been silent, as of the last round. */
-uint64_t membership_silence_ns(const struct membership *membership, const struct host *host);
-
-static inline bool rank_is_gone(const Muster__RankState *rank)
-{
-    return rank->state == MUSTER__SEAT__STATE__DEAD || rank->state == MUSTER__SEAT__STATE__LEFT;
-}
-
-/* Whether no generation after `done` can get a share from that host. Its silence says nothing. */
-bool host_is_finished(const Muster__HostState *state, uint64_t done);
-
-/* Copies what a view says of its ranks into the segment. */
-void host_state_to_segment(const Muster__HostState *state, const struct segment *s,
-                           uint64_t max_skew_ns);
-
-/* Notes in the segment that the ranks in the store's bit string have arrived at a generation. */
-void arrivals_to_segment(const struct segment *s, uint64_t generation, const char *bits,
-                         size_t length);
-
-/* The host's clock minus the store's, if that is surely more than the bound. Otherwise 0. */
-int64_t host_skew_ns(const Muster__HostState *state, uint64_t max_skew_ns);
-
-/* One barrier's dealings with the store. All of it runs on the loop.
- *
- * An envoy joins a party (party.h), learns the roster from the party's heartbeats (heartbeat.h),
- * and then submits this host's share of each generation. It arrives in its seat only with the
- * store's result. */
-
-#define PROXY_KEY_SIZE 192
-#define PROXY_KEEP_MS 600000 /* How long keys outlast the last heartbeat. */
-#define PROXY_SUSPECTS 2     /* As in heartbeat.lua. */
-
-/* Only heartbeat.c writes this, but for is_poked. */
 struct heartbeat {
-    bool is_out, is_requested;
-    uint64_t count, replied_count;
-    uint64_t sent_done;
-    uint64_t digest_sent, digest_stored; /* Digests of what cannot wait for the next heartbeat. */
-    uint64_t cursor;                     /* Up to where the party's news has been read. */
-    bool store_has_verdict, owes_host_list;
-    uint32_t next_laggard;
+    bool is_out;            /* A heartbeat has been sent, and its reply is still to come. */
+    bool is_requested;      /* Send the next heartbeat at once, without waiting out the period. */
+    uint64_t count;         /* The number of the last heartbeat that was sent. */
+    uint64_t replied_count; /* The number of the last heartbeat that got a reply. */
+    uint64_t
+        caught_up_count; /* The last heartbeat after which no changed state was left to read. */
+    uint64_t sent_done;  /* The proxy's `done` when the last heartbeat was sent. */
+    /* proxy_digest() in the last heartbeat, and in the last one that the store is known to have. */
+    uint64_t digest_sent, digest_stored;
+    uint64_t cursor; /* How far this proxy has read the store's list of changed host states. */
+    bool store_has_verdict;
+    bool owes_host_list;   /* The store has asked this proxy for the names of all hosts. */
+    uint32_t next_laggard; /* The index of the host at which laggards_name() goes on. */
+    /* The names of finished hosts, which the next heartbeat removes from the store's suspects. */
     char finished[PROXY_SUSPECTS * PROXY_NAME_SIZE + 1];
-    uint64_t survey_asked_ns, surveyed_ns; /* The first is 0 unless one is under way. */
-    bool survey_has_begun;
+};
+
+/* A round of asking all other hosts where their ranks stand. */
+struct refresh {
+    uint64_t started_ns; /* Also the id of its requests. */
+    uint64_t waited_ns;  /* When a client was last told to wait for it. */
+    uint64_t beat;       /* It lasts until the heartbeat with this number has caught up. */
 };
 
 struct proxy {
     TAILQ_ENTRY(proxy) link;
     struct cluster *cluster;
     struct store *store;
-    struct segment segment; /* A mapping of its own, since it outlives the barrier. */
+    struct segment segment; /* A mapping of its own, since a proxy can outlive its barrier. */
     struct proxy_thread thread;
     struct membership membership;
     struct proxy_identity identity;
-    char name[PROXY_NAME_SIZE];
-    char pending_key[PROXY_KEY_SIZE];
-    char group_key[PROXY_KEY_SIZE]; /* Empty until it has joined. */
-    char generation_key[PROXY_KEY_SIZE];
+    uint64_t saved_ns;    /* When the identity was last written to its state file. */
+    uint64_t detached_ns; /* When the barrier was freed on this host, or 0. */
 
-    uint64_t done; /* The last generation with a result. */
-    char result[PARTIAL_TEXT_SIZE];
-    char partial[PARTIAL_TEXT_SIZE]; /* Of the next one. Empty until this host has completed it. */
-    bool is_submitted, stays;
-    uint64_t active_hosts; /* That take part in the next one. */
+    char name[PROXY_NAME_SIZE];          /* See proxy_name(). */
+    char pending_key[PROXY_KEY_SIZE];    /* The store's groups that still lack hosts. */
+    char group_key[PROXY_KEY_SIZE];      /* Empty until the proxy has joined a group. */
+    char generation_key[PROXY_KEY_SIZE]; /* Where step.lua merges the partial results. */
 
-    /* Waits for marks: this host's (seeker.h), and those of other hosts (finder.h). */
-    LIST_HEAD(, search) searches;
-    void *searches_by_key; /* For tsearch(). */
-    uint32_t lookups_seen, next_lookup;
-    uint64_t queries_sent, queries_out;
-    uint64_t mark_answer_ns; /* When a query was last answered, or all were given up. */
-    LIST_HEAD(, subscription) subscriptions;
+    uint64_t done;                  /* The last generation whose result this proxy has. */
+    char result[PARTIAL_TEXT_SIZE]; /* The result of generation `done`. */
+    /* This host's partial result for done + 1. Empty until all local ranks have arrived there. */
+    char partial[PARTIAL_TEXT_SIZE];
+    bool is_submitted;     /* That partial result has been sent. */
+    bool stays;            /* A local rank is still a member after that generation. */
+    uint64_t active_hosts; /* How many hosts take part in done + 1. 0: this one must not submit. */
 
-    unsigned calls_out;
-    uint64_t sent_ns, sent_wall_ns; /* Of the last join or heartbeat. */
+    unsigned calls_out; /* Script calls that await a reply. Their callbacks use the proxy. */
+    uint64_t sent_ns, sent_wall_ns;         /* When the last join or heartbeat was sent. */
+    uint64_t replied_ns, replied_uptime_ms; /* When the store last replied to one of those. */
+    int64_t clock_offset_ns; /* This host's clock minus the store's, as that reply showed. */
+    uint64_t clock_error_ns; /* Half of that call's round trip, which bounds the offset's error. */
     struct heartbeat heartbeat;
-    bool is_announced;
-    struct departure first_remote_loss; /* The first rank of another host that did not end well. */
-    uint64_t replied_ns, replied_uptime_ms, detached_ns;
-    uint64_t saved_ns;
-    int64_t clock_offset_ns;
-    uint64_t clock_error_ns;
+    bool is_announced;                  /* The store has replied to a heartbeat of this proxy. */
+    struct departure first_remote_loss; /* The first rank of another host that ended badly. */
+    struct refresh refresh;
+
+    /* marks.c */
+    LIST_HEAD(, search) searches;
+    void *searches_by_key; /* A tsearch() tree of the same searches. */
+    uint32_t lookups_seen; /* mark_lookups_started() at the last pass over the ranks' lookups. */
+    uint32_t next_lookup;  /* The index at which the next pass begins. */
+    uint64_t queries_sent, queries_out; /* Ever, and still unanswered. */
+    uint64_t mark_answer_ns; /* The uptime when a query was last answered, or all were given up. */
+    LIST_HEAD(, subscription) subscriptions;
 };
 
-/* The time between heartbeats: 200 ms by default. A long lost_after spares the store, and a short
- * one needs enough heartbeats to go by. */
+#define PART_JOBS 256
+#define CANVASS_PAUSE_SLOTS 64
+
+/* Another host's request for the Part of one local incarnation. */
+struct part_job {
+    uint64_t id; /* The request's. */
+    Muster__Canvass asked;
+    uint64_t incarnation;
+    uint64_t received_ns;
+};
+
+/* Answers the requests for parts, one at a time. */
+struct responder {
+    struct part_job jobs[PART_JOBS]; /* A ring, of which the first job is being answered. */
+    size_t first, count;
+    uint8_t *part; /* The first job's packed Part, or NULL. */
+    size_t size, sent;
+    uv_timer_t timer;       /* Starts the next job. */
+    uint64_t rest_until_ns; /* No job starts before this time. */
+};
+
+struct cluster {
+    struct core *core;
+    struct config_store config; /* A copy, with host_name filled in. */
+    struct store store;
+    TAILQ_HEAD(, proxy) proxies; /* Oldest first. */
+    uv_timer_t timer;            /* Polls the proxies, while there are any. */
+    uv_async_t wakeup; /* Has the loop serve the proxies at once. Any thread may send it. */
+    uv_timer_t linger; /* Keeps the store connected after the last proxy has gone. */
+    uint64_t linger_until_ns;
+    unsigned subscription_count; /* Of all proxies together. */
+    LIST_HEAD(, canvass) canvasses;
+    uint64_t canvass_sent_ns[CANVASS_PAUSE_SLOTS]; /* Each uid's last request, modulo the size. */
+    struct responder responder;
+};
+
+/* The time between heartbeats: 200 ms by default. It is shorter with a short lost_after, so that
+ * many heartbeats fit into that, and longer with a long one, to spare the store. */
 static inline uint64_t proxy_period_ns(const struct proxy *proxy)
 {
     uint64_t lost_after_ns = proxy->store->config->lost_after_ms * NS_PER_MS;
@@ -191,8 +206,9 @@ static inline bool proxy_is_past_lost_after(const struct proxy *proxy, uint64_t 
     return silence_ns > proxy->store->config->lost_after_ms * NS_PER_MS;
 }
 
-/* The daemon's own pause is no silence of the store's. The last answer may be a period older than
- * the silence. */
+/* Whether the store has not replied for lost_after. This uses the uptime, so that a pause of the
+ * daemon is not blamed on the store. One period is taken off, since a healthy store is silent for
+ * that long between heartbeats. */
 static inline bool proxy_has_lost_store(const struct proxy *proxy)
 {
     uint64_t since_ns = (uptime_ms() - proxy->replied_uptime_ms) * NS_PER_MS;
@@ -205,207 +221,249 @@ static inline void proxy_record_reply(struct proxy *proxy)
     proxy->replied_uptime_ms = uptime_ms();
 }
 
-/* Has a heartbeat sent once the loop is free. */
+/* Has a heartbeat sent on the loop's next turn. */
 static inline void proxy_request_heartbeat(struct proxy *proxy)
 {
     proxy->heartbeat.is_requested = true;
-    uv_async_send(proxy->thread.signal);
+    uv_async_send(&proxy->cluster->wakeup);
 }
 
-/* Sends this host's share, if it is complete and was not sent yet. */
-void proxy_submit(struct proxy *proxy);
-
-/* What the store published: a roster's id, a generation and its result. */
-void proxy_receive_result(struct proxy *proxy, const char *message);
-
-/* Starts a call of step.lua, with the share and the last result. */
-void proxy_step_fill(const struct proxy *proxy, struct store_call *call);
-
-/* Begins the callback of any script. NULL unless the answer is that many strings, and then that
- * many lists. */
-const redisReply *proxy_reply(struct proxy *proxy, const redisAsyncContext *context,
-                              const void *raw, size_t strings, size_t lists);
-uint64_t reply_number(const redisReply *reply, size_t part);
-
-/* What every answer of step.lua starts with. */
-enum step_part {
-    STEP_DONE,
-    STEP_RESULT,
-    STEP_PARTS
-};
-
-/* Takes in those parts. */
-void proxy_step_take(struct proxy *proxy, const redisReply *reply);
-
-/* For calls that give the store's time, in two parts of the answer. One is out at a time. */
-bool proxy_send_timed(struct proxy *proxy, struct store_call *call, redisCallbackFn *on_reply);
-void proxy_clock_take(struct proxy *proxy, const redisReply *reply, size_t part);
-
-/* What this host tells the others about its ranks. */
-
-#define RANKS_TEXT_SIZE (6 * LIMIT_SEATS + 1)
-
-struct own_state {
-    uint8_t *packed; /* The caller frees it. */
-    size_t length;
-    uint64_t version; /* Changes with all that every host must learn, and not with each arrival. */
-    size_t opened;
-    bool is_finished;
-    char arrivals[RANKS_TEXT_SIZE]; /* The ranks that are past the last result. */
-};
+/* membership.c */
 
 /* False: out of memory. */
-bool own_state_pack(const struct proxy *proxy, uint64_t beat, struct own_state *out);
+bool membership_init(struct membership *membership, uint32_t job_ranks);
+void membership_finish(struct membership *membership);
 
-/* Notes whether a rank lives, and gives a number that changes when one comes or goes, or with the
- * verdict. */
+/* What the store calls a proxy: "DAEMON_ID.PROXY_ID" in hex. Returns name. */
+char *proxy_name(uint64_t daemon_id, uint64_t proxy_id, char name[PROXY_NAME_SIZE]);
+uint64_t proxy_id_of_name(const char *name);
+
+/* These return NULL for an unknown host or rank. membership_update() may move the hosts in memory.
+ */
+struct host *membership_find(const struct membership *membership, uint64_t proxy_id);
+struct host *membership_host_of(const struct membership *membership, rank_id rank);
+
+/* Takes in a packed HostState from the store, and returns its host. Returns NULL if the state is
+ * malformed, is no newer than the known one, or is of a host outside a complete membership. */
+struct host *membership_update(struct membership *membership, const void *packed, size_t length);
+
+/* Takes over the state that a host gave in an answer. False: it is of no use, and has been freed.
+ */
+bool host_take_answer(struct host *host, Muster__HostState *state);
+
+static inline const Muster__HostState *host_newest_state(const struct host *host)
+{
+    return host->answered_state ? host->answered_state : host->state;
+}
+
+/* Sets the membership's id if every rank now has a host. Returns what the hosts disagree on, if
+ * they cannot form one barrier. Otherwise NULL. */
+const char *membership_complete(struct membership *membership, const struct segment_shape *shape);
+
+/* Records that the host is a *suspect* in this round: one of the hosts whose last heartbeat is the
+ * oldest in the store. elapsed_ns counts as its silence only if it was also a suspect in the round
+ * before, and has sent no heartbeat in between. */
+void membership_suspect(const struct membership *membership, struct host *host,
+                        uint64_t elapsed_ns);
+
+/* How long the host is known to have been silent. 0 unless it was a suspect in the last round. */
+uint64_t membership_silence_ns(const struct membership *membership, const struct host *host);
+
+static inline bool rank_is_gone(const Muster__RankState *rank)
+{
+    return rank->state == MUSTER__SEAT__STATE__DEAD || rank->state == MUSTER__SEAT__STATE__LEFT;
+}
+
+bool host_has_live_rank(const Muster__HostState *state);
+
+/* Whether all the host's ranks have dropped or gone without arriving beyond generation `done`. Such
+ * a host submits nothing more, so its silence is no failure. */
+bool host_is_finished(const Muster__HostState *state, uint64_t done);
+
+/* The host's clock minus the store's, if that surely exceeds max_skew_ns. Otherwise 0. */
+int64_t host_skew_ns(const Muster__HostState *state, uint64_t max_skew_ns);
+
+/* Copies where a host's ranks stand into the segment. Local ranks and reports read it there, to
+ * name who is missing. It releases no wait. */
+void host_state_to_segment(const Muster__HostState *state, const struct segment *s,
+                           uint64_t max_skew_ns);
+
+/* Records in the segment that ranks have arrived at a generation. `bits` is a Redis bitmap by rank.
+ */
+void arrivals_to_segment(const struct segment *s, uint64_t generation, const char *bits,
+                         size_t length);
+
+/* host_state.c */
+
+/* This host's HostState, with everything that the message points to. */
+struct own_state {
+    Muster__HostState message;
+    Muster__RankState *ranks[LIMIT_SEATS];
+    struct own_rank {
+        Muster__RankState message;
+        Muster__Arrival last_seen;
+        struct segment_site site;
+        char bad_end[SEGMENT_END_TEXT_SIZE];
+    } seat[LIMIT_SEATS];
+};
+
+void own_state_fill(const struct proxy *proxy, uint64_t beat, struct own_state *out);
+
+/* A number that changes when a local rank opens or goes, or the barrier breaks. Other hosts must
+ * hear of those at once. Also sets identity.alive_ns if a local rank is alive. */
 uint64_t proxy_digest(struct proxy *proxy);
 
-/* 0 if a rank is alive. */
+/* How long ago a local rank was last seen alive. 0 if one is alive now. */
 uint64_t proxy_deserted_for_ms(struct proxy *proxy);
 
+/* The age of the process that opened the barrier first on this host. */
 uint64_t proxy_opener_age_ms(const struct proxy *proxy);
 
-/* The ranks that have opened so far, as in "0 2 ". Returns text. */
+/* The local ranks that have opened so far, as in "0 2 ". Returns text. */
 char *proxy_ranks_text(const struct proxy *proxy, char text[RANKS_TEXT_SIZE]);
 
-/* Verdicts that come from, or go to, the other hosts. */
+/* failures.c */
 
 #define PACKED_VERDICT_SIZE (SEGMENT_CAUSE_TEXT_SIZE + LIMIT_REASON + 3 * LIMIT_RANKS + 64)
 
-/* Breaks the barrier at the generation that has no result yet, unless it is broken. */
+/* Breaks the barrier at the first generation that has no result, unless it is broken already. */
 __attribute__((format(printf, 3, 4))) void proxy_fail(const struct proxy *proxy, muster_code code,
                                                       const char *cause, ...);
 
-/* For a result with two labels. */
+/* Breaks the barrier for a result which shows that ranks gave different labels or calls. */
 void proxy_fail_on_mismatch(const struct proxy *proxy, const struct partial *result);
 
-/* Breaks the barrier if a rank here waits for one that is gone, or for a host that is silent. Only
- * right after a heartbeat's answer, which has brought any result first. */
+/* Breaks the barrier if a local rank waits for a rank that is gone, or for a silent host. Call it
+ * only after taking the result from a heartbeat's reply, so that a complete generation passes. */
 void proxy_check_hosts(const struct proxy *proxy);
 
-/* Breaks the barrier if a rank here waits, and the store has been silent for too long. */
+/* Breaks the barrier if a local rank waits, and the store has been silent for lost_after. */
 void proxy_check_store(const struct proxy *proxy);
 
-/* Packs this host's verdict, and gives the length: 0 if there is none. */
+/* Packs this host's verdict for the other hosts. Returns its length, or 0 if there is none. */
 size_t proxy_export_verdict(const struct proxy *proxy, uint8_t packed[PACKED_VERDICT_SIZE]);
+
+/* Makes another host's verdict this host's, unless the barrier is broken here already. */
 void proxy_import_verdict(const struct proxy *proxy, const void *packed, size_t length);
 
-/* Which incarnations on the other hosts an envoy's own belongs with. */
+/* proxy.c */
 
-/* Asks the store for the party, unless that is under way. */
+/* Returns 0 once the thread holds the proxy's seat, or -errno. */
+int proxy_thread_start(struct proxy_thread *thread, const struct segment *segment,
+                       uv_async_t *signal);
+void proxy_thread_stop(struct proxy_thread *thread);
+
+/* Sends this host's partial result, if all local ranks have arrived and it was not sent yet. */
+void proxy_submit(struct proxy *proxy);
+
+/* Takes the text that step.lua publishes when a generation is complete: " MEMBERSHIP_ID GENERATION
+ * RESULT". */
+void proxy_receive_result(struct proxy *proxy, const char *message);
+
+/* Adds step.lua's keys and arguments, with this host's partial result and its last result. */
+void proxy_step_fill(const struct proxy *proxy, struct store_call *call);
+
+/* The first two items of every reply of step.lua. */
+enum step_item {
+    STEP_DONE,
+    STEP_RESULT,
+    STEP_ITEMS
+};
+
+/* Arrives in the proxy's seat if a reply of step.lua has the result that the proxy waits for. */
+void proxy_step_take(struct proxy *proxy, const redisReply *reply);
+
+/* The callback of each of a proxy's script calls must begin with this. It returns the reply if that
+ * is a list of `strings` strings and then `lists` lists. Otherwise NULL. */
+const redisReply *proxy_reply(struct proxy *proxy, const redisAsyncContext *context,
+                              const void *raw, size_t strings, size_t lists);
+uint64_t reply_number(const redisReply *reply, size_t item);
+
+/* Sends a call whose reply has the store's time. Only one such call may be out at a time. */
+bool proxy_send_timed(struct proxy *proxy, struct store_call *call, redisCallbackFn *on_reply);
+
+/* Measures the clock offset by such a reply, which has seconds at `item` and microseconds next. */
+void proxy_clock_take(struct proxy *proxy, const redisReply *reply, size_t item);
+
+/* group.c */
+
+/* Asks the store which group the proxy belongs to, unless a call is out already. */
 void group_join(struct proxy *proxy);
 
-/* Lets the envoy submit if its roster has become complete, or breaks the barrier if it cannot. */
+/* A number for the proxy's group that is the same on all its hosts. 0 before the proxy has joined.
+ */
+uint64_t group_id(const struct proxy *proxy);
+
+/* Lets the proxy submit if the membership has become complete. Breaks the barrier if the hosts
+ * cannot form one barrier. */
 void group_review(struct proxy *proxy);
 
-/* Whether that host's ranks may have started after all of this one's had gone. The store checks
- * that too, but a request that was held up can mislead it. Here a delay errs on the safe side. */
+/* Whether that host's ranks may have started after all local ranks had gone, and so be a later run
+ * of the job. join.lua checks this too, but a join that was delayed on its way can mislead it. Here
+ * a delay can only make the host look younger, which is the safe error. */
 bool group_is_younger_job(struct proxy *proxy, const struct host *host);
 
-/* Whether the envoy has been dismissed, and the other hosts need nothing more from it. */
+/* Whether the proxy can be freed: its barrier is gone, and no other host needs anything from it. */
 bool group_can_leave(struct proxy *proxy);
 
-/* An envoy's regular call, in which it writes its own view and reads a bounded number of others. */
+/* heartbeat.c */
 
-/* Sends one, if one is due. */
+/* Sends a heartbeat if one is due and none is out. */
 void heartbeat_send(struct proxy *proxy);
 
-/* Reads every host's view, unless that has just been done. True while it is worth waiting for. */
-bool heartbeat_survey(struct proxy *proxy);
+/* messages.c */
 
-/* Queries about marks, and their answers, as one envoy sends them to another. The store only
- * passes them on, so they can get lost. A query is known by its key, which is made of all of it. */
+/* The first byte of a published message. The scripts' own messages begin with a hex digit. */
+#define MESSAGE_REQUEST '?'
+#define MESSAGE_ANSWER '!'
 
-/* What a letter's text begins with. */
-#define LETTER_QUERY '?'
-#define LETTER_FIND '!'
+#define ANSWER_QUEUE_KEEP_MS 10000 /* How long an answer queue outlasts its last use. */
+#define PIECE_BYTES (32U << 10)
+#define PIECES_AT_ONCE 64
 
-uint64_t letter_key(const struct mark_query *query);
+/* These fill in from_proxy and to_proxy, and publish the message. Even then it can get lost.
+ * request_send() returns false if the store is disconnected or too far behind. */
+bool request_send(const struct proxy *proxy, const struct host *to, Muster__HostRequest *request);
+void answer_send(const struct proxy *proxy, const struct host *to, Muster__HostAnswer *answer);
 
-/* False: the link is down or has no room, so try again. */
-bool letter_send_query(struct proxy *proxy, const struct host *to, const struct mark_query *query);
-void letter_send_find(struct proxy *proxy, const struct host *to, uint64_t key,
-                      const struct mark_match *match);
+/* If one of the next three returns true, on_reply is called once, and must begin with
+ * store_any_reply(). */
 
-/* These take what follows the first character, and give the sender. NULL: it is not of the roster,
- * or the text is no such letter. */
-struct host *letter_read_query(const struct proxy *proxy, const char *text,
-                               struct mark_query *query);
-struct host *letter_read_find(const struct proxy *proxy, const char *text, uint64_t *key,
-                              struct mark_match *match);
+/* Publishes a request to every daemon, and makes the queue for its answers. */
+bool request_broadcast(struct store *store, const Muster__HostRequest *request,
+                       redisCallbackFn *on_reply, void *data);
 
-/* Answers other hosts' queries about the marks of this host's ranks. Each query is answered at
- * once. If the mark is still to come, it is answered again when that has changed. */
+/* The store replies 0 if the requester has gone, or has been sent all the bytes that it allows. */
+bool answer_enqueue(struct store *store, const Muster__HostAnswer *answer,
+                    redisCallbackFn *on_reply, void *data);
 
-void mark_request_receive(struct proxy *proxy, const char *letter);
-void mark_subscriptions_poll(struct proxy *proxy);
-void finder_finish(struct proxy *proxy);
+/* The store replies with a list of packed answers, of about PIECE_BYTES in all. */
+bool answers_dequeue(struct store *store, uint64_t id, redisCallbackFn *on_reply, void *data);
 
-/* Serves the tickets with which this host's ranks wait for marks of other hosts. It sends each
- * query to the hosts that it is about, and again in every period, until it has the answer. */
+void answer_queue_delete(struct store *store, uint64_t id);
 
-void mark_answer_receive(struct proxy *proxy, const char *letter);
-void mark_searches_poll(struct proxy *proxy);
-void seeker_finish(struct proxy *proxy);
+/* marks.c */
 
-/* How one daemon asks the others for their parts of a barrier, and how they answer.
- *
- * A question is published to all daemons. Those that have a part push it, piece by piece, onto a
- * list that the asker empties. Each side has one small piece under way at a time, so a barrier's
- * own calls, which share the link, never queue behind a whole answer. */
+void marks_poll(struct proxy *proxy);
+void mark_lookups_poll(struct proxy *proxy);
+void mark_request_receive(struct proxy *proxy, const struct host *sender,
+                          const Muster__HostRequest *request);
+void mark_answer_receive(struct proxy *proxy, struct host *sender,
+                         const Muster__HostAnswer *answer);
+void marks_finish(struct proxy *proxy);
 
-#define QUESTION_SIGN '?' /* What it begins with, unlike other news. */
-#define QUESTION_TEXT_SIZE 160
-#define QUESTION_KEEP_MS 10000 /* How long its keys outlast their last use. */
-#define QUESTION_PIECE_BYTES (32U << 10)
+/* status.c. struct cluster_hooks describes status_refresh() and canvass_*(). */
 
-struct question {
-    uint64_t id; /* Random. */
-    Muster__Canvass asked;
-};
+bool status_refresh(const struct barrier *barrier);
+void state_request_receive(const struct proxy *proxy, const struct host *sender, uint64_t id);
 
-void question_write(const struct question *question, char text[QUESTION_TEXT_SIZE]);
-bool question_read(const char *text, struct question *out);
+/* Takes the state out of the answer. */
+void state_answer_receive(struct proxy *proxy, struct host *sender, Muster__HostAnswer *answer);
 
-struct question_keys {
-    char room[48];   /* How many bytes the answers may still take. Gone once nobody listens. */
-    char pieces[48]; /* The list. */
-};
-
-/* A call of that script with these two keys, which it names in *keys. */
-struct store_call question_call(const struct question *question, const char *script,
-                                struct question_keys *keys);
-
-/* As store_answer(), but a refusal does not cost the barriers their link. */
-const redisReply *question_answer(const redisAsyncContext *context, const void *reply);
-
-/* Answers other hosts' questions with this host's part of a barrier, open or ended. */
-
-void respondent_start(struct store *store, struct core *core);
-
-/* Takes any news from the store. False if it is no question. */
-bool respondent_hear(const char *message);
-
-/* A barrier has ended. Keeps the link up for as long as its part is kept. */
-void respondent_linger(void);
-
-void canvass_use(struct store *store);
 struct canvass *canvass_open(struct cluster *cluster, const Muster__Canvass *asked, uid_t asker,
                              struct outcome *outcome);
 Muster__Pieces *canvass_collect(struct canvass *canvass);
 void canvass_close(struct canvass *canvass);
-
-uint64_t group_id(const struct proxy *proxy);
-
-struct cluster {
-    struct core *core;
-    struct config_store config;
-    struct store store;
-    uv_timer_t timer;
-    uv_async_t wakeup;
-    TAILQ_HEAD(, proxy) proxies;
-    unsigned subscription_count;
-};
+void part_request_receive(struct cluster *cluster, const Muster__HostRequest *request);
 
 #endif

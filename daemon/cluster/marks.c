@@ -6,9 +6,10 @@
  * come, it keeps a subscription, and answers again when the mark is made. */
 #include <search.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
-#include "common/util/clock.h"
+#include "common/util/hash.h"
 #include "daemon/cluster/internal.h"
 
 #define FIRST_RETRY_NS (10 * NS_PER_MS)
@@ -37,6 +38,12 @@ struct search {
     struct target *target; /* For any rank, as the roster's hosts. Otherwise one. */
 };
 
+/* A query's key is the id of its requests. struct mark_query has no padding. */
+static uint64_t query_key(const struct mark_query *query)
+{
+    return hash_bytes(query, sizeof *query);
+}
+
 static int key_compare(const void *left, const void *right)
 {
     uint64_t a = *(const uint64_t *)left;
@@ -55,7 +62,7 @@ static struct search *search_add(struct proxy *proxy, const struct mark_query *q
     struct search *search = malloc(sizeof *search);
     if (!search)
         return NULL;
-    *search = (struct search){ .key = letter_key(query), .query = *query };
+    *search = (struct search){ .key = query_key(query), .query = *query };
     if (!tsearch(search, &proxy->searches_by_key, key_compare)) {
         free(search);
         return NULL;
@@ -79,7 +86,7 @@ static struct target *target_of(const struct proxy *proxy, struct search *search
     const struct membership *membership = &proxy->membership;
     bool is_about_all = search->query.rank == MARK_ANY_RANK;
     uint32_t count = is_about_all ? membership->count : 1;
-    if (!is_about_all && host != membership_host_of(membership, (uint32_t)search->query.rank))
+    if (!is_about_all && host != membership_host_of(membership, (rank_id)search->query.rank))
         return NULL;
     if (search->target_count < count) {
         struct target *grown = reallocarray(search->target, count, sizeof *grown);
@@ -110,14 +117,22 @@ static muster_code status_from_state(const struct mark_query *query, const Muste
     return status;
 }
 
-static bool query_send(struct proxy *proxy, const struct host *host, const struct mark_query *query)
+static bool query_send(struct proxy *proxy, const struct host *host, struct search *search)
 {
     uint64_t now_ns = uptime_ns();
     if (now_ns - proxy->mark_answer_ns > proxy_period_ns(proxy)) {
         proxy->mark_answer_ns = now_ns;
         proxy->queries_out = 0; /* They count as lost. */
     }
-    if (proxy->queries_out >= UNANSWERED_MOST || !letter_send_query(proxy, host, query))
+    Muster__MarkQuery query = MUSTER__MARK_QUERY__INIT;
+    query.label = search->query.label;
+    query.rank = search->query.rank;
+    query.after = search->query.after;
+    Muster__HostRequest request = MUSTER__HOST_REQUEST__INIT;
+    request.id = search->key;
+    request.body_case = MUSTER__HOST_REQUEST__BODY_MARK;
+    request.mark = &query;
+    if (proxy->queries_out >= UNANSWERED_MOST || !request_send(proxy, host, &request))
         return false;
     proxy->queries_out++;
     proxy->queries_sent++;
@@ -142,7 +157,7 @@ static void target_poll(struct proxy *proxy, struct search *search, const struct
         uint64_t pause_ns = proxy_period_ns(proxy);
         if (!target->has_answered)
             pause_ns = MIN(pause_ns, FIRST_RETRY_NS + (now_ns - target->begun_ns) / 2);
-        if (now_ns - target->asked_ns >= pause_ns && query_send(proxy, host, &search->query))
+        if (now_ns - target->asked_ns >= pause_ns && query_send(proxy, host, search))
             target->asked_ns = now_ns;
         /* Any answer of the host counts, since this query may be waiting for its turn. */
         if (proxy_is_past_lost_after(proxy, now_ns - MAX(target->begun_ns, host->mark_answer_ns)))
@@ -159,7 +174,7 @@ static void search_poll(struct proxy *proxy, struct search *search)
     bool is_about_all = search->query.rank == MARK_ANY_RANK;
     const struct host *first = is_about_all
                                    ? membership->host
-                                   : membership_host_of(membership, (uint32_t)search->query.rank);
+                                   : membership_host_of(membership, (rank_id)search->query.rank);
     uint32_t count = is_about_all ? membership->count : first != NULL;
     search->all_replied = proxy->is_announced;
     search->match.code = MUSTER_OK;
@@ -191,7 +206,7 @@ static bool lookup_serve(struct proxy *proxy, struct mark_lookup *lookup)
     query.label[LIMIT_LABEL] = '\0';
 
     bool is_wanted = __atomic_exchange_n(&lookup->is_wanted, 0, __ATOMIC_RELAXED);
-    struct search *search = search_find(proxy, letter_key(&query));
+    struct search *search = search_find(proxy, query_key(&query));
     if (!search && is_wanted)
         search = search_add(proxy, &query);
     if (!search)
@@ -232,7 +247,7 @@ static bool lookups_serve(struct proxy *proxy)
     return has_update;
 }
 
-void mark_searches_poll(struct proxy *proxy)
+void mark_lookups_poll(struct proxy *proxy)
 {
     const struct segment *s = &proxy->segment;
     proxy->lookups_seen = mark_lookups_started(s);
@@ -252,16 +267,19 @@ void mark_searches_poll(struct proxy *proxy)
     }
 }
 
-void mark_answer_receive(struct proxy *proxy, const char *letter)
+void mark_answer_receive(struct proxy *proxy, struct host *sender, const Muster__HostAnswer *answer)
 {
-    uint64_t key;
-    struct mark_match match;
-    struct host *sender = letter_read_find(proxy, letter, &key, &match);
-    if (!sender)
-        return;
+    const Muster__MarkMatch *mark = answer->mark;
+    struct mark_match match = { .stamp = mark->stamp & MUSTER_WIRE_STAMP_MASK,
+                                .time_ns = mark->time_ns,
+                                .lost_until = mark->lost_until,
+                                .rank = mark->rank,
+                                .lost_rank = mark->lost_rank,
+                                .is_from_gpu = mark->is_from_gpu != 0,
+                                .code = mark->code };
     proxy->mark_answer_ns = sender->mark_answer_ns = uptime_ns();
     proxy->queries_out -= proxy->queries_out > 0;
-    struct search *search = search_find(proxy, key);
+    struct search *search = search_find(proxy, answer->id);
     struct target *target = search ? target_of(proxy, search, sender) : NULL;
     if (!target)
         return;
@@ -273,15 +291,7 @@ void mark_answer_receive(struct proxy *proxy, const char *letter)
     if (proxy->queries_out > UNANSWERED_MOST / 2)
         return;
     proxy->lookups_seen = 0;
-    uv_async_send(proxy->thread.signal);
-}
-
-void seeker_finish(struct proxy *proxy)
-{
-    for (struct search *search = LIST_FIRST(&proxy->searches), *next; search; search = next) {
-        next = LIST_NEXT(search, link);
-        search_free(proxy, search);
-    }
+    uv_async_send(&proxy->cluster->wakeup);
 }
 
 /* A seeker repeats its query in every period. */
@@ -306,31 +316,49 @@ static void subscription_free(struct proxy *proxy, struct subscription *subscrip
     proxy->cluster->subscription_count--;
 }
 
+static void match_send(const struct proxy *proxy, const struct subscription *subscription)
+{
+    const struct mark_match *match = &subscription->scan.match;
+    Muster__MarkMatch mark = MUSTER__MARK_MATCH__INIT;
+    mark.code = match->code;
+    mark.stamp = match->stamp;
+    mark.time_ns = match->time_ns;
+    mark.rank = match->rank;
+    mark.is_from_gpu = match->is_from_gpu != 0;
+    mark.lost_until = match->lost_until;
+    mark.lost_rank = match->lost_rank;
+    Muster__HostAnswer answer = MUSTER__HOST_ANSWER__INIT;
+    answer.id = subscription->key;
+    answer.body_case = MUSTER__HOST_ANSWER__BODY_MARK;
+    answer.mark = &mark;
+    answer_send(proxy, &proxy->membership.host[subscription->requester], &answer);
+}
+
 /* Frees the vigil once its answer is final. If that gets lost, the query comes again. */
 static void subscription_poll(struct proxy *proxy, struct subscription *subscription,
                               bool must_answer)
 {
     struct mark_match *match = &subscription->scan.match;
     /* Marks are read after the seats, so one that a rank made before it died is found. */
-    match->code = mark_scan_status(&subscription->scan.query, &proxy->segment, LIMIT_SEATS);
+    match->code = mark_scan_status(&subscription->scan.query, &proxy->segment, NO_SEAT);
     mark_scan_step(&subscription->scan, &proxy->segment);
     bool is_final = match->code != MUSTER_PENDING || mark_match_is_found(match);
     if (is_final || must_answer)
-        letter_send_find(proxy, &proxy->membership.host[subscription->requester], subscription->key,
-                         match);
+        match_send(proxy, subscription);
     if (is_final || proxy->cluster->subscription_count > SUBSCRIPTIONS_MOST)
         subscription_free(proxy, subscription);
 }
 
-void mark_request_receive(struct proxy *proxy, const char *letter)
+void mark_request_receive(struct proxy *proxy, const struct host *sender,
+                          const Muster__HostRequest *request)
 {
-    struct mark_query query;
-    const struct host *sender = letter_read_query(proxy, letter, &query);
+    struct mark_query query = { .after = request->mark->after, .rank = request->mark->rank };
+    memcpy(query.label, request->mark->label, strnlen(request->mark->label, LIMIT_LABEL));
     /* As with arrivals, a restarted job must not go on by the marks of the dead one. */
     bool is_accepted = proxy->membership.id && !verdict_is_set(&proxy->segment);
-    if (!sender || (!is_accepted && group_is_younger_job(proxy, sender)))
+    if (!is_accepted && group_is_younger_job(proxy, sender))
         return;
-    uint64_t key = letter_key(&query);
+    uint64_t key = request->id;
     uint32_t requester = (uint32_t)(sender - proxy->membership.host);
     struct subscription *subscription = LIST_FIRST(&proxy->subscriptions);
     while (subscription && (subscription->key != key || subscription->requester != requester))
@@ -348,8 +376,9 @@ void mark_request_receive(struct proxy *proxy, const char *letter)
     subscription_poll(proxy, subscription, true);
 }
 
-void mark_subscriptions_poll(struct proxy *proxy)
+void marks_poll(struct proxy *proxy)
 {
+    mark_lookups_poll(proxy);
     uint64_t now_ns = clock_monotonic_ns();
     for (struct subscription *subscription = LIST_FIRST(&proxy->subscriptions), *next; subscription;
          subscription = next) {
@@ -361,8 +390,12 @@ void mark_subscriptions_poll(struct proxy *proxy)
     }
 }
 
-void finder_finish(struct proxy *proxy)
+void marks_finish(struct proxy *proxy)
 {
+    for (struct search *search = LIST_FIRST(&proxy->searches), *next; search; search = next) {
+        next = LIST_NEXT(search, link);
+        search_free(proxy, search);
+    }
     for (struct subscription *subscription = LIST_FIRST(&proxy->subscriptions), *next; subscription;
          subscription = next) {
         next = LIST_NEXT(subscription, link);

@@ -42,15 +42,6 @@ struct host *membership_host_of(const struct membership *membership, rank_id ran
     return plus_one ? &membership->host[plus_one - 1] : NULL;
 }
 
-const Muster__RankState *membership_rank(const struct membership *membership, rank_id rank)
-{
-    const struct host *host = membership_host_of(membership, rank);
-    for (size_t i = 0; host && i < host->state->n_ranks; i++)
-        if (host->state->ranks[i]->rank == rank)
-            return host->state->ranks[i];
-    return NULL;
-}
-
 static bool state_is_sound(const Muster__HostState *state)
 {
     bool is_sound = state->job_ranks <= LIMIT_RANKS && state->n_ranks <= state->host_ranks &&
@@ -91,11 +82,25 @@ struct host *membership_update(struct membership *membership, const void *packed
         muster__host_state__free_unpacked(host->state, NULL);
     host->state = state;
     host->read_ns = clock_monotonic_ns();
+    if (host->answered_state && host->answered_state->beat < state->beat) {
+        muster__host_state__free_unpacked(host->answered_state, NULL);
+        host->answered_state = NULL;
+    }
     for (size_t i = 0; i < state->n_ranks; i++)
         if (state->ranks[i]->rank < membership->job_ranks)
             membership->host_plus_one[state->ranks[i]->rank] =
                 (uint16_t)(host - membership->host + 1);
     return host;
+}
+
+bool host_take_answer(struct host *host, Muster__HostState *state)
+{
+    /* An answer has the number of the last heartbeat before it, so on a tie the answer is newer. */
+    bool is_usable = state_is_sound(state) && state->beat >= host_newest_state(host)->beat;
+    muster__host_state__free_unpacked(is_usable ? host->answered_state : state, NULL);
+    if (is_usable)
+        host->answered_state = state;
+    return is_usable;
 }
 
 const char *membership_complete(struct membership *membership, const struct segment_shape *shape)
@@ -138,6 +143,14 @@ uint64_t membership_silence_ns(const struct membership *membership, const struct
     bool goes_on =
         host->suspected_in == membership->round && host->suspected_beat == host->state->beat;
     return goes_on ? host->silent_ns : 0;
+}
+
+bool host_has_live_rank(const Muster__HostState *state)
+{
+    for (size_t i = 0; i < state->n_ranks; i++)
+        if (!rank_is_gone(state->ranks[i]))
+            return true;
+    return false;
 }
 
 bool host_is_finished(const Muster__HostState *state, uint64_t done)
@@ -196,8 +209,10 @@ void arrivals_to_segment(const struct segment *s, uint64_t generation, const cha
 
 void membership_finish(struct membership *membership)
 {
-    for (uint32_t index = 0; index < membership->count; index++)
+    for (uint32_t index = 0; index < membership->count; index++) {
         muster__host_state__free_unpacked(membership->host[index].state, NULL);
+        muster__host_state__free_unpacked(membership->host[index].answered_state, NULL);
+    }
     free(membership->host);
     free(membership->host_plus_one);
 }

@@ -18,7 +18,7 @@ if hiredis.found()
     'messages.c',
     'partial.c',
     'proxy.c',
-    'queries.c',
+    'status.c',
     'store.c',
     'tls.c',
   )

@@ -1,154 +1,160 @@
-/* Messages. */
+/* Sends what hosts ask of each other. Every request is a HostRequest, every answer is a HostAnswer,
+ * and the store carries both. cluster.c receives them.
+ *
+ * A message is published on the channel of the daemon that it is for. Nothing resends it, so a
+ * requester asks again or gives up.
+ *
+ * The answers to a request for parts can be megabytes from each of many hosts. Published, they
+ * would delay the barriers' results, which use the same connection. So they wait in an *answer
+ * queue*, a list in the store, and the requester takes them out at its client's pace. Beside the
+ * list is a key with the number of bytes that the answers may still take. */
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "common/util/hash.h"
 #include "daemon/cluster/internal.h"
 
-void question_write(const struct question *question, char text[QUESTION_TEXT_SIZE])
-{
-    const Muster__Canvass *asked = &question->asked;
-    snprintf(text, QUESTION_TEXT_SIZE, "%c %" PRIu64 " %u %" PRIu64 " %" PRIu64 " %u %u %" PRIu64,
-             QUESTION_SIGN, question->id, asked->uid, asked->party, asked->known_incarnation,
-             asked->generations, asked->marks, asked->until_generation);
-}
-
-/* Moves on past the number. *at is NULL from the first that is missing or too large. */
-static uint64_t number_take(const char **at, uint64_t most)
-{
-    if (!*at || (*at)[0] != ' ' || (*at)[1] < '0' || (*at)[1] > '9') {
-        *at = NULL;
-        return 0;
-    }
-    char *end;
-    uint64_t number = strtoull(*at, &end, 10);
-    *at = number <= most ? end : NULL;
-    return number;
-}
-
-/* What follows the last number is left for later versions. */
-bool question_read(const char *text, struct question *out)
-{
-    const char *at = *text == QUESTION_SIGN ? text + 1 : NULL;
-    Muster__Canvass *asked = &out->asked;
-    muster__canvass__init(asked);
-    out->id = number_take(&at, UINT64_MAX);
-    asked->uid = (uint32_t)number_take(&at, UINT32_MAX);
-    asked->party = number_take(&at, UINT64_MAX);
-    asked->known_incarnation = number_take(&at, UINT64_MAX);
-    asked->generations = (uint32_t)number_take(&at, UINT32_MAX);
-    asked->marks = (uint32_t)number_take(&at, UINT32_MAX);
-    asked->until_generation = number_take(&at, UINT64_MAX);
-    return at && asked->party;
-}
-
-struct store_call question_call(const struct question *question, const char *script,
-                                struct question_keys *keys)
-{
-    snprintf(keys->room, sizeof keys->room, "muster:1:{%016" PRIx64 "}:room", question->id);
-    snprintf(keys->pieces, sizeof keys->pieces, "muster:1:{%016" PRIx64 "}:pieces", question->id);
-    struct store_call call = { 0 };
-    store_call_text(&call, "EVAL");
-    store_call_text(&call, script);
-    store_call_text(&call, "2");
-    store_call_text(&call, keys->room);
-    store_call_text(&call, keys->pieces);
-    return call;
-}
-
-const redisReply *question_answer(const redisAsyncContext *context, const void *reply)
-{
-    return store_reply(context, reply, reply ? ((const redisReply *)reply)->type : 0);
-}
-
-/* Beyond this many calls under way, letters are dropped, so that they cannot clog the link. */
+/* While more calls than this await the store's reply, messages are dropped, so that they cannot
+ * hold up heartbeats. */
 #define BACKLOG_MOST 2048
 
-#define QUERY_NUMBERS 2
-#define FIND_NUMBERS 8
-#define TEXT_SIZE (PROXY_NAME_SIZE + 17 * (FIND_NUMBERS + 1) + LIMIT_LABEL + 2)
+/* In each of these scripts, KEYS[1] is the byte allowance and KEYS[2] is the list. */
 
-uint64_t letter_key(const struct mark_query *query)
+/* ARGV: the allowance, how long to keep it, the channel, the request. */
+static const char broadcast_script[] = "redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])\n"
+                                       "redis.call('PUBLISH', ARGV[3], ARGV[4])\n"
+                                       "return ''";
+
+/* ARGV: the answer, how long to keep the list. */
+static const char enqueue_script[] = "if redis.call('EXISTS', KEYS[1]) == 0 or\n"
+                                     "    redis.call('DECRBY', KEYS[1], #ARGV[1]) < 0 then\n"
+                                     "    return 0\n"
+                                     "end\n"
+                                     "redis.call('RPUSH', KEYS[2], ARGV[1])\n"
+                                     "return redis.call('PEXPIRE', KEYS[2], ARGV[2])";
+
+/* ARGV: the bytes to stop at, how long to keep the allowance, the most answers to take. An answer
+ * that is too long to be one piece is thrown away. */
+static const char dequeue_script[] =
+    "local most, taken, bytes = tonumber(ARGV[1]), {}, 0\n"
+    "redis.call('PEXPIRE', KEYS[1], ARGV[2])\n"
+    "for _ = 1, tonumber(ARGV[3]) do\n"
+    "    local answer = bytes < most and redis.call('LPOP', KEYS[2])\n"
+    "    if not answer then break end\n"
+    "    bytes = bytes + #answer\n"
+    "    if #answer < 2 * most then table.insert(taken, answer) end\n"
+    "end\n"
+    "return taken";
+
+static const char delete_script[] = "return redis.call('DEL', KEYS[1], KEYS[2])";
+
+/* Packs a message behind its first byte. The caller frees the bytes. NULL: out of memory. */
+static uint8_t *message_pack(char first, const ProtobufCMessage *message, size_t *size)
 {
-    return hash_bytes(query, sizeof *query);
+    *size = 1 + protobuf_c_message_get_packed_size(message);
+    uint8_t *bytes = malloc(*size);
+    if (bytes) {
+        bytes[0] = (uint8_t)first;
+        protobuf_c_message_pack(message, bytes + 1);
+    }
+    return bytes;
 }
 
-/* The addressee, the kind, the sender's token and the numbers, each with a space, and the label. */
-static bool letter_send(struct proxy *proxy, const struct host *to, char kind,
-                        const uint64_t *numbers, size_t count, const char *label)
+static bool message_send(struct store *store, const struct host *to, char first,
+                         const ProtobufCMessage *message)
 {
-    char name[PROXY_NAME_SIZE];
-    char text[TEXT_SIZE];
-    if (proxy->store->replies_due > BACKLOG_MOST)
+    size_t size;
+    uint8_t *bytes = store->replies_due > BACKLOG_MOST ? NULL : message_pack(first, message, &size);
+    bool is_sent = bytes && store_publish(store, to->state->daemon_id, bytes, size);
+    free(bytes);
+    return is_sent;
+}
+
+bool request_send(const struct proxy *proxy, const struct host *to, Muster__HostRequest *request)
+{
+    request->from_proxy = proxy->identity.proxy_id;
+    request->to_proxy = to->proxy_id;
+    return message_send(proxy->store, to, MESSAGE_REQUEST, &request->base);
+}
+
+void answer_send(const struct proxy *proxy, const struct host *to, Muster__HostAnswer *answer)
+{
+    answer->from_proxy = proxy->identity.proxy_id;
+    answer->to_proxy = to->proxy_id;
+    message_send(proxy->store, to, MESSAGE_ANSWER, &answer->base);
+}
+
+/* A script call, with the two keys that it points to. */
+struct queue_call {
+    struct store_call call;
+    char allowance[64], list[64];
+};
+
+static struct store_call *queue_call_start(struct queue_call *out, const char *script, uint64_t id)
+{
+    snprintf(out->allowance, sizeof out->allowance, STORE_PREFIX "{%016" PRIx64 "}:allowance", id);
+    snprintf(out->list, sizeof out->list, STORE_PREFIX "{%016" PRIx64 "}:answers", id);
+    out->call = (struct store_call){ 0 };
+    store_call_text(&out->call, "EVAL");
+    store_call_text(&out->call, script);
+    store_call_text(&out->call, "2");
+    store_call_text(&out->call, out->allowance);
+    store_call_text(&out->call, out->list);
+    return &out->call;
+}
+
+bool request_broadcast(struct store *store, const Muster__HostRequest *request,
+                       redisCallbackFn *on_reply, void *data)
+{
+    size_t size;
+    uint8_t *bytes = message_pack(MESSAGE_REQUEST, &request->base, &size);
+    if (!bytes)
         return false;
-    char *at = text + sprintf(text, "%s%c%" PRIx64 " ",
-                              proxy_name(to->state->daemon_id, to->proxy_id, name), kind,
-                              proxy->identity.proxy_id);
-    for (size_t i = 0; i < count; i++)
-        at += sprintf(at, "%" PRIx64 " ", numbers[i]);
-    sprintf(at, "%.*s", LIMIT_LABEL, label);
-    return store_publish(proxy->store, to->state->daemon_id, text);
+    struct queue_call queue;
+    struct store_call *call = queue_call_start(&queue, broadcast_script, request->id);
+    store_call_number(call, LIMIT_CANVASS_BYTES);
+    store_call_number(call, ANSWER_QUEUE_KEEP_MS);
+    store_call_text(call, STORE_CHANNEL_OF_ALL);
+    store_call_bytes(call, bytes, size);
+    bool is_sent = store_send(store, call, on_reply, data);
+    free(bytes);
+    return is_sent;
 }
 
-static bool number_read(const char **at, uint64_t *out)
+bool answer_enqueue(struct store *store, const Muster__HostAnswer *answer,
+                    redisCallbackFn *on_reply, void *data)
 {
-    char *end;
-    *out = strtoull(*at, &end, 16);
-    bool is_sound = end != *at && *end == ' ';
-    *at = end + is_sound;
-    return is_sound;
+    size_t size;
+    uint8_t *bytes = message_pack(MESSAGE_ANSWER, &answer->base, &size);
+    if (!bytes)
+        return false;
+    struct queue_call queue;
+    struct store_call *call = queue_call_start(&queue, enqueue_script, answer->id);
+    store_call_bytes(call, bytes + 1, size - 1); /* The list holds only answers: no first byte. */
+    store_call_number(call, ANSWER_QUEUE_KEEP_MS);
+    bool is_sent = store_send(store, call, on_reply, data);
+    free(bytes);
+    return is_sent;
 }
 
-/* Leaves *text at the label. */
-static struct host *letter_read(const struct proxy *proxy, const char **text, uint64_t *numbers,
-                                size_t count)
+bool answers_dequeue(struct store *store, uint64_t id, redisCallbackFn *on_reply, void *data)
 {
-    uint64_t proxy_id;
-    bool is_sound = number_read(text, &proxy_id);
-    for (size_t i = 0; i < count; i++)
-        is_sound &= number_read(text, &numbers[i]);
-    return is_sound ? membership_find(&proxy->membership, proxy_id) : NULL;
+    struct queue_call queue;
+    struct store_call *call = queue_call_start(&queue, dequeue_script, id);
+    store_call_number(call, PIECE_BYTES);
+    store_call_number(call, ANSWER_QUEUE_KEEP_MS);
+    store_call_number(call, PIECES_AT_ONCE);
+    return store_send(store, call, on_reply, data);
 }
 
-bool letter_send_query(struct proxy *proxy, const struct host *to, const struct mark_query *query)
+static void on_deleted(redisAsyncContext *context, void *reply, void *unused)
 {
-    const uint64_t numbers[QUERY_NUMBERS] = { query->after, (uint64_t)query->rank };
-    return letter_send(proxy, to, LETTER_QUERY, numbers, QUERY_NUMBERS, query->label);
+    (void)unused;
+    store_any_reply(context, reply);
 }
 
-struct host *letter_read_query(const struct proxy *proxy, const char *text,
-                               struct mark_query *query)
+void answer_queue_delete(struct store *store, uint64_t id)
 {
-    uint64_t numbers[QUERY_NUMBERS];
-    struct host *sender = letter_read(proxy, &text, numbers, QUERY_NUMBERS);
-    *query = (struct mark_query){ .after = numbers[0], .rank = (int64_t)numbers[1] };
-    memcpy(query->label, text, strnlen(text, LIMIT_LABEL));
-    return sender;
-}
-
-void letter_send_find(struct proxy *proxy, const struct host *to, uint64_t key,
-                      const struct mark_match *match)
-{
-    const uint64_t numbers[FIND_NUMBERS] = {
-        key,         match->stamp,     match->time_ns,     match->lost_until,
-        match->rank, match->lost_rank, match->is_from_gpu, match->code,
-    };
-    letter_send(proxy, to, LETTER_FIND, numbers, FIND_NUMBERS, "");
-}
-
-struct host *letter_read_find(const struct proxy *proxy, const char *text, uint64_t *key,
-                              struct mark_match *match)
-{
-    uint64_t numbers[FIND_NUMBERS];
-    struct host *sender = letter_read(proxy, &text, numbers, FIND_NUMBERS);
-    *key = numbers[0];
-    *match = (struct mark_match){ .stamp = numbers[1] & MUSTER_WIRE_STAMP_MASK,
-                                  .time_ns = numbers[2],
-                                  .lost_until = numbers[3],
-                                  .rank = (uint32_t)numbers[4],
-                                  .lost_rank = (uint32_t)numbers[5],
-                                  .is_from_gpu = numbers[6] != 0,
-                                  .code = (uint32_t)numbers[7] };
-    return sender;
+    /* If this call is lost, the queue's keys expire by themselves. */
+    struct queue_call queue;
+    store_send(store, queue_call_start(&queue, delete_script, id), on_deleted, NULL);
 }

@@ -102,7 +102,9 @@ void proxy_thread_stop(struct proxy_thread *thread)
     pthread_join(thread->handle, NULL);
 }
 
-bool proxy_thread_partial(struct proxy_thread *thread, uint64_t generation, struct partial *out)
+/* False unless all local ranks have arrived at that generation. */
+static bool proxy_thread_partial(struct proxy_thread *thread, uint64_t generation,
+                                 struct partial *out)
 {
     pthread_mutex_lock(&thread->lock);
     if (thread->generation < generation)
@@ -165,15 +167,15 @@ const redisReply *proxy_reply(struct proxy *proxy, const redisAsyncContext *cont
     const redisReply *reply = store_reply(context, raw, REDIS_REPLY_ARRAY);
     if (!reply || reply->elements != strings + lists)
         return NULL;
-    for (size_t part = 0; part < reply->elements; part++)
-        if (reply->element[part]->type != (part < strings ? REDIS_REPLY_STRING : REDIS_REPLY_ARRAY))
+    for (size_t item = 0; item < reply->elements; item++)
+        if (reply->element[item]->type != (item < strings ? REDIS_REPLY_STRING : REDIS_REPLY_ARRAY))
             return NULL;
     return reply;
 }
 
-uint64_t reply_number(const redisReply *reply, size_t part)
+uint64_t reply_number(const redisReply *reply, size_t item)
 {
-    return strtoull(reply->element[part]->str, NULL, 10);
+    return strtoull(reply->element[item]->str, NULL, 10);
 }
 
 bool proxy_send_timed(struct proxy *proxy, struct store_call *call, redisCallbackFn *on_reply)
@@ -186,10 +188,10 @@ bool proxy_send_timed(struct proxy *proxy, struct store_call *call, redisCallbac
 }
 
 /* The store read its clock between the call's start and now. */
-void proxy_clock_take(struct proxy *proxy, const redisReply *reply, size_t part)
+void proxy_clock_take(struct proxy *proxy, const redisReply *reply, size_t item)
 {
     uint64_t store_ns =
-        reply_number(reply, part) * NS_PER_S + reply_number(reply, part + 1) * NS_PER_US;
+        reply_number(reply, item) * NS_PER_S + reply_number(reply, item + 1) * NS_PER_US;
     proxy->clock_error_ns = (clock_monotonic_ns() - proxy->sent_ns) / 2;
     proxy->clock_offset_ns = (int64_t)(proxy->sent_wall_ns + proxy->clock_error_ns - store_ns);
 }
@@ -214,7 +216,7 @@ void proxy_step_fill(const struct proxy *proxy, struct store_call *call)
 
 static void on_submitted(redisAsyncContext *context, void *raw, void *proxy)
 {
-    const redisReply *reply = proxy_reply(proxy, context, raw, STEP_PARTS, 0);
+    const redisReply *reply = proxy_reply(proxy, context, raw, STEP_ITEMS, 0);
     if (reply)
         proxy_step_take(proxy, reply);
 }

@@ -21,6 +21,7 @@
 extern const char join_lua[];
 extern const char step_lua[];
 
+#define PASSWORD_SIZE 1024
 #define FORMS "give HOST:PORT, rediss://HOST:PORT for TLS, or a socket's path"
 
 static const struct scheme {
@@ -31,7 +32,8 @@ static const struct scheme {
     { "valkey://", false }, { "", false },
 };
 
-bool password_read(const char *path, char password[PASSWORD_SIZE])
+/* Called for every connection, so that a new password needs no restart. False sets errno. */
+static bool password_read(const char *path, char password[PASSWORD_SIZE])
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0)
@@ -80,7 +82,7 @@ static bool host_port_parse(struct store_address *address, const char *text)
     return true;
 }
 
-bool address_init(struct store_address *address, const struct config_store *config)
+static bool address_init(struct store_address *address, const struct config_store *config)
 {
     const struct scheme *scheme = schemes;
     while (strncasecmp(config->address, scheme->prefix, strlen(scheme->prefix)) != 0)
@@ -262,6 +264,11 @@ const redisReply *store_reply(const redisAsyncContext *context, const void *repl
     return checked;
 }
 
+const redisReply *store_any_reply(const redisAsyncContext *context, const void *reply)
+{
+    return store_reply(context, reply, reply ? ((const redisReply *)reply)->type : 0);
+}
+
 static void on_authenticated(redisAsyncContext *context, void *reply, void *unused)
 {
     (void)unused;
@@ -290,7 +297,7 @@ static void on_message(redisAsyncContext *context, void *reply, void *unused)
     store->message_ns = clock_monotonic_ns();
     store->awaits_keepalive = false;
     if (message->element[2]->type == REDIS_REPLY_STRING) {
-        store->on_message(store->cluster, message->element[2]->str);
+        store->on_message(store->cluster, message->element[2]->str, message->element[2]->len);
         return;
     }
     store->is_subscribed = message->element[2]->integer == 2; /* To both channels. */
@@ -329,7 +336,7 @@ static bool connection_open(struct store *store, const char *ip, redisAsyncConte
 
 static char *channel_name(uint64_t daemon_id, char channel[CHANNEL_SIZE])
 {
-    snprintf(channel, CHANNEL_SIZE, "muster:1:%016" PRIx64, daemon_id);
+    snprintf(channel, CHANNEL_SIZE, STORE_PREFIX "%016" PRIx64, daemon_id);
     return channel;
 }
 
@@ -371,7 +378,7 @@ static void keepalive_check(struct store *store, uint64_t timeout_ns)
         store_fail(store, "it passes no messages on");
     } else if (!store->awaits_keepalive && quiet_ns > timeout_ns / 2) {
         store->message_ns += quiet_ns;
-        store->awaits_keepalive = store_publish(store, store->daemon_id, "");
+        store->awaits_keepalive = store_publish(store, store->daemon_id, "", 0);
     }
 }
 
@@ -452,13 +459,13 @@ static void on_published(redisAsyncContext *context, void *reply, void *unused)
     store_reply(context, reply, REDIS_REPLY_INTEGER);
 }
 
-bool store_publish(struct store *store, uint64_t daemon_id, const char *message)
+bool store_publish(struct store *store, uint64_t daemon_id, const void *message, size_t size)
 {
     char channel[CHANNEL_SIZE];
     struct store_call call = { 0 };
     store_call_text(&call, "PUBLISH");
     store_call_text(&call, channel_name(daemon_id, channel));
-    store_call_text(&call, message);
+    store_call_bytes(&call, message, size);
     return store_send(store, &call, on_published, NULL);
 }
 

@@ -1,82 +1,80 @@
-/* The link to the store, which is Valkey or Redis: one connection for calls, and one that is
- * subscribed to this daemon's messages. */
+/* The link to the store, which is Valkey or Redis. It has two connections: one for calls, and one
+ * that is subscribed to the messages for this daemon. */
 #ifndef DAEMON_CLUSTER_STORE_H
 #define DAEMON_CLUSTER_STORE_H
 
 #include <hiredis/async.h>
-#include <muster/code.h>
-#include <stdbool.h>
 #include <uv.h>
 
 #include "config/config.h"
 
-/* TLS under a hiredis connection, by OpenSSL. hiredis_ssl is not used: up to 1.3 it does not check
- * the name in the server's certificate, and not every package of hiredis has it. */
+/* Every key and channel begins with this, also in common.lua. Raise the number with any change to
+ * the store's contents that an older daemon could misread: daemons with different numbers share
+ * nothing. */
+#define STORE_PREFIX "muster:3:"
+#define STORE_CHANNEL_OF_ALL STORE_PREFIX "all" /* Every daemon subscribes to this channel. */
+#define STORE_WORDS_MAX 30
+
+struct cluster;
+
+/* tls.c */
 
 struct tls;
 
-/* Keeps both pointers. NULL, with the cause logged: the settings cannot work. */
+/* Keeps both pointers. NULL, with the cause logged: the TLS settings cannot work. */
 struct tls *tls_create(const struct config_store *config, const char *host);
 
-/* Takes a connection's handshake a step further, from when its socket is first writable. Gives the
- * libuv event to wait for; or 0, and from then on hiredis reads and writes through TLS; or -1, with
- * the context's error set. Freeing the context frees what this adds to it. */
+/* Takes a connection's handshake a step further. Call it first when the socket becomes writable.
+ * Returns the libuv event to wait for before the next call; or 0, and from then on hiredis reads
+ * and writes through TLS; or -1, with the context's error set. Freeing the context also frees its
+ * TLS session. */
 int tls_handshake(struct tls *tls, redisContext *context);
 
-/* Where the store is, and how the daemon gets in. */
+/* store.c */
 
-#define PASSWORD_SIZE 1024
+enum store_script {
+    STORE_JOIN, /* join.lua */
+    STORE_STEP, /* step.lua, followed by heartbeat.lua */
+    STORE_SCRIPTS
+};
 
 struct store_address {
     char host[CONFIG_TEXT_SIZE];
     const char *port; /* Points into the config. NULL for a Unix socket. */
-    struct tls *tls;  /* NULL without TLS. It lasts as long as the daemon. */
-};
-
-/* False, with the cause logged: the settings cannot work. */
-bool address_init(struct store_address *address, const struct config_store *config);
-
-/* Call it at every connection, so that a new password needs no restart. False sets errno. */
-bool password_read(const char *path, char password[PASSWORD_SIZE]);
-
-/* The link to Valkey or Redis: one connection for calls, and one on which news comes. */
-
-#define STORE_WORDS_MAX 30
-#define STORE_CHANNEL_OF_ALL "muster:1:all" /* News for every daemon. */
-
-enum store_script {
-    STORE_JOIN,
-    STORE_STEP,
-    STORE_SCRIPTS
+    struct tls *tls;  /* NULL without TLS. It is never freed. */
 };
 
 struct store {
+    /* The owner sets these first six fields. */
     uv_loop_t *loop;
     const struct config_store *config;
-    uint64_t daemon_id; /* Random. News for this daemon comes on a channel named after it. */
+    uint64_t daemon_id; /* Names the channel on which this daemon gets its messages. */
     struct cluster *cluster;
-    void (*on_message)(struct cluster *cluster, const char *message);
-    void (*on_ready)(struct cluster *cluster);
+    /* Gets each published message. A NUL follows its `size` bytes. */
+    void (*on_message)(struct cluster *cluster, const char *message, size_t size);
+    void (*on_ready)(struct cluster *cluster); /* Called each time that the link has come up. */
 
     struct store_address address;
     uv_getaddrinfo_t lookup;
     bool is_looking_up;
-    unsigned attempts;
-    redisAsyncContext *calls, *messages;
-    char sha[STORE_SCRIPTS][41];
+    unsigned attempts;                   /* Chooses which of the name's addresses is tried next. */
+    redisAsyncContext *calls, *messages; /* The two connections. NULL while closed. */
+    char sha[STORE_SCRIPTS][41];         /* The hashes by which EVALSHA names the scripts. */
     unsigned scripts_loaded;
-    bool is_subscribed, has_failed;
+    bool is_subscribed;
+    bool has_failed; /* The next store_poll() closes both connections. */
     unsigned replies_due;
-    uint64_t progress_ns; /* The last answer, or the first question since. */
-    uint64_t message_ns;  /* The last news, or the probe since. */
+    uint64_t progress_ns; /* Since when the link has waited for its next reply, or to connect. */
+    uint64_t message_ns;  /* When the last message came, or a keepalive was sent after it. */
     bool awaits_keepalive;
-    uint64_t retry_ns;
+    uint64_t retry_ns; /* No new connection is tried before this time. */
     uint64_t probe_passed_ns, failed_ns;
     bool probe_is_out;
-    char error[256]; /* Why it last failed. Empty while all is well. */
+    char error[256]; /* Why the link last failed. Empty once it works again. */
 };
 
-/* A script's keys and arguments. It owns none of them. */
+/* A command and its arguments. It points to the bytes and texts that it is given, so they must last
+ * until store_send(). */
 struct store_call {
     int count;
     const char *word[STORE_WORDS_MAX];
@@ -84,31 +82,38 @@ struct store_call {
     char number[STORE_WORDS_MAX][24];
 };
 
-/* Fill in the first five fields before. False, with the cause logged: the settings cannot work. */
+/* Checks the settings, and does not connect. False, with the cause logged: they cannot work. */
 bool store_init(struct store *store);
 
 /* Connects, or gives up on a silent connection. Call it often while the store is needed. */
 void store_poll(struct store *store);
 
-/* Whether the store has run a script just now: OK, PENDING while that is tried, or UNSUPPORTED with
- * the cause in `trouble`. */
+/* Tests whether the store runs scripts. MUSTER_OK: it did within the last second. MUSTER_PENDING:
+ * ask again. MUSTER_E_UNSUPPORTED: it failed, and store->error says why. */
 muster_code store_probe(struct store *store);
 
 bool store_is_ready(const struct store *store);
 
+/* Begins a call of a script. The caller adds the script's keys, and then its arguments. */
 struct store_call store_call_start(const struct store *store, enum store_script script);
 void store_call_bytes(struct store_call *call, const void *bytes, size_t length);
 void store_call_text(struct store_call *call, const char *text);
 void store_call_number(struct store_call *call, uint64_t number);
 
-/* If this gives true, on_answer is called once, later, and must begin with store_answer(). */
+/* If this returns true, on_reply is called once, later, also if the connection is lost. on_reply
+ * must begin with store_reply() or store_any_reply(). */
 bool store_send(struct store *store, struct store_call *call, redisCallbackFn *on_reply,
                 void *data);
 
-/* Sends news to a daemon. Even if this gives true, it can get lost. */
-bool store_publish(struct store *store, uint64_t daemon_id, const char *message);
+/* Publishes a message on one daemon's channel. Even if this returns true, the message can get lost.
+ */
+bool store_publish(struct store *store, uint64_t daemon_id, const void *message, size_t size);
 
-/* The reply if it is of this type. Otherwise NULL, and the link will be made anew. */
+/* Returns the reply if it has this type. Otherwise returns NULL, and the link is made anew. */
 const redisReply *store_reply(const redisAsyncContext *context, const void *reply, int type);
+
+/* As store_reply(), but it also returns an error reply, and keeps the link. It is for calls that
+ * barriers do not depend on. */
+const redisReply *store_any_reply(const redisAsyncContext *context, const void *reply);
 
 #endif

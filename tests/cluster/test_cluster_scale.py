@@ -161,15 +161,15 @@ def test_a_roster_longer_than_one_heartbeat_reads_is_learned(start_daemon, store
     assert wait_all([*ranks, rank_on(hosts, 66, 67)])[0].generation == 1
 
 
-def letters_of(store):
+def messages_of(store):
     return int(re.search(r"publish:calls=(\d+)", store.call("INFO", "commandstats"))[1])
 
 
-def letters_once_quiet(store):
-    counts = [-1, letters_of(store)]
+def messages_once_quiet(store):
+    counts = [-1, messages_of(store)]
     while counts[-1] != counts[-2]:
         time.sleep(0.1)
-        counts.append(letters_of(store))
+        counts.append(messages_of(store))
     return counts[-1]
 
 
@@ -192,29 +192,29 @@ def flood(start_hosts, ranks_on):
     return start
 
 
-@pytest.mark.parametrize(("is_link_held", "most_finds"), [(False, 4096), (True, 2048)])
+@pytest.mark.parametrize(("is_link_held", "most_answers"), [(False, 4096), (True, 2048)])
 def test_waits_for_marks_neither_clog_a_link_nor_fill_the_other_host(
-    flood, store, is_link_held, most_finds
+    flood, store, is_link_held, most_answers
 ):
-    labels, pokes = 17 * "abcd", 64
+    labels, wakeups = 17 * "abcd", 64
     (near, far), _, marker = flood(labels, "5m")
     far.stop()
-    before = letters_once_quiet(store)
+    before = messages_once_quiet(store)
     near.resume()
-    wait_until(lambda: letters_of(store) - before >= 1000)
-    assert letters_once_quiet(store) - before <= 1024 + pokes
+    wait_until(lambda: messages_of(store) - before >= 1000)
+    assert messages_once_quiet(store) - before <= 1024 + wakeups
 
     far.resume()
-    wait_until(lambda: letters_of(store) - before >= 2 * 64 * len(labels))
-    letters_once_quiet(store)
+    wait_until(lambda: messages_of(store) - before >= 2 * 64 * len(labels))
+    messages_once_quiet(store)
     near.stop()
-    before = letters_once_quiet(store)
+    before = messages_once_quiet(store)
     if is_link_held:
         far.relay.from_store.clear()
     for label in sorted(set(labels)):
         marker.ok("mark", label=label)
-        after = letters_once_quiet(store)
-    assert after - before <= most_finds + pokes
+        after = messages_once_quiet(store)
+    assert after - before <= most_answers + wakeups
 
 
 def test_no_wait_for_a_mark_starves_behind_more_than_the_link_takes(flood):

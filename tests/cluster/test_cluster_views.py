@@ -100,9 +100,9 @@ def test_a_job_that_has_ended_is_still_there_after_the_store_restarts(start_host
         replies = wait_all(ranks)
         for rank in ranks:
             rank.ok("close")
-    time.sleep(0.2)  # So that no envoy is left to keep up the link.
+    time.sleep(0.2)  # So that no proxy is left to keep up the link.
     store.restart()
-    wait_until(lambda: ":2" in store.call("PUBSUB", "NUMSUB", "muster:1:all"))
+    wait_until(lambda: ":2" in store.call("PUBSUB", "NUMSUB", "muster:3:all"))
     for host in hosts:
         found = history(host)
         assert (found["state"], found["silent_hosts"]) == ("ended", [])
@@ -205,15 +205,18 @@ def test_a_silent_host_is_named_and_its_junk_is_passed_over(start_hosts, job_on,
     ranks[2].ok("merge", stamp=time.time_ns() + 50 * SECOND)
     replies = wait_all(ranks)
     hosts[2].stop()
-    for junk in ("?", "? 1 2", "? 1 99999999999 3 4 5 6 7", "? " + "9" * 500):
-        store.call("PUBLISH", "muster:1:all", junk)
+    unaddressed = [
+        "?" + encode("HostRequest", {body: {}}).decode() for body in ("state", "part", "mark")
+    ] + ["!" + encode("HostAnswer", {body: {}}).decode() for body in ("state", "part", "mark")]
+    for junk in ("?", "!", "? 1 2", "!" + "9" * 500, *unaddressed):
+        store.call("PUBLISH", "muster:3:all", junk)
     commands = [("history", "--json"), ("history",), ("trace", "-o", "-"), ("report", "-o", "-")]
     with ThreadPoolExecutor() as pool:
         running = [pool.submit(show, hosts[0], *words) for words in commands]
-        room = wait_until(lambda: re.search(r"(muster:\S+):room", store.call("KEYS", "*")))
+        queue = wait_until(lambda: re.search(r"(muster:\S+):allowance", store.call("KEYS", "*")))
         lies = [{"size": 4, "data": "junk"}, {"size": 2, "data": "long"}, {"offset": 9}]
-        pieces = [encode("Piece", lie).decode() for lie in lies]
-        store.call("RPUSH", f"{room[1]}:pieces", *pieces, "no message")
+        pieces = [encode("HostAnswer", {"part": lie}).decode() for lie in lies]
+        store.call("RPUSH", f"{queue[1]}:answers", *pieces, "no message")
         as_json, text, trace, page = (each.result() for each in running)
 
     found = only(as_json)
@@ -229,6 +232,24 @@ def test_a_silent_host_is_named_and_its_junk_is_passed_over(start_hosts, job_on,
     assert history(hosts[0])["silent_hosts"] == []
 
 
+def test_status_asks_every_host_and_reads_the_store_for_silent_ones(start_hosts, job_on):
+    def fetched():
+        (barrier,) = barriers(hosts[0])
+        return not barrier.is_being_fetched and [each.stamp for each in barrier.current.arrivals]
+
+    hosts = start_hosts(7, lost_after="5m")  # Heartbeats are 2 s apart, and each reads few hosts.
+    ranks = job_on(hosts, 7)
+    arrivals = [int(reply.arrival) for reply in wait_all(ranks)]
+    time.sleep(0.3)  # For this long, what the last status fetched counts as fresh.
+    assert wait_until(fetched) == arrivals
+
+    arrivals = [int(reply.arrival) for reply in wait_all(ranks)]
+    time.sleep(2.5)  # Every host's next heartbeat has stored its arrival.
+    for host in hosts[1:]:
+        host.stop()
+    assert wait_until(fetched) == arrivals
+
+
 def test_junk_in_the_store_costs_no_piece_beside_it(start_hosts, store):
     (host,) = start_hosts(1)
     with Wire(host.socket) as wire:
@@ -237,9 +258,9 @@ def test_junk_in_the_store_costs_no_piece_beside_it(start_hosts, store):
             return wire.call(collect={}).expect("OK").pieces.pieces
 
         wire.call(canvass={"uid": os.getuid(), "party": 7}).expect("OK")
-        room = wait_until(lambda: pieces() or re.search(r"(\S+):room", store.call("KEYS", "*")))
-        good = encode("Piece", {"size": 4, "data": "good"}).decode()
-        store.call("RPUSH", f"{room[1]}:pieces", "no message", good, "x" * 100_000)
+        queue = wait_until(lambda: pieces() or re.search(r"(\S+):allowance", store.call("KEYS", "*")))
+        good = encode("HostAnswer", {"part": {"size": 4, "data": "good"}}).decode()
+        store.call("RPUSH", f"{queue[1]}:answers", "no message", good, "x" * 100_000)
         assert [piece.data for piece in wait_until(pieces)] == ["good"]
 
 
@@ -384,7 +405,7 @@ def test_a_part_that_is_unsound_counts_as_missing(folder, flaw):
     assert done["compared_count"] == 40
 
 
-def test_the_envoy_is_no_rank_in_the_metrics(start_hosts, job_on):
+def test_the_proxy_is_no_rank_in_the_metrics(start_hosts, job_on):
     hosts = start_hosts(2)
     wait_all(job_on(hosts, 3))
     for host, ranks, spreads in zip(hosts, (2, 1), (1, 0), strict=True):

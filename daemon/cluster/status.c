@@ -1,0 +1,412 @@
+/* What commands such as `muster status` and `muster history` need from other hosts: where their
+ * ranks stand now, and their Parts of a barrier. Nothing here waits. The client asks again for what
+ * has come, and decides when to stop. */
+#include <stdlib.h>
+
+#include "daemon/cluster/internal.h"
+
+#define REFRESH_FRESH_NS (250 * NS_PER_MS)  /* For this long, one refresh serves all clients. */
+#define REFRESH_ANSWER_NS (100 * NS_PER_MS) /* How long a host has to answer for itself. */
+#define REFRESH_TIMEOUT_NS NS_PER_S
+
+#define CANVASSES_PER_USER 16
+/* The least time between one user's requests for parts, since every daemon receives each. */
+#define CANVASS_PAUSE_NS (5 * NS_PER_MS)
+
+#define PART_JOBS_PER_USER 64
+#define REST_PER_WORK 10 /* Keeps the packing of parts to about a tenth of a core. */
+
+/* Where remote ranks stand. Heartbeats read a host's state when a rank there opens, drops, stops or
+ * goes, but not at each arrival. So a status asks every host for its state: a *refresh*. */
+
+static void refresh_start(struct proxy *proxy, uint64_t now_ns)
+{
+    proxy->refresh = (struct refresh){ .started_ns = now_ns, .beat = proxy->heartbeat.count + 1 };
+    for (uint32_t index = 0; index < proxy->membership.count; index++) {
+        struct host *host = &proxy->membership.host[index];
+        bool can_change =
+            host->proxy_id != proxy->identity.proxy_id && host_has_live_rank(host->state);
+        host->refresh = can_change ? REFRESH_TO_ASK : REFRESH_DONE;
+    }
+    proxy_request_heartbeat(proxy); /* Its reply brings the hosts that are not known here yet. */
+}
+
+/* Returns whether the refresh still waits for this host. */
+static bool refresh_host(struct proxy *proxy, struct host *host, uint64_t now_ns)
+{
+    Muster__StateQuery query = MUSTER__STATE_QUERY__INIT;
+    Muster__HostRequest request = MUSTER__HOST_REQUEST__INIT;
+    request.id = proxy->refresh.started_ns;
+    request.body_case = MUSTER__HOST_REQUEST__BODY_STATE;
+    request.state = &query;
+    if (host->refresh == REFRESH_TO_ASK && request_send(proxy, host, &request))
+        host->refresh = REFRESH_ASKED;
+    if (host->refresh != REFRESH_DONE && now_ns - proxy->refresh.started_ns > REFRESH_ANSWER_NS) {
+        host->refresh = REFRESH_FROM_STORE;
+        proxy_request_heartbeat(proxy);
+    }
+    return host->refresh != REFRESH_DONE;
+}
+
+bool status_refresh(const struct barrier *barrier)
+{
+    struct proxy *proxy = barrier->proxy;
+    struct refresh *refresh = &proxy->refresh;
+    uint64_t now_ns = clock_monotonic_ns();
+    if (!proxy->is_announced || !store_is_ready(proxy->store))
+        return false;
+    /* While the store owes the last refresh a reply, a new one would only make clients wait again.
+     */
+    if (proxy->heartbeat.caught_up_count >= refresh->beat &&
+        now_ns - refresh->waited_ns >= REFRESH_FRESH_NS)
+        refresh_start(proxy, now_ns);
+    if (now_ns - refresh->started_ns >= REFRESH_TIMEOUT_NS)
+        return false;
+    bool is_pending = proxy->heartbeat.caught_up_count < refresh->beat;
+    for (uint32_t index = 0; index < proxy->membership.count; index++)
+        is_pending |= refresh_host(proxy, &proxy->membership.host[index], now_ns);
+    if (is_pending)
+        refresh->waited_ns = now_ns;
+    return is_pending;
+}
+
+void state_request_receive(const struct proxy *proxy, const struct host *sender, uint64_t id)
+{
+    struct own_state state;
+    own_state_fill(proxy, proxy->heartbeat.count, &state);
+    Muster__HostAnswer answer = MUSTER__HOST_ANSWER__INIT;
+    answer.id = id;
+    answer.body_case = MUSTER__HOST_ANSWER__BODY_STATE;
+    answer.state = &state.message;
+    answer_send(proxy, sender, &answer);
+}
+
+void state_answer_receive(struct proxy *proxy, struct host *sender, Muster__HostAnswer *answer)
+{
+    if (answer->id == proxy->refresh.started_ns)
+        sender->refresh = REFRESH_DONE;
+    if (host_take_answer(sender, answer->state))
+        host_state_to_segment(sender->answered_state, &proxy->segment,
+                              proxy->store->config->max_clock_skew_ms * NS_PER_MS);
+    answer->state = NULL;
+}
+
+/* Asking for parts */
+
+/* One client's Canvass: its request to all daemons for their Parts of one barrier. */
+struct canvass {
+    LIST_ENTRY(canvass) link;
+    struct cluster *cluster;
+    uint64_t id; /* The request's. It is random, since it names the answer queue. */
+    Muster__Canvass asked;
+    uid_t asker;
+    bool is_sent;    /* The request has been sent. */
+    bool is_calling; /* A call awaits the store's reply, so the canvass must not be freed. */
+    bool is_closed;
+    Muster__Pieces *arrived; /* Taken from the queue, but not yet given to the client. Or NULL. */
+    Muster__Pieces *given;   /* What the last Collect gave, or NULL. */
+    Muster__Pieces nothing;  /* The reply to a Collect when no piece has arrived. */
+    char refusal[128];       /* The error with which the store refused a call, if it did. */
+};
+
+/* A copy that can outlive the message: it leaves out unknown fields, which the message owns. */
+static Muster__Canvass canvass_message_copy(const Muster__Canvass *asked)
+{
+    Muster__Canvass copy = *asked;
+    copy.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&muster__canvass__descriptor);
+    return copy;
+}
+
+struct canvass *canvass_open(struct cluster *cluster, const Muster__Canvass *asked, uid_t asker,
+                             struct outcome *outcome)
+{
+    /* Gives up on a dead connection first, which frees the closed canvasses that wait for it. */
+    store_poll(&cluster->store);
+    unsigned count = 0;
+    for (struct canvass *other = LIST_FIRST(&cluster->canvasses); other;
+         other = LIST_NEXT(other, link))
+        count += other->asker == asker;
+    if (count >= CANVASSES_PER_USER) {
+        refuse(outcome, MUSTER_E_LIMIT, "%d of your commands are asking other hosts; try again",
+               CANVASSES_PER_USER);
+        return NULL;
+    }
+    struct canvass *canvass = calloc(1, sizeof *canvass);
+    if (!canvass || uv_random(NULL, NULL, &canvass->id, sizeof canvass->id, 0, NULL)) {
+        free(canvass);
+        refuse_for_memory(outcome);
+        return NULL;
+    }
+    canvass->cluster = cluster;
+    canvass->asked = canvass_message_copy(asked);
+    canvass->asker = asker;
+    muster__pieces__init(&canvass->nothing);
+    LIST_INSERT_HEAD(&cluster->canvasses, canvass, link);
+    return canvass;
+}
+
+static void canvass_free(struct canvass *canvass)
+{
+    LIST_REMOVE(canvass, link);
+    muster__pieces__free_unpacked(canvass->arrived, NULL);
+    muster__pieces__free_unpacked(canvass->given, NULL);
+    free(canvass);
+}
+
+/* Takes the piece out of each answer in the list, and skips answers that are malformed. NULL: out
+ * of memory. */
+static Muster__Pieces *pieces_unpack(const redisReply *list)
+{
+    size_t count = MIN(list->elements, PIECES_AT_ONCE);
+    Muster__Pieces *all = malloc(sizeof *all);
+    if (!all)
+        return NULL;
+    muster__pieces__init(all);
+    all->pieces = calloc(count, sizeof(Muster__Piece *));
+    for (size_t i = 0; all->pieces && i < count; i++) {
+        const redisReply *item = list->element[i];
+        if (item->type != REDIS_REPLY_STRING || item->len >= 2 * (size_t)PIECE_BYTES)
+            continue;
+        Muster__HostAnswer *answer =
+            muster__host_answer__unpack(NULL, item->len, (uint8_t *)item->str);
+        if (answer && answer->body_case == MUSTER__HOST_ANSWER__BODY_PART) {
+            all->pieces[all->n_pieces++] = answer->part;
+            answer->part = NULL;
+        }
+        muster__host_answer__free_unpacked(answer, NULL);
+    }
+    return all;
+}
+
+static void on_canvass_reply(redisAsyncContext *context, void *raw, void *data)
+{
+    struct canvass *canvass = data;
+    const redisReply *reply = store_any_reply(context, raw);
+    canvass->is_calling = false;
+    if (canvass->is_closed)
+        canvass_free(canvass);
+    else if (reply && reply->type == REDIS_REPLY_ERROR)
+        snprintf(canvass->refusal, sizeof canvass->refusal, "%s", reply->str);
+    else if (reply && reply->type == REDIS_REPLY_ARRAY && reply->elements)
+        canvass->arrived = pieces_unpack(reply);
+}
+
+static void canvass_send(struct canvass *canvass)
+{
+    uint64_t *sent_ns = &canvass->cluster->canvass_sent_ns[canvass->asker % CANVASS_PAUSE_SLOTS];
+    if (clock_monotonic_ns() - *sent_ns < CANVASS_PAUSE_NS)
+        return;
+    *sent_ns = clock_monotonic_ns();
+    Muster__HostRequest request = MUSTER__HOST_REQUEST__INIT;
+    request.id = canvass->id;
+    request.body_case = MUSTER__HOST_REQUEST__BODY_PART;
+    request.part = &canvass->asked;
+    canvass->is_sent = canvass->is_calling =
+        request_broadcast(&canvass->cluster->store, &request, on_canvass_reply, canvass);
+}
+
+Muster__Pieces *canvass_collect(struct canvass *canvass)
+{
+    struct store *store = &canvass->cluster->store;
+    store_poll(store); /* If no proxy runs, nothing else connects to the store. */
+    muster__pieces__free_unpacked(canvass->given, NULL);
+    canvass->given = canvass->arrived;
+    canvass->arrived = NULL;
+    if (!canvass->is_calling && canvass->is_sent)
+        canvass->is_calling = answers_dequeue(store, canvass->id, on_canvass_reply, canvass);
+    else if (!canvass->is_calling)
+        canvass_send(canvass);
+    canvass->nothing.trouble = store->error[0] ? store->error : canvass->refusal;
+    return canvass->given ? canvass->given : &canvass->nothing;
+}
+
+void canvass_close(struct canvass *canvass)
+{
+    if (canvass->is_sent)
+        answer_queue_delete(&canvass->cluster->store, canvass->id);
+    canvass->is_closed = true;
+    if (!canvass->is_calling)
+        canvass_free(canvass);
+}
+
+/* Answering with parts. Only one piece is under way at a time, so that the barriers' own calls
+ * never wait behind a whole Part. */
+
+/* The track with only `rows` rows from row `first` on, and only its newest `marks` marks. */
+static Muster__Track track_cut(Muster__Track track, size_t first, size_t rows, size_t marks)
+{
+    if (rows) {
+        track.stamps += first;
+        track.times_ns += first;
+        track.sites += first;
+        track.clock_errors_us += first;
+    }
+    track.n_stamps = track.n_times_ns = track.n_sites = track.n_clock_errors_us = rows;
+    if (track.n_marks > marks) {
+        track.marks += track.n_marks - marks;
+        track.n_marks = marks;
+    }
+    return track;
+}
+
+/* Packs the part with only as much of its history as was asked for. The caller frees the bytes.
+ * NULL: out of memory. */
+static uint8_t *part_pack(Muster__Part part, const Muster__Canvass *asked, size_t *size)
+{
+    Muster__History history;
+    Muster__Track track[LIMIT_SEATS];
+    Muster__Track *tracks[LIMIT_SEATS];
+    if (part.history && asked->generations) {
+        history = *part.history;
+        size_t end = history.n_generations;
+        while (end && asked->until_generation &&
+               history.generations[end - 1] > asked->until_generation)
+            end--;
+        size_t rows = MIN(end, asked->generations), first = end - rows;
+        if (rows) {
+            history.generations += first;
+            history.channels += first;
+            history.releases += first;
+        }
+        history.n_generations = history.n_channels = history.n_releases = rows;
+        for (size_t i = 0; i < history.n_tracks; i++) {
+            track[i] = track_cut(*history.tracks[i], first, rows, asked->marks);
+            tracks[i] = &track[i];
+        }
+        history.tracks = tracks;
+        part.history = &history;
+    } else {
+        part.history = NULL;
+    }
+    *size = muster__part__get_packed_size(&part);
+    uint8_t *bytes = malloc(*size + 1);
+    if (bytes)
+        muster__part__pack(&part, bytes);
+    return bytes;
+}
+
+/* Packs the Part of the job's incarnation, whether that is still open or has ended. The caller
+ * frees the bytes. NULL if the incarnation is no longer known, or for lack of memory. */
+static uint8_t *part_make(struct core *core, const struct part_job *job, size_t *size)
+{
+    uint8_t *bytes = NULL;
+    struct barrier *barrier = TAILQ_FIRST(&core->barriers);
+    while (barrier &&
+           (barrier->incarnation != job->incarnation || barrier->id->uid != job->asked.uid))
+        barrier = TAILQ_NEXT(barrier, in_registry);
+    if (barrier && registry_sample(barrier, NULL)) {
+        Muster__Barrier *report = report_new(barrier, job->asked.generations ? SIZE_MAX : 0, NULL);
+        if (report) {
+            bytes = part_pack(*report->part, &job->asked, size);
+            report_free(report);
+        }
+        return bytes;
+    }
+    const struct ended_barrier *entry = ended_after(&core->ended, 0);
+    while (entry && (entry->incarnation != job->incarnation || entry->uid != job->asked.uid))
+        entry = TAILQ_NEXT(entry, link);
+    Muster__Barrier *ended =
+        entry ? muster__barrier__unpack(NULL, entry->size, entry->packed) : NULL;
+    if (ended)
+        bytes = part_pack(*ended->part, &job->asked, size);
+    muster__barrier__free_unpacked(ended, NULL);
+    return bytes;
+}
+
+static void on_job_due(uv_timer_t *timer);
+static void on_piece_queued(redisAsyncContext *context, void *raw, void *data);
+
+static void job_schedule(struct responder *responder)
+{
+    uint64_t now_ns = clock_monotonic_ns();
+    uint64_t rest_ns = MAX(responder->rest_until_ns, now_ns) - now_ns;
+    uv_timer_start(&responder->timer, on_job_due, rest_ns / NS_PER_MS, 0);
+}
+
+static void job_end(struct responder *responder)
+{
+    free(responder->part);
+    responder->part = NULL;
+    responder->first = (responder->first + 1) % PART_JOBS;
+    if (--responder->count)
+        job_schedule(responder);
+}
+
+static bool piece_send(struct cluster *cluster)
+{
+    struct responder *responder = &cluster->responder;
+    const struct part_job *job = &responder->jobs[responder->first];
+    Muster__Piece piece = MUSTER__PIECE__INIT;
+    piece.sender = cluster->store.daemon_id ^ job->incarnation;
+    piece.size = (uint32_t)responder->size;
+    piece.offset = (uint32_t)responder->sent;
+    piece.data.data = responder->part + responder->sent;
+    piece.data.len = MIN(responder->size - responder->sent, PIECE_BYTES);
+    responder->sent += piece.data.len;
+
+    Muster__HostAnswer answer = MUSTER__HOST_ANSWER__INIT;
+    answer.id = job->id;
+    answer.body_case = MUSTER__HOST_ANSWER__BODY_PART;
+    answer.part = &piece;
+    return answer_enqueue(&cluster->store, &answer, on_piece_queued, cluster);
+}
+
+static void on_piece_queued(redisAsyncContext *context, void *raw, void *data)
+{
+    struct cluster *cluster = data;
+    struct responder *responder = &cluster->responder;
+    const redisReply *reply = store_any_reply(context, raw);
+    bool is_wanted = reply && reply->type == REDIS_REPLY_INTEGER && reply->integer;
+    if (!is_wanted || responder->sent == responder->size || !piece_send(cluster))
+        job_end(responder);
+}
+
+static void on_job_due(uv_timer_t *timer)
+{
+    struct cluster *cluster = timer->data;
+    struct responder *responder = &cluster->responder;
+    const struct part_job *job = &responder->jobs[responder->first];
+    uint64_t start_ns = clock_monotonic_ns(), worked_ns = clock_read_ns(CLOCK_THREAD_CPUTIME_ID);
+    if (start_ns - job->received_ns < ANSWER_QUEUE_KEEP_MS * NS_PER_MS)
+        responder->part = part_make(cluster->core, job, &responder->size);
+    responder->sent = 0;
+    worked_ns = clock_read_ns(CLOCK_THREAD_CPUTIME_ID) - worked_ns;
+    responder->rest_until_ns = start_ns + worked_ns * REST_PER_WORK;
+    if (!responder->part || !piece_send(cluster))
+        job_end(responder);
+}
+
+/* Queues a job if the request is for this incarnation, and the user has room for one more. */
+static void job_add(struct responder *responder, const Muster__HostRequest *request, uid_t uid,
+                    uint64_t group, uint64_t incarnation)
+{
+    const Muster__Canvass *asked = request->part;
+    if (!group || group != asked->party || uid != asked->uid ||
+        incarnation == asked->known_incarnation)
+        return;
+    size_t own = 0;
+    for (size_t i = 0; i < responder->count; i++)
+        own += responder->jobs[(responder->first + i) % PART_JOBS].asked.uid == uid;
+    if (responder->count == PART_JOBS || own >= PART_JOBS_PER_USER)
+        return;
+    responder->jobs[(responder->first + responder->count) % PART_JOBS] =
+        (struct part_job){ request->id, canvass_message_copy(asked), incarnation,
+                           clock_monotonic_ns() };
+    if (!responder->count++)
+        job_schedule(responder);
+}
+
+/* One request can match several incarnations, since containers can make one daemon serve several
+ * nodes of a job. */
+void part_request_receive(struct cluster *cluster, const Muster__HostRequest *request)
+{
+    struct core *core = cluster->core;
+    for (const struct barrier *barrier = TAILQ_FIRST(&core->barriers); barrier;
+         barrier = TAILQ_NEXT(barrier, in_registry))
+        if (barrier->proxy)
+            job_add(&cluster->responder, request, barrier->id->uid, group_id(barrier->proxy),
+                    barrier->incarnation);
+    for (const struct ended_barrier *entry = ended_after(&core->ended, 0); entry;
+         entry = TAILQ_NEXT(entry, link))
+        job_add(&cluster->responder, request, entry->uid, entry->group_id, entry->incarnation);
+}
