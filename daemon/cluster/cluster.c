@@ -243,6 +243,7 @@ static struct proxy_identity *on_restore(struct cluster *cluster,
         strncmp(saved->key_prefix, STORE_PREFIX, strlen(STORE_PREFIX)) != 0 ||
         segment_create(&blank, &saved->shape, 0) || proxy_start(cluster, &blank, saved, &proxy))
         return NULL;
+    proxy->is_restored = true;
     proxy->detached_ns = clock_monotonic_ns();
     proxy->heartbeat.count = UINT32_MAX; /* Above any that the previous daemon may have sent. */
     SEAT_SET_FOR_EACH (seat, &saved->seated) {

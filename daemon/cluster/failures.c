@@ -137,7 +137,9 @@ size_t proxy_export_verdict(const struct proxy *proxy, uint8_t packed[PACKED_VER
         return 0;
     Muster__Verdict message = MUSTER__VERDICT__INIT;
     message.code = verdict.code;
-    message.generation = verdict.failure.generation;
+    /* The previous daemon may have passed generations before its state file was updated. So a
+     * restored proxy sends 0, which stands for the generation that each receiver is at. */
+    message.generation = proxy->is_restored ? 0 : verdict.failure.generation;
     message.reason = verdict.cause.reason;
     message.text = verdict_cause_text(&proxy->segment, &verdict, cause);
     message.missing = missing;
@@ -152,7 +154,10 @@ void proxy_import_verdict(const struct proxy *proxy, const void *packed, size_t 
         return;
     struct rank_set missing = rank_set_of_list(message->missing, message->n_missing);
     muster_code code = message->code <= UINT8_MAX ? (muster_code)message->code : MUSTER_E_BROKEN;
-    verdict_enter(&proxy->segment, code, message->generation, &missing, message->text,
-                  message->reason);
+    if (!message->generation && code != MUSTER_E_ABORTED)
+        fail_next_generation(proxy, code, message->text, false);
+    else
+        verdict_enter(&proxy->segment, code, message->generation, &missing, message->text,
+                      message->reason);
     muster__verdict__free_unpacked(message, NULL);
 }

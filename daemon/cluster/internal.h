@@ -121,6 +121,7 @@ struct proxy {
     struct proxy_thread thread;
     struct membership membership;
     struct proxy_identity identity;
+    bool is_restored;     /* An earlier daemon saved it, and it only reports that daemon's end. */
     uint64_t saved_ns;    /* When the identity was last written to its state file. */
     uint64_t detached_ns; /* When the barrier was freed on this host, or 0. */
 

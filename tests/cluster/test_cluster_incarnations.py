@@ -6,7 +6,7 @@ import pytest
 
 from harness import wait_until
 from harness.cluster import launcher_variables, wait_until_heard
-from harness.inspection import saved_states
+from harness.inspection import notes_folder, saved_states
 from harness.puppet import wait_all
 
 SOON = "2s"  # For tests in which a host is lost.
@@ -144,6 +144,23 @@ def test_a_host_that_broke_unheard_tells_after_a_long_cut_or_a_restart(
     other.ok("reset")
     assert other.ok("wait").release == afresh.expect("OK").release
     wait_until(lambda: not any(state.proxy for state in saved_states(far)))
+
+
+def test_a_proxy_that_was_saved_too_long_breaks_the_current_generation(start_hosts, job_on):
+    hosts = start_hosts(2)
+    hosts[1].relay.cut()
+    ranks = job_on(hosts, 2)
+    hosts[1].stop()
+    files = {path: path.read_bytes() for path in notes_folder(hosts[1]).iterdir()}
+    hosts[1].resume()
+    hosts[1].relay.heal()
+    wait_all(ranks)
+    wait_all(ranks)
+    hosts[1].kill()
+    for path, data in files.items():  # As if a slow disk had not got to the later writes.
+        path.write_bytes(data)
+    hosts[1].start()
+    ranks[0].call("wait").expect("DIED", "at generation 3", "musterd ended on host host1")
 
 
 def test_a_late_rank_that_opens_first_after_a_restart_is_no_second_host(
