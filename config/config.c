@@ -16,8 +16,6 @@
 #include "config/quantity.h"
 #include "proto/limit.h"
 
-/* The keys of the file. A new setting is one field in struct config and one row in keys.c. */
-
 #define KEYS_MAX 64
 #define KEY_PATH_SIZE 128
 
@@ -138,8 +136,8 @@ static const char *last_part(const char *path)
     return dot ? dot + 1 : path;
 }
 
-/* The edits that turn what was typed into some stretch of a key's name. So "timeout" is nearest to
- * "default_timeout", and not to a name that is merely as short. */
+/* The fewest edits that turn what was typed into some substring of a key's name. So "timeout" is
+ * nearest to "default_timeout", and not to a name that is merely as short. */
 static size_t edits_into(const char *typed, const char *name)
 {
     size_t row[KEY_PATH_SIZE] = { 0 };
@@ -201,8 +199,7 @@ __attribute__((format(printf, 3, 4))) static bool fail(struct parse *p, size_t l
     va_start(arguments, format);
     vsnprintf(raw + used, sizeof raw - used, format, arguments);
     va_end(arguments);
-    used = strlen(raw);
-    snprintf(raw + used, sizeof raw - used, "%s", paste_hint(p));
+    text_append(raw, sizeof raw, "%s", paste_hint(p));
     text_escape(raw, p->error, CONFIG_ERROR_SIZE);
     return false;
 }
@@ -264,9 +261,9 @@ static bool value_read(struct parse *p, const struct key *key, size_t line)
     char *field = (char *)&p->config + key->offset;
     if (key->type == KEY_QUANTITY) {
         uint64_t value = 0;
-        const char *complaint = quantity_parse(text, key->kind, &value);
-        if (complaint)
-            return fail(p, line, "%s: \"%.64s\" %s", key->path, text, complaint);
+        const char *problem = quantity_parse(text, key->kind, &value);
+        if (problem)
+            return fail(p, line, "%s: \"%.64s\" %s", key->path, text, problem);
         if (value < key->least || value > key->most)
             return fail(p, line, "%s: \"%.64s\" is out of range; %s", key->path, text, key->range);
         memcpy(field, &value, sizeof value);
@@ -287,7 +284,8 @@ static bool value_read(struct parse *p, const struct key *key, size_t line)
     return true;
 }
 
-/* Takes the event as a key of the section, or with NULL of the top. NULL after an error. */
+/* Reads the event as a key in `section`, or at the top level if that is NULL. NULL after an
+ * error. */
 static const struct key *key_read(struct parse *p, const struct key *section)
 {
     size_t line = event_line(p);
@@ -381,7 +379,7 @@ bool config_parse(struct config *config, const uint8_t *text, size_t length,
     return is_good;
 }
 
-/* The parts of loading that touch the system: the file and the group. */
+/* Loading: the parts that touch the system, which are the file and the group. */
 
 #define FILE_BYTES_MAX (256U << 10)
 

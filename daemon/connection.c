@@ -12,8 +12,13 @@
 #define LINGER_FIRST_CHECK_MS 10
 #define LINGER_SLOWEST_CHECK_MS 2000
 
+/* A closed connection whose client has not read a descriptor that was sent to it.
+ *
+ * Linux lets an unprivileged user have only so many descriptors in flight, and counts this one
+ * against the daemon until the client reads it or closes. So the client stays charged until then.
+ * Otherwise one user could use up the daemon's allowance, and nobody would get a segment. */
 struct lingering_socket {
-    uv_timer_t timer; /* A socket that is shut down polls as ready, whatever its peer does. */
+    uv_timer_t timer; /* A timer, since a socket that is shut down always polls as ready. */
     struct account *account;
     struct usage cost;
     int socket;
@@ -44,6 +49,7 @@ static void on_linger_check(uv_timer_t *timer)
     uv_close((uv_handle_t *)timer, on_linger_closed);
 }
 
+/* As account_hang_up(), but the user is charged `cost` for as long as replies are unread. */
 static void linger_start(uv_loop_t *loop, struct account *account, int socket, struct usage cost)
 {
     struct lingering_socket *linger =
@@ -100,7 +106,8 @@ static void output_flush(struct connection *connection, int pass_fd)
 
 void connection_reply(struct connection *connection, Muster__Reply *reply, int pass_fd)
 {
-    /* Linux limits the descriptors that one sender has under way, and all users share that. */
+    /* Linux limits the descriptors that the daemon may have in flight, for all clients together. So
+     * a client gets no second one before it has read the first. */
     if (pass_fd >= 0 && connection->has_passed_fd &&
         linger_has_unread_replies(connection->socket)) {
         connection->has_failed = true;
@@ -125,7 +132,8 @@ void connection_reply_outcome(struct connection *connection, const struct outcom
     connection_reply(connection, &reply, -1);
 }
 
-/* False: hang up, and say why if the outcome is set. */
+/* Reads and serves one request, if a whole one is there. False: hang up, and say why if the outcome
+ * is set. */
 static bool request_take(struct connection *connection, struct outcome *outcome)
 {
     struct frame_reader *reader = &connection->reader;
@@ -189,7 +197,7 @@ static void connection_close(struct connection *connection)
     account_refund(connection->account, connection_cost);
 }
 
-/* One step a turn, so that no client can keep the loop to itself. */
+/* One step in each turn of the loop, so that no client can keep the loop to itself. */
 static void on_socket_ready(uv_poll_t *poll, int status, int events)
 {
     (void)events;

@@ -81,7 +81,7 @@ static int state_folder_lock(const char *path)
     return err ? err : fd;
 }
 
-/* Gives the locked folder in *folder. */
+/* Waits up to timeout_ns for the lock, and gives the locked state folder in *folder. */
 static enum endpoint_claim path_claim(const struct endpoint *endpoint, uint64_t timeout_ns,
                                       int *folder)
 {
@@ -111,13 +111,16 @@ enum endpoint_claim endpoint_claim(struct endpoint *endpoint, const char *path, 
     return path_claim(endpoint, LOCK_TIMEOUT_NS, &endpoint->state_folder);
 }
 
-/* An open socket or folder keeps its inode's number from being used again. */
+/* Comparing inodes is safe, since an open socket or folder keeps its inode's number from being
+ * reused. */
 static bool is_same_file(const char *path, const struct stat *own)
 {
     struct stat named;
     return lstat(path, &named) == 0 && named.st_ino == own->st_ino && named.st_dev == own->st_dev;
 }
 
+/* These two tell whether the file at the path is still this daemon's. Cleaners of temporary files
+ * and logouts delete them. */
 static bool endpoint_has_socket(const struct endpoint *endpoint)
 {
     return is_same_file(endpoint->path, &endpoint->socket_file);
@@ -129,6 +132,7 @@ static bool endpoint_has_folder(const struct endpoint *endpoint)
     return fstat(endpoint->state_folder, &held) == 0 && is_same_file(endpoint->state_path, &held);
 }
 
+/* Takes the lock again, without waiting. endpoint_listen() then makes a new socket. */
 static enum endpoint_claim endpoint_reclaim(struct endpoint *endpoint)
 {
     int folder;
@@ -186,12 +190,13 @@ void endpoint_release(struct endpoint *endpoint)
 }
 
 #define PAUSE_MS 20
-#define REPAIR_AFTER_MS 200 /* The socket's whole folder may be about to go. */
+#define REPAIR_AFTER_MS 200 /* The socket's folder may be about to be deleted too. */
 #define REPAIR_AGAIN_MS 2000
 
 static void on_pause_over(uv_timer_t *pause);
 
-/* One a turn, so that a connection that closed before this one came no longer counts. */
+/* Accepts one connection in each turn of the loop, so that connections which closed earlier no
+ * longer count against the limits. */
 static void on_connection(uv_poll_t *poll, int status, int events)
 {
     (void)status;
@@ -238,7 +243,7 @@ static int socket_serve(struct server *server)
     listener->poll.data = server;
     if (!server->endpoint.is_passed) {
         uv_fs_event_stop(&listener->file_events);
-        /* Linux may be out of watches. */
+        /* If Linux is out of inotify watches, a timer checks the file instead. */
         if (uv_fs_event_start(&listener->file_events, on_file_event, server->endpoint.path, 0))
             uv_timer_start(&listener->repair, on_repair, REPAIR_AGAIN_MS, REPAIR_AGAIN_MS);
     }
@@ -262,10 +267,10 @@ static void on_old_socket_closed(uv_handle_t *poll)
         uv_stop(poll->loop);
 }
 
-/* Ranks hand their barriers to the daemon that has the place, once this one is gone. */
+/* Once this daemon is gone, ranks hand their barriers to whichever daemon has the socket's path. */
 static void exit_for_other_daemon(struct server *server, const char *why)
 {
-    if (core_has_proxies(&server->core)) /* Those would break. */
+    if (core_has_proxies(&server->core)) /* Barriers that span hosts would break. */
         return;
     log_info("exits, since %s", why);
     uv_stop(&server->loop);

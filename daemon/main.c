@@ -1,4 +1,4 @@
-/* musterd: reads its options, puts the parts together and runs the loop. */
+/* musterd: reads its options, sets up the one struct server, and runs the loop. */
 #include <getopt.h>
 #include <signal.h>
 #include <stdio.h>

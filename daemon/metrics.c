@@ -195,7 +195,7 @@ char *metrics_text(const struct server *server)
 #include <unistd.h>
 
 #define LIBRARY "libmicrohttpd.so.12"
-#define CONNECTIONS_MAX 16 /* They come out of the daemon's own reserve of descriptors. */
+#define CONNECTIONS_MAX 16 /* These use the daemon's reserve of descriptors. */
 #define IDLE_S 5
 
 /* The library brings a TLS stack along, so only a daemon that serves HTTP loads it. */

@@ -94,7 +94,6 @@ static void listing_start(struct listing *listing, struct connection *connection
                           const Muster__Status *status, bool is_of_all_users)
 {
     *listing = (struct listing){ .connection = connection,
-
                                  .newest = process_newest(),
                                  .is_of_all_users = is_of_all_users,
                                  .history = status->history,
@@ -116,8 +115,8 @@ struct session {
     struct listing listing;
 };
 
-/* In a user namespace, all whom it does not map appear under one id. Gives that, or -1 if everyone
- * is mapped. `kind` is "uid" or "gid". */
+/* All users or groups that the daemon's user namespace does not map appear under one id. Returns
+ * that id, or -1 if everyone is mapped. `kind` is "uid" or "gid". */
 static int64_t unmapped_id(const char *kind)
 {
     char path[64], map[128] = "", id[16] = "65534";
@@ -143,7 +142,8 @@ void sessions_init(struct server *server)
 
 static bool peer_is_in_group(const struct session *session, gid_t gid)
 {
-    /* The groups that it had when it connected. The first call only measures them. */
+    /* These are the groups that the client had when it connected. The first call only gets their
+     * size. */
     int socket = session->connection.socket;
     socklen_t size = 0;
     getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, NULL, &size);
@@ -210,7 +210,8 @@ static bool serve_open(struct session *session, const Muster__Open *open, struct
     session->opened.pid = (uint32_t)session->peer.pid;
     session->opened.timeout_ms = timeout_ms;
     session->has_segment = open->incarnation != 0;
-    /* Whoever gets a segment is on disk first. */
+    /* The reply waits until the seat is in a state file, so that a restarted daemon knows who has
+     * the segment. */
     session->saving.done = on_saved;
     session->owes_opened =
         state_files_await(&core->state_files, session->peer.uid, &session->saving);
@@ -268,10 +269,10 @@ static bool serve_fetch(struct session *session, const Muster__Fetch *fetch,
         connection_reply(&session->connection, &reply, barrier->seat[fetch->rank].inbox_fd);
         return true;
     }
-    enum seat_state state = barrier_seat_state(barrier, fetch->rank);
-    if (state == SEAT_DEAD || state == SEAT_LEFT)
-        return refuse(outcome, state == SEAT_DEAD ? MUSTER_E_DIED : MUSTER_E_LEFT,
-                      "rank %u is gone, and musterd has no inbox of it", fetch->rank);
+    muster_code gone = seat_state_failure(barrier_seat_state(barrier, fetch->rank));
+    if (gone != MUSTER_OK)
+        return refuse(outcome, gone, "rank %u is gone, and musterd has no inbox of it",
+                      fetch->rank);
     return refuse(outcome, MUSTER_PENDING, "rank %u has not shared its inbox yet", fetch->rank);
 }
 

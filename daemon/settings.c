@@ -34,7 +34,8 @@ static const char *usual_file(const char *socket, bool is_own, char path[PATH_MA
         snprintf(path, PATH_MAX, "%s/.config/muster/musterd.yaml", home);
     else
         return NULL;
-    /* The system's folder may be closed by mistake, and then its limits must not just lapse. */
+    /* If the system's folder is unreadable by mistake, that is an error: its limits must not just
+     * lapse. */
     return access(path, F_OK) == 0 || (errno == EACCES && !is_own) ? path : NULL;
 }
 
@@ -68,7 +69,7 @@ bool settings_read(struct config *config, const struct options *options)
                                            options->state_dir, "state folder");
 }
 
-/* The old one goes first, since the new one may need its port. */
+/* The old exporter stops first, since the new one may need its port. */
 static bool exporter_replace(struct server *server, const struct config_metrics *wanted)
 {
     exporter_stop(server->exporter);

@@ -1,5 +1,5 @@
-/* Plugs into the core's hooks: starts and frees proxies, polls them, and hands out messages from
- * the store. */
+/* Starts and frees proxies for the core's hooks, polls them, and passes each message from the store
+ * to the code that it is for. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -17,7 +17,8 @@
 #define TICK_MS 20
 #define LINGER_TICK_MS 1000
 
-/* The incarnations of a name must reach the store in their order. */
+/* Whether every older incarnation of the same barrier on this host has joined its group. They must
+ * join in order, or two hosts could pair their incarnations crosswise. */
 static bool is_next_to_join(const struct proxy *proxy)
 {
     for (const struct proxy *older = TAILQ_FIRST(&proxy->cluster->proxies); older != proxy;
@@ -28,8 +29,8 @@ static bool is_next_to_join(const struct proxy *proxy)
     return true;
 }
 
-/* Until a rank has taken hold of its seat, it may withdraw, and the other hosts must not count on
- * this incarnation. */
+/* Whether a rank has taken hold of its seat, or the barrier is over. Before that, its ranks may
+ * still withdraw, so other hosts must not count on this incarnation. */
 static bool is_ready_to_join(const struct proxy *proxy)
 {
     SEAT_SET_FOR_EACH (seat, &proxy->identity.seated)
@@ -71,14 +72,15 @@ static void proxy_free(struct proxy *proxy)
 static void on_tick(uv_timer_t *timer)
 {
     struct cluster *cluster = timer->data;
-    uptime_ms(); /* It must be read often. */
+    /* The uptime must be read often, or it mistakes the gap for a pause of the daemon. */
+    uptime_ms();
     store_poll(&cluster->store);
     for (struct proxy *next = TAILQ_FIRST(&cluster->proxies); next;) {
         struct proxy *proxy = next;
         next = TAILQ_NEXT(proxy, link);
         proxy_submit(proxy);
         proxy_check_store(proxy);
-        /* To keep up with when its ranks were last alive. */
+        /* Keeps the saved identity.alive_ns up to date. */
         if (!proxy->detached_ns && clock_monotonic_ns() - proxy->saved_ns > proxy_period_ns(proxy))
             proxy_save(proxy, NULL);
         if (group_can_leave(proxy))
@@ -90,6 +92,8 @@ static void on_tick(uv_timer_t *timer)
         uv_timer_stop(timer);
 }
 
+/* Does what must not wait for the next tick: arrivals, requested heartbeats and new mark
+ * lookups. */
 static void on_wakeup(uv_async_t *wakeup)
 {
     struct cluster *cluster = wakeup->data;
@@ -206,8 +210,8 @@ static int proxy_start(struct cluster *cluster, struct segment *segment,
     proxy->done = segment->shape.first_generation - 1;
     proxy_record_reply(proxy);
     proxy_name(identity->daemon_id, identity->proxy_id, proxy->name);
-    snprintf(proxy->pending_key, sizeof proxy->pending_key, "%s:lobby", identity->key_prefix);
-    snprintf(proxy->generation_key, sizeof proxy->generation_key, "%s:run", identity->key_prefix);
+    snprintf(proxy->pending_key, sizeof proxy->pending_key, "%s:pending", identity->key_prefix);
+    snprintf(proxy->merge_key, sizeof proxy->merge_key, "%s:merge", identity->key_prefix);
     TAILQ_INSERT_TAIL(&cluster->proxies, proxy, link);
     uv_timer_start(&cluster->timer, on_tick, 0, TICK_MS);
     *out = proxy;
@@ -264,18 +268,19 @@ static int identity_make(const struct barrier *barrier, struct process opener,
                                     .timeout_ms = barrier->timeout_ms,
                                     .shape = barrier->shape,
                                     .alive_ns = clock_monotonic_ns() };
-    /* In doubt the opener counts as younger, which keeps it from an older job's party. */
+    /* The start time is rounded up, and is the present if unknown. An opener that seems too young
+     * is only kept out of a group, while one that seems too old could join a dead job's. */
     out->opener_started_ns =
         opener.start_ticks ? (opener.start_ticks + 1) * (NS_PER_S / (uint64_t)sysconf(_SC_CLK_TCK))
                            : clock_read_ns(CLOCK_BOOTTIME);
-    /* The braces put all keys of a barrier in one hash slot. */
+    /* The braces make Redis put all keys of a barrier in one hash slot. */
     snprintf(out->key_prefix, sizeof out->key_prefix,
              STORE_PREFIX "{%u:%016" PRIx64 "%016" PRIx64 "}", id->uid,
              hash_bytes(id->job, strlen(id->job)) ^ barrier->family.id[0],
              hash_bytes(id->name, strlen(id->name)));
     int err = uv_random(NULL, NULL, &out->proxy_id, sizeof out->proxy_id, 0, NULL);
-    out->proxy_id =
-        (uint64_t)id->node << 48 | out->proxy_id >> 16; /* See node_of() in common.lua. */
+    out->proxy_id = (uint64_t)id->node << 48 |
+                    out->proxy_id >> 16; /* node_of() in common.lua reads the node. */
     return err;
 }
 

@@ -1,16 +1,24 @@
--- Goes before each script. Keys that a script derives from its given ones share their hash slot.
-local function daemon_of(host) return string.match(host, '^%x+') end
+-- The build puts this file before each script. internal.h defines the words used here.
+--
+-- A script is given some keys and derives others from them. All keys of one barrier contain the
+-- same {braces}, so they are in one hash slot.
 
--- Containers may make one daemon several of a job's nodes. A host's token starts with the node.
-local function node_of(host) return string.match(host, '^%x+%.%x%x%x%x') end
+-- A proxy's name is "DAEMON_ID.PROXY_ID" in hex.
+local function daemon_of(proxy) return string.match(proxy, '^%x+') end
 
-local function tell(host, news)
-    redis.call('PUBLISH', 'muster:3:' .. daemon_of(host), host .. news)
+-- The daemon's id and the first four digits of the proxy's id, which are the node. Containers can
+-- make one daemon serve several nodes of a job.
+local function node_of(proxy) return string.match(proxy, '^%x+%.%x%x%x%x') end
+
+-- Publishes a message for one proxy. An empty one makes the proxy send a heartbeat at once.
+local function send(proxy, message)
+    redis.call('PUBLISH', 'muster:3:' .. daemon_of(proxy), proxy .. message)
 end
 
--- Tells hosts that are still to join about this one. See join.lua.
-local function lobby_enter(lobby, party, me, ranks, now, deserted_for, keep)
-    local members, living = party .. ':members', party .. ':living'
+-- Records this proxy's node and ranks in a group that still lacks hosts, and when one of those
+-- ranks was last alive. join.lua decides by this whether a later host may join the group.
+local function pending_update(pending, group, me, ranks, now, deserted_for, keep)
+    local members, living = group .. ':members', group .. ':living'
     redis.call('ZADD', members, now - deserted_for, node_of(me))
     for rank in string.gmatch(ranks, '%d+') do redis.call('ZADD', members, 0, 'r' .. rank) end
     if deserted_for == 0 then
@@ -18,6 +26,6 @@ local function lobby_enter(lobby, party, me, ranks, now, deserted_for, keep)
     else
         redis.call('ZREM', living, me)
     end
-    for _, key in ipairs({ lobby, members, living }) do redis.call('PEXPIRE', key, keep) end
+    for _, key in ipairs({ pending, members, living }) do redis.call('PEXPIRE', key, keep) end
 end
 

@@ -14,7 +14,7 @@ static void verdict_enter(const struct segment *s, muster_code code, uint64_t ge
     struct failure_info failure = { .generation = generation, .reporter = seat };
     if (verdict_is_set(s))
         return;
-    /* Both are published by the swap of the verdict word. */
+    /* The compare-and-swap of the verdict word, in the calls below, publishes these two writes. */
     snprintf(s->cluster->cause, sizeof s->cluster->cause, "%s", cause);
     s->missing_ranks[seat] = *missing;
     if (code == MUSTER_E_ABORTED)
@@ -46,15 +46,14 @@ static void value_append(char cause[SEGMENT_CAUSE_TEXT_SIZE], const struct parti
                          bool is_call)
 {
     char name[CALL_NAME_SIZE];
-    size_t used = strlen(cause);
-    const char *separator = used ? "," : ":";
+    const char *separator = cause[0] ? "," : ":";
     if (is_call)
-        snprintf(cause + used, SEGMENT_CAUSE_TEXT_SIZE - used, "%s rank %u called %s%s%s",
-                 separator, value->rank, call_name((uint32_t)value->key, name),
-                 value->text[0] ? " at " : "", value->text);
+        text_append(cause, SEGMENT_CAUSE_TEXT_SIZE, "%s rank %u called %s%s%s", separator,
+                    value->rank, call_name((uint32_t)value->key, name),
+                    value->text[0] ? " at " : "", value->text);
     else
-        snprintf(cause + used, SEGMENT_CAUSE_TEXT_SIZE - used, "%s rank %u said \"%s\"", separator,
-                 value->rank, value->text);
+        text_append(cause, SEGMENT_CAUSE_TEXT_SIZE, "%s rank %u said \"%s\"", separator,
+                    value->rank, value->text);
 }
 
 void proxy_fail_on_mismatch(const struct proxy *proxy, const struct partial *result)
@@ -68,6 +67,7 @@ void proxy_fail_on_mismatch(const struct proxy *proxy, const struct partial *res
     fail_next_generation(proxy, MUSTER_E_MISMATCH, cause, true);
 }
 
+/* Whether a live local rank has arrived at a generation that has no result yet. */
 static bool someone_waits(const struct proxy *proxy)
 {
     SEAT_SET_FOR_EACH (seat, &proxy->identity.seated) {
@@ -79,6 +79,8 @@ static bool someone_waits(const struct proxy *proxy)
     return false;
 }
 
+/* Breaks the barrier if a rank has died or left, as `how` says, without arriving at the generation
+ * that is waited for. */
 static void gone_ranks_check(const struct proxy *proxy, Muster__Seat__State how)
 {
     bool is_dead = how == MUSTER__SEAT__STATE__DEAD;
@@ -95,16 +97,17 @@ static void gone_ranks_check(const struct proxy *proxy, Muster__Seat__State how)
     }
 }
 
+/* Breaks the barrier for a silent host, unless all its ranks had dropped at earlier generations. */
 static void lost_host_fail(const struct proxy *proxy, const Muster__HostState *state)
 {
     struct rank_set ranks = { 0 };
-    char text[RANK_SET_TEXT_SIZE];
+    char text[RANK_SET_PHRASE_SIZE];
     for (size_t i = 0; i < state->n_ranks; i++)
         if (!state->ranks[i]->drops || state->ranks[i]->generation > proxy->done)
             rank_set_put(&ranks, state->ranks[i]->rank, true);
     if (!rank_set_is_empty(&ranks))
-        proxy_fail(proxy, MUSTER_E_DIED, ": host %s was lost, with %s %s", state->host,
-                   rank_set_count(&ranks) == 1 ? "rank" : "ranks", rank_set_text(&ranks, text));
+        proxy_fail(proxy, MUSTER_E_DIED, ": host %s was lost, with %s", state->host,
+                   rank_set_phrase(&ranks, text));
 }
 
 void proxy_check_hosts(const struct proxy *proxy)

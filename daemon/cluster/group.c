@@ -33,7 +33,8 @@ void group_join(struct proxy *proxy)
     char ranks[RANKS_TEXT_SIZE];
     if (proxy->calls_out)
         return;
-    snprintf(assignment, sizeof assignment, "%s:place:%s", proxy->identity.key_prefix, proxy->name);
+    snprintf(assignment, sizeof assignment, "%s:assignment:%s", proxy->identity.key_prefix,
+             proxy->name);
     snprintf(shape_text, sizeof shape_text, "%u/%" PRIu64, shape->job_ranks,
              shape->first_generation);
 
@@ -72,7 +73,7 @@ void group_review(struct proxy *proxy)
         proxy_fail(proxy, MUSTER_E_MISMATCH, ": the hosts disagree on %s", conflict);
     if (!proxy->membership.id)
         return;
-    snprintf(proxy->generation_key, sizeof proxy->generation_key, "%s:run:%016" PRIx64,
+    snprintf(proxy->merge_key, sizeof proxy->merge_key, "%s:merge:%016" PRIx64,
              proxy->identity.key_prefix, proxy->membership.id);
     for (uint32_t index = 0; index < proxy->membership.count; index++) {
         if (group_is_younger_job(proxy, &proxy->membership.host[index])) {
@@ -86,8 +87,9 @@ void group_review(struct proxy *proxy)
     proxy_submit(proxy);
 }
 
-/* Heartbeats alone do not count, or two dismissed envoys would keep each other forever. Once a host
- * is lost, the others may be too: only a few are watched at a time. */
+/* Whether another host still has a live rank that takes part. Heartbeats alone do not count, or two
+ * proxies whose ranks have all gone would keep each other forever. One lost host ends the wait:
+ * only a few hosts are suspects at a time, so the others may be lost too. */
 static bool other_hosts_go_on(const struct proxy *proxy)
 {
     bool has_live_rank = false;
@@ -125,19 +127,23 @@ bool group_can_leave(struct proxy *proxy)
 {
     if (proxy->detached_ns && !proxy->calls_out && seat_set_is_empty(&proxy->identity.seated))
         return true;
-    /* Hosts that wait for this incarnation, and never hear of it, would take the next for it. */
+    /* A proxy stays until it has announced its incarnation. Otherwise the hosts that wait for it
+     * would meet this host's next incarnation instead. */
     if (!proxy->detached_ns || proxy->calls_out || !proxy->is_announced)
         return false;
     uint64_t since_ms = (clock_monotonic_ns() - proxy->detached_ns) / NS_PER_MS;
     bool is_whole = !verdict_is_set(&proxy->segment);
     bool is_overdue = since_ms > proxy->identity.timeout_ms;
+    /* The local ranks arrived before they went. If the store loses their partial result, only this
+     * proxy can send it again. */
     if (is_whole && proxy->partial[0] && !have_all_gone(&proxy->membership))
         return is_overdue && !other_hosts_go_on(proxy);
-    /* Only this host can say which marks its ranks have made, also to hosts that are still to come.
-     */
+    /* Only this host can answer queries about its ranks' marks, also for hosts that have not joined
+     * yet. */
     if (is_whole && has_marks(proxy) &&
         ((!proxy->membership.id && !is_overdue) || other_hosts_go_on(proxy)))
         return false;
+    /* What is left is to tell the store how the local ranks ended. */
     return proxy->heartbeat.digest_stored == proxy_digest(proxy) ||
            since_ms > proxy->store->config->lost_after_ms;
 }

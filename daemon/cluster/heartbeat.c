@@ -1,6 +1,5 @@
-/* A proxy's regular call to the store. It writes this host's state, repeats anything that the store
- * may have lost, and reads a bounded number of other hosts' states. heartbeat.lua is the other end.
- */
+/* A proxy's regular call to the store. It writes this host's state, repeats what the store may have
+ * lost, and reads a bounded number of other hosts' states. heartbeat.lua is the other end. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -12,11 +11,11 @@
 
 #define LAGGARDS_AT_ONCE 4
 
-/* While this host hears nothing, the others may not be heard either. So of a gap between answers,
- * only as much counts as a link that works can take. */
+/* A long gap between two replies may be the store's fault, and then other hosts could not reach it
+ * either. So at most this many periods of one gap count as another host's silence. */
 #define GAP_MOST_PERIODS 10
 
-/* As heartbeat.lua gives them. */
+/* The items of heartbeat.lua's reply, after those of step.lua. */
 enum reply_item {
     REPLY_SECONDS = STEP_ITEMS,
     REPLY_MICROSECONDS,
@@ -31,14 +30,15 @@ enum reply_item {
     REPLY_STATES
 };
 
-/* Returns the new end of the list. */
+/* Appends the name of the host's proxy and a space. Returns the new end of the list. */
 static char *name_append(char *at, const struct host *host)
 {
     char name[PROXY_NAME_SIZE];
     return at + sprintf(at, "%s ", proxy_name(host->state->daemon_id, host->proxy_id, name));
 }
 
-/* Of several in one view, one that says why it went is the likelier cause of the others. */
+/* Remembers the first remote rank that ended badly, for the postmortem. If one state shows several,
+ * a rank that gave a reason or an exit status is the likelier cause of the others. */
 static void first_loss_record(struct proxy *proxy, const Muster__HostState *state)
 {
     struct departure *first = &proxy->first_remote_loss;
@@ -74,7 +74,8 @@ static void state_take(struct proxy *proxy, const redisReply *packed)
               skew_ns > 0 ? "ahead of" : "behind");
 }
 
-/* Those that nobody depends on are struck off with the next heartbeat, to make room for others. */
+/* Counts the silence of the suspects that the store has named. A suspect that is finished, or is
+ * outside the membership, is removed by the next heartbeat, so that the store names another. */
 static void suspects_take(struct proxy *proxy, const char *names, uint64_t gap_ns)
 {
     char *finished = proxy->heartbeat.finished;
@@ -98,7 +99,8 @@ static void verdict_take(struct proxy *proxy, const redisReply *reply)
     const redisReply *verdict = reply->element[REPLY_VERDICT];
     bool was_left_out = beat->store_has_verdict;
     beat->store_has_verdict = reply_number(reply, REPLY_HAS_VERDICT);
-    /* If the store has lost the verdict, it is news again. */
+    /* If the store had a verdict and has lost it, clearing the digest makes this host send its own
+     * at once. */
     beat->digest_stored = was_left_out && !beat->store_has_verdict ? 0 : beat->digest_sent;
     if (verdict->len)
         proxy_import_verdict(proxy, verdict->str, verdict->len);
@@ -131,9 +133,9 @@ static void on_heartbeat_reply(redisAsyncContext *context, void *raw, void *data
     verdict_take(proxy, reply);
 
     const char *host_list = reply->element[REPLY_HOST_LIST]->str;
-    beat->owes_host_list = proxy->membership.id && strcmp(host_list, "yours") == 0;
+    beat->owes_host_list = proxy->membership.id && strcmp(host_list, "wanted") == 0;
     beat->finished[0] = '\0';
-    if (strcmp(host_list, "called") == 0)
+    if (strcmp(host_list, "listed") == 0)
         suspects_take(proxy, reply->element[REPLY_SUSPECTS]->str, gap_ns);
 
     bool has_more = reply_number(reply, REPLY_HAS_MORE);
@@ -150,6 +152,7 @@ static void on_heartbeat_reply(redisAsyncContext *context, void *raw, void *data
         heartbeat_send(proxy);
 }
 
+/* Whether the host has a live rank that is not known to have arrived at the current generation. */
 static bool is_behind(const struct proxy *proxy, const struct host *host)
 {
     for (size_t i = 0; i < host->state->n_ranks; i++) {
@@ -182,7 +185,8 @@ static void laggards_name(struct proxy *proxy, bool stands_still, char *names)
     }
 }
 
-/* The caller frees it. NULL unless it is owed. */
+/* The names of all proxies of the membership, if the store has asked for them. Otherwise NULL. The
+ * caller frees the text. */
 static char *host_list_text(const struct proxy *proxy)
 {
     const struct membership *membership = &proxy->membership;
@@ -226,8 +230,9 @@ static void beat_send(struct proxy *proxy, const Muster__HostState *state, const
     struct heartbeat *beat = &proxy->heartbeat;
     uint8_t verdict[PACKED_VERDICT_SIZE];
     size_t verdict_length = beat->store_has_verdict ? 0 : proxy_export_verdict(proxy, verdict);
-    /* After the view and the verdict: a rank that arrived and then went must not fail that
-     * generation. */
+    /* The partial result is gathered after the state and the verdict were read. So if they show
+     * that a rank is gone, this heartbeat also carries any generation that the host completed
+     * before. */
     proxy_submit(proxy);
 
     char ranks[RANKS_TEXT_SIZE], arrivals[RANKS_TEXT_SIZE];

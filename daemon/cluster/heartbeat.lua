@@ -1,65 +1,80 @@
 
--- The rest of step.lua's call, if it is a heartbeat. Its work does not grow with the number of
--- hosts, but for pokes, of which a party gets about two for each host in a period.
+-- The rest of step.lua's call, if that is a heartbeat. It stores the caller's host state, and
+-- returns a bounded number of other hosts' states. So its work does not grow with the number of
+-- hosts, but for waking them all, which is limited to about two messages for each host in a period.
 --
--- `views` has each host's newest view. Beside it lie:
---   :state    counters, the first verdict, and for each host what its last heartbeat said
---   :news     the hosts, in the order in which their views last changed in kind
---   :heard    the hosts that others depend on, in the order of their last heartbeats
+-- `group` is a hash of each proxy's newest HostState. These keys lie beside it:
+--   :info     counters, the first verdict, and for each proxy a summary of its last heartbeat
+--   :changed  the proxies, in the order in which the versions of their states last changed
+--   :heard    the proxies that others depend on, in the order of their last heartbeats
 --   :arrived  a bit for each rank that has arrived at the newest generation
-local view, beat, answered_beat = ARGV[7], tonumber(ARGV[8]), tonumber(ARGV[9])
-local cursor, kind = tonumber(ARGV[10]), ARGV[11]
-local opened, size = tonumber(ARGV[12]), tonumber(ARGV[13])
-local verdict, wants_verdict, is_urgent = ARGV[14], ARGV[15] == '1', ARGV[16] == '1'
-local period, deserted_for, ranks = tonumber(ARGV[17]), tonumber(ARGV[18]), ARGV[19]
-local arrivals, stands_still = ARGV[20], ARGV[21] == '1'
-local wanted, spent, roll = ARGV[22], ARGV[23], ARGV[24]
-local state, news, heard = views .. ':state', views .. ':news', views .. ':heard'
-local arrived = views .. ':arrived'
-local NEWS_AT_ONCE, SUSPECTS, SPARE_POKES = 64, 2, 64
+-- Both orders are by `sequence`, which counts the heartbeats of the whole group.
+--
+-- beat_send() in heartbeat.c makes the call.
+local host_state = ARGV[7] -- The caller's packed HostState.
+local beat = tonumber(ARGV[8]) -- The number of this heartbeat.
+local replied_beat = tonumber(ARGV[9]) -- The last heartbeat whose reply the caller got.
+local cursor = tonumber(ARGV[10]) -- How far the caller has read :changed.
+local version = ARGV[11] -- Changes when every other host must read the caller's state.
+local opened, size = tonumber(ARGV[12]), tonumber(ARGV[13]) -- Ranks: the caller's so far, and all.
+local verdict, wants_verdict = ARGV[14], ARGV[15] == '1' -- The caller's packed Verdict, or ''.
+local is_urgent = ARGV[16] == '1' -- A rank has opened or gone, or the barrier has broken.
+local period = tonumber(ARGV[17]) -- Milliseconds between heartbeats.
+local deserted_for = tonumber(ARGV[18]) -- Milliseconds since the caller had a live rank.
+local ranks = ARGV[19] -- The caller's ranks, or '' once its membership is complete.
+local arrivals = ARGV[20] -- The caller's ranks that have arrived at my_done + 1.
+local stands_still = ARGV[21] == '1' -- No generation has passed since the caller's last heartbeat.
+local wanted = ARGV[22] -- The proxies whose states the caller asks for.
+local finished = ARGV[23] -- The proxies that no host depends on any more.
+local host_list = ARGV[24] -- All proxies of the membership, if the last reply asked for them.
+local info, changed, heard = group .. ':info', group .. ':changed', group .. ':heard'
+local arrived = group .. ':arrived'
+local CHANGED_AT_ONCE, SUSPECTS, SPARE_WAKEUPS = 64, 2, 64
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local this_period = string.format('%.0f', math.floor(now / period))
-local known = redis.call('HMGET', state, me, 'turn', 'news_turn', 'arrived_at', 'has_verdict',
-                         'renewed_in', 'poked_in', 'pokes')
+local known = redis.call('HMGET', info, me, 'sequence', 'changed_at', 'arrived_at',
+                         'has_verdict', 'renewed_in', 'woken_in', 'wakeups')
 local last = known[1] and cmsgpack.unpack(known[1]) or { beat = 0, since = 0, opened = 0 }
-local turn, news_turn = (known[2] or 0) + 1, tonumber(known[3] or 0)
+local sequence, changed_at = (known[2] or 0) + 1, tonumber(known[3] or 0)
 local arrived_at, has_verdict = tonumber(known[4] or 0), known[5]
-local must_poke, must_renew = false, known[6] ~= this_period
-local changes = { 'turn', turn, 'renewed_in', this_period }
-local function change(field, value)
-    changes[#changes + 1] = field
-    changes[#changes + 1] = value
+local must_wake, must_renew = false, known[6] ~= this_period
+local updates = { 'sequence', sequence, 'renewed_in', this_period }
+local function update(field, value)
+    updates[#updates + 1] = field
+    updates[#updates + 1] = value
 end
 
--- A cursor was read in one call with the answered beat's write. If the store has lost that write
--- at any time since, the cursor means nothing.
-local since = last.beat < answered_beat and beat or last.since
-if since > answered_beat then cursor = 0 end
+-- The caller got its cursor from the call that stored heartbeat `replied_beat`. If the store has
+-- lost that write at any time since, the order in :changed is a new one, and the caller must read
+-- it from the start. `since` is the first heartbeat after the last such loss.
+local since = last.beat < replied_beat and beat or last.since
+if since > replied_beat then cursor = 0 end
 
-if beat > last.beat then -- Else it was held up, and a later one has come.
+-- Stores the heartbeat, unless it was delayed and a later one has come first.
+if beat > last.beat then
     local position = done == my_done and done .. ' ' .. arrivals or ''
-    change(me, cmsgpack.pack({ beat = beat, since = since, kind = kind, opened = opened,
+    update(me, cmsgpack.pack({ beat = beat, since = since, version = version, opened = opened,
                                position = position }))
-    redis.call('HSET', views, me, view)
-    if redis.call('ZADD', heard, turn, me) == 1 then must_renew = true end
-    if kind ~= last.kind then
-        redis.call('ZADD', news, turn, me)
-        news_turn, must_renew = turn, true
-        change('news_turn', turn)
+    redis.call('HSET', group, me, host_state)
+    if redis.call('ZADD', heard, sequence, me) == 1 then must_renew = true end
+    if version ~= last.version then
+        redis.call('ZADD', changed, sequence, me)
+        changed_at, must_renew = sequence, true
+        update('changed_at', sequence)
     end
     if opened ~= last.opened then
-        must_poke = redis.call('HINCRBY', state, 'opened', opened - last.opened) == size
+        must_wake = redis.call('HINCRBY', info, 'opened', opened - last.opened) == size
     end
-    if ranks ~= '' and redis.call('ZSCORE', views .. ':members', node_of(me)) then
-        lobby_enter(lobby, views, me, ranks, now, deserted_for, keep)
+    if ranks ~= '' and redis.call('ZSCORE', group .. ':members', node_of(me)) then
+        pending_update(pending, group, me, ranks, now, deserted_for, keep)
     end
     if arrivals ~= '' and done == my_done and position ~= last.position and
         done + 1 >= arrived_at then
         if done + 1 > arrived_at then
             arrived_at = done + 1
-            change('arrived_at', string.format('%.0f', arrived_at))
+            update('arrived_at', string.format('%.0f', arrived_at))
             redis.call('SET', arrived, '', 'PX', keep)
         end
         local bits = {}
@@ -69,66 +84,74 @@ if beat > last.beat then -- Else it was held up, and a later one has come.
         redis.call('BITFIELD', arrived, unpack(bits))
     end
 end
-for host in string.gmatch(spent, '%S+') do redis.call('ZREM', heard, host) end
+for proxy in string.gmatch(finished, '%S+') do redis.call('ZREM', heard, proxy) end
 
--- A store that has lost its data would not know of a host that went silent before. So one host
--- is asked to call the roll of its roster.
-local roll_state, has_roster = 'called', ranks == ''
-if has_roster and hosts == 0 then roll_asked_in = redis.call('HGET', run, 'roll') end
-if roll ~= '' then
-    for host in string.gmatch(roll, '%S+') do redis.call('ZADD', heard, 'NX', 0, host) end
-    redis.call('HSET', run, 'roll', 'called')
+-- After the store has lost its data, :heard lacks any host that went silent before, and nobody
+-- would ever suspect that host. So until one proxy has listed all proxies of its membership, one is
+-- asked for that list in each period.
+local list_status, has_membership = 'listed', ranks == ''
+if has_membership and hosts == 0 then list_asked_in = redis.call('HGET', merge_key, 'host_list') end
+if host_list ~= '' then
+    for proxy in string.gmatch(host_list, '%S+') do redis.call('ZADD', heard, 'NX', 0, proxy) end
+    redis.call('HSET', merge_key, 'host_list', 'listed')
     must_renew = true
-elseif has_roster and roll_asked_in == this_period then
-    roll_state = 'awaited'
-elseif has_roster and roll_asked_in ~= 'called' then
-    roll_state, must_renew = 'yours', true
-    redis.call('HSET', run, 'roll', this_period)
+elseif has_membership and list_asked_in == this_period then
+    list_status = 'awaited'
+elseif has_membership and list_asked_in ~= 'listed' then
+    list_status, must_renew = 'wanted', true
+    redis.call('HSET', merge_key, 'host_list', this_period)
 end
 
 if verdict ~= '' and not has_verdict then
-    has_verdict, must_poke = true, true
-    change('verdict', verdict)
-    change('has_verdict', 1)
+    has_verdict, must_wake = true, true
+    update('verdict', verdict)
+    update('has_verdict', 1)
 end
 
-if is_urgent and not must_poke then
-    local count = redis.call('HLEN', views)
-    local pokes = known[7] == this_period and tonumber(known[8]) or 0
-    must_poke = pokes < count + SPARE_POKES
-    change('poked_in', this_period)
-    change('pokes', pokes + count)
+-- Urgent changes wake the other hosts, but only so often in one period.
+if is_urgent and not must_wake then
+    local count = redis.call('HLEN', group)
+    local wakeups = known[7] == this_period and tonumber(known[8]) or 0
+    must_wake = wakeups < count + SPARE_WAKEUPS
+    update('woken_in', this_period)
+    update('wakeups', wakeups + count)
 end
-if must_poke then tell_others('') end
+if must_wake then send_to_others('') end
 
--- Without its place, which join.lua wrote, hosts that are still to come do not find this party.
-local has_place = has_roster or
-    redis.call('PEXPIRE', string.match(lobby, '.*:') .. 'place:' .. me, keep) == 1
+-- If the assignment that join.lua wrote is gone, the store has lost its data, and hosts that join
+-- later cannot find this group.
+local has_assignment = has_membership or
+    redis.call('PEXPIRE', string.match(pending, '.*:') .. 'assignment:' .. me, keep) == 1
 
-redis.call('HSET', state, unpack(changes))
+redis.call('HSET', info, unpack(updates))
 if must_renew then
-    for _, key in ipairs({ views, run, state, news, heard, arrived }) do
+    for _, key in ipairs({ group, merge_key, info, changed, heard, arrived }) do
         redis.call('PEXPIRE', key, keep)
     end
 end
 
+-- The states to return: the caller's own, those of the suspects (the proxies heard longest ago),
+-- those that the caller asks for, and those that have changed since its cursor.
 local suspects = redis.call('ZRANGE', heard, 0, SUSPECTS - 1)
 local names, is_named = { me }, { [me] = true }
-local function name(host)
-    if not is_named[host] then names[#names + 1], is_named[host] = host, true end
+local function name(proxy)
+    if not is_named[proxy] then names[#names + 1], is_named[proxy] = proxy, true end
 end
-for _, host in ipairs(suspects) do name(host) end
-for host in string.gmatch(wanted, '%S+') do name(host) end
-local changed = cursor >= news_turn and {} or
-    redis.call('ZRANGEBYSCORE', news, cursor + 1, '+inf', 'WITHSCORES', 'LIMIT', 0, NEWS_AT_ONCE)
-for i = 1, #changed, 2 do
-    name(changed[i])
-    cursor = tonumber(changed[i + 1])
+for _, proxy in ipairs(suspects) do name(proxy) end
+for proxy in string.gmatch(wanted, '%S+') do name(proxy) end
+local unread = cursor >= changed_at and {} or
+    redis.call('ZRANGEBYSCORE', changed, cursor + 1, '+inf', 'WITHSCORES',
+               'LIMIT', 0, CHANGED_AT_ONCE)
+for i = 1, #unread, 2 do
+    name(unread[i])
+    cursor = tonumber(unread[i + 1])
 end
 
-return { done, result, time[1], time[2], has_place and '1' or '0', string.format('%.0f', cursor),
-         #changed == 2 * NEWS_AT_ONCE and '1' or '0', has_verdict and '1' or '0',
-         has_verdict and wants_verdict and redis.call('HGET', state, 'verdict') or '',
-         roll_state, table.concat(suspects, ' '),
+-- enum reply_item in heartbeat.c names these.
+return { done, result, time[1], time[2], has_assignment and '1' or '0',
+         string.format('%.0f', cursor), #unread == 2 * CHANGED_AT_ONCE and '1' or '0',
+         has_verdict and '1' or '0',
+         has_verdict and wants_verdict and redis.call('HGET', info, 'verdict') or '',
+         list_status, table.concat(suspects, ' '),
          stands_still and arrived_at == done + 1 and redis.call('GET', arrived) or '',
-         redis.call('HMGET', views, unpack(names)) }
+         redis.call('HMGET', group, unpack(names)) }

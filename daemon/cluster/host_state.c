@@ -1,7 +1,6 @@
 /* What this host tells the others about its ranks, and about how recently they were alive. */
-#include <stdio.h>
 
-#include "common/util/clock.h"
+#include "common/util/text.h"
 #include "daemon/cluster/internal.h"
 
 uint64_t proxy_digest(struct proxy *proxy)
@@ -33,10 +32,9 @@ uint64_t proxy_opener_age_ms(const struct proxy *proxy)
 
 char *proxy_ranks_text(const struct proxy *proxy, char text[RANKS_TEXT_SIZE])
 {
-    char *at = text;
-    *at = '\0';
+    text[0] = '\0';
     SEAT_SET_FOR_EACH (seat, &proxy->identity.seated)
-        at += sprintf(at, "%u ", proxy->identity.rank[seat]);
+        text_append(text, RANKS_TEXT_SIZE, "%u ", proxy->identity.rank[seat]);
     return text;
 }
 
@@ -46,7 +44,8 @@ static Muster__RankState *rank_state_fill(const struct proxy *proxy, seat_id sea
     const struct segment *s = &proxy->segment;
     Muster__RankState *rank = &out->message;
     muster__rank_state__init(rank);
-    /* The seat first and its arrival second, as in every wait. */
+    /* The seat's state is read before its arrival. So a rank that arrived and then died is never
+     * reported as dead without that arrival. */
     rank->state = report_seat_state(observe_seat(s, seat), proxy->identity.holder[seat]);
     struct event latest = observe_latest(s, 0, seat);
     rank->rank = proxy->identity.rank[seat];

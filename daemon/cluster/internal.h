@@ -125,10 +125,10 @@ struct proxy {
     uint64_t saved_ns;    /* When the identity was last written to its state file. */
     uint64_t detached_ns; /* When the barrier was freed on this host, or 0. */
 
-    char name[PROXY_NAME_SIZE];          /* See proxy_name(). */
-    char pending_key[PROXY_KEY_SIZE];    /* The store's groups that still lack hosts. */
-    char group_key[PROXY_KEY_SIZE];      /* Empty until the proxy has joined a group. */
-    char generation_key[PROXY_KEY_SIZE]; /* Where step.lua merges the partial results. */
+    char name[PROXY_NAME_SIZE];       /* See proxy_name(). */
+    char pending_key[PROXY_KEY_SIZE]; /* The store's groups that still lack hosts. */
+    char group_key[PROXY_KEY_SIZE];   /* Empty until the proxy has joined a group. */
+    char merge_key[PROXY_KEY_SIZE];   /* Where step.lua merges the partial results. */
 
     uint64_t done;                  /* The last generation whose result this proxy has. */
     char result[PARTIAL_TEXT_SIZE]; /* The result of generation `done`. */

@@ -1,11 +1,15 @@
--- Finds the party that a host's incarnation of a barrier belongs to: the oldest that still lacks
--- it, or else a new one. Gives the party's key, or '' for "ask again soon", and the time.
+-- Finds the group that a proxy belongs to: the oldest that lacks its node and its ranks and is of
+-- the same run of the job, or else a new one. Returns the group's key, or '' for "ask again soon",
+-- and the store's time.
 --
--- The lobby has an entry for each party that is not full yet. Such a party has two sorted sets:
---   :members  its nodes, by when one of their ranks was last alive, and its ranks, as 'r5'
---   :living   the hosts that have a live rank, by when they last said so
--- Times are milliseconds by the store's clock.
-local lobby, place = KEYS[1], KEYS[2]
+-- `pending` is a hash of the groups that are not full yet. Each entry has the barrier's shape, the
+-- number of ranks so far, and when the youngest host's first process started. Such a group also has
+-- two sorted sets:
+--   :members  its nodes, scored by when one of their ranks was last alive, and its ranks, as 'r5'
+--   :living   its proxies that have a live rank, scored by when they last said so
+-- `assignment` remembers which group this proxy was given. Times are milliseconds by the store's
+-- clock. group_join() in group.c makes the call.
+local pending, assignment = KEYS[1], KEYS[2]
 local me, keep, shape, ranks = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local seats, size, lost_after = tonumber(ARGV[5]), tonumber(ARGV[6]), tonumber(ARGV[7])
 local process_age, deserted_for = tonumber(ARGV[8]), tonumber(ARGV[9])
@@ -13,53 +17,56 @@ local process_age, deserted_for = tonumber(ARGV[8]), tonumber(ARGV[9])
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
-local known = redis.call('GET', place) -- The last answer may have been lost.
+local known = redis.call('GET', assignment) -- The proxy may have missed the last reply.
 if known then return { known, time[1], time[2] } end
 
-local function has_used(party)
-    if redis.call('ZSCORE', party .. ':members', node_of(me)) then return true end
+local function has_my_node_or_rank(group)
+    if redis.call('ZSCORE', group .. ':members', node_of(me)) then return true end
     for rank in string.gmatch(ranks, '%d+') do
-        if redis.call('ZSCORE', party .. ':members', 'r' .. rank) then return true end
+        if redis.call('ZSCORE', group .. ':members', 'r' .. rank) then return true end
     end
     return false
 end
 
-local parties = redis.call('HKEYS', lobby)
-table.sort(parties)
+local groups = redis.call('HKEYS', pending)
+table.sort(groups)
 
--- A party is only for processes that ran while one of its ranks did. Otherwise a restarted job
--- would pass on the arrivals of the dead one. The same holds the other way round.
-local chosen = string.match(lobby, '.*:') .. string.format('party:%.0f%06d-%s', time[1], time[2], me)
-local entry = { shape = shape, seats = 0, born = 0 }
-for _, party in ipairs(parties) do
-    local alive = redis.call('ZREVRANGE', party .. ':members', 0, 0, 'WITHSCORES')[2]
+-- A host joins a group only if their lifetimes overlap: a rank of the group was alive after this
+-- host's first process started, and a rank of this host after the group's youngest host started.
+-- Otherwise a restarted job would pass on the arrivals of the dead one.
+local chosen = string.match(pending, '.*:') ..
+    string.format('group:%.0f%06d-%s', time[1], time[2], me)
+local entry = { shape = shape, seats = 0, started = 0 }
+for _, group in ipairs(groups) do
+    local alive = redis.call('ZREVRANGE', group .. ':members', 0, 0, 'WITHSCORES')[2]
     if not alive then
-        redis.call('HDEL', lobby, party) -- It has expired.
-    elseif not has_used(party) then
-        local theirs = cmsgpack.unpack(redis.call('HGET', lobby, party))
-        local lives = redis.call('ZREVRANGEBYSCORE', party .. ':living', '+inf',
-                                 now - lost_after + 1, 'LIMIT', 0, 1)[1]
-        local is_younger_job = theirs.born > now - deserted_for
-        if not is_younger_job and (lives or theirs.shape == shape) then
+        redis.call('HDEL', pending, group) -- The group's keys have expired.
+    elseif not has_my_node_or_rank(group) then
+        local theirs = cmsgpack.unpack(redis.call('HGET', pending, group))
+        local live_proxy = redis.call('ZREVRANGEBYSCORE', group .. ':living', '+inf',
+                                      now - lost_after + 1, 'LIMIT', 0, 1)[1]
+        local is_younger_job = theirs.started > now - deserted_for
+        if not is_younger_job and (live_proxy or theirs.shape == shape) then
             if tonumber(alive) >= now - process_age then
-                chosen, entry = party, theirs
+                chosen, entry = group, theirs
                 break
             end
-            if lives then
-                tell(lives, '') -- Its next heartbeat decides.
+            if live_proxy then
+                -- The group may be alive and not have said so yet. Its next heartbeat will tell.
+                send(live_proxy, '')
                 return { '', time[1], time[2] }
             end
         end
     end
 end
 
-entry.seats, entry.born = entry.seats + seats, math.max(entry.born, now - process_age)
+entry.seats, entry.started = entry.seats + seats, math.max(entry.started, now - process_age)
 if entry.seats >= size then
-    redis.call('HDEL', lobby, chosen)
+    redis.call('HDEL', pending, chosen)
     redis.call('DEL', chosen .. ':members', chosen .. ':living')
 else
-    redis.call('HSET', lobby, chosen, cmsgpack.pack(entry))
-    lobby_enter(lobby, chosen, me, ranks, now, deserted_for, keep)
+    redis.call('HSET', pending, chosen, cmsgpack.pack(entry))
+    pending_update(pending, chosen, me, ranks, now, deserted_for, keep)
 end
-redis.call('SET', place, chosen, 'PX', keep)
+redis.call('SET', assignment, chosen, 'PX', keep)
 return { chosen, time[1], time[2] }

@@ -14,28 +14,29 @@
 
 #define FIRST_RETRY_NS (10 * NS_PER_MS)
 
-/* More would only pile up in the store, ahead of the results of the other host's barriers. */
+/* The most queries of one proxy that may await an answer. More would only pile up in the store, and
+ * delay the results that the other host's barriers wait for. */
 #define UNANSWERED_MOST 1024
 
-/* One host's part in a quest. */
+/* What a search knows of one host that it asks. */
 struct target {
-    uint64_t asked_ns; /* 0: never. */
+    uint64_t asked_ns; /* The uptime when the query was last sent, or 0. */
     uint64_t begun_ns;
     bool has_answered;
     muster_code status;
 };
 
-/* One query, however many tickets hold it. */
+/* The state of one query, which all local lookups of the same mark share. */
 struct search {
-    uint64_t key; /* First, so that a key serves for a search. */
+    uint64_t key; /* First, so that tsearch() can compare a bare key with a search. */
     LIST_ENTRY(search) link;
     struct mark_query query;
     uint64_t wanted_ns;
-    bool is_in_use;   /* By a ticket, in this round. */
-    bool all_replied; /* Every host that it is about has answered, or is lost. */
+    bool is_in_use;   /* A lookup has used the search in the current pass. */
+    bool all_replied; /* Every host that the query is about has answered, or is lost. */
     struct mark_match match;
     uint32_t target_count;
-    struct target *target; /* For any rank, as the roster's hosts. Otherwise one. */
+    struct target *target; /* One for each host if the query is about any rank. Otherwise one. */
 };
 
 /* A query's key is the id of its requests. struct mark_query has no padding. */
@@ -79,7 +80,7 @@ static void search_free(struct proxy *proxy, struct search *search)
     free(search);
 }
 
-/* NULL if the quest is not about that host, or for lack of memory. */
+/* NULL if the search is not about that host, or for lack of memory. */
 static struct target *target_of(const struct proxy *proxy, struct search *search,
                                 const struct host *host)
 {
@@ -99,7 +100,9 @@ static struct target *target_of(const struct proxy *proxy, struct search *search
     return &search->target[is_about_all ? host - membership->host : 0];
 }
 
-/* An envoy whose ranks have gone without a mark may not be there to answer, but its view tells. */
+/* Whether the host can still have the mark, going by its state alone: MUSTER_PENDING if so, and
+ * else MUSTER_E_DIED or MUSTER_E_LEFT. A proxy whose ranks have all gone without making a mark may
+ * have been freed, so it cannot be asked. */
 static muster_code status_from_state(const struct mark_query *query, const Muster__HostState *state)
 {
     bool is_about_all = query->rank == MARK_ANY_RANK;
@@ -122,7 +125,8 @@ static bool query_send(struct proxy *proxy, const struct host *host, struct sear
     uint64_t now_ns = uptime_ns();
     if (now_ns - proxy->mark_answer_ns > proxy_period_ns(proxy)) {
         proxy->mark_answer_ns = now_ns;
-        proxy->queries_out = 0; /* They count as lost. */
+        proxy->queries_out =
+            0; /* No answer for a whole period: the queries that are out were lost. */
     }
     Muster__MarkQuery query = MUSTER__MARK_QUERY__INIT;
     query.label = search->query.label;
@@ -139,7 +143,7 @@ static bool query_send(struct proxy *proxy, const struct host *host, struct sear
     return true;
 }
 
-/* Asks the host if that is due, and adds what is known of it to the quest's state. */
+/* Sends the query to the host if that is due, and merges the host's status into the search's. */
 static void target_poll(struct proxy *proxy, struct search *search, const struct host *host)
 {
     uint64_t now_ns = uptime_ns();
@@ -153,13 +157,15 @@ static void target_poll(struct proxy *proxy, struct search *search, const struct
     muster_code status = target->status;
     if (status == MUSTER_PENDING) {
         target->begun_ns = target->begun_ns ? target->begun_ns : now_ns;
-        /* A host ignores the query until it has read this one's view, so that is tried soon. */
+        /* A host ignores queries until a heartbeat has told it of this host. So until the first
+         * answer, the query is repeated sooner than once a period. */
         uint64_t pause_ns = proxy_period_ns(proxy);
         if (!target->has_answered)
             pause_ns = MIN(pause_ns, FIRST_RETRY_NS + (now_ns - target->begun_ns) / 2);
         if (now_ns - target->asked_ns >= pause_ns && query_send(proxy, host, search))
             target->asked_ns = now_ns;
-        /* Any answer of the host counts, since this query may be waiting for its turn. */
+        /* The host is lost after lost_after without an answer to any query. Other queries count
+         * too, since this one may still be waiting for its turn to be sent. */
         if (proxy_is_past_lost_after(proxy, now_ns - MAX(target->begun_ns, host->mark_answer_ns)))
             status = MUSTER_E_BROKEN;
         else
@@ -190,11 +196,13 @@ static void search_poll(struct proxy *proxy, struct search *search)
     }
 }
 
-/* True if the rank should look at it. */
+/* Starts or polls the search for one of a rank's lookups, and writes any result into the lookup.
+ * Returns whether the rank should be woken to read it. */
 static bool lookup_serve(struct proxy *proxy, struct mark_lookup *lookup)
 {
-    /* A sequence lock: the acquire load and the fence pair with their twins in ticket_draw(). The
-     * other words stand alone, or are the daemon's own. */
+    /* A sequence lock: the acquire load and the fence pair with the release store and the fence in
+     * the library's lookup_start(), so the query is whole if the id has not changed. The relaxed
+     * accesses below are to flags that publish no other data. */
     struct mark_query query;
     uint64_t id = __atomic_load_n(&lookup->id, __ATOMIC_ACQUIRE);
     if (!id || __atomic_load_n(&lookup->answered_id, __ATOMIC_RELAXED) == id)
@@ -221,12 +229,13 @@ static bool lookup_serve(struct proxy *proxy, struct mark_lookup *lookup)
     if (search->match.code == MUSTER_PENDING && !mark_match_is_found(&search->match))
         return __atomic_exchange_n(&lookup->all_replied_id, id, __ATOMIC_RELAXED) != id;
     shm_copy_in(&lookup->match, &search->match, sizeof search->match);
-    /* Pairs with the acquire load in ticket_read(), and publishes the find. */
+    /* Pairs with the acquire load in the library's lookup_read(): the match is visible. */
     __atomic_store_n(&lookup->answered_id, id, __ATOMIC_RELEASE);
     return true;
 }
 
-/* The link may not take all queries, so a round begins behind the last ticket that got one out. */
+/* One pass over the lookups of all local ranks. If not all queries can be sent, the next pass
+ * begins after the last lookup that sent one, so that none starves. */
 static bool lookups_serve(struct proxy *proxy)
 {
     const struct segment *s = &proxy->segment;
@@ -256,7 +265,8 @@ void mark_lookups_poll(struct proxy *proxy)
     if (lookups_serve(proxy))
         futex_wake_sleepers(&s->header->mark_futex);
 
-    /* A quest outlasts the last call for long enough to find that a host is lost. */
+    /* A search lasts for lost_after beyond the last time that a rank wanted it. So a rank that only
+     * polls now and then still learns that a host is lost. */
     uint64_t expiry_ns = proxy->store->config->lost_after_ms * NS_PER_MS;
     for (struct search *search = LIST_FIRST(&proxy->searches), *next; search; search = next) {
         next = LIST_NEXT(search, link);
@@ -287,24 +297,27 @@ void mark_answer_receive(struct proxy *proxy, struct host *sender, const Muster_
     if (match.code == MUSTER_E_DIED || match.code == MUSTER_E_LEFT)
         target->status = (muster_code)match.code;
     mark_match_merge(&search->match, &match);
-    /* Many answers that come at once are served together. */
+    /* While many answers are still due, the lookups are served later, in one pass for all of
+     * them. */
     if (proxy->queries_out > UNANSWERED_MOST / 2)
         return;
     proxy->lookups_seen = 0;
     uv_async_send(&proxy->cluster->wakeup);
 }
 
-/* A seeker repeats its query in every period. */
+/* A requester repeats its query once a period. A subscription ends after this many periods
+ * without. */
 #define SUBSCRIPTION_PERIODS 3
 
-/* Of all barriers. Beyond this, a query is only answered each time it comes. */
+/* The most subscriptions of all proxies together. Beyond this, a query is answered each time that
+ * it comes, but not when its mark is made. */
 #define SUBSCRIPTIONS_MOST 4096
 
-/* One host's standing query. */
+/* Another host's query for a mark that has not been made here yet. */
 struct subscription {
     LIST_ENTRY(subscription) link;
     uint64_t key;
-    uint32_t requester; /* In the roster. */
+    uint32_t requester; /* The index of the asking host in the membership. */
     uint64_t asked_ns;
     struct mark_scan scan;
 };
@@ -334,12 +347,14 @@ static void match_send(const struct proxy *proxy, const struct subscription *sub
     answer_send(proxy, &proxy->membership.host[subscription->requester], &answer);
 }
 
-/* Frees the vigil once its answer is final. If that gets lost, the query comes again. */
+/* Looks for the mark, and answers if the result is final or must_answer is set. A final answer ends
+ * the subscription: if that answer gets lost, the requester asks again. */
 static void subscription_poll(struct proxy *proxy, struct subscription *subscription,
                               bool must_answer)
 {
     struct mark_match *match = &subscription->scan.match;
-    /* Marks are read after the seats, so one that a rank made before it died is found. */
+    /* The seats are read before the marks, so a mark that a rank made just before it died is
+     * found. */
     match->code = mark_scan_status(&subscription->scan.query, &proxy->segment, NO_SEAT);
     mark_scan_step(&subscription->scan, &proxy->segment);
     bool is_final = match->code != MUSTER_PENDING || mark_match_is_found(match);
@@ -354,7 +369,8 @@ void mark_request_receive(struct proxy *proxy, const struct host *sender,
 {
     struct mark_query query = { .after = request->mark->after, .rank = request->mark->rank };
     memcpy(query.label, request->mark->label, strnlen(request->mark->label, LIMIT_LABEL));
-    /* As with arrivals, a restarted job must not go on by the marks of the dead one. */
+    /* A restarted job must not go on by the marks of the dead one. group_review() has ruled that
+     * out for a complete, unbroken barrier. Otherwise the asking host is checked here. */
     bool is_accepted = proxy->membership.id && !verdict_is_set(&proxy->segment);
     if (!is_accepted && group_is_younger_job(proxy, sender))
         return;

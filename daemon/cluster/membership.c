@@ -73,7 +73,7 @@ struct host *membership_update(struct membership *membership, const void *packed
         host = membership_find(membership, state->proxy_id);
         host = host ? host : host_add(membership, state->proxy_id);
     }
-    /* After a failover the store may give an older view than the last. */
+    /* After a failover, the store may return an older state than the one already read. */
     if (!host || (host->state && state->beat <= host->state->beat)) {
         muster__host_state__free_unpacked(state, NULL);
         return NULL;
@@ -192,7 +192,7 @@ void host_state_to_segment(const Muster__HostState *state, const struct segment 
 void arrivals_to_segment(const struct segment *s, uint64_t generation, const char *bits,
                          size_t length)
 {
-    /* Until the rank's view is read, the present stands in for its stamp. */
+    /* The bitmap has no stamps. The present time stands in until that host's state is read. */
     uint64_t stamp =
         muster_wire_stamp(clock_wall_ns(), observe_latest(s, 0, shape_proxy_seat(&s->shape)).stamp);
     for (rank_id rank = 0; rank < s->shape.job_ranks && rank / 8 < length; rank++) {

@@ -1,5 +1,10 @@
-/* Gathers a partial result from this host's slots, and converts it to and from the text that
- * step.lua merges. */
+/* Gathers a partial result from this host's slots, and converts it to and from text.
+ *
+ * Unlike the messages between hosts, a partial result is not protobuf, because step.lua must merge
+ * it. The store's Lua has no protobuf, and its numbers have only 53 bits. In this text a merge is
+ * one loop over the fields: the first three are added, and of each other field the larger is kept.
+ * So the 64-bit sum travels as two halves, and all else as digits of fixed width, which compare as
+ * text the same way in every locale. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,13 +13,11 @@
 
 #include "daemon/cluster/partial.h"
 
-/* Lua's numbers have 53 bits. So the store adds sums in halves, and compares the rest as text:
- * digits of fixed width, which sort alike in every locale. */
 #define WORD_DIGITS 20
 #define RANK_DIGITS 5
 #define CALL_DIGITS 5
 #define CALL_MOST 99999
-#define FILE_SHOWN 32 /* Every generation carries a call site, so only the end of its path. */
+#define FILE_SHOWN 32 /* Only this much of the end of a call site's path is sent. */
 
 static void range_widen(struct partial_range *range, const struct partial_value *value)
 {
@@ -24,6 +27,8 @@ static void range_widen(struct partial_range *range, const struct partial_value 
         range->lowest = *value;
 }
 
+/* Adds a seat's label and call to the partial result. Their text is looked up only if they differ
+ * from the highest so far. */
 static void values_take(const struct segment *s, seat_id seat, const struct arrival *arrival,
                         uint32_t site_id, struct partial *partial)
 {
@@ -71,7 +76,8 @@ bool partial_gather(const struct segment *s, uint64_t generation, struct seat_se
     return true;
 }
 
-/* The digits decide the order, since no two hosts share a rank. The text is percent-encoded. */
+/* Writes one field: the key, the rank, and the percent-encoded text. The digits alone decide a
+ * comparison, since no two hosts have the same rank. */
 static char *value_write(char *at, uint64_t key, int digits, const struct partial_value *value)
 {
     at += sprintf(at, " %0*" PRIu64 "%0*u", digits, key, RANK_DIGITS, value->rank);
@@ -85,7 +91,8 @@ static char *value_write(char *at, uint64_t key, int digits, const struct partia
     return at;
 }
 
-/* The store keeps only the largest, so the lowest key is taken from `most`. None stays 0. */
+/* The merge keeps only the larger field, so the lowest key is sent as `most` minus the key. Doing
+ * that twice gives the key back. 0, for no key, stays 0. */
 static uint64_t key_mirror(uint64_t key, uint64_t most)
 {
     return key ? most - key : 0;
@@ -99,7 +106,7 @@ static char *range_write(char *at, const struct partial_range *range, int digits
 
 _Static_assert(PARTIAL_TEXT_SIZE > (8 + MUSTER_WIRE_ORDERS) * (WORD_DIGITS + 1) +
                                        4 * (RANK_DIGITS + 3 * LIMIT_LABEL),
-               "share_write() does not check for room");
+               "partial_write() does not check for room");
 
 void partial_write(const struct partial *partial, char text[PARTIAL_TEXT_SIZE])
 {
@@ -124,6 +131,7 @@ static bool digits_read(const char **at, int most, uint64_t *out)
     return has_any;
 }
 
+/* Reads a field that value_write() wrote. */
 static bool value_read(const char **at, int digits, struct partial_value *out)
 {
     uint64_t rank;

@@ -1,5 +1,5 @@
-/* What one host's ranks bring to a generation. The store merges all hosts' shares into the result,
- * which has the same form. */
+/* A *partial result* is what the ranks of one host bring to a generation. The store merges those of
+ * all hosts into the *result*, which has the same form. */
 #ifndef DAEMON_CLUSTER_PARTIAL_H
 #define DAEMON_CLUSTER_PARTIAL_H
 
@@ -7,24 +7,25 @@
 
 #define PARTIAL_TEXT_SIZE 2048
 
-/* What one rank said of something that all must agree on. */
+/* One rank's label or call, on which all ranks must agree. */
 struct partial_value {
-    uint64_t key; /* 0 if no rank said anything. */
+    uint64_t key; /* What is compared. 0: no rank gave one. */
     rank_id rank;
     char text[LIMIT_LABEL + 1];
 };
 
-/* By key. The two differ if any two ranks do. */
+/* The values with the highest and the lowest key. They differ exactly if some two ranks
+ * disagree. */
 struct partial_range {
     struct partial_value highest, lowest;
 };
 
 struct partial {
-    uint64_t hosts_staying; /* Those with a rank that has not dropped. */
+    uint64_t hosts_staying; /* The hosts that have a rank which has not dropped. */
     uint64_t stamp;
     struct muster_wire_reductions reductions;
-    struct partial_range labels; /* The hash, and the label. */
-    struct partial_range calls;  /* As muster_wire_call_id() gives it, and the call site. */
+    struct partial_range labels; /* Key: the label's hash. Text: the label. */
+    struct partial_range calls;  /* Key: muster_wire_call_id(). Text: the call site. */
 };
 
 static inline bool partial_range_is_one(const struct partial_range *range)
@@ -32,7 +33,8 @@ static inline bool partial_range_is_one(const struct partial_range *range)
     return range->highest.key == range->lowest.key;
 }
 
-/* False while a member has not arrived. If all have, those that drop are taken out of *members. */
+/* Reads the arrivals of the seats in *members. False while one is missing. Once all have arrived,
+ * those that drop are removed from *members. */
 bool partial_gather(const struct segment *s, uint64_t generation, struct seat_set *members,
                     struct partial *out);
 

@@ -7,14 +7,16 @@
 
 #include "daemon/cluster/internal.h"
 
-/* Host ranks ring. GPUs cannot, so they are polled, at a small part of the time waited so far. */
+/* Host ranks wake the proxy's thread when they arrive. GPUs cannot, so the thread polls for them,
+ * and sleeps for a 32nd of the time that it has waited so far. */
 #define SLEEP_HOST_NS (20 * NS_PER_MS)
 #define SLEEP_GPU_LEAST_NS (10 * NS_PER_US)
 #define SLEEP_GPU_MOST_NS NS_PER_MS
 #define SLEEP_GPU_PART 32
 
-/* Not by pthread_mutex_lock(): that keeps pointers in the mutex, where a rank could change them.
- * This list is private, and Linux marks the word all the same. */
+/* Takes the robust mutex of the proxy's seat, so that Linux marks the seat dead when this thread
+ * ends. pthread_mutex_lock() would keep list pointers in the segment, where a rank could overwrite
+ * them. So the thread registers a robust list of its own, in private memory. */
 static void seat_hold(struct proxy_thread *thread)
 {
     const struct segment *s = thread->segment;
@@ -25,7 +27,7 @@ static void seat_hold(struct proxy_thread *thread)
         .futex_offset = (long)((uintptr_t)liveness->mutex - (uintptr_t)&thread->robust_entry),
     };
     syscall(SYS_set_robust_list, &thread->robust_head, sizeof thread->robust_head);
-    /* No rank has the segment yet. */
+    /* Plain stores are enough, since no rank has the segment yet. */
     liveness->mutex[0] = (uint32_t)gettid();
     liveness->presence = MUSTER_WIRE_OPEN;
     sem_post(&thread->is_seated);
@@ -34,7 +36,7 @@ static void seat_hold(struct proxy_thread *thread)
 static uint64_t sleep_ns(const struct segment *s, uint64_t waited_ns)
 {
     bool has_gpu = false;
-    /* It only sets the pace, so relaxed is enough. */
+    /* The vendor only decides how long to sleep, so a relaxed load is enough. */
     for (seat_id seat = 0; seat < shape_proxy_seat(&s->shape); seat++)
         has_gpu |= __atomic_load_n(&s->seat[seat].profile.gpu_vendor, __ATOMIC_RELAXED) != 0;
     if (!has_gpu || verdict_is_set(s))
@@ -42,7 +44,8 @@ static uint64_t sleep_ns(const struct segment *s, uint64_t waited_ns)
     return MIN(MAX(waited_ns / SLEEP_GPU_PART, SLEEP_GPU_LEAST_NS), SLEEP_GPU_MOST_NS);
 }
 
-/* With the lock held. */
+/* Gathers the next generation's partial result, if all local ranks have arrived there. The caller
+ * holds thread->lock. */
 static bool proxy_thread_advance(struct proxy_thread *thread)
 {
     struct partial partial;
@@ -63,7 +66,8 @@ static void *proxy_thread_run(void *argument)
     uint32_t lookups_seen = 0;
     for (uint64_t since_ns = clock_monotonic_ns();;) {
         uint32_t announced = futex_announce(futex);
-        /* The fences of the bell order this flag. */
+        /* The fence in futex_announce() pairs with the one in proxy_thread_stop()'s
+         * futex_wake_sleepers(): either this load sees the flag, or the sleep below is woken. */
         if (__atomic_load_n(&thread->must_stop, __ATOMIC_RELAXED))
             return NULL;
         pthread_mutex_lock(&thread->lock);
@@ -96,7 +100,8 @@ int proxy_thread_start(struct proxy_thread *thread, const struct segment *segmen
 
 void proxy_thread_stop(struct proxy_thread *thread)
 {
-    /* See lookout_run(). */
+    /* Relaxed, since the fence in futex_wake_sleepers() orders this store: see
+     * proxy_thread_run(). */
     __atomic_store_n(&thread->must_stop, true, __ATOMIC_RELAXED);
     futex_wake_sleepers(&thread->segment->cluster->proxy_futex);
     pthread_join(thread->handle, NULL);
@@ -116,29 +121,35 @@ static bool proxy_thread_partial(struct proxy_thread *thread, uint64_t generatio
     return is_there;
 }
 
-/* Arrives as a host rank does, but with the job's release for its stamp. */
+/* Arrives in the proxy's seat, which releases the local ranks. The stamp is the largest of all
+ * hosts, so every host computes the same release time. */
 static void seat_arrive(const struct segment *s, uint64_t generation, const struct partial *result)
 {
     seat_id seat = shape_proxy_seat(&s->shape);
     struct muster_wire_slot *slot = &segment_record(s, 0, seat)->slot[generation & 1];
     struct muster_wire_entry *entry =
         &segment_journal(s, 0, seat)[generation & (s->journal_length - 1)];
-    uint64_t stamp = result->stamp | MUSTER_WIRE_HAS_PAYLOAD; /* Empty, it goes with any call. */
+    /* The proxy's payload is empty, which matches any call of the local ranks. */
+    uint64_t stamp = result->stamp | MUSTER_WIRE_HAS_PAYLOAD;
     uint64_t now_ns = clock_wall_ns();
 
-    s->cluster->reductions[generation & 1] = result->reductions; /* The slot publishes them. */
+    s->cluster->reductions[generation & 1] = result->reductions; /* slot_write() publishes these. */
     slot_write(slot, generation, (struct arrival){ .stamp = stamp }, 0);
     entry_write(entry, generation, stamp, now_ns, 0);
     futex_wake_sleepers(&s->sleepers[0].futex[generation & 1]);
 }
 
+/* Takes the merged result of a generation. It counts only if this host has a partial result for
+ * exactly that generation. */
 static void result_take(struct proxy *proxy, uint64_t generation, const char *text)
 {
     struct partial result;
     if (!proxy->partial[0] || generation <= proxy->done)
         return;
     if (generation > proxy->done + 1) {
-        /* The others have gone on, as they can once all ranks here have dropped. */
+        /* The other hosts are more than one generation ahead, which is possible only if all local
+         * ranks have dropped. Then this host's last partial result has been counted, and its work
+         * is done. */
         if (!proxy->stays) {
             proxy->partial[0] = '\0';
             proxy->done++;
@@ -187,7 +198,8 @@ bool proxy_send_timed(struct proxy *proxy, struct store_call *call, redisCallbac
     return is_sent;
 }
 
-/* The store read its clock between the call's start and now. */
+/* The store read its clock between the sending of the call and now. The midpoint is the best guess,
+ * and half the round trip bounds the error. */
 void proxy_clock_take(struct proxy *proxy, const redisReply *reply, size_t item)
 {
     uint64_t store_ns =
@@ -205,7 +217,7 @@ void proxy_step_fill(const struct proxy *proxy, struct store_call *call)
 {
     store_call_text(call, proxy->pending_key);
     store_call_text(call, proxy->group_key);
-    store_call_text(call, proxy->generation_key);
+    store_call_text(call, proxy->merge_key);
     store_call_text(call, proxy->name);
     store_call_number(call, PROXY_KEEP_MS);
     store_call_number(call, proxy->done);
@@ -221,7 +233,8 @@ static void on_submitted(redisAsyncContext *context, void *raw, void *proxy)
         proxy_step_take(proxy, reply);
 }
 
-/* Kernels look at the verdict only now and then, so they may arrive beyond its generation. */
+/* Whether the barrier broke at a generation that has passed here. Kernels check the verdict only
+ * now and then, so they may go on arriving, and those arrivals must not be submitted. */
 static bool is_past_verdict(const struct proxy *proxy)
 {
     struct verdict verdict;
@@ -240,12 +253,14 @@ void proxy_submit(struct proxy *proxy)
     if (!proxy->partial[0] || !proxy->active_hosts || proxy->is_submitted)
         return;
     if (!proxy->stays) {
-        /* A heartbeat brings the drops with the share, so the host is never missed afterwards. */
+        /* This host's last partial result goes with a heartbeat, whose host state shows the drops.
+         * So other hosts learn of both at once, and never take this host's later silence for a
+         * failure. */
         proxy->is_submitted = true;
         proxy_request_heartbeat(proxy);
         return;
     }
-    /* If this is lost, every heartbeat brings the share again. */
+    /* If this call is lost, the next heartbeat carries the partial result again. */
     struct store_call call = store_call_start(proxy->store, STORE_STEP);
     proxy_step_fill(proxy, &call);
     proxy->is_submitted = store_send(proxy->store, &call, on_submitted, proxy);

@@ -1,15 +1,24 @@
--- One host's call: its share of a generation, heartbeat.lua, or both. Calling twice does no harm.
+-- Merges one host's partial result into those of the other hosts. The call that brings the last one
+-- completes the generation, and publishes the result. Returns the last complete generation and its
+-- result. If the call has more arguments it is also a heartbeat, and goes on into heartbeat.lua.
 --
--- A result depends only on the hosts' shares, and each call brings the last result that its host
--- knows. So a store that has lost any of this comes to the same results again.
-local lobby, views, run = KEYS[1], KEYS[2], KEYS[3]
+-- Repeating a call does no harm. A result depends only on the partial results, and each call brings
+-- the last result that its host has. So a store that has lost data comes to the same results again.
+--
+-- `merge_key` is a hash of the last complete generation (done), its result, and for the next one
+-- the partial results so far (merged) and their count. Under each proxy's name is the value that
+-- `done` had when that proxy was last counted. proxy_step_fill() in proxy.c makes the call.
+local pending, group, merge_key = KEYS[1], KEYS[2], KEYS[3]
 local me, keep, my_done, my_result = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
-local hosts, share = tonumber(ARGV[5]), ARGV[6] -- No hosts: the roster is not complete yet.
-local SUMS = 3 -- A share's first fields are added up. Of the others, the largest is kept.
+local hosts, partial = tonumber(ARGV[5]), ARGV[6] -- 0 hosts: this proxy must not submit.
 
-local function tell_others(news)
-    for _, host in ipairs(redis.call('HKEYS', views)) do
-        if host ~= me then tell(host, news) end
+-- A partial result is a list of fields: see partial.c. The first SUMS fields are added up. Of each
+-- of the others the larger is kept, compared as text.
+local SUMS = 3
+
+local function send_to_others(message)
+    for _, proxy in ipairs(redis.call('HKEYS', group)) do
+        if proxy ~= me then send(proxy, message) end
     end
 end
 
@@ -26,26 +35,29 @@ local function merge(a, b)
     return table.concat(merged, ' ')
 end
 
-local done, result, roll_asked_in = my_done, my_result, nil
+-- list_asked_in is for heartbeat.lua, and is read here to save a command.
+local done, result, list_asked_in = my_done, my_result, nil
 if hosts > 0 then
-    local state = redis.call('HMGET', run, 'done', 'result', 'count', 'merged', me, 'roll')
+    local stored = redis.call('HMGET', merge_key, 'done', 'result', 'count', 'merged', me,
+                              'host_list')
     local count = 0
-    roll_asked_in = state[6]
-    if state[1] and tonumber(state[1]) >= tonumber(my_done) then
-        done, result, count = state[1], state[2], tonumber(state[3])
+    list_asked_in = stored[6]
+    if stored[1] and tonumber(stored[1]) >= tonumber(my_done) then
+        done, result, count = stored[1], stored[2], tonumber(stored[3])
     else
-        redis.call('HSET', run, 'done', done, 'result', result, 'count', 0)
-        redis.call('PEXPIRE', run, keep)
+        redis.call('HSET', merge_key, 'done', done, 'result', result, 'count', 0)
+        redis.call('PEXPIRE', merge_key, keep)
     end
-    if share ~= '' and done == my_done and state[5] ~= my_done then
-        local merged = count > 0 and merge(state[4], share) or share
+    if partial ~= '' and done == my_done and stored[5] ~= my_done then
+        local merged = count > 0 and merge(stored[4], partial) or partial
         if count + 1 < hosts then
-            redis.call('HSET', run, me, my_done, 'count', count + 1, 'merged', merged)
+            redis.call('HSET', merge_key, me, my_done, 'count', count + 1, 'merged', merged)
         else
             done, result = string.format('%.0f', done + 1), merged
-            redis.call('HSET', run, me, my_done, 'count', 0, 'done', done, 'result', result)
-            -- A party may have hosts that are not of this roster, whose id ends the run's key.
-            tell_others(' ' .. string.match(run, '%x+$') .. ' ' .. done .. ' ' .. result)
+            redis.call('HSET', merge_key, me, my_done, 'count', 0, 'done', done, 'result', result)
+            -- The group may also hold proxies of another membership, which must ignore this result.
+            -- So the message starts with the membership's id, which is the end of merge_key.
+            send_to_others(' ' .. string.match(merge_key, '%x+$') .. ' ' .. done .. ' ' .. result)
         end
     end
 end

@@ -13,13 +13,11 @@
 #include "daemon/cluster/store.h"
 #include "daemon/core/log.h"
 
-/* One hiredis connection on the loop. The adapter that comes with hiredis 0.14 ignores a socket's
- * errors, so it never notices a refused connection. */
-
-/* The Lua files of this folder, as the build embeds them. */
-
+/* The scripts, which the build embeds from this folder's Lua files. */
 extern const char join_lua[];
 extern const char step_lua[];
+
+/* The address */
 
 #define PASSWORD_SIZE 1024
 #define FORMS "give HOST:PORT, rediss://HOST:PORT for TLS, or a socket's path"
@@ -63,7 +61,7 @@ static bool password_check(const struct config_store *config)
 
 static bool host_port_parse(struct store_address *address, const char *text)
 {
-    if (strchr(text, '@')) { /* Not quoted, since it may hold a password. */
+    if (strchr(text, '@')) { /* The message leaves the address out: it may hold a password. */
         log_error(
             "store.address takes no user or password; set store.user and store.password_file");
         return false;
@@ -95,7 +93,7 @@ static bool address_init(struct store_address *address, const struct config_stor
         address->tls = tls_create(config, address->host);
         return address->tls;
     }
-    /* Whoever sets these believes that the link is protected. */
+    /* Someone who sets a TLS key expects TLS, so a plain address is refused and not just used. */
     if (config->tls_ca_file[0] || config->tls_cert_file[0] || config->tls_key_file[0] ||
         config->tls_server_name[0]) {
         log_error("store.address asks for no TLS, but keys store.tls_* are set; write it as "
@@ -105,11 +103,13 @@ static bool address_init(struct store_address *address, const struct config_stor
     return true;
 }
 
+/* Runs one hiredis connection on the loop. hiredis 0.14 has its own adapter for libuv, but that
+ * ignores a socket's errors, and so never notices a refused connection. */
 struct adapter {
     uv_poll_t poll;
-    redisAsyncContext **owner; /* NULL once the context is gone. */
-    struct tls *handshake;     /* NULL without TLS, and once it is over. */
-    int events;                /* Those that hiredis waits for. */
+    redisAsyncContext **owner; /* Where the context is kept. NULL once hiredis has freed it. */
+    struct tls *handshake;     /* NULL without TLS, and once the handshake is over. */
+    int events;                /* The libuv events that hiredis waits for. */
 };
 
 static void on_socket_ready(uv_poll_t *poll, int status, int events)
@@ -210,6 +210,8 @@ static bool adapter_attach(uv_loop_t *loop, redisAsyncContext *context, struct t
     return true;
 }
 
+/* The link */
+
 #define RETRY_NS (100 * NS_PER_MS)
 #define PROBE_FRESH_NS NS_PER_S
 #define CHANNEL_SIZE 32
@@ -300,7 +302,8 @@ static void on_message(redisAsyncContext *context, void *reply, void *unused)
         store->on_message(store->cluster, message->element[2]->str, message->element[2]->len);
         return;
     }
-    store->is_subscribed = message->element[2]->integer == 2; /* To both channels. */
+    /* This confirms a SUBSCRIBE, and counts the channels so far. The daemon has two. */
+    store->is_subscribed = message->element[2]->integer == 2;
     if (store_is_ready(store))
         store->on_ready(store->cluster);
 }
@@ -352,7 +355,7 @@ static void connections_open(struct store *store, const char *ip)
                       channel_name(store->daemon_id, channel));
 }
 
-/* A name's addresses are tried in turn. */
+/* If the store's name has several addresses, each attempt to connect tries the next one. */
 static void on_looked_up(uv_getaddrinfo_t *lookup, int status, struct addrinfo *found)
 {
     struct store *store = lookup->data;
@@ -369,8 +372,9 @@ static void on_looked_up(uv_getaddrinfo_t *lookup, int status, struct addrinfo *
     uv_freeaddrinfo(found);
 }
 
-/* Nothing is ever sent on the connection for news, so its loss would not show. If it has been
- * quiet, the daemon tells itself something. */
+/* The daemon never writes to the subscribed connection, so it would not notice that connection's
+ * loss. When no message has come for a while, it publishes an empty one to itself, and fails the
+ * link if that does not arrive. */
 static void keepalive_check(struct store *store, uint64_t timeout_ns)
 {
     uint64_t quiet_ns = clock_monotonic_ns() - store->message_ns;
@@ -389,7 +393,8 @@ void store_poll(struct store *store)
     bool is_stalled = now_ns - store->progress_ns > timeout_ns;
     bool is_open = store->calls || store->messages;
     bool expects_answer = store->replies_due || !store_is_ready(store);
-    if (is_open && !(store->calls && store->messages)) /* No call was out to report it. */
+    /* If a connection closed while no call was out, no callback has reported that. */
+    if (is_open && !(store->calls && store->messages))
         store_fail(store, "the connection was closed");
     if (is_open && expects_answer && is_stalled)
         store_fail(store, "it does not answer");

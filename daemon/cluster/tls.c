@@ -1,3 +1,5 @@
+/* TLS under a hiredis connection, by OpenSSL. hiredis_ssl is not used: up to version 1.3 it does
+ * not check the name in the server's certificate, and not every package of hiredis has it. */
 #include "daemon/cluster/store.h"
 #include "daemon/core/log.h"
 
@@ -22,9 +24,11 @@
 
 #define LIBRARY "libssl.so.3"
 #define WHY_SIZE 512
-#define FILES_FRESH_NS NS_PER_S /* Parsing the system's CAs at each retry would stall the loop. */
+/* The certificates are read at most this often, since reading them stalls the loop. */
+#define FILES_FRESH_NS NS_PER_S
 
-/* Loaded only for a TLS address, since it is larger than all the rest of the daemon. */
+/* The functions used from OpenSSL. The library is loaded only for a TLS address, since it is larger
+ * than all the rest of the daemon. */
 #define FUNCTIONS(EACH)                                                                            \
     EACH(ERR_clear_error)                                                                          \
     EACH(ERR_peek_error)                                                                           \
@@ -67,14 +71,15 @@ struct tls {
     const char *name; /* What the server's certificate must be for. */
     SSL_CTX *files;
     uint64_t files_read_ns;
-    redisContextFuncs funcs; /* Of hiredis, but for those that touch the socket. */
+    redisContextFuncs funcs; /* hiredis's own, with those that touch the socket replaced. */
 };
 
-/* A context's privctx. */
+/* One connection's TLS state. hiredis keeps it in the context's privctx. */
 struct session {
     const struct tls *tls;
     SSL *link;
-    bool is_unconfirmed; /* In TLS 1.3 a client is refused only after its handshake is over. */
+    /* Nothing has been read yet, so a TLS 1.3 server may still reject this host's certificate. */
+    bool is_unconfirmed;
 };
 
 /* Why the last call of OpenSSL failed. */
@@ -93,7 +98,8 @@ static void errors_clear(void)
     errno = 0;
 }
 
-/* OpenSSL would block on a pipe, and is vague about a file that it cannot open. */
+/* Checks that a configured path is a readable file. OpenSSL would block on a pipe, and its error
+ * for a missing file does not say which. */
 static bool file_check(const char *key, const char *path, char why[WHY_SIZE])
 {
     struct stat status;
@@ -126,7 +132,8 @@ static bool files_load(SSL_CTX *files, const struct config_store *config, char w
         return file_refuse("tls_ca_file", "the certificates of the CAs to trust", why);
     if (!cert[0])
         return true;
-    ssl.SSL_CTX_set_default_passwd_cb_userdata(files, ""); /* Or it would ask at the terminal. */
+    /* An empty passphrase keeps OpenSSL from prompting for one at the terminal. */
+    ssl.SSL_CTX_set_default_passwd_cb_userdata(files, "");
     if (!ssl.SSL_CTX_use_certificate_chain_file(files, cert))
         return file_refuse("tls_cert_file", "this host's certificate", why);
     if (!ssl.SSL_CTX_use_PrivateKey_file(files, key, SSL_FILETYPE_PEM) ||
@@ -200,7 +207,8 @@ __attribute__((format(printf, 2, 3))) static int context_fail(redisContext *cont
     return -1;
 }
 
-/* After a call that did not succeed: the event that it waits for, or -1 with the error set. */
+/* After an OpenSSL call that did not complete: returns the libuv event to wait for, or -1 with the
+ * context's error set. */
 static int error_classify(redisContext *context, int result)
 {
     const struct session *session = context->privctx;
@@ -219,7 +227,8 @@ static int error_classify(redisContext *context, int result)
                         session->is_unconfirmed ? "; see store.tls_cert_file" : "");
 }
 
-/* hiredis reads 16 KiB, a whole record. So the rest stays in the socket, where the loop sees it. */
+/* hiredis asks for 16 KiB, which holds a whole TLS record. So no data stays buffered in OpenSSL,
+ * where polling the socket would miss it. */
 static ssize_t session_read(redisContext *context, char *buffer, size_t size)
 {
     struct session *session = context->privctx;
@@ -254,7 +263,8 @@ static bool name_require(SSL *link, const char *name)
     if (ssl.X509_VERIFY_PARAM_set1_ip_asc(ssl.SSL_get0_param(link), name))
         return true; /* An IP address is not sent as a server name. */
     ssl.SSL_set_hostflags(link, X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS);
-    /* To OpenSSL, no name means any, and a leading dot any below it. */
+    /* OpenSSL would accept any certificate for an empty name, and any subdomain for a leading
+     * dot. */
     return name[0] && name[0] != '.' && ssl.SSL_set1_host(link, name) &&
            ssl.SSL_ctrl(link, SSL_CTRL_SET_TLSEXT_HOSTNAME, TLSEXT_NAMETYPE_host_name,
                         (char *)name);
@@ -293,8 +303,8 @@ int tls_handshake(struct tls *tls, redisContext *context)
     if (result != 1)
         return error_classify(context, result);
     session->is_unconfirmed = true;
-    /* Or hiredis would look at the socket itself, and take a refusal for a mere reset. It sets
-     * TCP_NODELAY only then. */
+    /* Without this flag hiredis would check the socket itself, and report a rejected certificate as
+     * a mere reset. That check is also where it sets TCP_NODELAY, so that is done here. */
     context->flags |= REDIS_CONNECTED;
     setsockopt(context->fd, IPPROTO_TCP, TCP_NODELAY, &(int){ 1 }, sizeof(int));
     return 0;

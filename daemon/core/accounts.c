@@ -49,7 +49,7 @@ static void on_interrupt(int signal)
     (void)signal;
 }
 
-void closer_setup(void)
+static void closer_setup(void)
 {
     struct sigaction action = { .sa_handler = on_interrupt, .sa_flags = SA_RESTART };
     sigaction(INTERRUPT_SIGNAL, &action, NULL);
@@ -60,7 +60,8 @@ static void *batch_close_all(void *argument)
     struct closer_batch *batch = argument;
     uv_async_t *done = batch->done;
 
-    /* A signal ends a socket's lingering, and the descriptor is closed all the same. */
+    /* A timer keeps interrupting this thread. The signal ends a socket's SO_LINGER wait, and the
+     * descriptor is closed all the same. */
     timer_t timer;
     struct sigevent interrupt = { .sigev_notify = SIGEV_THREAD_ID,
                                   .sigev_signo = INTERRUPT_SIGNAL };
@@ -75,7 +76,7 @@ static void *batch_close_all(void *argument)
     if (is_interrupted)
         timer_delete(timer);
 
-    /* Pairs with the acquire load in disposal_collect(), which then frees the batch. */
+    /* Pairs with the acquire load in closer_collect(), which then frees the batch. */
     __atomic_store_n(&batch->is_closed, true, __ATOMIC_RELEASE);
     uv_async_send(done);
     return NULL;
@@ -95,7 +96,8 @@ static void batch_start(struct closer *closer, uv_async_t *done)
         batch_close_all(closer->closing);
 }
 
-bool closer_add(struct closer *closer, int fd, uv_async_t *done)
+/* Takes over fd, and signals `done` once it is closed. False: it had to be closed on the spot. */
+static bool closer_add(struct closer *closer, int fd, uv_async_t *done)
 {
     struct closer_batch *batch = closer->waiting;
     size_t count = batch ? batch->count : 0;
@@ -114,9 +116,11 @@ bool closer_add(struct closer *closer, int fd, uv_async_t *done)
     return true;
 }
 
-size_t closer_collect(struct closer *closer, uv_async_t *done)
+/* Call it when `done` was signalled. Returns how many descriptors were closed since the last
+ * call. */
+static size_t closer_collect(struct closer *closer, uv_async_t *done)
 {
-    /* Pairs with the release store in batch_close(): the thread is done with the batch. */
+    /* Pairs with the release store in batch_close_all(): the thread is done with the batch. */
     if (!closer->closing || !__atomic_load_n(&closer->closing->is_closed, __ATOMIC_ACQUIRE))
         return 0;
     size_t count = closer->closing->count;
@@ -126,14 +130,15 @@ size_t closer_collect(struct closer *closer, uv_async_t *done)
     return count;
 }
 
-/* For the daemon's own files, and for all that one read can bring in. */
+/* Kept back for the daemon's own files, and for all the descriptors that one read can bring in. */
 #define OWN_DESCRIPTORS 32
 #define RESERVED_DESCRIPTORS (2 * OWN_DESCRIPTORS + FRAME_KERNEL_FDS)
 
-/* A user must leave others at least one descriptor for every so many that it holds. */
+/* One user may hold up to 8/9 of the descriptors that other users are not using. */
 #define HELD_PER_SPARE_DESCRIPTOR 8
 
-/* Far more than the inboxes that barriers let go at once. */
+/* The most received descriptors of one user that may wait to be closed. Barriers free far fewer
+ * inboxes at once. */
 #define CLOSE_BACKLOG_MAX 4096
 
 static uint64_t descriptor_limit(void)
@@ -257,7 +262,8 @@ void account_discard(struct account *account, int fd)
 
 void account_hang_up(struct account *account, int socket)
 {
-    /* After the shutdown nothing more can come, and a descriptor never comes without a byte. */
+    /* Closing a socket also closes the descriptors that lie unread in it, which can block. None can
+     * lie there without unread bytes, and none can come after the shutdown. */
     int unread = 0;
     shutdown(socket, SHUT_RDWR);
     if (ioctl(socket, FIONREAD, &unread) == 0 && unread == 0)

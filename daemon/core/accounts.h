@@ -10,7 +10,6 @@
 #include "config/config.h"
 
 /* How a request ended, in the words that its reply will carry. */
-
 struct outcome {
     muster_code code;
     char message[SOCKET_ERROR_SIZE];
@@ -22,27 +21,13 @@ __attribute__((format(printf, 3, 4))) bool refuse(struct outcome *outcome, muste
 
 bool refuse_for_memory(struct outcome *outcome);
 
-/* Closes descriptors that came from clients, off the loop. Such a close can block for as long as
- * the client likes: think of a lingering socket, or a file on its own FUSE mount. */
-
-struct closer_batch;
-
-/* A queue with at most one thread, which lives only while there is work. Starts zeroed. */
+/* Closes descriptors that came from a client, on a thread that lives only while there is work. Such
+ * a close can block for as long as the client likes, as with a lingering socket or a file on the
+ * client's own FUSE mount. */
 struct closer {
     struct closer_batch *waiting;
     struct closer_batch *closing;
 };
-
-/* Call it once, before any disposal. */
-void closer_setup(void);
-
-/* Takes over fd, and later signals `done`. False: it had to be closed on the spot. */
-bool closer_add(struct closer *closer, int fd, uv_async_t *done);
-
-/* Call it when `done` was signalled. Returns how many were closed since the last call. */
-size_t closer_collect(struct closer *closer, uv_async_t *done);
-
-/* What each user makes the daemon hold, and the limits on that. */
 
 struct usage {
     uint64_t connections;
@@ -58,13 +43,14 @@ struct accounts {
     uv_async_t closed;
 };
 
-/* Lives for as long as it holds anything. */
+/* One user's usage. The account is freed when that reaches zero. */
 struct account {
     LIST_ENTRY(account) link;
     struct accounts *accounts;
     uid_t uid;
     struct usage held;
-    /* Apart, so that a stray that never closes does not make refused connections pile up. */
+    /* Two closers, so that a received descriptor whose close blocks does not make the user's
+     * refused connections pile up. */
     struct closer received, sockets;
     uint64_t received_open;
 };
@@ -77,10 +63,10 @@ uint64_t accounts_descriptor_budget(void);
 /* Whether refused connections that are still to be closed have eaten into the reserve. */
 bool accounts_are_over_budget(const struct accounts *accounts);
 
-/* Finds or makes the account, and charges it whatever the limits. NULL: out of memory. */
+/* Finds or makes the user's account, and charges it whatever the limits. NULL: out of memory. */
 struct account *account_open(struct accounts *accounts, uid_t uid, struct usage first);
 
-/* Whether the limits leave room for more. If not, outcome says which does not. */
+/* Whether the limits leave room for more. If not, the outcome names the limit. */
 bool account_has_room(const struct account *account, struct usage more, struct outcome *outcome);
 
 void account_charge(struct account *account, struct usage more);
@@ -91,7 +77,7 @@ void account_refund(struct account *account, struct usage less);
 /* Takes over a descriptor that the user sent, and charges for it until it is closed. */
 void account_discard(struct account *account, int fd);
 
-/* The same for the daemon's end of a connection, where descriptors may lie unread. */
+/* The same for the daemon's end of a connection, which may hold unread descriptors. */
 void account_hang_up(struct account *account, int socket);
 
 /* Whether so many of the user's descriptors are still to be closed that no more may come in. */

@@ -21,7 +21,7 @@ struct open_request {
     struct barrier_name id;
     struct family family;
     struct segment_shape shape;
-    seat_id seat; /* The seat. */
+    seat_id seat;
     rank_id rank;
     uint64_t timeout_ms;
 };
@@ -145,7 +145,7 @@ static bool refuse_system(const struct open_request *a, int err)
                   a->id.job, a->id.name, strerror(-err));
 }
 
-/* Whether the applicant was given this seat by a daemon that died before its reply got through. */
+/* Whether the requester was given this seat by a daemon that died before its reply got through. */
 static bool is_repeat(const struct open_request *a, const struct barrier *barrier)
 {
     if (!shapes_agree(a, barrier))
@@ -158,8 +158,8 @@ static bool is_repeat(const struct open_request *a, const struct barrier *barrie
 
 static enum choice choose_recovering(const struct open_request *a, struct barrier *barrier)
 {
-    /* Whoever asks for its own seat again will not hand it back. If the seat was used after all,
-     * the segment will show that. */
+    /* A process that asks for its own seat again has no segment to hand back, so it is no longer
+     * waited for. If it had used the seat after all, the segment will show that. */
     if (is_repeat(a, barrier))
         barrier->seat[a->seat].claim = CLAIM_NONE;
     if (!barrier_count_seats(barrier).members) {
@@ -177,7 +177,8 @@ static enum choice choose(const struct open_request *a, struct barrier *barrier)
 {
     if (barrier_is_recovering(barrier))
         return choose_recovering(a, barrier);
-    /* A slow starter learns what became of its peers, and a restarted job begins clean. */
+    /* A process that was running before the barrier was deserted may join, and so learns what
+     * became of its peers. A later one is of a restarted job, which begins clean. */
     if (barrier->was_deserted && !process_started_by(a->by->process, barrier->last_alive))
         return CHOICE_PASS_OVER;
     if (barrier->linger_until_ns)
@@ -192,7 +193,8 @@ static enum choice choose(const struct open_request *a, struct barrier *barrier)
     struct seat_counts counts = barrier_count_seats(barrier);
     if (claim == CLAIM_ENDED || counts.dead || verdict_is_set(&barrier->segment))
         return CHOICE_PASS_OVER;
-    /* A rank that the old size lacks may be the first of the next round, while this one closes. */
+    /* A rank beyond this barrier's size may be the first of a larger next run, while this one
+     * closes. */
     if (claim == CLAIM_NONE && counts.left && !counts.unused)
         return CHOICE_PASS_OVER;
     if (shapes_agree(a, barrier))
@@ -341,7 +343,7 @@ bool admission_open(struct core *core, const struct requester *requester, const 
         return false;
     if (open->incarnation)
         barrier->was_deserted = false;
-    /* The daemon before may have written it as it stopped. */
+    /* The previous daemon may have written a postmortem as it stopped. */
     barrier->has_postmortem |= open->incarnation && !barrier->sampled_ns;
     if (!barrier->was_deserted)
         barrier->last_alive = process_newest();

@@ -112,7 +112,8 @@ void barrier_expect(struct barrier *barrier, seat_id seat)
     barrier->seat[seat].give_up_at_ns = clock_monotonic_ns() + EXPECT_FOR_NS;
 }
 
-/* An opener that goes before it holds the seat's mutex leaves no mark of its own. */
+/* A rank that dies before it holds the seat's mutex leaves no trace, so the daemon marks the
+ * seat. */
 static void seat_mark_lost(struct barrier *barrier, seat_id seat)
 {
     if (!barrier_is_recovering(barrier) && observe_seat(&barrier->segment, seat) == SEAT_UNUSED)
@@ -201,7 +202,8 @@ static bool seat_needs_inboxes(const struct barrier *barrier, seat_id seat)
 {
     if (barrier->seat[seat].claim == CLAIM_ENDED || barrier->linger_until_ns)
         return false;
-    /* The rank sets it after its last fetch, which this thread served. So relaxed is enough. */
+    /* The rank sets `connected` after its last Fetch, which this thread served. So relaxed is
+     * enough. */
     return !__atomic_load_n(&barrier->segment.seat[seat].profile.connected, __ATOMIC_RELAXED);
 }
 

@@ -12,7 +12,6 @@
 
 void clock_offset_update(struct clock_offset *known, struct clock_offset newest)
 {
-
     if (newest.measured_ns <= known->measured_ns || newest.error_ns > SANE_NS / 4 ||
         newest.offset_ns > SANE_NS || newest.offset_ns < -SANE_NS)
         return;
@@ -20,7 +19,7 @@ void clock_offset_update(struct clock_offset *known, struct clock_offset newest)
     int64_t old_ns = (int64_t)(known->error_ns + drift_ns), new_ns = (int64_t)newest.error_ns;
     int64_t least_ns = MAX(known->offset_ns - old_ns, newest.offset_ns - new_ns);
     int64_t most_ns = MIN(known->offset_ns + old_ns, newest.offset_ns + new_ns);
-    /* Where the two disagree, a clock has been set. */
+    /* If the two intervals do not overlap, a clock has been set, and only the new one counts. */
     if (known->measured_ns && least_ns <= most_ns) {
         newest.offset_ns = least_ns + (most_ns - least_ns) / 2;
         newest.error_ns = (uint64_t)(most_ns - newest.offset_ns);

@@ -7,7 +7,8 @@
 #include "common/util/hash.h"
 #include "daemon/core/history.h"
 
-void *ring_push(struct ring *ring)
+/* The place for a new item, which may be the oldest one's. NULL: out of memory. */
+static void *ring_push(struct ring *ring)
 {
     if (ring->pushed == ring->room && ring->room < ring->capacity) {
         size_t room = MIN(4 * ring->room + 4, ring->capacity);
@@ -20,7 +21,7 @@ void *ring_push(struct ring *ring)
     return ring_item(ring, ++ring->pushed);
 }
 
-size_t ring_count(const struct ring *ring)
+static size_t ring_count(const struct ring *ring)
 {
     return MIN(ring->pushed, ring->capacity);
 }
@@ -32,12 +33,13 @@ void *ring_item(const struct ring *ring, uint64_t number)
     return ring->items + (number - 1) % ring->capacity * ring->item_size;
 }
 
-void ring_free(struct ring *ring)
+static void ring_free(struct ring *ring)
 {
     free(ring->items);
 }
 
-/* Each is shared among the ranks, so that a large barrier costs no more than a small one. */
+/* These three are divided among the seats, so that a large barrier costs no more than a small
+ * one. */
 #define ARRIVALS_KEPT 32768
 #define MARKS_KEPT 16384
 #define ARRIVALS_PER_SAMPLE 8192
@@ -98,14 +100,6 @@ void history_free(struct history *history)
     ring_free(&history->rows);
     ring_free(&history->sites);
     free(history);
-}
-
-bool history_is_empty(const struct history *history)
-{
-    uint64_t pushed = history->rows.pushed;
-    for (seat_id seat = 0; seat < history->seats; seat++)
-        pushed |= history->seat[seat].marks.pushed;
-    return !pushed;
 }
 
 static uint64_t site_intern(struct ring *sites, const struct segment_site *text)
@@ -179,7 +173,8 @@ static bool row_copy(struct history *history, const struct segment *segment, uin
     return true;
 }
 
-/* Passes over all but the newest `most` of those up to `count`. Returns how many that was. */
+/* Advances *read so that at most `most` items up to `count` are left. Returns how many it
+ * skipped. */
 static uint64_t backlog_skip(uint64_t *read, uint64_t count, uint64_t most)
 {
     uint64_t skipped = count > *read && count - *read > most ? count - *read - most : 0;
@@ -187,7 +182,7 @@ static uint64_t backlog_skip(uint64_t *read, uint64_t count, uint64_t most)
     return skipped;
 }
 
-/* Returns whether the channel had news. */
+/* Returns whether the channel had new complete generations. */
 static bool channel_copy(struct history *history, const struct segment *segment, uint32_t channel,
                          uint64_t most)
 {
@@ -204,7 +199,7 @@ static bool channel_copy(struct history *history, const struct segment *segment,
     uint64_t complete = MIN(lowest, highest) - (first - 1);
     uint64_t *read = &history->read[channel];
 
-    bool has_news = *read < complete;
+    bool has_new = *read < complete;
     history->lost += backlog_skip(read, complete, most);
     for (; *read < complete; ++*read) {
         if (row_copy(history, segment, channel, first + *read, latest))
@@ -213,7 +208,7 @@ static bool channel_copy(struct history *history, const struct segment *segment,
             break;
         history->lost++;
     }
-    return has_news;
+    return has_new;
 }
 
 static uint64_t occurrence_next(struct history *history, struct history_seat *own, uint64_t number)
@@ -242,7 +237,8 @@ static void marks_copy(struct history *history, const struct segment *segment, s
     for (; *read < count; ++*read) {
         struct event observed;
         bool is_there = observe_mark(segment, seat, source, *read + 1, &observed);
-        /* The count runs ahead of the entries, so only one that it has lapped is lost. */
+        /* The count runs ahead of the entries, so a missing mark is lost only if the ring has
+         * wrapped past it. */
         if (!is_there && observe_mark_count(segment, seat, source) - *read <= SEGMENT_MARKS)
             return;
         struct history_mark *mark = is_there ? ring_push(&own->marks) : NULL;
@@ -260,8 +256,8 @@ static void marks_copy(struct history *history, const struct segment *segment, s
 
 void history_sample(struct history *history, const struct segment *segment)
 {
-    /* A long run of a few channels tells more than a moment of all. So once the ring is full, the
-     * first that have news stand for the rest. */
+    /* A long run of a few channels tells more than one moment of all. So once the ring is full,
+     * only the first few channels with new generations are copied. */
     uint32_t channels = segment->shape.channels;
     uint64_t rows = MIN(history->rows.capacity, ARRIVALS_PER_SAMPLE / history->seats);
     uint64_t most = MIN(rows / MIN(channels, BUSY_CHANNELS_MOST), segment->journal_length);
@@ -288,7 +284,7 @@ static uint32_t site_index(const struct ring *sites, uint64_t number)
     return ring_item(sites, number) ? (uint32_t)(number - (sites->pushed - ring_count(sites))) : 0;
 }
 
-/* Of the newest `count` items, the one at this place. */
+/* Item number `place`, from 0, among the newest `count` items. */
 static void *newest(const struct ring *ring, size_t count, size_t place)
 {
     return ring_item(ring, ring->pushed - count + place + 1);

@@ -22,7 +22,7 @@
 
 #define NAME_SIZE 64
 #define TEMP_SUFFIX ".draft"
-#define TEMP_STALE_NS (600 * NS_PER_S) /* Until then another daemon may be writing it. */
+#define TEMP_STALE_NS (600 * NS_PER_S) /* A younger one may be another daemon's. */
 #define FILES_PER_USER 1000
 #define FOLDER_FLAGS (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
 

@@ -83,14 +83,15 @@ const struct ended_barrier *ended_after(struct ended *ended, uint64_t number)
 #define STUCK_LEAST_MS 10000
 #define STUCK_AT_STOP_MS 500
 
-/* Whether the missing ranks may have been waiting there. */
+/* Whether `other` stalled at the same time, so that the missing ranks may have been waiting
+ * there. */
 static bool is_related(const struct barrier *barrier, const struct barrier *other)
 {
     return other != barrier && other->account == barrier->account && barrier->stall.generation &&
            other->stall.generation && other->stall.until_ns >= barrier->stall.since_ns;
 }
 
-/* Returns how many it found. Those of the same job come first. */
+/* Describes the related barriers, those of the same job first. Returns how many there are. */
 static size_t related_describe(const struct barrier *barrier,
                                Muster__Barrier *reports[RELATED_MOST])
 {

@@ -18,8 +18,8 @@
 #include "daemon/core/log.h"
 #include "proto/limit.h"
 
-/* Entries for systemd's journal, in its native protocol. sd_journal_send() is no use here: it
- * blocks while journald is behind, which any user can bring about. */
+/* The journal is written in its native protocol. sd_journal_send() would block while journald is
+ * behind, which any user can bring about. */
 
 enum journal_result {
     JOURNAL_SENT,
@@ -30,7 +30,8 @@ enum journal_result {
 /* The message comes last, and gets the room that the other fields leave. */
 #define ENTRY_SIZE (PIPE_BUF + 3 * TEXT_ESCAPED_SIZE(LIMIT_NAME))
 
-/* Children inherit the variable, so it counts only while stderr is the stream that it names. */
+/* Child processes inherit JOURNAL_STREAM, so it counts only if stderr is the stream that it
+ * names. */
 static bool stderr_is_journal(void)
 {
     const char *stream = getenv("JOURNAL_STREAM");
@@ -62,7 +63,7 @@ static enum journal_result journal_send(int priority, const struct log_event *ev
                                         const char *message)
 {
     static const struct sockaddr_un journal = { AF_UNIX, "/run/systemd/journal/socket" };
-    static int fd = -1; /* Kept, so that a daemon that is out of descriptors can still say so. */
+    static int fd = -1; /* Kept open, so that a daemon without descriptors can still log. */
     if (fd < 0 && stderr_is_journal())
         fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0)
@@ -113,7 +114,6 @@ static bool line_write(int priority, const struct log_event *event, const char *
 __attribute__((format(printf, 3, 0))) static void
 log_write(int priority, const struct log_event *event, const char *format, va_list arguments)
 {
-
     char raw[PIPE_BUF];
     if (lines_lost > lines_lost_and_reported) {
         snprintf(raw, sizeof raw, "%" PRIu64 " lines were lost while the log was not read",

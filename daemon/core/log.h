@@ -2,8 +2,8 @@
  *
  * Lines are escaped whole, so arguments may hold users' text. If nobody reads the log, they are
  * dropped and counted: it must never hold up the loop. */
-#ifndef DAEMON_LOG_H
-#define DAEMON_LOG_H
+#ifndef DAEMON_CORE_LOG_H
+#define DAEMON_CORE_LOG_H
 
 #include <stdint.h>
 #include <sys/types.h>
@@ -21,10 +21,10 @@ struct log_event {
 /* Something failed in the daemon. */
 __attribute__((format(printf, 1, 2))) void log_error(const char *format, ...);
 
-/* All is well. */
+/* Something happened that is no failure. */
 __attribute__((format(printf, 1, 2))) void log_info(const char *format, ...);
 
-/* A user's barrier is in trouble. */
+/* A user's barrier is late, broken or has ended badly. */
 __attribute__((format(printf, 2, 3))) void log_barrier(const struct log_event *event,
                                                        const char *format, ...);
 

@@ -18,7 +18,7 @@
 /* A program that closed for an exception may have caught it, and end well within this time. */
 #define CATCH_TIMEOUT_NS (600 * NS_PER_S)
 
-/* Ranks that end alike within this time were ended by one hand. */
+/* Ranks that end in the same way within this time were probably killed together. */
 #define TOGETHER_NS (100 * NS_PER_MS)
 
 /* A rank that closed this shortly before the others were killed may be why they were. */
@@ -37,7 +37,7 @@ struct process_info {
 #define PROCESS_INFO_HAS_STATUS 8U
 
 enum end {
-    END_NONE,   /* It is there, has dropped, ended well, or is not known yet. */
+    END_NONE,   /* The rank runs, has dropped or ended well, or it is too early to tell. */
     END_CLOSED, /* It closed, and its status is unknown. */
     END_BAD
 };
@@ -64,7 +64,8 @@ void postmortem_record_hang_up(struct barrier *barrier, seat_id seat, int socket
         barrier_keep_pid_fd(barrier, seat, pid_fd);
 }
 
-/* An _exit(0) leaves no more trace in the segment than a kill does. */
+/* Whether the rank's process is dead and its exit status may still come. Only that status tells an
+ * _exit(0) from a kill. */
 static bool is_undecided(const struct barrier *barrier, seat_id seat)
 {
     const struct seat_info *info = &barrier->seat[seat];
@@ -74,6 +75,7 @@ static bool is_undecided(const struct barrier *barrier, seat_id seat)
            clock_monotonic_ns() - info->gone_ns < STATUS_TIMEOUT_NS;
 }
 
+/* Whether the rank closed with a reason, and its process may still exit with 0. */
 static bool may_end_well(const struct barrier *barrier, seat_id seat)
 {
     const struct seat_info *info = &barrier->seat[seat];
@@ -126,7 +128,8 @@ static bool went_before(const struct seat_info *a, const struct seat_info *b)
     return a->gone_ns != b->gone_ns ? a->gone_ns < b->gone_ns : a->hang_up - 1 < b->hang_up - 1;
 }
 
-/* After a verdict, the ranks that learned of it end too, and may do so before the one that died. */
+/* Whether this rank's end can be the cause of the verdict, if there is one. Ranks that got the
+ * verdict end too, and may be seen to go before the one that died. */
 static bool may_be_cause(const struct barrier *barrier, seat_id seat, const struct verdict *verdict)
 {
     return !verdict || seat_set_has(&verdict->failure.gone, seat) ||
@@ -143,12 +146,13 @@ static bool may_be_killed(const struct barrier *barrier, seat_id seat, const str
                             (WTERMSIG(status) == SIGTERM || WTERMSIG(status) == SIGKILL));
 }
 
+/* The rank that went first, among those that may have brought the job down. */
 struct culprit {
     struct departure first;
-    struct departure first_bad; /* The same, unless that only closed. */
+    struct departure first_bad; /* The first that ended badly. It differs if `first` only closed. */
     bool has_closed;
-    bool stands_out; /* It did not just go together with the others. */
-    uint32_t count;  /* Of those that ended badly. */
+    bool stands_out; /* `first` did not just go together with the others. */
+    uint32_t count;  /* How many ranks ended badly. */
 };
 
 /* False if no rank ended badly. */
@@ -216,20 +220,18 @@ static void culprit_append(const struct barrier *barrier, const struct culprit *
     uint32_t number = seat != NO_SEAT ? (uint32_t)barrier_seat_pid(barrier, seat) : remote.pid;
     if (number)
         snprintf(pid, sizeof pid, " (pid %u)", number);
-    size_t used = strlen(text);
-    snprintf(text + used, size - used, "rank %u%s%s%s went first%s%s%s", first->rank, pid,
-             remote.host[0] ? " on host " : "", remote.host,
-             first->how[0]         ? ", with "
-             : culprit->has_closed ? ", and closed it"
-                                   : ", killed or crashed",
-             first->how,
-             culprit->stands_out ? ""
-                                 : ", but the others went at the same time and in the same way");
+    text_append(text, size, "rank %u%s%s%s went first%s%s%s", first->rank, pid,
+                remote.host[0] ? " on host " : "", remote.host,
+                first->how[0]         ? ", with "
+                : culprit->has_closed ? ", and closed it"
+                                      : ", killed or crashed",
+                first->how,
+                culprit->stands_out ? ""
+                                    : ", but the others went at the same time and in the same way");
     const struct departure *bad = &culprit->first_bad;
-    used = strlen(text);
     if (culprit->has_closed && !first->how[0])
-        snprintf(text + used, size - used, "; then rank %u %s%s", bad->rank,
-                 bad->how[0] ? "went with " : "was killed or crashed", bad->how);
+        text_append(text, size, "; then rank %u %s%s", bad->rank,
+                    bad->how[0] ? "went with " : "was killed or crashed", bad->how);
 }
 
 /* The channel at which ranks have waited longest, with its snapshot. False if nobody waits. */
@@ -291,15 +293,14 @@ bool postmortem_make(const struct barrier *barrier, uint64_t stuck_after_ns, str
     if (is_waiting ? !has_ended && !is_stuck : !has_loss)
         return false;
 
-    char raw[VERDICT_TEXT_SIZE], where[32] = "", ranks[RANK_SET_TEXT_SIZE];
+    char raw[VERDICT_TEXT_SIZE], where[32] = "", ranks[RANK_SET_PHRASE_SIZE];
     if (barrier->shape.channels > 1)
         snprintf(where, sizeof where, " of channel %u", out->channel);
     if (is_waiting)
-        snprintf(raw, sizeof raw, "%s/%s %s at generation %" PRIu64 "%s%s: rank%s %s missing%s",
+        snprintf(raw, sizeof raw, "%s/%s %s at generation %" PRIu64 "%s%s: %s missing%s",
                  barrier->id->job, barrier->id->name, has_ended ? "ended in a wait" : "was stuck",
                  out->generation, where, has_ended ? "" : " when musterd last saw it",
-                 rank_set_count(&out->missing) == 1 ? "" : "s", rank_set_text(&out->missing, ranks),
-                 has_loss && culprit.stands_out ? "; " : "");
+                 rank_set_phrase(&out->missing, ranks), has_loss && culprit.stands_out ? "; " : "");
     else
         snprintf(raw, sizeof raw, "%s/%s %s before generation %" PRIu64 ": ", barrier->id->job,
                  barrier->id->name, has_ended ? "ended badly" : "lost a rank", out->generation);

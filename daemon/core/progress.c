@@ -15,7 +15,8 @@ const uint64_t spread_bound_ns[SPREAD_BOUNDS] = {
     100 * NS_PER_MS, NS_PER_S,       10 * NS_PER_S,   100 * NS_PER_S,
 };
 
-/* No sound barrier comes near these. They keep a scribbled one from swamping the host's totals. */
+/* No healthy barrier comes near these limits. They keep a corrupted segment from swamping the
+ * host's totals. */
 #define LOST_PER_SAMPLE_MAX 100000000
 #define SPREAD_MAX_NS (LIMIT_TIMEOUT_MS * NS_PER_MS)
 
@@ -61,7 +62,8 @@ static void history_sample_and_count(struct barrier *barrier)
 
 #define STALL_FROM_NS (50 * NS_PER_MS)
 
-/* A wait began after the last look. Within that, the first arrival's time says when. */
+/* A new wait began after the last sample. Within that interval, the first arrival's time says
+ * when. */
 static uint64_t wait_start_ns(const struct barrier *barrier, const struct snapshot *now)
 {
     uint64_t now_ns = clock_monotonic_ns();
@@ -87,11 +89,10 @@ static bool someone_is_kept_waiting(const struct barrier *barrier, const struct 
 
 static void ranks_append(char *line, size_t size, const struct rank_set *ranks, const char *what)
 {
-    char text[RANK_SET_TEXT_SIZE];
-    size_t used = strlen(line);
+    char phrase[RANK_SET_PHRASE_SIZE];
     if (!rank_set_is_empty(ranks))
-        snprintf(line + used, size - used, "%s%s %s %s", used ? "; " : "",
-                 rank_set_count(ranks) == 1 ? "rank" : "ranks", rank_set_text(ranks, text), what);
+        text_append(line, size, "%s%s %s", line[0] ? "; " : "", rank_set_phrase(ranks, phrase),
+                    what);
 }
 
 static void lateness_log(const struct barrier *barrier, uint32_t channel,
@@ -127,11 +128,12 @@ static void lateness_log(const struct barrier *barrier, uint32_t channel,
                 text_duration(waited_ns, duration), who);
 }
 
-/* Judges a new arrival's time by the two looks that it lies between. The result is the least by
- * which the rank's clock is off. */
+/* A new arrival happened between the last sample and this one. If its time lies outside that
+ * interval, the rank's clock is off by at least the difference. */
 static void skew_measure(struct barrier *barrier, seat_id seat, uint64_t time_ns)
 {
-    /* If the host's clock has been set in between, times by the old and by the new one are fine. */
+    /* If the host's clock was set between the samples, times by the old and the new setting both
+     * pass. */
     uint64_t elapsed_ns = clock_monotonic_ns() - barrier->sampled_ns;
     uint64_t wall_ns = clock_wall_ns();
     uint64_t earliest_ns = MIN(barrier->sampled_wall_ns, wall_ns - elapsed_ns);
@@ -148,7 +150,7 @@ static void skew_measure(struct barrier *barrier, seat_id seat, uint64_t time_ns
     barrier->seat[seat].clock_skew_ns = skew_ns;
 }
 
-/* Of the waits that one look sees, the longest is kept. */
+/* Of the waits that one sample sees on different channels, the longest is kept. */
 static void stall_record(struct barrier *barrier, uint32_t channel, const struct snapshot *now,
                          uint64_t since_ns, uint64_t wall_ns)
 {
@@ -199,7 +201,7 @@ void progress_sample(struct barrier *barrier)
             now_ns >= channel->since_ns + warn_after_ms * NS_PER_MS &&
             someone_is_kept_waiting(barrier, &now)) {
             channel->is_late = true;
-            /* One slow rank holds up every channel at once, and one line says it. */
+            /* One slow rank holds up every channel at once, so only the first is logged. */
             if (!is_quiet)
                 lateness_log(barrier, index, &now, now_ns - channel->since_ns);
             is_quiet = true;

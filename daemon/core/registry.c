@@ -108,7 +108,8 @@ static void verdict_review(struct barrier *barrier)
                 verdict_text(segment, &verdict, barrier->id->job, barrier->id->name, text));
 }
 
-/* The incident of a break that has not been seen yet may need this barrier's stall. */
+/* Call it before a barrier is freed. The user's other barriers may have broken since their last
+ * review, and their incidents should include this barrier's stall. */
 static void unseen_breaks_review(const struct barrier *barrier)
 {
     for (struct barrier *other = TAILQ_FIRST(&barrier->core->barriers); other;
@@ -193,7 +194,7 @@ bool registry_review(struct barrier *barrier, const struct process *newest)
     uint64_t now_ns = clock_monotonic_ns();
     if (!barrier->linger_until_ns)
         members_review(barrier, newest, now_ns);
-    /* After the members: a rank sets its verdict before it goes. */
+    /* The verdict is read after the members, since a rank sets its verdict before it goes. */
     if (!barrier_is_recovering(barrier)) {
         barrier->awaits_statuses = postmortem_collect(barrier);
         verdict_review(barrier);
@@ -239,7 +240,7 @@ void cursor_close(struct cursor *cursor)
 #define TICK_MS 100
 
 /* A round over very many barriers is cut into slices, so that requests are served in between and
- * watching never takes more than about a tenth of a core. */
+ * sampling never takes more than about a tenth of a core. */
 #define SLICE_NS (2 * NS_PER_MS)
 #define REST_PER_SLICE 10
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-#include "common/util/clock.h"
+#include "common/util/text.h"
 #include "daemon/core/core.h"
 #include "daemon/core/history.h"
 
@@ -15,7 +15,8 @@ struct block {
     Muster__Seat seat[]; /* [this host's ranks] */
 };
 
-/* The barrier's seat has the host's clock mixed in, which a part tells apart. */
+/* In a Barrier, a seat's clock error and skew include its host's offset from the store. A Part
+ * gives that offset separately, so this puts the seat's own values back. */
 static Muster__Seat seat_of(const struct barrier *barrier, seat_id seat, Muster__Seat described)
 {
     struct segment_profile profile = { 0 };
@@ -64,7 +65,7 @@ static Muster__Part *part_new(const struct barrier *barrier, const Muster__Barri
         count++;
     }
     if (history) {
-        /* The envoy is no rank. It arrives with the job's release. */
+        /* The proxy has no track of its own. Its stamps are the releases of the whole job. */
         history->releases = history->tracks[shape_proxy_seat(&barrier->shape)]->stamps;
         history->n_releases = history->n_generations;
         history->n_tracks = count;
@@ -88,7 +89,8 @@ static Muster__Part *part_new(const struct barrier *barrier, const Muster__Barri
 }
 
 #define UUID_TEXT_SIZE 48
-#define OTHER_LISTS 4 /* Of ranks: the verdict's, and the stall's three. */
+#define OTHER_LISTS                                                                                \
+    4 /* Lists of ranks beside the channels': the verdict's, and the stall's three. */
 
 /* The messages about one rank, with the text that they point to. */
 struct rank_report {
@@ -136,11 +138,10 @@ static uint32_t *ranks_list(struct report *report, const struct rank_set *set, s
 /* As nvidia-smi prints it. */
 static void uuid_write(const struct segment_profile *profile, char text[UUID_TEXT_SIZE])
 {
-    int used = snprintf(text, UUID_TEXT_SIZE, "%s",
-                        profile->gpu_vendor == SEGMENT_GPU_NVIDIA ? "GPU-" : "");
+    snprintf(text, UUID_TEXT_SIZE, "%s", profile->gpu_vendor == SEGMENT_GPU_NVIDIA ? "GPU-" : "");
     for (size_t i = 0; i < sizeof profile->gpu_uuid; i++)
-        used += snprintf(text + used, (size_t)(UUID_TEXT_SIZE - used), "%s%02x",
-                         i >= 4 && i <= 10 && i % 2 == 0 ? "-" : "", profile->gpu_uuid[i]);
+        text_append(text, UUID_TEXT_SIZE, "%s%02x", i >= 4 && i <= 10 && i % 2 == 0 ? "-" : "",
+                    profile->gpu_uuid[i]);
 }
 
 Muster__Seat__State report_seat_state(enum seat_state observed, struct process holder)

@@ -14,8 +14,8 @@
 #define COUNT_PER_USER 1024
 #define DEPTH_MAX 8
 
-/* Or the timeout, if that is longer. The script may be a shell that lives on, and starts a new job.
- */
+/* An abort waits this long for a script's next wait, or for the timeout if that is longer. It must
+ * expire, since the script may be a shell that lives on and starts a new job. */
 #define ABORT_LASTS_MS 600000
 
 struct script_rank {
@@ -23,15 +23,16 @@ struct script_rank {
     uid_t uid;
     uint32_t rank;
     struct process script;
-    struct process opener; /* Of its newest wait. */
+    struct process opener; /* The process of the script's newest wait. */
     uint64_t timeout_ms;   /* Of that wait. */
     uint64_t aborted_until_ns;
     char job[LIMIT_NAME + 1];
-    char name[LIMIT_NAME + 1]; /* That was aborted. Empty: all. */
+    char name[LIMIT_NAME + 1]; /* The barrier that was aborted. Empty: all. */
     char reason[LIMIT_REASON + 1];
 };
 
-/* Takes the rank off the list, or else its user's oldest if there are too many. Else NULL. */
+/* Unlinks and returns the rank's entry, or else its user's oldest entry if the user has too many.
+ * Otherwise NULL. */
 static struct script_rank *rank_take(struct core *core, uid_t uid, const char *job, uint32_t rank)
 {
     struct script_rank *found = LIST_FIRST(&core->script_ranks);
@@ -58,7 +59,7 @@ const char *script_ranks_record(struct core *core, uid_t uid, struct process ope
     struct script_rank *rank = rank_take(core, uid, open->job, number);
     if (!rank && !(rank = calloc(1, sizeof *rank)))
         return NULL;
-    /* Scripts that the daemon cannot see count as the same. */
+    /* Scripts outside the daemon's pid namespace all have pid 0, and count as the same. */
     bool is_same = rank->rank == number && !strcmp(rank->job, open->job) &&
                    rank->script.pid == script.pid && rank->script.start_ticks == script.start_ticks;
     if (!is_same) {

@@ -32,7 +32,7 @@
 struct change {
     TAILQ_ENTRY(change) link;
     char name[FILE_NAME_SIZE];
-    uint64_t number; /* Of a write, counted from 1. 0: a removal. */
+    uint64_t number; /* Counts the user's writes from 1. 0: this is a removal. */
     bool is_new;
     int err;
     size_t size;
@@ -50,7 +50,7 @@ struct user_queue {
     uint64_t last_number;
     LIST_HEAD(, write_waiter) waiters;
     uv_work_t work;
-    struct changes batch; /* The worker's, until it posts `done`. */
+    struct changes batch; /* The worker owns these changes until it posts `done`. */
     uv_sem_t done;
 };
 

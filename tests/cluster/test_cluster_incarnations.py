@@ -59,13 +59,13 @@ def test_a_surplus_host_is_not_released_by_the_result_of_others(
     ranks = job_on(hosts[:2], 2)
     wait_until_heard(hosts[0], 1)
     wait_until_heard(hosts[1], 0)
-    (party,), places = {k for k in keys("party") if k.count(":") == 5}, keys("place")
+    (group,), known = {k for k in keys("group") if k.count(":") == 5}, keys("assignment")
     waiting = rank_on(hosts[1:], 1, 2).send("wait")
     wait_until_heard(hosts[2], 1)
     hosts[2].wait_for_barrier(arrived_count=1)
-    # As if it had joined that party, and the answer to its heartbeat were still on its way.
-    (place,) = keys("place") - places
-    store.call("HSET", party, place.split(":")[-1], "")
+    # As if it had joined that group, and the answer to its heartbeat were still on its way.
+    (assignment,) = keys("assignment") - known
+    store.call("HSET", group, assignment.split(":")[-1], "")
     assert not waiting.poll(0.1)
     wait_all(ranks)
     assert not waiting.poll(0.3)
@@ -187,7 +187,7 @@ def test_a_host_whose_joining_the_store_lost_does_not_wait_in_vain(
     wait_all(job_on(hosts, 2, name="earlier"))  # Brings the links up.
     hosts[0].relay.from_store.clear()
     waiting = rank_on(hosts, 0, 2, timeout_ms=10_000).send("wait")
-    wait_until(lambda: store.call("KEYS", "*:place:*").startswith("*3"))
+    wait_until(lambda: store.call("KEYS", "*:assignment:*").startswith("*3"))
     store.call("FLUSHALL")
     hosts[0].relay.heal()
     waiting.expect("DIED", "the store lost its data")
