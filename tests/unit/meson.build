@@ -8,11 +8,14 @@ endif
 library_objects = libmuster.extract_all_objects(recursive: false)
 
 foreach name, needs : {
+  'clock_offset': {'sources': files('../../daemon/core/clock_offset.c')},
   'failures': {},
   'gpu_clock': {},
   'gpu_routes': {'sources': files('../../gpu/routes.c')},
   'lateness': {'dependencies': cli_lib},
   'launchers': {'objects': library_objects},
+  'partial_results': {'sources': files('../../daemon/cluster/partial.c')},
+  'quantities': {'dependencies': quantity},
   'ranks': {},
   'slots': {},
   'stamps': {'objects': library_objects},
