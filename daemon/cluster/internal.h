@@ -39,7 +39,7 @@ enum host_refresh {
     REFRESH_DONE,
     REFRESH_TO_ASK,
     REFRESH_ASKED,
-    REFRESH_FROM_STORE /* The host has not answered, so a heartbeat is to read its stored state. */
+    REFRESH_FROM_STORE /* No usable answer has come, so a heartbeat is to read the host's state. */
 };
 
 /* One host of the barrier, as this proxy knows it. */
@@ -248,8 +248,9 @@ struct host *membership_host_of(const struct membership *membership, rank_id ran
  * malformed, is no newer than the known one, or is of a host outside a complete membership. */
 struct host *membership_update(struct membership *membership, const void *packed, size_t length);
 
-/* Takes over the state that a host gave in an answer. False: it is of no use, and has been freed.
- */
+/* Takes over the state that a host gave in an answer. Frees it and returns false if it is old, or
+ * if a rank there has opened, dropped, stopped or gone. Only heartbeats bring those changes, so
+ * that a status never shows one that this proxy has not acted on. */
 bool host_take_answer(struct host *host, Muster__HostState *state);
 
 static inline const Muster__HostState *host_newest_state(const struct host *host)

@@ -93,10 +93,22 @@ struct host *membership_update(struct membership *membership, const void *packed
     return host;
 }
 
+/* Whether no rank has opened, dropped, stopped or gone between the two states. */
+static bool have_same_ranks(const Muster__HostState *a, const Muster__HostState *b)
+{
+    bool are_same = a->n_ranks == b->n_ranks;
+    for (size_t i = 0; are_same && i < a->n_ranks; i++)
+        are_same = a->ranks[i]->rank == b->ranks[i]->rank &&
+                   a->ranks[i]->state == b->ranks[i]->state &&
+                   a->ranks[i]->drops == b->ranks[i]->drops;
+    return are_same;
+}
+
 bool host_take_answer(struct host *host, Muster__HostState *state)
 {
     /* An answer has the number of the last heartbeat before it, so on a tie the answer is newer. */
-    bool is_usable = state_is_sound(state) && state->beat >= host_newest_state(host)->beat;
+    bool is_usable =
+        have_same_ranks(state, host->state) && state->beat >= host_newest_state(host)->beat;
     muster__host_state__free_unpacked(is_usable ? host->answered_state : state, NULL);
     if (is_usable)
         host->answered_state = state;

@@ -41,10 +41,10 @@ static bool refresh_host(struct proxy *proxy, struct host *host, uint64_t now_ns
     request.state = &query;
     if (host->refresh == REFRESH_TO_ASK && request_send(proxy, host, &request))
         host->refresh = REFRESH_ASKED;
-    if (host->refresh != REFRESH_DONE && now_ns - proxy->refresh.started_ns > REFRESH_ANSWER_NS) {
+    if (host->refresh != REFRESH_DONE && now_ns - proxy->refresh.started_ns > REFRESH_ANSWER_NS)
         host->refresh = REFRESH_FROM_STORE;
+    if (host->refresh == REFRESH_FROM_STORE)
         proxy_request_heartbeat(proxy);
-    }
     return host->refresh != REFRESH_DONE;
 }
 
@@ -83,12 +83,13 @@ void state_request_receive(const struct proxy *proxy, const struct host *sender,
 
 void state_answer_receive(struct proxy *proxy, struct host *sender, Muster__HostAnswer *answer)
 {
-    if (answer->id == proxy->refresh.started_ns)
-        sender->refresh = REFRESH_DONE;
-    if (host_take_answer(sender, answer->state))
+    bool is_taken = host_take_answer(sender, answer->state);
+    answer->state = NULL;
+    if (is_taken)
         host_state_to_segment(sender->answered_state, &proxy->segment,
                               proxy->store->config->max_clock_skew_ms * NS_PER_MS);
-    answer->state = NULL;
+    if (answer->id == proxy->refresh.started_ns && sender->refresh != REFRESH_DONE)
+        sender->refresh = is_taken ? REFRESH_DONE : REFRESH_FROM_STORE;
 }
 
 /* Asking for parts */
