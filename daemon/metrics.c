@@ -190,7 +190,6 @@ char *metrics_text(const struct server *server)
 #include <dlfcn.h>
 #include <errno.h>
 #include <microhttpd.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 

@@ -257,7 +257,7 @@ def test_a_restarted_daemon_breaks_the_barrier_and_serves_the_next(start_hosts, 
     wait_all(ranks)
 
 
-def test_the_next_partial_result_releases_a_host_whose_result_the_store_lost(start_hosts, job_on, store):
+def test_the_next_arrival_releases_a_host_whose_result_the_store_lost(start_hosts, job_on, store):
     hosts = start_hosts(2)
     ahead, behind = job_on(hosts, 2)
     wait_all([ahead, behind])

@@ -258,7 +258,9 @@ def test_junk_in_the_store_costs_no_piece_beside_it(start_hosts, store):
             return wire.call(collect={}).expect("OK").pieces.pieces
 
         wire.call(canvass={"uid": os.getuid(), "party": 7}).expect("OK")
-        queue = wait_until(lambda: pieces() or re.search(r"(\S+):allowance", store.call("KEYS", "*")))
+        queue = wait_until(
+            lambda: pieces() or re.search(r"(\S+):allowance", store.call("KEYS", "*"))
+        )
         good = encode("HostAnswer", {"part": {"size": 4, "data": "good"}}).decode()
         store.call("RPUSH", f"{queue[1]}:answers", "no message", good, "x" * 100_000)
         assert [piece.data for piece in wait_until(pieces)] == ["good"]
