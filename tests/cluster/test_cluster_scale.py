@@ -154,7 +154,7 @@ def test_status_fetches_every_hosts_own_stamp(start_hosts, job_on):
 
 @pytest.mark.no_asan("it takes too many processes")
 @pytest.mark.no_tsan("it takes too many processes")
-def test_a_roster_longer_than_one_heartbeat_reads_is_learned(start_daemon, store, rank_on):
+def test_a_membership_longer_than_one_heartbeat_reads_is_learned(start_daemon, store, rank_on):
     hosts = [start_daemon({"store": {"address": str(store.socket)}}) for _ in range(67)]
     ranks = [rank_on(hosts, rank, 67) for rank in range(66)]
     wait_until(lambda: sum("host" in seat for seat in hosts[0].barriers()[0]["seats"]) == 66)
