@@ -117,7 +117,7 @@ static muster_code rank_connect(struct gpu_rank *g, struct plan *plan)
         return error_set(MUSTER_E_UNSUPPORTED,
                          "mode peer has %s; use mode auto, and see 'muster doctor'", note);
 
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     muster_code code = vendor_enter(&g->card->vendor, true, &saved);
     if (code != MUSTER_OK)
         return code;

@@ -9,7 +9,7 @@
 
 static bool card_is_alive(const struct card *card)
 {
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     muster_code code = vendor_enter(&card->vendor, true, &saved);
     if (code == MUSTER_OK) {
         code = vendor_stream_query(card->stream);
@@ -104,7 +104,7 @@ static muster_code served_await(muster_barrier *b, bool can_be_cancelled)
 static muster_code step_try(muster_barrier *b, void *stream, struct step_launch *launch)
 {
     struct gpu_rank *g = gpu_rank_of(b);
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     muster_code code = vendor_enter(&g->card->vendor, false, &saved);
     if (code != MUSTER_OK)
         return code;
@@ -218,7 +218,7 @@ static bool is_unsettled(struct member *m)
 
 static bool can_run_now(const struct gpu_rank *g, void *stream)
 {
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     bool is_captured = true;
     if (vendor_enter(&g->card->vendor, false, &saved) != MUSTER_OK)
         return false;
@@ -256,7 +256,7 @@ muster_code host_wait_merge(muster_barrier *b, muster_stamp *stamp)
     struct merge_launch launch = { .shared = g->shared,
                                    .state = g->device.state + b->channel,
                                    .stamp = &card->scratch_on_device->stamp };
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     muster_code code = vendor_enter(&card->vendor, true, &saved);
     if (code != MUSTER_OK)
         return code;
@@ -273,7 +273,7 @@ muster_code host_wait_costs(const struct member *m,
                             struct muster_wire_costs costs[MUSTER_WIRE_KINDS])
 {
     const struct gpu_rank *g = m->gpu;
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     muster_code code = vendor_enter(&g->card->vendor, true, &saved);
     if (code != MUSTER_OK)
         return code;

@@ -4,7 +4,6 @@
 #   compiler   a generator that turns .cu files into objects, for few cards, to build quickly
 #   installed  the same for all the library's cards
 #   runtime    what a program with such objects links
-#   image      a command that turns a .cu file into a module for the library's cards
 #   embedded   a generator that compiles a .cu file for the library's cards, and embeds the module in
 #              a C file: vendor['embedded'].process('kernels.cu', extra_args: 'SYMBOL')
 #   layer      what a program needs to use vendor.h itself
@@ -42,7 +41,6 @@ gpu_sources = files(
 gpu_vendors = {}
 gpu_libraries = []
 foreach name, toolchain : toolchains
-  image_command = [toolchain['compiler']] + toolchain['image_flags'] + device_includes + device_files
   embedded = generator(find_program('sh'),
     arguments: compile_and_embed + toolchain['compiler'].full_path() + toolchain['image_flags'] +
                device_includes + ['-MD', '-MF', '@DEPFILE@', '@INPUT@'],
@@ -76,7 +74,6 @@ foreach name, toolchain : toolchains
     'dep': declare_dependency(link_with: library, include_directories: gpu_include,
                               dependencies: muster_dep),
     'runtime': toolchain['runtime'],
-    'image': image_command,
     'embedded': embedded,
     'layer': layer,
   }

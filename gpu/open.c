@@ -176,7 +176,7 @@ static muster_code gpu_open(const struct settings *settings, int device, muster_
         return code;
     }
 
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     int inbox_fd = -1;
     code = vendor_enter(&g->card->vendor, true, &saved);
     if (code == MUSTER_OK) {

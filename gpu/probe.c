@@ -156,7 +156,7 @@ static struct probe_outcome kernel_run(struct gpu_rank *g, bool writes)
 static struct probe_outcome stage_run(struct gpu_rank *g)
 {
     bool writes = g->probe_stage == STAGE_OPEN;
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     if (vendor_enter(&g->card->vendor, true, &saved) != MUSTER_OK)
         return (struct probe_outcome){ PROBE_GONE, g->seat, g->seat };
     struct probe_outcome found = writes ? inboxes_map(g) : passed;

@@ -78,7 +78,7 @@ static void card_finish(struct card *card)
 
 static muster_code card_init(struct card *card)
 {
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     muster_code code = vendor_card_open(card->ordinal, &card->vendor);
     if (code == MUSTER_OK)
         code = vendor_enter(&card->vendor, true, &saved);
@@ -261,7 +261,7 @@ static bool is_safe_to_free(void)
 /* g is off the list already. */
 static void gpu_rank_free(struct gpu_rank *g)
 {
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     if (vendor_enter(&g->card->vendor, true, &saved) != MUSTER_OK)
         return; /* The driver is gone, and has taken the memory with it. */
     vendor_finish_all();

@@ -71,7 +71,7 @@ static muster_code call_enqueue(muster_barrier *b, const struct stream_call *cal
     launch.limit_ns = call->limit_ns;
     launch.outcome = (uint32_t *)call->outcome;
 
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     muster_code code = vendor_enter(&g->card->vendor, false, &saved);
     if (code != MUSTER_OK)
         return code;
@@ -192,7 +192,7 @@ muster_code muster_gpu_mark_at(muster_barrier *barrier, void *stream, const char
                                   .ring = marks->entry,
                                   .ring_length = SEGMENT_MARKS,
                                   .site = tag.site };
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     code = vendor_enter(&g->card->vendor, false, &saved);
     if (code != MUSTER_OK)
         return code;

@@ -145,7 +145,7 @@ static struct timespec next_measurement(const struct timer *timer)
 static void *timer_run(void *argument)
 {
     struct card *card = argument;
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     pthread_setname_np(pthread_self(), "muster-timer");
     if (vendor_enter(&card->vendor, true, &saved) != MUSTER_OK)
         return NULL;

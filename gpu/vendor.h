@@ -50,7 +50,7 @@ struct vendor_card {
 
 /* The thread's device and capture mode from before vendor_enter(), which vendor_leave()
  * restores. */
-struct vendor_visit {
+struct vendor_saved {
     int previous;
     bool has_switched;
     bool is_relaxed;
@@ -76,8 +76,8 @@ muster_code vendor_run_on(int device, void (*function)(void *), void *argument);
 
 /* Makes the card the thread's current device. With `sets_up`, the thread may also allocate and
  * synchronize while a graph is being captured. */
-muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_visit *saved);
-void vendor_leave(const struct vendor_visit *saved);
+muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_saved *saved);
+void vendor_leave(const struct vendor_saved *saved);
 
 /* Loads every kernel now: a lazy load would wait for a peer's spinning agent. */
 muster_code vendor_module_load(const void *image, const char *const *names, int count,

@@ -53,9 +53,9 @@ static __global__ void flags_on_stream(flags all)
     const lane_flags lane = lane_flags_of(all);
     uint64_t *count = all.of_rank[all.rank] + all.rank;
     stream_order_keep();
-    const uint64_t generation = load_near(count) + 1;
+    const uint64_t generation = load_device(count) + 1;
     flags_sync(lane, generation);
-    store_near(count, generation);
+    store_device(count, generation);
 }
 
 static flags flags_share(worker &w, unsigned warp)

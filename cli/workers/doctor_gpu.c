@@ -43,7 +43,7 @@ static muster_code pinned_allocate(size_t size, void **host)
 static muster_code kernels_open(struct kernels *kernels, int device)
 {
     static const char *const names[] = { KERNEL_NAMES };
-    struct vendor_visit visit;
+    struct vendor_saved saved;
     void *report = NULL;
     int cards;
     *kernels = (struct kernels){ 0 };
@@ -51,7 +51,7 @@ static muster_code kernels_open(struct kernels *kernels, int device)
     if (code == MUSTER_OK)
         code = vendor_card_open(device, &kernels->card);
     if (code == MUSTER_OK)
-        code = vendor_enter(&kernels->card, false, &visit);
+        code = vendor_enter(&kernels->card, false, &saved);
     if (code == MUSTER_OK)
         code = vendor_module_load(doctor_kernels_image, names, KERNEL_COUNT, kernels->functions);
     if (code == MUSTER_OK)
@@ -66,13 +66,13 @@ static muster_code kernels_open(struct kernels *kernels, int device)
 
 static muster_code kernel_enqueue(struct kernels *kernels, enum kernel_id kernel)
 {
-    struct vendor_visit visit;
-    muster_code code = vendor_enter(&kernels->card, false, &visit);
+    struct vendor_saved saved;
+    muster_code code = vendor_enter(&kernels->card, false, &saved);
     if (code != MUSTER_OK)
         return code;
     code = vendor_launch(kernels->functions[kernel], KERNEL_THREADS, kernels->stream,
                          &kernels->arguments, false);
-    vendor_leave(&visit);
+    vendor_leave(&saved);
     return code;
 }
 

@@ -183,12 +183,12 @@ muster_code vendor_run_on(int device, void (*function)(void *), void *argument)
     return MUSTER_OK;
 }
 
-muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_visit *saved)
+muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_saved *saved)
 {
     CUcontext current = NULL;
     driver.cuCtxGetCurrent(&current);
     *saved =
-        (struct vendor_visit){ .has_switched = current != card->context, .is_relaxed = sets_up };
+        (struct vendor_saved){ .has_switched = current != card->context, .is_relaxed = sets_up };
     CUresult result = saved->has_switched ? driver.cuCtxPushCurrent(card->context) : CUDA_SUCCESS;
     if (result == CUDA_SUCCESS && sets_up) {
         CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -198,7 +198,7 @@ muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct ve
     return checked(result, "use the device");
 }
 
-void vendor_leave(const struct vendor_visit *saved)
+void vendor_leave(const struct vendor_saved *saved)
 {
     CUstreamCaptureMode mode = (CUstreamCaptureMode)saved->capture_mode;
     CUcontext popped;

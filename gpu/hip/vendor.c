@@ -177,7 +177,7 @@ bool vendor_can_access(int device, int peer)
 
 muster_code vendor_run_on(int device, void (*function)(void *), void *argument)
 {
-    struct vendor_visit saved;
+    struct vendor_saved saved;
     muster_code code = vendor_enter(&(struct vendor_card){ .device = device }, false, &saved);
     if (code != MUSTER_OK)
         return code;
@@ -186,9 +186,9 @@ muster_code vendor_run_on(int device, void (*function)(void *), void *argument)
     return MUSTER_OK;
 }
 
-muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_visit *saved)
+muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_saved *saved)
 {
-    *saved = (struct vendor_visit){ .is_relaxed = sets_up };
+    *saved = (struct vendor_saved){ .is_relaxed = sets_up };
     hipError_t result = runtime.hipGetDevice(&saved->previous);
     saved->has_switched = saved->previous != card->device;
     if (result == hipSuccess && saved->has_switched)
@@ -201,7 +201,7 @@ muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct ve
     return checked(result, "use the device");
 }
 
-void vendor_leave(const struct vendor_visit *saved)
+void vendor_leave(const struct vendor_saved *saved)
 {
     hipStreamCaptureMode mode = (hipStreamCaptureMode)saved->capture_mode;
     if (saved->is_relaxed)

@@ -380,17 +380,6 @@ MUSTER_DEVICE uint64_t compare_swap_device(uint64_t *word, uint64_t expected, ui
                      (unsigned long long)value);
 }
 
-/* The two names that bench/gpu/flag.cu uses. */
-MUSTER_DEVICE uint64_t load_near(const uint64_t *word)
-{
-    return load_device(word);
-}
-
-MUSTER_DEVICE void store_near(uint64_t *word, uint64_t value)
-{
-    store_device(word, value);
-}
-
 MUSTER_DEVICE uint64_t larger(uint64_t a, uint64_t b)
 {
     return a > b ? a : b;
