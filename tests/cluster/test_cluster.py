@@ -274,7 +274,7 @@ def test_the_next_arrival_releases_a_host_whose_result_the_store_lost(start_host
 
 
 def test_a_host_submits_nothing_beyond_its_own_verdict(start_hosts, job_on):
-    """A kernel can arrive at the generation after a complaint. Here the test is its agent."""
+    """A kernel can arrive at the generation after a device error. Here the test is its agent."""
     hosts = start_hosts(2)
     waiter, failed = job_on(hosts, 2)
     wait_all([waiter, failed])

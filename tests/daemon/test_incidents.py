@@ -43,7 +43,7 @@ def test_one_file_holds_the_verdict_the_members_and_their_last_generations(daemo
     first_version = path.stat().st_ino
     verdict = ranks[0].call("wait").expect("ABORTED")
     daemon.status()
-    wait_until(lambda: path.stat().st_ino != first_version, "the scene of the abort")
+    wait_until(lambda: path.stat().st_ino != first_version, "the abort's failure info")
     daemon.kill()
 
     (barrier,) = json.loads(muster("why", "--json", status=1).stdout)["barriers"]

@@ -27,7 +27,7 @@ TARGETS = {
     ),
     "segment": (
         [*ROOT.glob("common/shm/*.c"), *ROOT.glob("common/util/*.c")],
-        # An arrival, and each verdict word with a scene.
+        # An arrival, and each verdict word with failure info.
         [struct.pack("<BBBHIBBHI", 3, 7, 0, 0, 1, 0, 0, 0, 1 << 20 | code) for code in range(2, 8)],
     ),
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .build import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^```(\S*)\n(.*?)^```$", re.M | re.S)
 INCLUDES = [f"-I{ROOT}/{part}/include" for part in ("proto", "client", "gpu")]
 
