@@ -8,7 +8,8 @@ from pathlib import Path
 
 from .build import ROOT
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 FENCE = re.compile(r"^```(\S*)\n(.*?)^```$", re.M | re.S)
 INCLUDES = [f"-I{ROOT}/{part}/include" for part in ("proto", "client", "gpu")]
 
