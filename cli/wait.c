@@ -99,8 +99,9 @@ static muster_code wait_for_script(muster_barrier *barrier, const char *label,
     muster_code code = MUSTER_E_CANCELLED;
     if (!has_script_ended(NULL))
         code = muster_wait_at(barrier, label, result, NULL, 0);
-    while (code == MUSTER_E_CANCELLED &&
-           !has_script_ended(NULL)) /* Only a thread of the parent ended. */
+    /* PR_SET_PDEATHSIG also fires when only the parent's thread that started this process ends. The
+     * script then lives on, so the cancelled wait is resumed. */
+    while (code == MUSTER_E_CANCELLED && !has_script_ended(NULL))
         code = muster_await(barrier, result->generation, result);
     __atomic_store_n(&script.barrier, NULL, __ATOMIC_RELAXED);
     if (code != MUSTER_E_CANCELLED)

@@ -6,7 +6,8 @@
 #include <sys/param.h>
 
 #define POLLS_PER_CLOCK 128
-#define MOST_FAILED_SPINS 9 /* Then one wait in 65 tries again. */
+/* The cap on failed_spins. At the cap, only one wait in 65 spins: see spin_with_backoff(). */
+#define MOST_FAILED_SPINS 9
 
 /* Starts to take a cache line from the cores that share it. gcc's own way needs a newer -march. */
 static inline void prefetch_for_write(const void *line)
@@ -178,7 +179,8 @@ static muster_code sleep_until_complete(muster_barrier *b, struct progress *prog
 
     for (uint64_t sleep_ns = 0;; now_ns = clock_monotonic_ns()) {
         uint32_t announced = now_ns < limit_ns ? futex_announce(sleepers_word(b)) : 0;
-        /* The uptime is_split out pauses, and the clock is the finer of the two. */
+        /* A wait is overdue only when both clocks say so: the uptime leaves out pauses of the
+         * process, and the monotonic clock is finer. */
         uint64_t timeout_ms = handle_timeout_ms(b);
         uint64_t deadline_ns = b->arrived_ns + timeout_ms * NS_PER_MS;
         bool is_overdue =
@@ -189,7 +191,8 @@ static muster_code sleep_until_complete(muster_barrier *b, struct progress *prog
          * here, and a generation that anyone passed is passed by all who still wait at it. */
         if (arrivals_poll(b, b->generation, progress))
             return MUSTER_OK;
-        /* Across hosts, the proxy takes over once only its own seat is missing. */
+        /* Across hosts, the one missing seat may be the proxy's. Wake its thread, so that this
+         * host's partial result is submitted at once. */
         if (b->member->segment.cluster && seat_set_count(&progress->missing) == 1)
             futex_wake_sleepers(&b->member->segment.cluster->proxy_futex);
         /* The rank that is gone may be one that has just turned out to have arrived. */

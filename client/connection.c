@@ -15,7 +15,9 @@
 #define HELD_MS 600000            /* How long an open with no timeout waits for a PENDING to end. */
 #define PAUSE_LEAST_MS 30000      /* How long an open with a short timeout waits for an answer. */
 #define RETRY_NS (2 * NS_PER_MS)
-#define SERVICE_NS NS_PER_MS /* The service thread only ever meets a socket that is ready. */
+/* The service thread's deadline for a hand back or a reply. It is short, since that thread reads
+ * only once the socket is ready, and must stay free to end waits. */
+#define SERVICE_NS NS_PER_MS
 
 static int open_send(int fd, struct settings *settings, uint64_t incarnation, int segment_fd,
                      uint64_t deadline_ns)

@@ -481,8 +481,8 @@ static void launch_nest(struct launch *launch, const struct launch *outer, size_
     if (original) {
         launch->conflict[0] = launch->launcher->rank;
         launch->conflict[1] = original->launcher->rank;
-        launch->job_source =
-            NULL; /* All ranks take the outer job, also one whose two numbers agree. */
+        /* All ranks take the outer job, also one whose two numbers agree. */
+        launch->job_source = NULL;
         outer = original;
     }
     if (!launch->job_source && count) {

@@ -200,8 +200,8 @@ static muster_code search_step(struct search *search, muster_barrier *b, bool is
     if (remote == LOOKUP_NONE_FREE)
         return MUSTER_E_UNSUPPORTED;
     if (search->remote == MUSTER_E_BROKEN && status == MUSTER_PENDING)
-        search->remote =
-            MUSTER_PENDING; /* While this host's ranks are waited for, the store may return. */
+        /* While this host's ranks are waited for, the store may return. */
+        search->remote = MUSTER_PENDING;
     search->is_cut_off = status == MUSTER_E_BROKEN;
     if (search->is_cut_off)
         return MUSTER_E_DIED;

@@ -284,8 +284,8 @@ static muster_code host_open(const struct settings *settings, muster_barrier **o
 struct settings member_settings(const struct member *m)
 {
     struct settings settings = m->settings;
-    settings.timeout_ms =
-        __atomic_load_n(&m->timeout_ms, __ATOMIC_RELAXED); /* Publishes nothing. */
+    /* The timeout publishes nothing, so relaxed is enough. */
+    settings.timeout_ms = __atomic_load_n(&m->timeout_ms, __ATOMIC_RELAXED);
     return settings;
 }
 

@@ -91,8 +91,9 @@ static void mode_announce(const struct gpu_rank *g, muster_mode mode, const char
         snprintf(profile->note, sizeof profile->note, "%s", note);
     /* The mode pairs with the acquire load in observe_profile(), and publishes the note. */
     __atomic_store_n(&profile->mode, mode, __ATOMIC_RELEASE);
-    /* The daemon reads this to drop the inboxes' descriptors. It has served this rank's last fetch
-     * itself, so relaxed is enough. */
+    /* Read by the daemon's seat_needs_inboxes(): once no rank needs the inboxes' descriptors, it
+     * closes them. The daemon has itself replied to this rank's last Fetch, so relaxed is
+     * enough. */
     __atomic_store_n(&profile->connected, 1, __ATOMIC_RELAXED);
 }
 

@@ -248,11 +248,13 @@ struct probe_outcome {
     seat_id from, to; /* The writer and the inbox's owner that a failure lies between. */
 };
 
-/* Blocks until the barrier has an outcome. All ranks have opened, and each GPU rank has an inbox.
- * Gives MUSTER_E_BROKEN, and sets no error, if the barrier breaks first. */
+/* Starts the probe if no rank has, and blocks until it has an outcome, which all ranks share. Call
+ * it once all ranks have opened, and each GPU rank has an inbox. Gives MUSTER_E_BROKEN, and sets no
+ * error, if the barrier breaks first. */
 muster_code probe_await(muster_barrier *b);
 
-/* After that, with the registry's lock. With PROBE_PASSED, the rank has mapped every inbox. */
+/* The probe's outcome for this rank. Call it after probe_await(), with the registry's lock. With
+ * PROBE_PASSED, the rank has mapped every inbox. */
 struct probe_outcome probe_outcome_for(struct gpu_rank *g);
 
 /* Writes the profile's note for an outcome other than PROBE_PASSED. */

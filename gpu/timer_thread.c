@@ -7,8 +7,8 @@
 #define SPIN_NS (5 * NS_PER_MS) /* Longer than another process's time slice. */
 #define TRIES 4
 #define GOOD_ERROR_NS (3 * NS_PER_US) /* Needs no further try. */
-#define PUBLISHED_FOR_NS                                                                           \
-    (100 * NS_PER_MS) /* The longest between two ticks of the service thread. */
+/* The longest between two ticks of the service thread. */
+#define PUBLISHED_FOR_NS (100 * NS_PER_MS)
 #define STOP_TIMEOUT_NS (100 * NS_PER_MS)
 #define RATE_BASELINE_NS (50 * NS_PER_MS)
 #define LONGEST_BASELINE_NS (10 * NS_PER_S)

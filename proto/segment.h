@@ -165,8 +165,8 @@ struct mark_query {
 struct mark_match {
     uint64_t stamp; /* 0: none was found. */
     uint64_t time_ns;
-    uint64_t
-        lost_until; /* Not 0: marks up to this stamp were overwritten, and might have matched. */
+    /* Not 0: marks up to this stamp were overwritten, and might have matched. */
+    uint64_t lost_until;
     rank_id rank, lost_rank;
     uint32_t is_from_gpu;
     uint32_t code; /* As mark_scan_status() gives. */

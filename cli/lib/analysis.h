@@ -39,7 +39,8 @@ const char *user_name(uint32_t uid);
 json_t *barrier_name_json(const Muster__Barrier *barrier); /* An object with its job and name. */
 json_t *verdict_json(const Muster__Verdict *verdict);
 
-/* A valid description, with where it came from. It owns nothing. */
+/* A Barrier message that has passed barrier_is_valid(), with where it came from. It owns
+ * nothing. */
 struct barrier_info {
     const Muster__Barrier *barrier;
     Muster__Barrier *const *related; /* Where its missing ranks may wait. May include `barrier`. */
@@ -222,7 +223,8 @@ void incidents_free(struct incidents *incidents);
 
 struct parts {
     const Muster__Barrier *barrier;
-    Muster__Part **all; /* Owned, and valid. No two have a rank in common. */
+    /* Owned. Each has passed part_is_valid() in remote.c, and no two have a rank in common. */
+    Muster__Part **all;
     size_t count;
     struct rank_set ranks; /* Of all those parts. */
 };

@@ -179,8 +179,9 @@ struct response {
     char error[SOCKET_ERROR_SIZE]; /* The last reply's message, or why there was no reply. */
 };
 
-/* socket may be NULL for the usual one, and job "" for all. After MUSTER_OK from the first three,
- * the caller calls response_free(). A failure comes with one line in response->error. */
+/* socket may be NULL for the usual one, and job "" for all. After MUSTER_OK from request_status(),
+ * request_barriers() or request_metrics(), the caller calls response_free(). A failure comes with
+ * one line in response->error. */
 muster_code request_status(const char *socket, const char *job, struct response *response);
 muster_code request_barriers(const char *socket, Muster__Status *status, struct response *response);
 muster_code request_metrics(const char *socket, struct response *response);

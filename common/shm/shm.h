@@ -60,7 +60,8 @@ void segment_view(struct segment *s, void *base, const struct segment_shape *sha
 
 void segment_destroy(struct segment *s);
 
-/* Ends a seat that its rank will never open, as MUSTER_WIRE_LEFT or _LOST. False if it has. */
+/* Ends an unused seat that its rank will never open, as MUSTER_WIRE_LEFT or _LOST. Returns false,
+ * and changes nothing, if the seat was opened or ended already. */
 bool segment_mark_gone(const struct segment *s, seat_id seat, enum muster_wire_presence how);
 
 static inline struct muster_wire_record *segment_record(const struct segment *s, uint32_t channel,

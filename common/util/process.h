@@ -7,8 +7,8 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-/* Pids are reused, but not together with their start. It also serves as a point in the order in
- * which processes start. */
+/* Identifies a process. Pids are reused, but never with the same start time. The pair also marks a
+ * point in the order in which processes start: see process_started_by(). */
 struct process {
     uint64_t start_ticks; /* Since boot. 0: unknown. */
     pid_t pid;            /* 0: outside that namespace. */
@@ -22,7 +22,8 @@ enum process_state {
 
 struct process process_identify(pid_t pid);
 
-/* False for processes that cannot be told apart. */
+/* Whether both are one process. False if the pids are 0, since processes outside the caller's
+ * namespace cannot be told apart. */
 bool process_is_same(struct process a, struct process b);
 
 enum process_state process_state(struct process process);
@@ -38,7 +39,7 @@ pid_t process_ancestor(pid_t pid, const char *name, pid_t or_pid);
 /* The present, as a point that process_started_by() can compare with. */
 struct process process_newest(void);
 
-/* False if that is unknown. */
+/* Whether the process had started by that point. False if that is unknown. */
 bool process_started_by(struct process process, struct process point);
 
 /* Call it before making or receiving a descriptor. A new one takes the lowest free number, and if

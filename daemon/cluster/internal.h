@@ -29,8 +29,8 @@
 
 #define PROXY_NAME_SIZE (2 * 16 + 2)
 #define PROXY_KEY_SIZE 192
-#define PROXY_KEEP_MS                                                                              \
-    600000               /* How long a barrier's keys in the store outlast its last heartbeat. */
+/* How long a barrier's keys in the store outlast its last heartbeat. */
+#define PROXY_KEEP_MS 600000
 #define PROXY_SUSPECTS 2 /* Must equal SUSPECTS in heartbeat.lua. */
 #define RANKS_TEXT_SIZE (6 * LIMIT_SEATS + 1)
 
@@ -93,9 +93,9 @@ struct heartbeat {
     bool is_requested;      /* Send the next heartbeat at once, without waiting out the period. */
     uint64_t count;         /* The number of the last heartbeat that was sent. */
     uint64_t replied_count; /* The number of the last heartbeat that got a reply. */
-    uint64_t
-        caught_up_count; /* The last heartbeat after which no changed state was left to read. */
-    uint64_t sent_done;  /* The proxy's `done` when the last heartbeat was sent. */
+    /* The number of the last heartbeat after which no changed host state was left to read. */
+    uint64_t caught_up_count;
+    uint64_t sent_done; /* The proxy's `done` when the last heartbeat was sent. */
     /* proxy_digest() in the last heartbeat, and in the last one that the store is known to have. */
     uint64_t digest_sent, digest_stored;
     uint64_t cursor; /* How far this proxy has read the store's list of changed host states. */
@@ -153,7 +153,8 @@ struct proxy {
     void *searches_by_key; /* A tsearch() tree of the same searches. */
     uint32_t lookups_seen; /* mark_lookups_started() at the last pass over the ranks' lookups. */
     uint32_t next_lookup;  /* The index at which the next pass begins. */
-    uint64_t queries_sent, queries_out; /* Ever, and still unanswered. */
+    /* Mark queries: how many were ever sent, and how many still await an answer. */
+    uint64_t queries_sent, queries_out;
     uint64_t mark_answer_ns; /* The uptime when a query was last answered, or all were given up. */
     LIST_HEAD(, subscription) subscriptions;
 };
@@ -239,8 +240,8 @@ void membership_finish(struct membership *membership);
 char *proxy_name(uint64_t daemon_id, uint64_t proxy_id, char name[PROXY_NAME_SIZE]);
 uint64_t proxy_id_of_name(const char *name);
 
-/* These return NULL for an unknown host or rank. membership_update() may move the hosts in memory.
- */
+/* These return NULL for an unknown host or rank. The pointer lasts only until membership_update(),
+ * which may move the hosts in memory. */
 struct host *membership_find(const struct membership *membership, uint64_t proxy_id);
 struct host *membership_host_of(const struct membership *membership, rank_id rank);
 
@@ -428,18 +429,20 @@ void heartbeat_send(struct proxy *proxy);
 bool request_send(const struct proxy *proxy, const struct host *to, Muster__HostRequest *request);
 void answer_send(const struct proxy *proxy, const struct host *to, Muster__HostAnswer *answer);
 
-/* If one of the next three returns true, on_reply is called once, and must begin with
- * store_any_reply(). */
+/* If request_broadcast(), answer_enqueue() or answers_dequeue() returns true, on_reply is called
+ * once, and must begin with store_any_reply(). */
 
 /* Publishes a request to every daemon, and makes the queue for its answers. */
 bool request_broadcast(struct store *store, const Muster__HostRequest *request,
                        redisCallbackFn *on_reply, void *data);
 
-/* The store replies 0 if the requester has gone, or has been sent all the bytes that it allows. */
+/* Adds an answer to the requester's answer queue. The store replies 0 if the requester has gone, or
+ * the queue's allowance is used up. */
 bool answer_enqueue(struct store *store, const Muster__HostAnswer *answer,
                     redisCallbackFn *on_reply, void *data);
 
-/* The store replies with a list of packed answers, of about PIECE_BYTES in all. */
+/* Takes answers out of the answer queue of request `id`. The store replies with a list of packed
+ * answers, of about PIECE_BYTES in all. */
 bool answers_dequeue(struct store *store, uint64_t id, redisCallbackFn *on_reply, void *data);
 
 void answer_queue_delete(struct store *store, uint64_t id);
@@ -459,7 +462,8 @@ void marks_finish(struct proxy *proxy);
 bool status_refresh(const struct barrier *barrier);
 void state_request_receive(const struct proxy *proxy, const struct host *sender, uint64_t id);
 
-/* Takes the state out of the answer. */
+/* Handles a host's answer to a refresh. Takes ownership of answer->state and sets it to NULL, so
+ * the caller frees only the rest of the answer. */
 void state_answer_receive(struct proxy *proxy, struct host *sender, Muster__HostAnswer *answer);
 
 struct canvass *canvass_open(struct cluster *cluster, const Muster__Canvass *asked, uid_t asker,

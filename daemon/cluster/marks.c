@@ -80,7 +80,8 @@ static void search_free(struct proxy *proxy, struct search *search)
     free(search);
 }
 
-/* NULL if the search is not about that host, or for lack of memory. */
+/* What the search knows of that host. The array grows on demand, since hosts may join during a
+ * search. NULL if the search is not about that host, or for lack of memory. */
 static struct target *target_of(const struct proxy *proxy, struct search *search,
                                 const struct host *host)
 {
@@ -125,8 +126,8 @@ static bool query_send(struct proxy *proxy, const struct host *host, struct sear
     uint64_t now_ns = uptime_ns();
     if (now_ns - proxy->mark_answer_ns > proxy_period_ns(proxy)) {
         proxy->mark_answer_ns = now_ns;
-        proxy->queries_out =
-            0; /* No answer for a whole period: the queries that are out were lost. */
+        /* No answer for a whole period: the queries that are out were lost. */
+        proxy->queries_out = 0;
     }
     Muster__MarkQuery query = MUSTER__MARK_QUERY__INIT;
     query.label = search->query.label;

@@ -17,14 +17,17 @@
  * hold up heartbeats. */
 #define BACKLOG_MOST 2048
 
-/* In each of these scripts, KEYS[1] is the byte allowance and KEYS[2] is the list. */
+/* The scripts of an answer queue. KEYS[1] is its allowance: the bytes that answers may still take,
+ * which bounds the store's memory. KEYS[2] is its list of answers. */
 
-/* ARGV: the allowance, how long to keep it, the channel, the request. */
+/* Makes the queue, and publishes the request. ARGV: the allowance in bytes, how long to keep it in
+ * ms, the store's pub/sub channel, the packed request. */
 static const char broadcast_script[] = "redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])\n"
                                        "redis.call('PUBLISH', ARGV[3], ARGV[4])\n"
                                        "return ''";
 
-/* ARGV: the answer, how long to keep the list. */
+/* Appends an answer if the allowance covers it. ARGV: the packed answer, how long to keep the list
+ * in ms. */
 static const char enqueue_script[] = "if redis.call('EXISTS', KEYS[1]) == 0 or\n"
                                      "    redis.call('DECRBY', KEYS[1], #ARGV[1]) < 0 then\n"
                                      "    return 0\n"

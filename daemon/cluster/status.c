@@ -154,8 +154,9 @@ static void canvass_free(struct canvass *canvass)
     free(canvass);
 }
 
-/* Takes the piece out of each answer in the list, and skips answers that are malformed. NULL: out
- * of memory. */
+/* Unpacks the answers that came from an answer queue, each of which holds one piece of a host's
+ * packed Part. Skips malformed answers. The caller frees the result with
+ * muster__pieces__free_unpacked(). NULL: out of memory. */
 static Muster__Pieces *pieces_unpack(const redisReply *list)
 {
     size_t count = MIN(list->elements, PIECES_AT_ONCE);

@@ -343,7 +343,9 @@ bool admission_open(struct core *core, const struct requester *requester, const 
         return false;
     if (open->incarnation)
         barrier->was_deserted = false;
-    /* The previous daemon may have written a postmortem as it stopped. */
+    /* The previous daemon may have written a postmortem as it stopped. So a barrier that is handed
+     * back, and not sampled yet, is taken to have one: incidents.c then withdraws or replaces
+     * it. */
     barrier->has_postmortem |= open->incarnation && !barrier->sampled_ns;
     if (!barrier->was_deserted)
         barrier->last_alive = process_newest();

@@ -81,6 +81,8 @@ struct barrier {
     uint64_t incarnation;
     struct family family; /* What all its ranks so far share. */
     bool is_one_launch;   /* No other launch has its job and family. */
+    /* The timeout of the open that made the barrier, which says how long it lingers. Each rank
+     * waits by a timeout of its own. */
     uint64_t timeout_ms;
     struct segment_shape shape;
     struct segment segment;        /* Unmapped while barrier_is_recovering(). */

@@ -91,7 +91,9 @@ static bool is_related(const struct barrier *barrier, const struct barrier *othe
            other->stall.generation && other->stall.until_ns >= barrier->stall.since_ns;
 }
 
-/* Describes the related barriers, those of the same job first. Returns how many there are. */
+/* Describes the user's other barriers that stalled at the same time, since the missing ranks may
+ * have waited there. Those of the same job come first. Returns how many there are. The caller frees
+ * each with report_free(). */
 static size_t related_describe(const struct barrier *barrier,
                                Muster__Barrier *reports[RELATED_MOST])
 {

@@ -8,7 +8,8 @@
 #include "daemon/core/history.h"
 
 struct block {
-    Muster__Part part; /* First, so that freeing it frees all. */
+    /* First, so that free() of the part frees the whole block. */
+    Muster__Part part;
     uint32_t ranks[LIMIT_SEATS];
     Muster__Seat *seats[LIMIT_SEATS];
     Muster__Arrival *arrivals[LIMIT_SEATS];
@@ -89,8 +90,9 @@ static Muster__Part *part_new(const struct barrier *barrier, const Muster__Barri
 }
 
 #define UUID_TEXT_SIZE 48
-#define OTHER_LISTS                                                                                \
-    4 /* Lists of ranks beside the channels': the verdict's, and the stall's three. */
+/* How many lists of ranks a report has besides one for each channel: the verdict's, and the stall's
+ * three. */
+#define OTHER_LISTS 4
 
 /* The messages about one rank, with the text that they point to. */
 struct rank_report {

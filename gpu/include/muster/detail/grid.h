@@ -235,8 +235,8 @@ MUSTER_DEVICE outcome run_as_grid(const muster_device &d, const request &asked)
         gather after = { before.word + step };
         acquire_device();
         if (MUSTER_RARELY(before.word & gather::poisoned)) {
-            add_device(&d.state->gathered,
-                       0 - step); /* Undone, or later steps would carry out of the poisoned bit. */
+            /* Undone, or later steps would carry out of the poisoned bit. */
+            add_device(&d.state->gathered, 0 - step);
             after = before;
         } else if (after.mixes_grids(before)) {
             gather_poison(d.shared, d.channel);

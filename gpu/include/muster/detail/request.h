@@ -48,12 +48,14 @@ typedef muster_detail_outcome outcome;
 
 /* What an agent got with the channel lock, and the arrival that it made from that. */
 struct alignas(16) channel_lock {
-    uint64_t generation_word; /* With the generation at hand. TAKEN: the lock was refused. */
-    uint64_t stamp;           /* With its flags. */
-    uint64_t release;         /* Of the generation before. If the lock was refused, the code. */
-    uint64_t time_ns;         /* On the host's clock. */
-    uint64_t arrived_ns;      /* On the GPU's own clock, which never jumps. */
-    uint64_t steps;           /* If not 0, what a stream step has yet to store in asked.served. */
+    /* The generation that this agent works on, and the channel's flags. TAKEN: the lock was
+     * refused. */
+    uint64_t generation_word;
+    uint64_t stamp;      /* With its flags. */
+    uint64_t release;    /* Of the generation before. If the lock was refused, the code. */
+    uint64_t time_ns;    /* On the host's clock. */
+    uint64_t arrived_ns; /* On the GPU's own clock, which never jumps. */
+    uint64_t steps;      /* If not 0, what a stream step has yet to store in asked.served. */
 
     MUSTER_DEVICE bool is_held() const
     {
