@@ -233,7 +233,7 @@ muster_code service_hold(struct member *m)
         return error_set(MUSTER_E_TAKEN,
                          "rank %u of %s/%s was taken meanwhile; give each rank to one "
                          "process",
-                         m->settings.seat, m->settings.job, m->settings.name);
+                         m->settings.rank, m->settings.job, m->settings.name);
     return err ? error_set_exhausted("start the library's thread", err) : MUSTER_OK;
 }
 

@@ -20,6 +20,7 @@ from harness.puppet import one_verdict, wait_all
 
 SOON = "2s"  # For tests in which a host is lost.
 COMPLAINT_OFFSET, FAILED_AT_OFFSET = 256 + 52, 768 + 136  # Of the first seat, of two.
+SECOND_MUTEX_OFFSET = 256 + 64
 TIMEOUT_CODE = 2
 
 
@@ -291,6 +292,19 @@ def test_a_host_submits_nothing_beyond_its_own_verdict(start_hosts, job_on):
     failed.call("check").expect("TIMEOUT", "generation 1")
     hosts[1].resume()
     waiting.expect("TIMEOUT", "generation 1")
+
+
+def test_a_seat_that_was_taken_meanwhile_is_reported_by_its_rank(start_hosts, rank_on, spawn):
+    """Seat 1 is rank 2's. Its mutex is spoilt but for the futex, so the daemon finds it free."""
+    hosts = start_hosts(2)
+    first = rank_on(hosts, 0, 4)
+    (memfd,) = (
+        fd for fd in Path(f"/proc/{first.pid}/fd").iterdir() if "memfd" in str(fd.readlink())
+    )
+    with memfd.open("r+b") as file, mmap.mmap(file.fileno(), 0) as segment:
+        struct.pack_into("36s", segment, SECOND_MUTEX_OFFSET + 4, b"\xff" * 36)
+    late = spawn(env=launcher_variables(2, 4, 1, 2) | {"MUSTER_SOCKET": hosts[0].socket})
+    late.call("open", job="j").expect("TAKEN", "rank 2 of j/default was taken meanwhile")
 
 
 def test_a_share_that_comes_again_counts_once(start_hosts, job_on):
