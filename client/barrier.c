@@ -186,7 +186,7 @@ static muster_code sleep_until_complete(muster_barrier *b, struct progress *prog
         bool is_overdue =
             now_ns >= deadline_ns && uptime_ms() - b->arrived_uptime_ms + 1 >= timeout_ms;
         muster_code failure = failure_find(b, progress, policy, is_overdue);
-        struct seat_set suspects = progress->missing;
+        struct seat_set missing_before = progress->missing;
         /* Arrivals are read after the failures: a rank that arrived and then died fails nobody
          * here, and a generation that anyone passed is passed by all who still wait at it. */
         if (arrivals_poll(b, b->generation, progress))
@@ -197,7 +197,7 @@ static muster_code sleep_until_complete(muster_barrier *b, struct progress *prog
             futex_wake_sleepers(&b->member->segment.cluster->proxy_futex);
         /* The rank that is gone may be one that has just turned out to have arrived. */
         if ((failure == MUSTER_E_DIED || failure == MUSTER_E_LEFT) &&
-            seat_set_count(&suspects) != seat_set_count(&progress->missing))
+            seat_set_count(&missing_before) != seat_set_count(&progress->missing))
             continue;
         if (failure != MUSTER_OK)
             return failure_give_up(b, failure, b->generation, &progress->missing);

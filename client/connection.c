@@ -10,7 +10,7 @@
 
 #include "common/util/process.h"
 
-#define ANSWER_NS (10 * NS_PER_S)
+#define REPLY_NS (10 * NS_PER_S)
 #define RESTART_NS (5 * NS_PER_S) /* How long an open that was cut off waits for a new daemon. */
 #define HELD_MS 600000            /* How long an open with no timeout waits for a PENDING to end. */
 #define PAUSE_LEAST_MS 30000      /* How long an open with a short timeout waits for an answer. */
@@ -99,7 +99,7 @@ static int reply_await(int fd, uint64_t timeout_ms, Muster__Reply **reply, int *
     while (poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, UPTIME_READ_EVERY_MS) <= 0)
         if (uptime_ms() > until_ms)
             return -ETIMEDOUT;
-    return socket_receive(fd, reply, passed_fd, clock_monotonic_ns() + ANSWER_NS);
+    return socket_receive(fd, reply, passed_fd, clock_monotonic_ns() + REPLY_NS);
 }
 
 /* One request. MUSTER_PENDING: the daemon holds the open, or it hung up and connection->fd is -1.
@@ -109,7 +109,7 @@ static muster_code open_try(struct connection *connection, struct settings *sett
 {
     Muster__Reply *reply;
     /* A daemon that refuses the connection says why and hangs up, so read even if sending fails. */
-    open_send(connection->fd, settings, 0, -1, clock_monotonic_ns() + ANSWER_NS);
+    open_send(connection->fd, settings, 0, -1, clock_monotonic_ns() + REPLY_NS);
     int err = reply_await(connection->fd, settings->timeout_ms, &reply, segment_fd);
     if (err == -ECONNRESET) {
         close(connection->fd);
@@ -147,9 +147,9 @@ muster_code connection_open(struct connection *connection, struct settings *sett
     for (;; clock_sleep(RETRY_NS)) {
         uint64_t now_ns = uptime_ns();
         char error[SOCKET_ERROR_SIZE];
-        code = connection->fd < 0 ? connect_to_daemon(connection, settings,
-                                                      clock_monotonic_ns() + ANSWER_NS, error)
-                                  : MUSTER_OK;
+        code = connection->fd < 0
+                   ? connect_to_daemon(connection, settings, clock_monotonic_ns() + REPLY_NS, error)
+                   : MUSTER_OK;
         if (code == MUSTER_E_NO_DAEMON && now_ns < restart_ends_ns)
             continue;
         if (code != MUSTER_OK)
@@ -207,7 +207,7 @@ void connection_withdraw(struct connection *connection)
     Muster__Request request = MUSTER__REQUEST__INIT;
     request.body_case = MUSTER__REQUEST__BODY_WITHDRAW;
     request.withdraw = &withdraw;
-    uint64_t deadline_ns = clock_monotonic_ns() + ANSWER_NS;
+    uint64_t deadline_ns = clock_monotonic_ns() + REPLY_NS;
     if (is_connected(connection))
         reply_is_ok(connection, socket_send(connection->fd, &request, -1, deadline_ns), NULL,
                     deadline_ns);
@@ -222,7 +222,7 @@ pid_t connection_find_ancestor(const char *socket, const char *program)
     Muster__Request request = MUSTER__REQUEST__INIT;
     request.body_case = MUSTER__REQUEST__BODY_ANCESTOR;
     request.ancestor = &ancestor;
-    uint64_t deadline_ns = clock_monotonic_ns() + ANSWER_NS;
+    uint64_t deadline_ns = clock_monotonic_ns() + REPLY_NS;
     Muster__Reply *reply = NULL;
     int fd;
     if (socket_connect(socket, deadline_ns, &fd, path, error) != MUSTER_OK)
@@ -239,7 +239,7 @@ pid_t connection_find_ancestor(const char *socket, const char *program)
 
 void connection_share(struct connection *connection, int inbox_fd)
 {
-    uint64_t deadline_ns = clock_monotonic_ns() + ANSWER_NS;
+    uint64_t deadline_ns = clock_monotonic_ns() + REPLY_NS;
     pthread_mutex_lock(&connection->lock);
     connection->inbox_fd = inbox_fd;
     connection->inbox_identity = descriptor_identity(inbox_fd);
@@ -261,7 +261,7 @@ int connection_fetch(struct connection *connection, seat_id seat)
     request.body_case = MUSTER__REQUEST__BODY_FETCH;
     request.fetch = &fetch;
 
-    uint64_t deadline_ns = clock_monotonic_ns() + ANSWER_NS;
+    uint64_t deadline_ns = clock_monotonic_ns() + REPLY_NS;
     int inbox_fd = -1;
     pthread_mutex_lock(&connection->lock);
     if (is_connected(connection) && !connection->replies_due)

@@ -49,7 +49,7 @@ muster_code(muster_mark)(muster_barrier *barrier, const char *label, muster_stam
 enum lookup_state {
     LOOKUP_NONE_FREE,
     LOOKUP_SENT,
-    LOOKUP_ALL_REPLIED, /* No host had such a mark when it was first asked. */
+    LOOKUP_NO_MATCH_YET, /* No host had such a mark when it was first asked. */
     LOOKUP_ANSWERED
 };
 
@@ -98,8 +98,8 @@ static enum lookup_state lookup_read(struct mark_lookup *lookup, uint64_t now_ns
     }
     lookup->used_ns = now_ns;
     __atomic_store_n(&lookup->is_wanted, 1, __ATOMIC_RELAXED);
-    return __atomic_load_n(&lookup->all_replied_id, __ATOMIC_RELAXED) == lookup->id
-               ? LOOKUP_ALL_REPLIED
+    return __atomic_load_n(&lookup->no_match_id, __ATOMIC_RELAXED) == lookup->id
+               ? LOOKUP_NO_MATCH_YET
                : LOOKUP_SENT;
 }
 
@@ -118,10 +118,10 @@ static enum lookup_state lookup_ask(struct member *m, const struct mark_query *q
 /* One wait for a mark: among this host's ranks, and by a lookup among the others. */
 struct search {
     struct mark_scan scan;
-    uint64_t started_ns;   /* Monotonic. */
-    muster_code remote;    /* The other hosts' mark_scan_status(). Final unless it is PENDING. */
-    bool have_all_replied; /* They have all been asked once. */
-    bool is_cut_off;       /* It ended in DIED since a rank could not be asked. */
+    uint64_t started_ns;    /* Monotonic. */
+    muster_code remote;     /* The other hosts' mark_scan_status(). Final unless it is PENDING. */
+    bool have_all_answered; /* They have all been asked once. */
+    bool is_cut_off;        /* It ended in DIED since a rank could not be asked. */
 };
 
 /* Checks the caller's arguments. */
@@ -185,8 +185,8 @@ static muster_code search_step(struct search *search, muster_barrier *b, bool is
         search->remote, mark_scan_status(&search->scan.query, &m->segment, m->settings.seat));
     mark_scan_step(&search->scan, &m->segment);
 
-    search->have_all_replied |= remote != LOOKUP_SENT;
-    if (!search->have_all_replied && !is_last && !is_broken)
+    search->have_all_answered |= remote != LOOKUP_SENT;
+    if (!search->have_all_answered && !is_last && !is_broken)
         return MUSTER_PENDING;
     if (match->stamp) {
         stamp_next(b, 0, match->stamp - 1); /* This rank's later stamps are later. */

@@ -178,8 +178,8 @@ struct mark_lookup {
     uint64_t used_ns;   /* Only for the rank itself. */
     uint32_t is_wanted; /* The rank sets it while it waits, and the daemon clears it. */
     struct mark_query query;
-    uint64_t all_replied_id; /* Equal to id: every host was asked, and had no such mark yet. */
-    uint64_t answered_id;    /* Equal to id: the match is final. */
+    uint64_t no_match_id; /* Equal to id: every host was asked, and had no such mark yet. */
+    uint64_t answered_id; /* Equal to id: the match is final. */
     struct mark_match match;
 };
 

@@ -265,7 +265,7 @@ static int identity_make(const struct barrier *barrier, struct process opener,
     const struct barrier_name *id = barrier->id;
     *out = (struct proxy_identity){ .daemon_id = barrier->core->cluster->store.daemon_id,
                                     .uid = id->uid,
-                                    .timeout_ms = barrier->timeout_ms,
+                                    .timeout_ms = barrier->first_timeout_ms,
                                     .shape = barrier->shape,
                                     .alive_ns = clock_monotonic_ns() };
     /* The start time is rounded up, and is the present if unknown. An opener that seems too young

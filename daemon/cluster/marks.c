@@ -32,8 +32,8 @@ struct search {
     LIST_ENTRY(search) link;
     struct mark_query query;
     uint64_t wanted_ns;
-    bool is_in_use;   /* A lookup has used the search in the current pass. */
-    bool all_replied; /* Every host that the query is about has answered, or is lost. */
+    bool is_in_use;    /* A lookup has used the search in the current pass. */
+    bool all_answered; /* Every host that the query is about has answered, or is lost. */
     struct mark_match match;
     uint32_t target_count;
     struct target *target; /* One for each host if the query is about any rank. Otherwise one. */
@@ -170,7 +170,7 @@ static void target_poll(struct proxy *proxy, struct search *search, const struct
         if (proxy_is_past_lost_after(proxy, now_ns - MAX(target->begun_ns, host->mark_answer_ns)))
             status = MUSTER_E_BROKEN;
         else
-            search->all_replied &= target->has_answered;
+            search->all_answered &= target->has_answered;
     }
     search->match.code = mark_status_merge((muster_code)search->match.code, status);
 }
@@ -183,7 +183,7 @@ static void search_poll(struct proxy *proxy, struct search *search)
                                    ? membership->host
                                    : membership_host_of(membership, (rank_id)search->query.rank);
     uint32_t count = is_about_all ? membership->count : first != NULL;
-    search->all_replied = proxy->is_announced;
+    search->all_answered = proxy->is_announced;
     search->match.code = MUSTER_OK;
     for (uint32_t index = 0; index < count; index++)
         if (first[index].proxy_id != proxy->identity.proxy_id)
@@ -193,7 +193,7 @@ static void search_poll(struct proxy *proxy, struct search *search)
     if (search->match.code == MUSTER_OK || (is_about_all && !membership->id)) {
         bool is_lost = proxy_has_lost_store(proxy);
         search->match.code = is_lost ? MUSTER_E_BROKEN : MUSTER_PENDING;
-        search->all_replied |= is_lost;
+        search->all_answered |= is_lost;
     }
 }
 
@@ -225,10 +225,10 @@ static bool lookup_serve(struct proxy *proxy, struct mark_lookup *lookup)
     if (!search->is_in_use)
         search_poll(proxy, search);
     search->is_in_use = true;
-    if (!search->all_replied)
+    if (!search->all_answered)
         return false;
     if (search->match.code == MUSTER_PENDING && !mark_match_is_found(&search->match))
-        return __atomic_exchange_n(&lookup->all_replied_id, id, __ATOMIC_RELAXED) != id;
+        return __atomic_exchange_n(&lookup->no_match_id, id, __ATOMIC_RELAXED) != id;
     shm_copy_in(&lookup->match, &search->match, sizeof search->match);
     /* Pairs with the acquire load in the library's lookup_read(): the match is visible. */
     __atomic_store_n(&lookup->answered_id, id, __ATOMIC_RELEASE);

@@ -213,7 +213,7 @@ static struct barrier *barrier_admit(const struct open_request *a, uint64_t inca
         refuse_system(a, -ENOMEM);
         return NULL;
     }
-    barrier->timeout_ms = a->timeout_ms;
+    barrier->first_timeout_ms = a->timeout_ms;
     barrier->family = a->family;
     return barrier;
 }

@@ -83,7 +83,7 @@ struct barrier {
     bool is_one_launch;   /* No other launch has its job and family. */
     /* The timeout of the open that made the barrier, which says how long it lingers. Each rank
      * waits by a timeout of its own. */
-    uint64_t timeout_ms;
+    uint64_t first_timeout_ms; /* Of the rank that opened first. Others may have other timeouts. */
     struct segment_shape shape;
     struct segment segment;        /* Unmapped while barrier_is_recovering(). */
     struct state_file *state_file; /* NULL while the barrier is not saved. */

@@ -183,7 +183,7 @@ static void members_review(struct barrier *barrier, const struct process *newest
         bool lingers = counts.unused && !barrier_is_recovering(barrier);
         barrier->was_deserted = true;
         barrier->ended_ns = clock_wall_ns();
-        barrier->linger_until_ns = now_ns + (lingers ? barrier->timeout_ms * NS_PER_MS : 0);
+        barrier->linger_until_ns = now_ns + (lingers ? barrier->first_timeout_ms * NS_PER_MS : 0);
         state_drop_barrier(barrier);
     }
     barrier_review_inboxes(barrier);

@@ -7,8 +7,8 @@
 #include "daemon/core/core.h"
 #include "daemon/core/history.h"
 
-struct block {
-    /* First, so that free() of the part frees the whole block. */
+struct part_storage {
+    /* First, so that free() of the part frees the whole storage. */
     Muster__Part part;
     uint32_t ranks[LIMIT_SEATS];
     Muster__Seat *seats[LIMIT_SEATS];
@@ -18,7 +18,8 @@ struct block {
 
 /* In a Barrier, a seat's clock error and skew include its host's offset from the store. A Part
  * gives that offset separately, so this puts the seat's own values back. */
-static Muster__Seat seat_of(const struct barrier *barrier, seat_id seat, Muster__Seat described)
+static Muster__Seat seat_for_part(const struct barrier *barrier, seat_id seat,
+                                  Muster__Seat described)
 {
     struct segment_profile profile = { 0 };
     if (described.process)
@@ -47,20 +48,20 @@ static Muster__Part *part_new(const struct barrier *barrier, const Muster__Barri
                               Muster__History *history)
 {
     uint32_t seats = shape_local_seats(&barrier->shape);
-    struct block *block = malloc(sizeof *block + seats * sizeof *block->seat);
-    if (!block)
+    struct part_storage *storage = malloc(sizeof *storage + seats * sizeof *storage->seat);
+    if (!storage)
         return NULL;
-    Muster__Part *part = &block->part;
+    Muster__Part *part = &storage->part;
     muster__part__init(part);
     size_t count = 0;
     for (seat_id seat = 0; seat < seats; seat++) {
         rank_id rank = seat_to_rank(&barrier->segment, seat);
         if (rank >= whole->n_seats)
             continue;
-        block->ranks[count] = rank;
-        block->seat[count] = seat_of(barrier, seat, *whole->seats[rank]);
-        block->seats[count] = &block->seat[count];
-        block->arrivals[count] = whole->current->arrivals[rank];
+        storage->ranks[count] = rank;
+        storage->seat[count] = seat_for_part(barrier, seat, *whole->seats[rank]);
+        storage->seats[count] = &storage->seat[count];
+        storage->arrivals[count] = whole->current->arrivals[rank];
         if (history)
             history->tracks[count] = history->tracks[seat];
         count++;
@@ -75,9 +76,9 @@ static Muster__Part *part_new(const struct barrier *barrier, const Muster__Barri
     part->host = (char *)barrier->core->host_name;
     part->clock_offset_ns = barrier->clock.offset_ns;
     part->clock_error_us = clock_offset_error_us(&barrier->clock, whole->described_ns);
-    part->ranks = block->ranks;
-    part->seats = block->seats;
-    part->arrivals = block->arrivals;
+    part->ranks = storage->ranks;
+    part->seats = storage->seats;
+    part->arrivals = storage->arrivals;
     part->n_ranks = part->n_seats = part->n_arrivals = count;
     part->generation = whole->current->generation;
     if (barrier->channel[0].generation == part->generation && part->generation)

@@ -343,7 +343,7 @@ static void file_update(struct state_files *files, struct state_file *file)
     struct saved_seats barrier_seats, proxy_seats;
     state.boot_id = files->boot_id;
     state.uid = file->uid;
-    state.timeout_ms = file->barrier ? file->barrier->timeout_ms : file->proxy->timeout_ms;
+    state.timeout_ms = file->barrier ? file->barrier->first_timeout_ms : file->proxy->timeout_ms;
     state.seats = shape->seats;
     state.channels = shape->channels;
     state.first_generation = shape->first_generation;
@@ -471,7 +471,7 @@ static void barrier_restore(struct core *core, const Muster__SavedState *state,
     file->barrier = barrier;
     barrier->state_file = file;
     barrier->family = family_of(saved->family, saved->n_family);
-    barrier->timeout_ms = state->timeout_ms;
+    barrier->first_timeout_ms = state->timeout_ms;
     for (size_t i = 0; i < saved->n_seats; i++) {
         seat_id seat = saved->seats[i]->seat;
         barrier->seat[seat].holder = holder_of(saved->seats[i]);
