@@ -50,6 +50,7 @@ struct host {
     /* A newer state that the host gave in answer to a request, or NULL. It is only for display. */
     Muster__HostState *answered_state;
     enum host_refresh refresh;
+    uint64_t asked_ns;       /* When the current refresh asked this host. */
     uint64_t mark_answer_ns; /* The uptime at the host's last answer about a mark. */
     bool clock_is_logged;    /* The log has said that the host's clock is off. */
 

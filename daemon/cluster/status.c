@@ -8,6 +8,8 @@
 #define REFRESH_FRESH_NS (250 * NS_PER_MS)  /* For this long, one refresh serves all clients. */
 #define REFRESH_ANSWER_NS (100 * NS_PER_MS) /* How long a host has to answer for itself. */
 #define REFRESH_TIMEOUT_NS NS_PER_S
+/* Answers share a connection with the barriers' results, so only this many are due at a time. */
+#define REFRESH_ANSWERS_DUE 64
 
 #define CANVASSES_PER_USER 16
 /* The least time between one user's requests for parts, since every daemon receives each. */
@@ -31,18 +33,21 @@ static void refresh_start(struct proxy *proxy, uint64_t now_ns)
     proxy_request_heartbeat(proxy); /* Its reply brings the hosts that are not known here yet. */
 }
 
-/* Returns whether the refresh still waits for this host. */
-static bool refresh_host(struct proxy *proxy, struct host *host, uint64_t now_ns)
+/* *due counts the answers that are due. Returns whether the refresh still waits for this host. */
+static bool refresh_host(struct proxy *proxy, struct host *host, uint64_t now_ns, uint32_t *due)
 {
     Muster__StateQuery query = MUSTER__STATE_QUERY__INIT;
     Muster__HostRequest request = MUSTER__HOST_REQUEST__INIT;
     request.id = proxy->refresh.started_ns;
     request.body_case = MUSTER__HOST_REQUEST__BODY_STATE;
     request.state = &query;
-    if (host->refresh == REFRESH_TO_ASK && request_send(proxy, host, &request))
-        host->refresh = REFRESH_ASKED;
-    if (host->refresh != REFRESH_DONE && now_ns - proxy->refresh.started_ns > REFRESH_ANSWER_NS)
+    if (host->refresh == REFRESH_TO_ASK && *due < REFRESH_ANSWERS_DUE) {
+        host->refresh = request_send(proxy, host, &request) ? REFRESH_ASKED : REFRESH_FROM_STORE;
+        host->asked_ns = now_ns;
+    }
+    if (host->refresh == REFRESH_ASKED && now_ns - host->asked_ns > REFRESH_ANSWER_NS)
         host->refresh = REFRESH_FROM_STORE;
+    *due += host->refresh == REFRESH_ASKED;
     if (host->refresh == REFRESH_FROM_STORE)
         proxy_request_heartbeat(proxy);
     return host->refresh != REFRESH_DONE;
@@ -63,8 +68,9 @@ bool status_refresh(const struct barrier *barrier)
     if (now_ns - refresh->started_ns >= REFRESH_TIMEOUT_NS)
         return false;
     bool is_pending = proxy->heartbeat.caught_up_count < refresh->beat;
-    for (uint32_t index = 0; index < proxy->membership.count; index++)
-        is_pending |= refresh_host(proxy, &proxy->membership.host[index], now_ns);
+    /* Hosts are asked in order, so all that are due come before the first that is still to ask. */
+    for (uint32_t index = 0, due = 0; index < proxy->membership.count; index++)
+        is_pending |= refresh_host(proxy, &proxy->membership.host[index], now_ns, &due);
     if (is_pending)
         refresh->waited_ns = now_ns;
     return is_pending;

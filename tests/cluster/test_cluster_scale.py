@@ -158,7 +158,15 @@ def test_a_membership_longer_than_one_heartbeat_reads_is_learned(start_daemon, s
     hosts = [start_daemon({"store": {"address": str(store.socket)}}) for _ in range(67)]
     ranks = [rank_on(hosts, rank, 67) for rank in range(66)]
     wait_until(lambda: sum("host" in seat for seat in hosts[0].barriers()[0]["seats"]) == 66)
-    assert wait_all([*ranks, rank_on(hosts, 66, 67)])[0].generation == 1
+    ranks.append(rank_on(hosts, 66, 67))
+    assert wait_all(ranks)[0].generation == 1
+
+    # They are also more than a status asks at once.
+    waits = [rank.send("wait") for rank in ranks[1:]]
+    wait_until(lambda: ranks[0].ok("snapshot").missing == [0])
+    stamps = hosts[0].barriers()[0]["arrivals"]
+    ranks[0].ok("wait")
+    assert stamps == [None, *(str(wait.expect("OK").arrival) for wait in waits)]
 
 
 def messages_of(store):
