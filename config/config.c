@@ -31,9 +31,9 @@ struct key {
     const char *path; /* As in "limits.barriers_per_user". */
     enum key_type type;
     enum quantity_kind kind;
-    size_t offset;        /* In struct config. */
-    uint64_t least, most; /* For text, most is its length. */
-    const char *range;    /* The same in words. */
+    size_t offset;        /* Of the key's field in struct config. */
+    uint64_t least, most; /* The allowed range. For text, `most` is the longest length. */
+    const char *range;    /* That range in words, for error messages. */
 };
 
 #define QUANTITY(name, field, unit, from, to, words)                                               \
@@ -170,7 +170,8 @@ static const struct key *key_nearest(const char *path)
     return nearest;
 }
 
-/* Walks libyaml's events. Only a section may nest, so hostile text cannot go deep or expand. */
+/* The parser walks libyaml's events. Only a section may nest, and aliases are refused, so a hostile
+ * file can neither nest deeply nor expand in memory. */
 
 struct parse {
     yaml_parser_t yaml;
@@ -182,7 +183,8 @@ struct parse {
     char *error;
 };
 
-/* Text that was pasted from a page brings these along. Some cannot be seen. */
+/* Advice to add to an error if the file has no-break spaces or ``` lines. Pasting from a web page
+ * brings those along, and the spaces cannot be seen. */
 static const char *paste_hint(const struct parse *p)
 {
     if (memmem(p->text, p->length, "\xc2\xa0", 2))
@@ -223,7 +225,7 @@ static bool event_next(struct parse *p)
     if (p->yaml.error != YAML_READER_ERROR)
         return fail(p, p->yaml.problem_mark.line + 1,
                     "not YAML: %s; write 'key: value', and indent with spaces, not tabs", problem);
-    size_t line = 1; /* The reader knows only the offset. */
+    size_t line = 1; /* For bad encoding, libyaml gives only a byte offset. */
     for (size_t i = 0; i < p->yaml.problem_offset; i++)
         line += p->text[i] == '\n';
     return fail(p, line, "not text: %s; save the file as UTF-8", problem);
@@ -284,8 +286,8 @@ static bool value_read(struct parse *p, const struct key *key, size_t line)
     return true;
 }
 
-/* Reads the event as a key in `section`, or at the top level if that is NULL. NULL after an
- * error. */
+/* Reads the current event as a key in `section`, or at the top level if `section` is NULL. Returns
+ * NULL after an error. */
 static const struct key *key_read(struct parse *p, const struct key *section)
 {
     size_t line = event_line(p);
@@ -379,7 +381,7 @@ bool config_parse(struct config *config, const uint8_t *text, size_t length,
     return is_good;
 }
 
-/* Loading: the parts that touch the system, which are the file and the group. */
+/* Loading. Only the code below touches the system: it reads the file, and looks up admin_group. */
 
 #define FILE_BYTES_MAX (256U << 10)
 

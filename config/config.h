@@ -49,11 +49,11 @@ struct config_store {
 
 struct config {
     uint64_t version;
-    char socket[SOCKET_PATH_SIZE]; /* Text that is not set is "". */
+    char socket[SOCKET_PATH_SIZE]; /* Like every text setting, it is "" if not set. */
     char state_dir[PATH_MAX];
     char admin_group[CONFIG_GROUP_SIZE];
     size_t admin_group_line;
-    gid_t admin_gid; /* config_load() looks it up. */
+    gid_t admin_gid; /* config_load() looks this up from admin_group. */
     uint64_t default_timeout_ms;
     uint64_t warn_after_ms;
     struct config_incidents incidents;
@@ -64,8 +64,8 @@ struct config {
 
 void config_init(struct config *config);
 
-/* Applies a file's text on top of *config, and touches nothing outside. If it returns false,
- * *config is as it was, and error holds one line, as in "3: warn_after: ...". */
+/* Applies a config file's text on top of *config. It opens no file and looks up no group. If it
+ * returns false, *config is as it was, and error holds one line, as in "3: warn_after: ...". */
 bool config_parse(struct config *config, const uint8_t *text, size_t length,
                   char error[CONFIG_ERROR_SIZE]);
 

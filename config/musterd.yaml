@@ -1,9 +1,9 @@
 # Settings for musterd. Every key is optional, and the values shown are the defaults.
 # The system's daemon reads /etc/muster/musterd.yaml. Try a file with: musterd --check --config FILE
-# SIGHUP or `systemctl reload musterd` applies a change, except of socket, state_dir or store.
+# SIGHUP or `systemctl reload musterd` applies changes, except to socket, state_dir or store.
 version: 1
 
-# Where to listen. --socket wins over this. Clients find another path by $MUSTER_SOCKET.
+# Where to listen. --socket wins over this. With another path, set $MUSTER_SOCKET for clients.
 #socket: /run/muster/muster.sock
 
 # The folder for files that outlive a job. --state-dir wins over this.
@@ -32,7 +32,8 @@ limits:
   # Barriers, their history, and replies that wait to be read. Units: KiB, MiB, GiB or TiB.
   memory_per_user: 8GiB
 
-# Prometheus metrics at http://ADDRESS:PORT/metrics, with no password. `muster metrics` needs no port.
+# Prometheus metrics at http://ADDRESS:PORT/metrics, with no password.
+# `muster metrics` works without a port.
 metrics:
   # 0 serves no HTTP.
   port: 0
@@ -45,17 +46,17 @@ store:
   #address: store.example:6379
   #user: muster
   #password_file: /etc/muster/store-password
-  # For TLS, in PEM. The store's certificate must come from a CA in this file, by default from one
-  # of the system's. Under systemd, no file may be in /home, /root or /tmp.
+  # The TLS files are in PEM. Under systemd, none may be in /home, /root or /tmp.
+  # The store's certificate must come from a CA in this file, by default from one of the system's.
   #tls_ca_file: /etc/muster/store-ca.pem
-  # It must be for this name, by default the address's HOST.
+  # The store's certificate must be for this name, by default the address's HOST.
   #tls_server_name: store.example
-  # This host's certificate, if the store asks for one, and its key, if that is not in the same file.
+  # This host's certificate, if the store asks for one. Give the key if it is in another file.
   #tls_cert_file: /etc/muster/store-cert.pem
   #tls_key_file: /etc/muster/store-key.pem
   # What messages call this host. By default, its host name.
   #host_name: node1
-  # A host or a store that has been silent for this long is lost, and waits for it break.
+  # A host or store that is silent for this long counts as lost. Barriers that wait for it break.
   lost_after: 30s
   # A host whose clock is further than this from the store's is reported.
   max_clock_skew: 500ms

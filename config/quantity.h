@@ -10,11 +10,11 @@ enum quantity_kind {
     QUANTITY_BYTES
 };
 
-/* Returns NULL, or static text that says what is wrong and goes on from the quoted value. A value
- * too large for *out gives UINT64_MAX. */
+/* Returns NULL on success. Otherwise returns static text to put after the quoted value in an error,
+ * as in "has no unit, ...". A value too large for *out gives UINT64_MAX. */
 const char *quantity_parse(const char *text, enum quantity_kind kind, uint64_t *out);
 
-/* Writes the value exactly, in the largest unit that can. Returns text. */
+/* Writes the value in the largest unit of which it is a whole multiple. Returns text. */
 #define QUANTITY_TEXT_SIZE 32
 char *quantity_text(uint64_t value, enum quantity_kind kind, char text[QUANTITY_TEXT_SIZE]);
 

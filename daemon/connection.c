@@ -18,7 +18,7 @@
  * against the daemon until the client reads it or closes. So the client stays charged until then.
  * Otherwise one user could use up the daemon's allowance, and nobody would get a segment. */
 struct lingering_socket {
-    uv_timer_t timer; /* A timer, since a socket that is shut down always polls as ready. */
+    uv_timer_t timer; /* Not a uv_poll_t, since a socket that is shut down always polls as ready. */
     struct account *account;
     struct usage cost;
     int socket;
@@ -132,8 +132,8 @@ void connection_reply_outcome(struct connection *connection, const struct outcom
     connection_reply(connection, &reply, -1);
 }
 
-/* Reads and serves one request, if a whole one is there. False: hang up, and say why if the outcome
- * is set. */
+/* Reads and serves one request, if a whole one is there. False: the caller must hang up, and first
+ * send the outcome if that is an error. */
 static bool request_take(struct connection *connection, struct outcome *outcome)
 {
     struct frame_reader *reader = &connection->reader;
@@ -164,7 +164,8 @@ static bool request_take(struct connection *connection, struct outcome *outcome)
     return true;
 }
 
-/* Charges for what must be kept until the client goes on. False if that is past a limit. */
+/* Charges the account for the unsent reply, and for the descriptor of a request that is not whole
+ * yet. False if that exceeds a limit. */
 static bool buffers_charge(struct connection *connection)
 {
     struct outcome unused;
@@ -197,7 +198,8 @@ static void connection_close(struct connection *connection)
     account_refund(connection->account, connection_cost);
 }
 
-/* One step in each turn of the loop, so that no client can keep the loop to itself. */
+/* Handles one request or one reply in each turn of the loop, so that no client can keep the loop to
+ * itself. */
 static void on_socket_ready(uv_poll_t *poll, int status, int events)
 {
     (void)events;

@@ -59,7 +59,8 @@ static bool socket_folder_make(const char *path)
     return true;
 }
 
-/* Returns the locked folder, or -errno. -EAGAIN: another daemon has it, or just removed it. */
+/* Makes and locks the state folder. Returns its descriptor, or -errno. -EAGAIN: another daemon
+ * holds the lock, or has just removed the folder. */
 static int state_folder_lock(const char *path)
 {
     if (mkdir(path, 0700) < 0 && errno != EEXIST)
@@ -119,8 +120,8 @@ static bool is_same_file(const char *path, const struct stat *own)
     return lstat(path, &named) == 0 && named.st_ino == own->st_ino && named.st_dev == own->st_dev;
 }
 
-/* These two tell whether the file at the path is still this daemon's. Cleaners of temporary files
- * and logouts delete them. */
+/* This function and the next tell whether the socket and the state folder at their paths are still
+ * this daemon's. A logout or a cleaner of temporary files can delete them. */
 static bool endpoint_has_socket(const struct endpoint *endpoint)
 {
     return is_same_file(endpoint->path, &endpoint->socket_file);
@@ -132,7 +133,8 @@ static bool endpoint_has_folder(const struct endpoint *endpoint)
     return fstat(endpoint->state_folder, &held) == 0 && is_same_file(endpoint->state_path, &held);
 }
 
-/* Takes the lock again, without waiting. endpoint_listen() then makes a new socket. */
+/* Makes and locks the state folder again if it was deleted, without waiting for the lock.
+ * endpoint_listen() then makes a new socket. */
 static enum endpoint_claim endpoint_reclaim(struct endpoint *endpoint)
 {
     int folder;
@@ -182,7 +184,8 @@ bool endpoint_listen(struct endpoint *endpoint)
 
 void endpoint_release(struct endpoint *endpoint)
 {
-    /* The descriptors go with the process: closing unread connections here could block. */
+    /* The descriptors are left for the process's exit to close. Closing the socket here could
+     * block, if it has connections with unread descriptors. */
     if (!endpoint->is_passed && endpoint_has_socket(endpoint))
         unlink(endpoint->path);
     if (endpoint_has_folder(endpoint))
@@ -190,13 +193,13 @@ void endpoint_release(struct endpoint *endpoint)
 }
 
 #define PAUSE_MS 20
-#define REPAIR_AFTER_MS 200 /* The socket's folder may be about to be deleted too. */
+#define REPAIR_AFTER_MS 200 /* Leaves time for the socket's folder to be deleted too. */
 #define REPAIR_AGAIN_MS 2000
 
 static void on_pause_over(uv_timer_t *pause);
 
-/* Accepts one connection in each turn of the loop, so that connections which closed earlier no
- * longer count against the limits. */
+/* Accepts only one connection in each turn of the loop. So the loop first handles the connections
+ * that have closed meanwhile, and they no longer count against the limits. */
 static void on_connection(uv_poll_t *poll, int status, int events)
 {
     (void)status;
@@ -210,7 +213,8 @@ static void on_connection(uv_poll_t *poll, int status, int events)
         if (socket >= 0 || errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)
             return;
     }
-    /* Out of descriptors. Clients wait in the backlog, which would make the loop spin. */
+    /* The daemon is out of descriptors. Clients in the backlog keep the socket readable, which
+     * would make the loop spin, so accepting pauses. */
     uv_poll_stop(poll);
     uv_timer_start(&listener->pause, on_pause_over, PAUSE_MS, 0);
 }
@@ -260,7 +264,8 @@ static void on_old_socket_closed(uv_handle_t *poll)
 {
     struct server *server = poll->data;
     struct listener *listener = &server->listener;
-    uv_fs_t *closing = malloc(sizeof *closing); /* Closing unread connections could block. */
+    /* A worker thread closes the old socket, since closing its unread connections could block. */
+    uv_fs_t *closing = malloc(sizeof *closing);
     if (closing)
         uv_fs_close(poll->loop, closing, listener->socket, on_closed);
     if (socket_serve(server))
@@ -270,7 +275,7 @@ static void on_old_socket_closed(uv_handle_t *poll)
 /* Once this daemon is gone, ranks hand their barriers to whichever daemon has the socket's path. */
 static void exit_for_other_daemon(struct server *server, const char *why)
 {
-    if (core_has_proxies(&server->core)) /* Barriers that span hosts would break. */
+    if (core_has_proxies(&server->core)) /* An exit would break barriers that span hosts. */
         return;
     log_info("exits, since %s", why);
     uv_stop(&server->loop);

@@ -130,7 +130,8 @@ bool cluster_init(struct core *core)
 }
 #endif
 
-/* Tries the settings, but touches neither the socket nor the store. */
+/* Sets up the loop, the core and the cluster. It touches neither the socket nor the store, so
+ * --check also uses it to test the settings. */
 static bool server_init(struct server *server)
 {
     return has_started(uv_loop_init(&server->loop)) &&
@@ -144,7 +145,7 @@ static bool server_run(struct server *server, int passed_socket, int to_parent)
     struct endpoint *endpoint = &server->endpoint;
     bool is_on_demand = server->options.is_on_demand;
     server->started_wall_ns = clock_wall_ns();
-    signal(SIGHUP, SIG_IGN); /* Until reload_start(). */
+    signal(SIGHUP, SIG_IGN); /* reload_start() installs the handler. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     open_files_raise();

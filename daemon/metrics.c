@@ -194,10 +194,11 @@ char *metrics_text(const struct server *server)
 #include <unistd.h>
 
 #define LIBRARY "libmicrohttpd.so.12"
-#define CONNECTIONS_MAX 16 /* These use the daemon's reserve of descriptors. */
+#define CONNECTIONS_MAX 16 /* No account pays for these: they use reserved descriptors. */
 #define IDLE_S 5
 
-/* The library brings a TLS stack along, so only a daemon that serves HTTP loads it. */
+/* The functions used from libmicrohttpd. It depends on a TLS library, so only a daemon that serves
+ * HTTP loads it. */
 #define FUNCTIONS(EACH)                                                                            \
     EACH(start_daemon)                                                                             \
     EACH(stop_daemon)                                                                              \
@@ -272,7 +273,8 @@ static unsigned connections_count(const struct exporter *exporter)
 static void on_due(uv_timer_t *timer)
 {
     struct exporter *exporter = timer->data;
-    /* A full server stops listening, and starts again only in a run that begins with room. */
+    /* At CONNECTIONS_MAX the library stops listening, and listens again only in a run that begins
+     * below that limit. So each run that closed a connection is followed by another. */
     unsigned before;
     do {
         before = connections_count(exporter);
@@ -280,7 +282,8 @@ static void on_due(uv_timer_t *timer)
     } while (connections_count(exporter) < before);
     MHD_UNSIGNED_LONG_LONG due_ms;
     if (mhd.get_timeout(exporter->http, &due_ms) == MHD_YES)
-        uv_timer_start(timer, on_due, due_ms ? due_ms : 1, 0); /* With 0, libuv polls nothing. */
+        /* At least 1 ms: a timer that keeps restarting with 0 would keep libuv from polling. */
+        uv_timer_start(timer, on_due, due_ms ? due_ms : 1, 0);
     else
         uv_timer_stop(timer);
 }

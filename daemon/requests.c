@@ -11,7 +11,7 @@
 struct listing {
     struct connection *connection;
     struct cursor cursor;
-    struct process newest; /* For registry_sample(), from when the listing started. */
+    struct process newest; /* process_newest() at the start, for registry_sample(). */
     bool is_of_all_users;
     uint32_t history;
     uint64_t last_ended; /* The number of the last ended barrier that was sent. */
@@ -24,7 +24,7 @@ static bool listing_includes(const struct listing *listing, uid_t uid, const cha
            (!listing->job[0] || strcmp(listing->job, job) == 0);
 }
 
-/* With NULL, for lack of memory, the listing ends in an error. */
+/* Sends one barrier. NULL means that memory ran out, and ends the listing with an error. */
 static void listing_send(struct listing *listing, Muster__Barrier *barrier)
 {
     if (!barrier) {
@@ -104,7 +104,7 @@ static void listing_start(struct listing *listing, struct connection *connection
 }
 
 struct session {
-    struct connection connection; /* First, so that handlers can cast. */
+    struct connection connection; /* First, so that handlers can cast it to the session. */
     struct server *server;
     struct ucred peer;
     struct seat_ref ref;
@@ -142,8 +142,8 @@ void sessions_init(struct server *server)
 
 static bool peer_is_in_group(const struct session *session, gid_t gid)
 {
-    /* These are the groups that the client had when it connected. The first call only gets their
-     * size. */
+    /* SO_PEERGROUPS gives the groups that the client had when it connected. The first call only
+     * gets the size of that list. */
     int socket = session->connection.socket;
     socklen_t size = 0;
     getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, NULL, &size);

@@ -11,7 +11,9 @@ struct options {
     const char *config;
     const char *socket;
     const char *state_dir;
-    bool is_on_demand; /* Then any socket counts as the user's own. */
+    /* With --on-demand, the user's own config and state_dir are the defaults on any socket but the
+     * system's. */
+    bool is_on_demand;
     bool only_checks;
     uint64_t idle_ms; /* 0: never exit for being idle. */
 };
@@ -23,7 +25,9 @@ struct options {
 struct endpoint {
     char path[SOCKET_PATH_SIZE];
     char state_path[SOCKET_PATH_SIZE + sizeof STATE_FOLDER_SUFFIX];
-    int state_folder; /* The descriptor keeps its number when the folder is made anew. */
+    /* If the folder is made anew, this descriptor keeps its number, so the core's copy stays
+     * valid. */
+    int state_folder;
     int socket;
     struct stat socket_file;
     bool is_passed; /* systemd passed the socket, which outlives the daemon. */
@@ -31,11 +35,14 @@ struct endpoint {
 
 struct listener {
     uv_poll_t poll;
-    int socket;                /* The one that is polled, while a new one replaces it. */
+    /* The socket that is polled. It differs from endpoint.socket while that is being replaced. */
+    int socket;
     uv_timer_t pause;          /* Resumes accepting after descriptors ran out. */
     uv_fs_event_t file_events; /* Tells when the socket's file is deleted. */
     uv_timer_t repair;
-    bool has_waited; /* For whoever deleted the folder to start another daemon there. */
+    /* The state folder was deleted, and the repair has been put off once, so that whoever deleted
+     * the folder can start another daemon there. */
+    bool has_waited;
 };
 
 struct idle {
@@ -46,7 +53,7 @@ struct idle {
 
 struct server {
     struct options options;
-    char passed_path[SOCKET_PATH_SIZE]; /* Of the socket that systemd passed, if any. */
+    char passed_path[SOCKET_PATH_SIZE]; /* The path of systemd's socket, if it passed one. */
     struct config config;
     uv_loop_t loop;
     struct core core;
@@ -64,7 +71,7 @@ struct server {
 /* service.c. Without systemd, or in a build without libsystemd, systemd_*() do nothing. */
 
 /* Takes the listening socket that systemd passed, with its path, or sets *socket to -1. False, with
- * the cause logged: what was passed is of no use. */
+ * the cause logged: systemd passed something other than one listening Unix socket with a path. */
 bool systemd_socket(int *socket, char path[SOCKET_PATH_SIZE]);
 
 /* Sends lines such as "READY=1". */
@@ -89,24 +96,27 @@ bool server_is_in_use(const struct server *server);
 
 /* metrics.c */
 
-/* As of each barrier's last sample. The caller frees the text. NULL: out of memory. */
+/* The metrics in Prometheus's text format, as of each barrier's last sample. The caller frees the
+ * text. NULL: out of memory. */
 char *metrics_text(const struct server *server);
 
-/* Serves the metrics over HTTP, on a port other than 0. NULL, with the cause logged: it cannot. */
+/* Serves the metrics over HTTP. The config's port must not be 0. Returns NULL on failure, with the
+ * cause logged. */
 struct exporter *exporter_start(struct server *server, const struct config_metrics *config);
 
-/* Frees the port at once, and the exporter a little later. Takes NULL too. */
+/* Frees the port at once, and the exporter's memory a little later. Accepts NULL. */
 void exporter_stop(struct exporter *exporter);
 
 /* settings.c */
 
 #define SETTINGS_SYSTEM_FILE "/etc/muster/musterd.yaml"
 
-/* False, with the cause logged: *config is of no use. */
+/* Fills *config from the defaults, the config file and the options. Returns false on failure, with
+ * the cause logged. Then *config must not be used. */
 bool settings_read(struct config *config, const struct options *options);
 
-/* Starts the exporter, and reloads on SIGHUP from now on. Returns 0 or libuv's error. A port that
- * cannot be had is only logged, since barriers matter more. */
+/* Starts the metrics' exporter, and reloads the settings on each SIGHUP from now on. Returns 0 or
+ * libuv's error. If the exporter cannot start, that is only logged, since barriers matter more. */
 int reload_start(struct server *server);
 
 /* connection.c */
@@ -116,22 +126,22 @@ struct connection;
 struct connection_handlers {
     /* The request's descriptor, if any, is in connection->reader. */
     void (*request)(struct connection *connection, const Muster__Request *request);
-    /* Asks for the next reply, after one with `more` or after a pause. */
+    /* Must send the next reply. Called after a reply that had `more` set, or after a pause. */
     void (*resume)(struct connection *connection);
-    /* The connection is over. It may be freed once release() is called, a little later. */
+    /* The connection has ended. Its memory must stay until release() is called, a little later. */
     void (*closed)(struct connection *connection);
     void (*release)(struct connection *connection);
 };
 
 struct connection {
-    uv_poll_t poll; /* Not a uv_pipe_t, which passes no descriptors but sockets. */
+    uv_poll_t poll; /* Not a uv_pipe_t, since that can pass only sockets as descriptors. */
     int socket;
     int events;
     struct core *core;
     struct account *account;
     const struct connection_handlers *handlers;
     struct frame_reader reader;
-    struct usage buffered; /* What is charged for the reader and the output. */
+    struct usage buffered; /* What the account is charged for `reader` and `output`. */
     uint8_t *output;
     size_t output_size;
     size_t output_sent;
@@ -141,16 +151,18 @@ struct connection {
     bool has_failed;
 };
 
-/* Takes over the socket, unless it returns false. Charges the account whatever the limits. */
+/* Takes over the socket, unless it returns false. Charges the account without checking its
+ * limits. */
 bool connection_start(struct connection *connection, struct core *core, int socket,
                       struct account *account, const struct connection_handlers *handlers);
 
-/* Only from request() and resume(), once. A copy of pass_fd goes along, unless that is -1. */
+/* Call one of these two once from each request() or resume(), and from nowhere else. A copy of
+ * pass_fd goes along with the reply, unless pass_fd is -1. */
 void connection_reply(struct connection *connection, Muster__Reply *reply, int pass_fd);
 void connection_reply_outcome(struct connection *connection, const struct outcome *outcome);
 
-/* From request(), in place of a reply. After connection_resume(), resume() is asked for the reply.
- */
+/* request() may call connection_pause() instead of replying. After connection_resume(), resume() is
+ * called to send the reply. */
 void connection_pause(struct connection *connection);
 void connection_resume(struct connection *connection);
 
@@ -169,15 +181,16 @@ void session_start(struct server *server, int socket);
 
 enum endpoint_claim {
     ENDPOINT_CLAIMED,
-    ENDPOINT_TAKEN, /* By another daemon. This is not logged. */
+    ENDPOINT_TAKEN, /* Another daemon has the socket's path. This is not logged. */
     ENDPOINT_FAILED
 };
 
-/* Makes the folders and takes the lock. passed_socket already listens at path, or is -1. On success
- * the caller ends with endpoint_release(). */
+/* Makes the socket's folder and the state folder, and locks the state folder. passed_socket is
+ * systemd's socket, which already listens at path, or -1. On success the caller must call
+ * endpoint_release() at the end. */
 enum endpoint_claim endpoint_claim(struct endpoint *endpoint, const char *path, int passed_socket);
 
-/* Replaces a stale socket. From here on, clients can connect. */
+/* Makes the socket, in place of any stale one. From here on, clients can connect. */
 bool endpoint_listen(struct endpoint *endpoint);
 
 /* Removes the socket, and the state folder unless it holds files for the next daemon. */

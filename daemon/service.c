@@ -87,7 +87,8 @@ void systemd_watchdog_start(uv_timer_t *timer, uv_loop_t *loop)
 
 int on_demand_fork(void)
 {
-    /* A service manager's variables are meant for the job. */
+    /* These variables of systemd's are meant for the job that starts this daemon, not for the
+     * daemon. */
     static const char *const others[] = { "NOTIFY_SOCKET", "LISTEN_FDS", "JOURNAL_STREAM",
                                           "WATCHDOG_USEC" };
     for (size_t i = 0; i < sizeof others / sizeof *others; i++)
@@ -111,7 +112,8 @@ int on_demand_fork(void)
     exit(status ? EXIT_FAILURE : EXIT_SUCCESS);
 }
 
-/* A read-only home costs the log and the incidents, and must not cost the job. */
+/* Opens the log file in state_dir, or returns -1. The daemon then runs without a log, since a
+ * read-only home must not keep the job from running. */
 static int log_open(const char *state_dir)
 {
     struct stat about;

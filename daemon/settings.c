@@ -21,7 +21,8 @@ static bool path_set(char *field, size_t size, const char *path, const char *wha
     return false;
 }
 
-/* The file that goes with the system's socket or the user's own, if it exists. Else NULL. */
+/* The default config file for this socket: the system's for the system's socket, or else the user's
+ * if is_own. NULL if there is none. */
 static const char *usual_file(const char *socket, bool is_own, char path[PATH_MAX])
 {
     const char *folder = getenv("XDG_CONFIG_HOME");
@@ -34,8 +35,8 @@ static const char *usual_file(const char *socket, bool is_own, char path[PATH_MA
         snprintf(path, PATH_MAX, "%s/.config/muster/musterd.yaml", home);
     else
         return NULL;
-    /* If the system's folder is unreadable by mistake, that is an error: its limits must not just
-     * lapse. */
+    /* If the system's config folder is unreadable, the path is returned all the same, so that
+     * loading it fails. Otherwise the administrator's limits would silently not apply. */
     return access(path, F_OK) == 0 || (errno == EACCES && !is_own) ? path : NULL;
 }
 

@@ -29,8 +29,8 @@ static bool is_next_to_join(const struct proxy *proxy)
     return true;
 }
 
-/* Whether a rank has taken hold of its seat, or the barrier is over. Before that, its ranks may
- * still withdraw, so other hosts must not count on this incarnation. */
+/* Whether a rank has taken hold of its seat, or the barrier has been freed here. Until then the
+ * ranks may still give their seats back, so other hosts must not count on this incarnation. */
 static bool is_ready_to_join(const struct proxy *proxy)
 {
     SEAT_SET_FOR_EACH (seat, &proxy->identity.seated)
@@ -92,8 +92,8 @@ static void on_tick(uv_timer_t *timer)
         uv_timer_stop(timer);
 }
 
-/* Does what must not wait for the next tick: arrivals, requested heartbeats and new mark
- * lookups. */
+/* Does what must not wait for the next tick: submits partial results, sends requested heartbeats,
+ * and serves new mark lookups. */
 static void on_wakeup(uv_async_t *wakeup)
 {
     struct cluster *cluster = wakeup->data;
@@ -157,8 +157,8 @@ static void answer_receive(struct cluster *cluster, const uint8_t *packed, size_
     muster__host_answer__free_unpacked(answer, NULL);
 }
 
-/* A script publishes a proxy's name and then a generation's result. The name alone tells that proxy
- * to send a heartbeat at once. */
+/* Handles a message from a Lua script. It is a proxy's name followed by a generation's result, or
+ * the name alone, which tells that proxy to send a heartbeat at once. */
 static void script_message_receive(struct cluster *cluster, const char *message)
 {
     for (struct proxy *proxy = TAILQ_FIRST(&cluster->proxies); proxy;
@@ -220,9 +220,9 @@ static int proxy_start(struct cluster *cluster, struct segment *segment,
 
 /* The core's hooks. core.h says when each is called. */
 
-/* The daemon's id stays the same across restarts, so that a host never joins a group that has an
- * earlier incarnation of its own. The socket's folder is part of the id, because two containers may
- * have the same boot, host name and socket path. */
+/* Makes the daemon's id. It stays the same across restarts, so that a host never joins a group that
+ * has one of its own earlier incarnations. The socket's folder is part of the id, because two
+ * containers may have the same boot id, host name and socket path. */
 static void on_start(struct cluster *cluster)
 {
     const struct core *core = cluster->core;
@@ -235,9 +235,9 @@ static void on_start(struct cluster *cluster)
     cluster->store.daemon_id = hash_bytes(text, strlen(text));
 }
 
-/* Announces an incarnation that the previous daemon did not get to announce, and breaks it. Without
- * this, hosts that wait for that incarnation would meet this host's next one. The proxy gets a
- * blank segment, so it never submits an arrival. */
+/* Tells the store of an incarnation for which the previous daemon sent no heartbeat, and breaks it.
+ * Without this, hosts that wait for that incarnation would meet this host's next one. The proxy
+ * gets a blank segment, so it never submits an arrival. */
 static struct proxy_identity *on_restore(struct cluster *cluster,
                                          const struct proxy_identity *saved)
 {
@@ -249,7 +249,7 @@ static struct proxy_identity *on_restore(struct cluster *cluster,
         return NULL;
     proxy->is_restored = true;
     proxy->detached_ns = clock_monotonic_ns();
-    proxy->heartbeat.count = UINT32_MAX; /* Above any that the previous daemon may have sent. */
+    proxy->heartbeat.count = UINT32_MAX; /* Above any heartbeat number of the previous daemon. */
     SEAT_SET_FOR_EACH (seat, &saved->seated) {
         seat_assign_rank(&proxy->segment, seat, saved->rank[seat]);
         if (saved->holder[seat].pid && process_state(saved->holder[seat]) != PROCESS_GONE)
@@ -268,8 +268,9 @@ static int identity_make(const struct barrier *barrier, struct process opener,
                                     .timeout_ms = barrier->first_timeout_ms,
                                     .shape = barrier->shape,
                                     .alive_ns = clock_monotonic_ns() };
-    /* The start time is rounded up, and is the present if unknown. An opener that seems too young
-     * is only kept out of a group, while one that seems too old could join a dead job's. */
+    /* The opener's start time is rounded up, and is the present if unknown. An opener that seems
+     * too young is only kept out of a group, while one that seems too old could join the group of a
+     * dead job. */
     out->opener_started_ns =
         opener.start_ticks ? (opener.start_ticks + 1) * (NS_PER_S / (uint64_t)sysconf(_SC_CLK_TCK))
                            : clock_read_ns(CLOCK_BOOTTIME);

@@ -6,11 +6,11 @@
 -- A proxy's name is "DAEMON_ID.PROXY_ID" in hex.
 local function daemon_of(proxy) return string.match(proxy, '^%x+') end
 
--- The daemon's id and the first four digits of the proxy's id, which are the node. Containers can
--- make one daemon serve several nodes of a job.
+-- Names a proxy's node: the daemon's id, and the first four digits of the proxy's id, which are the
+-- launcher's node number. Containers can make one daemon serve several nodes of a job.
 local function node_of(proxy) return string.match(proxy, '^%x+%.%x%x%x%x') end
 
--- Publishes a message for one proxy. An empty one makes the proxy send a heartbeat at once.
+-- Publishes a message for one proxy. An empty message makes it send a heartbeat at once.
 local function send(proxy, message)
     redis.call('PUBLISH', 'muster:3:' .. daemon_of(proxy), proxy .. message)
 end

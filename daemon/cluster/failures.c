@@ -14,7 +14,8 @@ static void verdict_enter(const struct segment *s, muster_code code, uint64_t ge
     struct failure_info failure = { .generation = generation, .reporter = seat };
     if (verdict_is_set(s))
         return;
-    /* The compare-and-swap of the verdict word, in the calls below, publishes these two writes. */
+    /* The compare-and-swap of the verdict word, in the calls below, publishes the cause and the
+     * missing ranks. */
     snprintf(s->cluster->cause, sizeof s->cluster->cause, "%s", cause);
     s->missing_ranks[seat] = *missing;
     if (code == MUSTER_E_ABORTED)

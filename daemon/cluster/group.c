@@ -87,9 +87,10 @@ void group_review(struct proxy *proxy)
     proxy_submit(proxy);
 }
 
-/* Whether another host still has a live rank that takes part. Heartbeats alone do not count, or two
- * proxies whose ranks have all gone would keep each other forever. One lost host ends the wait:
- * only a few hosts are suspects at a time, so the others may be lost too. */
+/* Whether another host still has a live rank that takes part. A host's heartbeats alone do not
+ * count, or two proxies whose ranks have all gone would keep each other running forever. False as
+ * soon as one host is lost: only a few hosts are suspects at a time, so the others may be lost too
+ * without this proxy knowing. */
 static bool other_hosts_go_on(const struct proxy *proxy)
 {
     bool has_live_rank = false;
@@ -127,8 +128,8 @@ bool group_can_leave(struct proxy *proxy)
 {
     if (proxy->detached_ns && !proxy->calls_out && seat_set_is_empty(&proxy->identity.seated))
         return true;
-    /* A proxy stays until it has announced its incarnation. Otherwise the hosts that wait for it
-     * would meet this host's next incarnation instead. */
+    /* A proxy stays until the store has its first heartbeat. Otherwise the hosts that wait for its
+     * incarnation would meet this host's next incarnation instead. */
     if (!proxy->detached_ns || proxy->calls_out || !proxy->is_announced)
         return false;
     uint64_t since_ms = (clock_monotonic_ns() - proxy->detached_ns) / NS_PER_MS;
@@ -138,12 +139,12 @@ bool group_can_leave(struct proxy *proxy)
      * proxy can send it again. */
     if (is_whole && proxy->partial[0] && !have_all_gone(&proxy->membership))
         return is_overdue && !other_hosts_go_on(proxy);
-    /* Only this host can answer queries about its ranks' marks, also for hosts that have not joined
-     * yet. */
+    /* Only this proxy can answer queries about its ranks' marks. So it stays while other hosts go
+     * on, or may still join. */
     if (is_whole && has_marks(proxy) &&
         ((!proxy->membership.id && !is_overdue) || other_hosts_go_on(proxy)))
         return false;
-    /* What is left is to tell the store how the local ranks ended. */
+    /* The proxy's last duty is to tell the store how the local ranks ended. */
     return proxy->heartbeat.digest_stored == proxy_digest(proxy) ||
            since_ms > proxy->store->config->lost_after_ms;
 }

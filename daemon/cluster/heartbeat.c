@@ -11,8 +11,9 @@
 
 #define LAGGARDS_AT_ONCE 4
 
-/* A long gap between two replies may be the store's fault, and then other hosts could not reach it
- * either. So at most this many periods of one gap count as another host's silence. */
+/* A long gap between two of the store's replies may be the store's fault, and then other hosts
+ * could not reach it either. So one gap adds at most this many periods to another host's
+ * silence. */
 #define GAP_MOST_PERIODS 10
 
 /* The items of heartbeat.lua's reply, after those of step.lua. */
@@ -74,8 +75,9 @@ static void state_take(struct proxy *proxy, const redisReply *packed)
               skew_ns > 0 ? "ahead of" : "behind");
 }
 
-/* Counts the silence of the suspects that the store has named. A suspect that is finished, or is
- * outside the membership, is removed by the next heartbeat, so that the store names another. */
+/* Times the silence of the suspects that the store has named. If a suspect is finished, or is
+ * outside the membership, the next heartbeat removes it from the store's list, so that the store
+ * names another host. */
 static void suspects_take(struct proxy *proxy, const char *names, uint64_t gap_ns)
 {
     char *finished = proxy->heartbeat.finished;
@@ -99,8 +101,8 @@ static void verdict_take(struct proxy *proxy, const redisReply *reply)
     const redisReply *verdict = reply->element[REPLY_VERDICT];
     bool was_left_out = beat->store_has_verdict;
     beat->store_has_verdict = reply_number(reply, REPLY_HAS_VERDICT);
-    /* If the store had a verdict and has lost it, clearing the digest makes this host send its own
-     * at once. */
+    /* If the store had a verdict and has lost it, clearing digest_stored makes this host send its
+     * own verdict at once. */
     beat->digest_stored = was_left_out && !beat->store_has_verdict ? 0 : beat->digest_sent;
     if (verdict->len)
         proxy_import_verdict(proxy, verdict->str, verdict->len);
@@ -164,9 +166,10 @@ static bool is_behind(const struct proxy *proxy, const struct host *host)
     return false;
 }
 
-/* Names a few hosts whose states this heartbeat is to read, each time going on where the last one
- * stopped. While no generation passes, those are hosts with a missing rank, so that a verdict can
- * say where that rank was last seen. Hosts that did not answer a status refresh are named too. */
+/* Names a few hosts whose states this heartbeat is to read, going on where the last call stopped.
+ * If no generation has passed since the last heartbeat (stands_still), it names hosts with a
+ * missing rank, so that a verdict can say where that rank was last seen. It also names hosts that
+ * did not answer a status refresh. */
 static void laggards_name(struct proxy *proxy, bool stands_still, char *names)
 {
     const struct membership *membership = &proxy->membership;
@@ -223,7 +226,8 @@ static char *arrivals_text(const Muster__HostState *state, uint64_t done,
     return text;
 }
 
-/* `packed` is the packed state. heartbeat.lua lists the arguments in the same order. */
+/* Sends one heartbeat. `packed` is `state` in packed form. heartbeat.lua lists the call's arguments
+ * in the same order. */
 static void beat_send(struct proxy *proxy, const Muster__HostState *state, const uint8_t *packed,
                       size_t length, bool is_urgent)
 {
@@ -231,8 +235,8 @@ static void beat_send(struct proxy *proxy, const Muster__HostState *state, const
     uint8_t verdict[PACKED_VERDICT_SIZE];
     size_t verdict_length = beat->store_has_verdict ? 0 : proxy_export_verdict(proxy, verdict);
     /* The partial result is gathered after the state and the verdict were read. So if they show
-     * that a rank is gone, this heartbeat also carries any generation that the host completed
-     * before. */
+     * that a rank is gone, this heartbeat also carries any partial result that the host completed
+     * before the rank went. */
     proxy_submit(proxy);
 
     char ranks[RANKS_TEXT_SIZE], arrivals[RANKS_TEXT_SIZE];

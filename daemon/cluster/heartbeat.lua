@@ -1,14 +1,15 @@
 
 -- The rest of step.lua's call, if that is a heartbeat. It stores the caller's host state, and
 -- returns a bounded number of other hosts' states. So its work does not grow with the number of
--- hosts, but for waking them all, which is limited to about two messages for each host in a period.
+-- hosts, except when it wakes them all. That is limited to about two messages for each host in a
+-- period, which is the time between a proxy's heartbeats.
 --
 -- `group` is a hash of each proxy's newest HostState. These keys lie beside it:
 --   :info     counters, the first verdict, and for each proxy a summary of its last heartbeat
 --   :changed  the proxies, in the order in which the versions of their states last changed
 --   :heard    the proxies that others depend on, in the order of their last heartbeats
 --   :arrived  a bit for each rank that has arrived at the newest generation
--- Both orders are by `sequence`, which counts the heartbeats of the whole group.
+-- :changed and :heard are sorted by `sequence`, which counts the heartbeats of the whole group.
 --
 -- beat_send() in heartbeat.c makes the call.
 local host_state = ARGV[7] -- The caller's packed HostState.
@@ -16,7 +17,8 @@ local beat = tonumber(ARGV[8]) -- The number of this heartbeat.
 local replied_beat = tonumber(ARGV[9]) -- The last heartbeat whose reply the caller got.
 local cursor = tonumber(ARGV[10]) -- How far the caller has read :changed.
 local version = ARGV[11] -- Changes when every other host must read the caller's state.
-local opened, size = tonumber(ARGV[12]), tonumber(ARGV[13]) -- Ranks: the caller's so far, and all.
+-- How many of the caller's ranks have opened so far, and how many ranks the job has.
+local opened, size = tonumber(ARGV[12]), tonumber(ARGV[13])
 local verdict, wants_verdict = ARGV[14], ARGV[15] == '1' -- The caller's packed Verdict, or ''.
 local is_urgent = ARGV[16] == '1' -- A rank has opened or gone, or the barrier has broken.
 local period = tonumber(ARGV[17]) -- Milliseconds between heartbeats.
@@ -87,8 +89,8 @@ end
 for proxy in string.gmatch(finished, '%S+') do redis.call('ZREM', heard, proxy) end
 
 -- After the store has lost its data, :heard lacks any host that went silent before, and nobody
--- would ever suspect that host. So until one proxy has listed all proxies of its membership, one is
--- asked for that list in each period.
+-- would ever suspect that host. So in each period one caller is asked to list all proxies of its
+-- membership, until that list has come.
 local list_status, has_membership = 'listed', ranks == ''
 if has_membership and hosts == 0 then list_asked_in = redis.call('HGET', merge_key, 'host_list') end
 if host_list ~= '' then
@@ -108,7 +110,8 @@ if verdict ~= '' and not has_verdict then
     update('has_verdict', 1)
 end
 
--- Urgent changes wake the other hosts, but only so often in one period.
+-- An urgent change makes the other hosts send a heartbeat at once. Such wakeups are limited in each
+-- period, so that changes on many hosts do not flood the store.
 if is_urgent and not must_wake then
     local count = redis.call('HLEN', group)
     local wakeups = known[7] == this_period and tonumber(known[8]) or 0
@@ -147,7 +150,7 @@ for i = 1, #unread, 2 do
     cursor = tonumber(unread[i + 1])
 end
 
--- enum reply_item in heartbeat.c names these.
+-- enum reply_item in heartbeat.c names the items of this reply.
 return { done, result, time[1], time[2], has_assignment and '1' or '0',
          string.format('%.0f', cursor), #unread == 2 * CHANGED_AT_ONCE and '1' or '0',
          has_verdict and '1' or '0',

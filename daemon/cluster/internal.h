@@ -54,8 +54,8 @@ struct host {
     uint64_t mark_answer_ns; /* The uptime at the host's last answer about a mark. */
     bool clock_is_logged;    /* The log has said that the host's clock is off. */
 
-    /* The last round in which the host was a suspect, the number of its newest heartbeat then, and
-     * how long it had been silent. See membership_suspect(). */
+    /* The last membership.round in which the host was a suspect, the number of its newest heartbeat
+     * at that time, and how long it had been silent. See membership_suspect(). */
     uint64_t suspected_in, suspected_beat, silent_ns;
 };
 
@@ -76,7 +76,8 @@ struct membership {
  * as it does with the daemon, the ranks see that seat as dead. */
 struct proxy_thread {
     const struct segment *segment;
-    uv_async_t *signal; /* Sent when this host completes a generation, or a mark lookup starts. */
+    /* Wakes the loop when all local ranks have arrived, or a rank starts a mark lookup. */
+    uv_async_t *signal;
     pthread_t handle;
     struct robust_list_head robust_head;
     struct robust_list robust_entry;
@@ -97,7 +98,8 @@ struct heartbeat {
     /* The number of the last heartbeat after which no changed host state was left to read. */
     uint64_t caught_up_count;
     uint64_t sent_done; /* The proxy's `done` when the last heartbeat was sent. */
-    /* proxy_digest() in the last heartbeat, and in the last one that the store is known to have. */
+    /* proxy_digest() as of the last heartbeat sent, and as of the last heartbeat that the store is
+     * known to have. */
     uint64_t digest_sent, digest_stored;
     uint64_t cursor; /* How far this proxy has read the store's list of changed host states. */
     bool store_has_verdict;
@@ -109,9 +111,10 @@ struct heartbeat {
 
 /* A round of asking all other hosts where their ranks stand. */
 struct refresh {
-    uint64_t started_ns; /* Also the id of its requests. */
-    uint64_t waited_ns;  /* When a client was last told to wait for it. */
-    uint64_t beat;       /* It lasts until the heartbeat with this number has caught up. */
+    uint64_t started_ns; /* Also serves as the id of the refresh's requests. */
+    uint64_t waited_ns;  /* When a client was last told to wait for the refresh. */
+    /* The refresh is not over until heartbeat.caught_up_count has reached this number. */
+    uint64_t beat;
 };
 
 struct proxy {
@@ -122,12 +125,13 @@ struct proxy {
     struct proxy_thread thread;
     struct membership membership;
     struct proxy_identity identity;
-    bool is_restored;     /* An earlier daemon saved it, and it only reports that daemon's end. */
+    /* The proxy comes from a state file, and only tells the other hosts that its daemon ended. */
+    bool is_restored;
     uint64_t saved_ns;    /* When the identity was last written to its state file. */
     uint64_t detached_ns; /* When the barrier was freed on this host, or 0. */
 
     char name[PROXY_NAME_SIZE];       /* See proxy_name(). */
-    char pending_key[PROXY_KEY_SIZE]; /* The store's groups that still lack hosts. */
+    char pending_key[PROXY_KEY_SIZE]; /* The key of the groups that still lack hosts. */
     char group_key[PROXY_KEY_SIZE];   /* Empty until the proxy has joined a group. */
     char merge_key[PROXY_KEY_SIZE];   /* Where step.lua merges the partial results. */
 
@@ -135,15 +139,16 @@ struct proxy {
     char result[PARTIAL_TEXT_SIZE]; /* The result of generation `done`. */
     /* This host's partial result for done + 1. Empty until all local ranks have arrived there. */
     char partial[PARTIAL_TEXT_SIZE];
-    bool is_submitted;     /* That partial result has been sent. */
-    bool stays;            /* A local rank is still a member after that generation. */
-    uint64_t active_hosts; /* How many hosts take part in done + 1. 0: this one must not submit. */
+    bool is_submitted;     /* `partial` has been sent to the store. */
+    bool stays;            /* Some local rank is still a member after generation done + 1. */
+    uint64_t active_hosts; /* How many hosts take part in done + 1. 0: this host must not submit. */
 
     unsigned calls_out; /* Script calls that await a reply. Their callbacks use the proxy. */
-    uint64_t sent_ns, sent_wall_ns;         /* When the last join or heartbeat was sent. */
-    uint64_t replied_ns, replied_uptime_ms; /* When the store last replied to one of those. */
+    uint64_t sent_ns, sent_wall_ns; /* When the last join or heartbeat was sent. */
+    /* When the store last replied to a join or a heartbeat. */
+    uint64_t replied_ns, replied_uptime_ms;
     int64_t clock_offset_ns; /* This host's clock minus the store's, as that reply showed. */
-    uint64_t clock_error_ns; /* Half of that call's round trip, which bounds the offset's error. */
+    uint64_t clock_error_ns; /* Half of that reply's round trip, which bounds the offset's error. */
     struct heartbeat heartbeat;
     bool is_announced;                  /* The store has replied to a heartbeat of this proxy. */
     struct departure first_remote_loss; /* The first rank of another host that ended badly. */
@@ -165,13 +170,13 @@ struct proxy {
 
 /* Another host's request for the Part of one local incarnation. */
 struct part_job {
-    uint64_t id; /* The request's. */
+    uint64_t id; /* The id of the request. */
     Muster__Canvass asked;
     uint64_t incarnation;
     uint64_t received_ns;
 };
 
-/* Answers the requests for parts, one at a time. */
+/* Answers other hosts' requests for parts, one at a time. */
 struct responder {
     struct part_job jobs[PART_JOBS]; /* A ring, of which the first job is being answered. */
     size_t first, count;
@@ -190,14 +195,16 @@ struct cluster {
     uv_async_t wakeup; /* Has the loop serve the proxies at once. Any thread may send it. */
     uv_timer_t linger; /* Keeps the store connected after the last proxy has gone. */
     uint64_t linger_until_ns;
-    unsigned subscription_count; /* Of all proxies together. */
+    unsigned subscription_count; /* The mark subscriptions of all proxies together. */
     LIST_HEAD(, canvass) canvasses;
-    uint64_t canvass_sent_ns[CANVASS_PAUSE_SLOTS]; /* Each uid's last request, modulo the size. */
+    /* When each user last asked for parts, indexed by uid % CANVASS_PAUSE_SLOTS. */
+    uint64_t canvass_sent_ns[CANVASS_PAUSE_SLOTS];
     struct responder responder;
 };
 
-/* The time between heartbeats: 200 ms by default. It is shorter with a short lost_after, so that
- * many heartbeats fit into that, and longer with a long one, to spare the store. */
+/* The *period*, which is the time between heartbeats: 200 ms by default. With a short lost_after it
+ * shrinks, so that at least 25 heartbeats fit into lost_after. With a long one it grows, to spare
+ * the store. */
 static inline uint64_t proxy_period_ns(const struct proxy *proxy)
 {
     uint64_t lost_after_ns = proxy->store->config->lost_after_ms * NS_PER_MS;
@@ -224,7 +231,7 @@ static inline void proxy_record_reply(struct proxy *proxy)
     proxy->replied_uptime_ms = uptime_ms();
 }
 
-/* Has a heartbeat sent on the loop's next turn. */
+/* Asks for a heartbeat on the loop's next turn, without waiting out the period. */
 static inline void proxy_request_heartbeat(struct proxy *proxy)
 {
     proxy->heartbeat.is_requested = true;
@@ -250,9 +257,10 @@ struct host *membership_host_of(const struct membership *membership, rank_id ran
  * malformed, is no newer than the known one, or is of a host outside a complete membership. */
 struct host *membership_update(struct membership *membership, const void *packed, size_t length);
 
-/* Takes over the state that a host gave in an answer. Frees it and returns false if it is old, or
- * if a rank there has opened, dropped, stopped or gone. Only heartbeats bring those changes, so
- * that a status never shows one that this proxy has not acted on. */
+/* Takes over the state that a host gave in an answer. Frees it and returns false if it is older
+ * than the known state, or shows that a rank has since opened, dropped, stopped or gone. Only
+ * heartbeats may bring such a change, so that a status never shows a change that this proxy has not
+ * acted on. */
 bool host_take_answer(struct host *host, Muster__HostState *state);
 
 static inline const Muster__HostState *host_newest_state(const struct host *host)
@@ -265,8 +273,8 @@ static inline const Muster__HostState *host_newest_state(const struct host *host
 const char *membership_complete(struct membership *membership, const struct segment_shape *shape);
 
 /* Records that the host is a *suspect* in this round: one of the hosts whose last heartbeat is the
- * oldest in the store. elapsed_ns counts as its silence only if it was also a suspect in the round
- * before, and has sent no heartbeat in between. */
+ * oldest in the store. elapsed_ns is added to the host's silence if it was also a suspect in the
+ * round before, and has sent no heartbeat since. Otherwise its silence starts again at 0. */
 void membership_suspect(const struct membership *membership, struct host *host,
                         uint64_t elapsed_ns);
 
@@ -284,11 +292,12 @@ bool host_has_live_rank(const Muster__HostState *state);
  * a host submits nothing more, so its silence is no failure. */
 bool host_is_finished(const Muster__HostState *state, uint64_t done);
 
-/* The host's clock minus the store's, if that surely exceeds max_skew_ns. Otherwise 0. */
+/* The host's clock minus the store's, if the difference exceeds max_skew_ns even allowing for the
+ * error of measurement. Otherwise 0. */
 int64_t host_skew_ns(const Muster__HostState *state, uint64_t max_skew_ns);
 
-/* Copies where a host's ranks stand into the segment. Local ranks and reports read it there, to
- * name who is missing. It releases no wait. */
+/* Copies where a host's ranks stand into the segment. Local ranks and reports read the copy to name
+ * who is missing. No wait passes because of it. */
 void host_state_to_segment(const Muster__HostState *state, const struct segment *s,
                            uint64_t max_skew_ns);
 
@@ -337,8 +346,9 @@ __attribute__((format(printf, 3, 4))) void proxy_fail(const struct proxy *proxy,
 /* Breaks the barrier for a result which shows that ranks gave different labels or calls. */
 void proxy_fail_on_mismatch(const struct proxy *proxy, const struct partial *result);
 
-/* Breaks the barrier if a local rank waits for a rank that is gone, or for a silent host. Call it
- * only after taking the result from a heartbeat's reply, so that a complete generation passes. */
+/* Breaks the barrier if a local rank waits for a rank that is gone, or for a host that has been
+ * silent for lost_after. Call it only after taking the result from a heartbeat's reply, so that a
+ * generation at which all had arrived still passes. */
 void proxy_check_hosts(const struct proxy *proxy);
 
 /* Breaks the barrier if a local rank waits, and the store has been silent for lost_after. */
@@ -360,8 +370,8 @@ void proxy_thread_stop(struct proxy_thread *thread);
 /* Sends this host's partial result, if all local ranks have arrived and it was not sent yet. */
 void proxy_submit(struct proxy *proxy);
 
-/* Takes the text that step.lua publishes when a generation is complete: " MEMBERSHIP_ID GENERATION
- * RESULT". */
+/* Handles the text that step.lua publishes when a generation is complete, which has the form "
+ * MEMBERSHIP_ID GENERATION RESULT". */
 void proxy_receive_result(struct proxy *proxy, const char *message);
 
 /* Adds step.lua's keys and arguments, with this host's partial result and its last result. */
@@ -383,10 +393,12 @@ const redisReply *proxy_reply(struct proxy *proxy, const redisAsyncContext *cont
                               const void *raw, size_t strings, size_t lists);
 uint64_t reply_number(const redisReply *reply, size_t item);
 
-/* Sends a call whose reply has the store's time. Only one such call may be out at a time. */
+/* Sends a join or a heartbeat, and notes the time for proxy_clock_take(). Only one such call may
+ * await its reply at a time. */
 bool proxy_send_timed(struct proxy *proxy, struct store_call *call, redisCallbackFn *on_reply);
 
-/* Measures the clock offset by such a reply, which has seconds at `item` and microseconds next. */
+/* Measures the clock offset from the reply to proxy_send_timed(). The reply has the store's time:
+ * seconds at `item`, and microseconds in the next item. */
 void proxy_clock_take(struct proxy *proxy, const redisReply *reply, size_t item);
 
 /* group.c */
@@ -402,9 +414,10 @@ uint64_t group_id(const struct proxy *proxy);
  * cannot form one barrier. */
 void group_review(struct proxy *proxy);
 
-/* Whether that host's ranks may have started after all local ranks had gone, and so be a later run
- * of the job. join.lua checks this too, but a join that was delayed on its way can mislead it. Here
- * a delay can only make the host look younger, which is the safe error. */
+/* Whether that host's ranks may have started after all local ranks had gone, and so belong to a
+ * later run of the job. join.lua checks this too, but a join that was delayed on its way can
+ * mislead the script. In this check a delay can only make the other host look younger, which errs
+ * towards refusing it. */
 bool group_is_younger_job(struct proxy *proxy, const struct host *host);
 
 /* Whether the proxy can be freed: its barrier is gone, and no other host needs anything from it. */
@@ -425,8 +438,8 @@ void heartbeat_send(struct proxy *proxy);
 #define PIECE_BYTES (32U << 10)
 #define PIECES_AT_ONCE 64
 
-/* These fill in from_proxy and to_proxy, and publish the message. Even then it can get lost.
- * request_send() returns false if the store is disconnected or too far behind. */
+/* These fill in from_proxy and to_proxy, and publish the message. A published message can still get
+ * lost. request_send() returns false if the store is disconnected or too far behind. */
 bool request_send(const struct proxy *proxy, const struct host *to, Muster__HostRequest *request);
 void answer_send(const struct proxy *proxy, const struct host *to, Muster__HostAnswer *answer);
 

@@ -1,6 +1,6 @@
--- Finds the group that a proxy belongs to: the oldest that lacks its node and its ranks and is of
--- the same run of the job, or else a new one. Returns the group's key, or '' for "ask again soon",
--- and the store's time.
+-- Finds the group that a proxy belongs to: the oldest group of the same run of the job that has
+-- neither the proxy's node nor any of its ranks, or else a new group. Returns the group's key, or
+-- '' for "ask again soon", and the store's time.
 --
 -- `pending` is a hash of the groups that are not full yet. Each entry has the barrier's shape, the
 -- number of ranks so far, and when the youngest host's first process started. Such a group also has
@@ -32,8 +32,8 @@ local groups = redis.call('HKEYS', pending)
 table.sort(groups)
 
 -- A host joins a group only if their lifetimes overlap: a rank of the group was alive after this
--- host's first process started, and a rank of this host after the group's youngest host started.
--- Otherwise a restarted job would pass on the arrivals of the dead one.
+-- host's first process started, and a rank of this host was alive after the group's youngest
+-- host started. Otherwise the dead job's arrivals could release a restarted job.
 local chosen = string.match(pending, '.*:') ..
     string.format('group:%.0f%06d-%s', time[1], time[2], me)
 local entry = { shape = shape, seats = 0, started = 0 }
@@ -52,7 +52,8 @@ for _, group in ipairs(groups) do
                 break
             end
             if live_proxy then
-                -- The group may be alive and not have said so yet. Its next heartbeat will tell.
+                -- The group may have a live rank, but has sent no heartbeat since this host's
+                -- first process started. So ask it for one, and have the caller try again.
                 send(live_proxy, '')
                 return { '', time[1], time[2] }
             end

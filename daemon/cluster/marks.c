@@ -36,10 +36,12 @@ struct search {
     bool all_answered; /* Every host that the query is about has answered, or is lost. */
     struct mark_match match;
     uint32_t target_count;
-    struct target *target; /* One for each host if the query is about any rank. Otherwise one. */
+    /* One for each host if the query is for MARK_ANY_RANK. Otherwise only one. */
+    struct target *target;
 };
 
-/* A query's key is the id of its requests. struct mark_query has no padding. */
+/* A query's key, which is also the id of its requests. Hashing the bytes is safe, since struct
+ * mark_query has no padding. */
 static uint64_t query_key(const struct mark_query *query)
 {
     return hash_bytes(query, sizeof *query);
@@ -102,8 +104,8 @@ static struct target *target_of(const struct proxy *proxy, struct search *search
 }
 
 /* Whether the host can still have the mark, going by its state alone: MUSTER_PENDING if so, and
- * else MUSTER_E_DIED or MUSTER_E_LEFT. A proxy whose ranks have all gone without making a mark may
- * have been freed, so it cannot be asked. */
+ * else MUSTER_E_DIED or MUSTER_E_LEFT. Asking the host would not always tell, since its proxy may
+ * have been freed once its ranks had all gone without making a mark. */
 static muster_code status_from_state(const struct mark_query *query, const Muster__HostState *state)
 {
     bool is_about_all = query->rank == MARK_ANY_RANK;
@@ -158,15 +160,15 @@ static void target_poll(struct proxy *proxy, struct search *search, const struct
     muster_code status = target->status;
     if (status == MUSTER_PENDING) {
         target->begun_ns = target->begun_ns ? target->begun_ns : now_ns;
-        /* A host ignores queries until a heartbeat has told it of this host. So until the first
-         * answer, the query is repeated sooner than once a period. */
+        /* The other host ignores queries until one of its heartbeats has read this host's state. So
+         * until the first answer, the query is repeated sooner than once a period. */
         uint64_t pause_ns = proxy_period_ns(proxy);
         if (!target->has_answered)
             pause_ns = MIN(pause_ns, FIRST_RETRY_NS + (now_ns - target->begun_ns) / 2);
         if (now_ns - target->asked_ns >= pause_ns && query_send(proxy, host, search))
             target->asked_ns = now_ns;
-        /* The host is lost after lost_after without an answer to any query. Other queries count
-         * too, since this one may still be waiting for its turn to be sent. */
+        /* The host is lost after lost_after without an answer to any query. Answers to other
+         * queries count too, since this query may still be waiting for its turn to be sent. */
         if (proxy_is_past_lost_after(proxy, now_ns - MAX(target->begun_ns, host->mark_answer_ns)))
             status = MUSTER_E_BROKEN;
         else
@@ -235,8 +237,9 @@ static bool lookup_serve(struct proxy *proxy, struct mark_lookup *lookup)
     return true;
 }
 
-/* One pass over the lookups of all local ranks. If not all queries can be sent, the next pass
- * begins after the last lookup that sent one, so that none starves. */
+/* One pass over the lookups of all local ranks. Returns whether ranks should be woken. In case not
+ * all queries could be sent, the next pass begins after the last lookup that sent a query, so that
+ * no lookup starves. */
 static bool lookups_serve(struct proxy *proxy)
 {
     const struct segment *s = &proxy->segment;
@@ -306,8 +309,8 @@ void mark_answer_receive(struct proxy *proxy, struct host *sender, const Muster_
     uv_async_send(&proxy->cluster->wakeup);
 }
 
-/* A requester repeats its query once a period. A subscription ends after this many periods
- * without. */
+/* A requester repeats its query once a period. A subscription ends after this many periods without
+ * a repeat. */
 #define SUBSCRIPTION_PERIODS 3
 
 /* The most subscriptions of all proxies together. Beyond this, a query is answered each time that
@@ -370,8 +373,9 @@ void mark_request_receive(struct proxy *proxy, const struct host *sender,
 {
     struct mark_query query = { .after = request->mark->after, .rank = request->mark->rank };
     memcpy(query.label, request->mark->label, strnlen(request->mark->label, LIMIT_LABEL));
-    /* A restarted job must not go on by the marks of the dead one. group_review() has ruled that
-     * out for a complete, unbroken barrier. Otherwise the asking host is checked here. */
+    /* A restarted job must not be released by the dead job's marks. For an unbroken barrier with a
+     * complete membership, group_review() has ruled that out. Otherwise the asking host is checked
+     * here. */
     bool is_accepted = proxy->membership.id && !verdict_is_set(&proxy->segment);
     if (!is_accepted && group_is_younger_job(proxy, sender))
         return;

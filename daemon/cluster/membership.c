@@ -106,7 +106,8 @@ static bool have_same_ranks(const Muster__HostState *a, const Muster__HostState 
 
 bool host_take_answer(struct host *host, Muster__HostState *state)
 {
-    /* An answer has the number of the last heartbeat before it, so on a tie the answer is newer. */
+    /* An answer carries the number of its host's last heartbeat. So if the numbers are equal, the
+     * answer is the newer state. */
     bool is_usable =
         have_same_ranks(state, host->state) && state->beat >= host_newest_state(host)->beat;
     muster__host_state__free_unpacked(is_usable ? host->answered_state : state, NULL);
@@ -204,7 +205,8 @@ void host_state_to_segment(const Muster__HostState *state, const struct segment 
 void arrivals_to_segment(const struct segment *s, uint64_t generation, const char *bits,
                          size_t length)
 {
-    /* The bitmap has no stamps. The present time stands in until that host's state is read. */
+    /* The bitmap has no stamps. The present time stands in for a rank's stamp until the state of
+     * its host is read. */
     uint64_t stamp =
         muster_wire_stamp(clock_wall_ns(), observe_latest(s, 0, shape_proxy_seat(&s->shape)).stamp);
     for (rank_id rank = 0; rank < s->shape.job_ranks && rank / 8 < length; rank++) {

@@ -2,7 +2,7 @@ hiredis = dependency('hiredis', version: '>= 0.14', required: get_option('cluste
                      include_type: 'system')
 tls = get_option('tls').require(hiredis.found() and hiredis.version().version_compare('>= 1.0'),
                                 error_message: 'TLS to the store needs hiredis 1.0 or later')
-# It is loaded at run time, so only its headers are needed.
+# OpenSSL is loaded at run time, so only its headers are needed.
 openssl = dependency('openssl', version: '>= 3.0', required: tls)
 
 cluster_sources = []

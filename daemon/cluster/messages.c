@@ -35,8 +35,9 @@ static const char enqueue_script[] = "if redis.call('EXISTS', KEYS[1]) == 0 or\n
                                      "redis.call('RPUSH', KEYS[2], ARGV[1])\n"
                                      "return redis.call('PEXPIRE', KEYS[2], ARGV[2])";
 
-/* ARGV: the bytes to stop at, how long to keep the allowance, the most answers to take. An answer
- * that is too long to be one piece is thrown away. */
+/* Takes answers from the list. ARGV: the number of bytes after which to stop, how long to keep the
+ * allowance in ms, the most answers to take. An answer that is too long to be one piece is thrown
+ * away. */
 static const char dequeue_script[] =
     "local most, taken, bytes = tonumber(ARGV[1]), {}, 0\n"
     "redis.call('PEXPIRE', KEYS[1], ARGV[2])\n"
@@ -50,7 +51,8 @@ static const char dequeue_script[] =
 
 static const char delete_script[] = "return redis.call('DEL', KEYS[1], KEYS[2])";
 
-/* Packs a message behind its first byte. The caller frees the bytes. NULL: out of memory. */
+/* Packs a message after the byte `first`, which is MESSAGE_REQUEST or MESSAGE_ANSWER. The caller
+ * frees the bytes. NULL: out of memory. */
 static uint8_t *message_pack(char first, const ProtobufCMessage *message, size_t *size)
 {
     *size = 1 + protobuf_c_message_get_packed_size(message);
@@ -132,7 +134,8 @@ bool answer_enqueue(struct store *store, const Muster__HostAnswer *answer,
         return false;
     struct queue_call queue;
     struct store_call *call = queue_call_start(&queue, enqueue_script, answer->id);
-    store_call_bytes(call, bytes + 1, size - 1); /* The list holds only answers: no first byte. */
+    /* The list holds only answers, so the byte MESSAGE_ANSWER is left out. */
+    store_call_bytes(call, bytes + 1, size - 1);
     store_call_number(call, ANSWER_QUEUE_KEEP_MS);
     bool is_sent = store_send(store, call, on_reply, data);
     free(bytes);

@@ -2,9 +2,9 @@
  *
  * Unlike the messages between hosts, a partial result is not protobuf, because step.lua must merge
  * it. The store's Lua has no protobuf, and its numbers have only 53 bits. In this text a merge is
- * one loop over the fields: the first three are added, and of each other field the larger is kept.
- * So the 64-bit sum travels as two halves, and all else as digits of fixed width, which compare as
- * text the same way in every locale. */
+ * one loop over the fields. The first three (hosts_staying, and the two 32-bit halves of the sum)
+ * are added. Of each other field the larger is kept, so those fields are digits of fixed width,
+ * which compare as text the same way in every locale. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,8 +27,8 @@ static void range_widen(struct partial_range *range, const struct partial_value 
         range->lowest = *value;
 }
 
-/* Adds a seat's label and call to the partial result. Their text is looked up only if they differ
- * from the highest so far. */
+/* Adds a seat's label and call to the partial result. Their text is looked up only if either key
+ * differs from the highest so far, so ranks that agree cost no further lookup. */
 static void values_take(const struct segment *s, seat_id seat, const struct arrival *arrival,
                         uint32_t site_id, struct partial *partial)
 {

@@ -14,7 +14,7 @@ struct partial_value {
     char text[LIMIT_LABEL + 1];
 };
 
-/* The values with the highest and the lowest key. They differ exactly if some two ranks
+/* The values with the highest and the lowest key. Their keys differ if and only if two ranks
  * disagree. */
 struct partial_range {
     struct partial_value highest, lowest;
@@ -33,8 +33,8 @@ static inline bool partial_range_is_one(const struct partial_range *range)
     return range->highest.key == range->lowest.key;
 }
 
-/* Reads the arrivals of the seats in *members. False while one is missing. Once all have arrived,
- * those that drop are removed from *members. */
+/* Makes the partial result from the arrivals of the seats in *members. False while an arrival is
+ * missing. Once all have arrived, the seats that drop are removed from *members. */
 bool partial_gather(const struct segment *s, uint64_t generation, struct seat_set *members,
                     struct partial *out);
 

@@ -36,7 +36,7 @@ static void seat_hold(struct proxy_thread *thread)
 static uint64_t sleep_ns(const struct segment *s, uint64_t waited_ns)
 {
     bool has_gpu = false;
-    /* The vendor only decides how long to sleep, so a relaxed load is enough. */
+    /* gpu_vendor only decides how long to sleep, so a relaxed load is enough. */
     for (seat_id seat = 0; seat < shape_proxy_seat(&s->shape); seat++)
         has_gpu |= __atomic_load_n(&s->seat[seat].profile.gpu_vendor, __ATOMIC_RELAXED) != 0;
     if (!has_gpu || verdict_is_set(s))
@@ -107,7 +107,8 @@ void proxy_thread_stop(struct proxy_thread *thread)
     pthread_join(thread->handle, NULL);
 }
 
-/* False unless all local ranks have arrived at that generation. */
+/* Copies this host's partial result for a generation. False unless all local ranks have arrived at
+ * that generation. */
 static bool proxy_thread_partial(struct proxy_thread *thread, uint64_t generation,
                                  struct partial *out)
 {
@@ -133,14 +134,15 @@ static void seat_arrive(const struct segment *s, uint64_t generation, const stru
     uint64_t stamp = result->stamp | MUSTER_WIRE_HAS_PAYLOAD;
     uint64_t now_ns = clock_wall_ns();
 
-    s->cluster->reductions[generation & 1] = result->reductions; /* slot_write() publishes these. */
+    /* The release store in slot_write() publishes the reductions. */
+    s->cluster->reductions[generation & 1] = result->reductions;
     slot_write(slot, generation, (struct arrival){ .stamp = stamp }, 0);
     entry_write(entry, generation, stamp, now_ns, 0);
     futex_wake_sleepers(&s->sleepers[0].futex[generation & 1]);
 }
 
-/* Takes the merged result of a generation. It counts only if this host has a partial result for
- * exactly that generation. */
+/* Handles the merged result of a generation. The proxy arrives only if this host has a partial
+ * result for exactly that generation. */
 static void result_take(struct proxy *proxy, uint64_t generation, const char *text)
 {
     struct partial result;

@@ -5,10 +5,12 @@
 
 #include "daemon/cluster/internal.h"
 
-#define REFRESH_FRESH_NS (250 * NS_PER_MS)  /* For this long, one refresh serves all clients. */
-#define REFRESH_ANSWER_NS (100 * NS_PER_MS) /* How long a host has to answer for itself. */
+#define REFRESH_FRESH_NS (250 * NS_PER_MS) /* For this long, one refresh serves all clients. */
+/* After this long without a host's answer, its state is read from the store. */
+#define REFRESH_ANSWER_NS (100 * NS_PER_MS)
 #define REFRESH_TIMEOUT_NS NS_PER_S
-/* Answers share a connection with the barriers' results, so only this many are due at a time. */
+/* The most hosts whose answers may be outstanding at once. Answers share a connection with the
+ * barriers' results, and more would delay those. */
 #define REFRESH_ANSWERS_DUE 64
 
 #define CANVASSES_PER_USER 16
@@ -18,8 +20,9 @@
 #define PART_JOBS_PER_USER 64
 #define REST_PER_WORK 10 /* Keeps the packing of parts to about a tenth of a core. */
 
-/* Where remote ranks stand. Heartbeats read a host's state when a rank there opens, drops, stops or
- * goes, but not at each arrival. So a status asks every host for its state: a *refresh*. */
+/* Asking where remote ranks stand. Heartbeats read a host's state when a rank there opens, drops,
+ * stops or goes, but not at each arrival. So a status asks every host for its state. One such round
+ * is a *refresh*. */
 
 static void refresh_start(struct proxy *proxy, uint64_t now_ns)
 {
@@ -33,7 +36,8 @@ static void refresh_start(struct proxy *proxy, uint64_t now_ns)
     proxy_request_heartbeat(proxy); /* Its reply brings the hosts that are not known here yet. */
 }
 
-/* *due counts the answers that are due. Returns whether the refresh still waits for this host. */
+/* Asks one host for its state, or falls back on the store if its answer is late. *due counts the
+ * outstanding answers. Returns whether the refresh still waits for this host. */
 static bool refresh_host(struct proxy *proxy, struct host *host, uint64_t now_ns, uint32_t *due)
 {
     Muster__StateQuery query = MUSTER__STATE_QUERY__INIT;
@@ -60,15 +64,16 @@ bool status_refresh(const struct barrier *barrier)
     uint64_t now_ns = clock_monotonic_ns();
     if (!proxy->is_announced || !store_is_ready(proxy->store))
         return false;
-    /* While the store owes the last refresh a reply, a new one would only make clients wait again.
-     */
+    /* No new refresh starts while the last one's heartbeat awaits the store's reply, since clients
+     * would only wait for the store again. */
     if (proxy->heartbeat.caught_up_count >= refresh->beat &&
         now_ns - refresh->waited_ns >= REFRESH_FRESH_NS)
         refresh_start(proxy, now_ns);
     if (now_ns - refresh->started_ns >= REFRESH_TIMEOUT_NS)
         return false;
     bool is_pending = proxy->heartbeat.caught_up_count < refresh->beat;
-    /* Hosts are asked in order, so all that are due come before the first that is still to ask. */
+    /* Hosts are asked in order. So `due` has counted all outstanding answers by the time that the
+     * loop reaches a host that is still to be asked. */
     for (uint32_t index = 0, due = 0; index < proxy->membership.count; index++)
         is_pending |= refresh_host(proxy, &proxy->membership.host[index], now_ns, &due);
     if (is_pending)
@@ -104,7 +109,7 @@ void state_answer_receive(struct proxy *proxy, struct host *sender, Muster__Host
 struct canvass {
     LIST_ENTRY(canvass) link;
     struct cluster *cluster;
-    uint64_t id; /* The request's. It is random, since it names the answer queue. */
+    uint64_t id; /* The id of the request. It is random, since it names the answer queue. */
     Muster__Canvass asked;
     uid_t asker;
     bool is_sent;    /* The request has been sent. */
@@ -116,7 +121,8 @@ struct canvass {
     char refusal[128];       /* The error with which the store refused a call, if it did. */
 };
 
-/* A copy that can outlive the message: it leaves out unknown fields, which the message owns. */
+/* Copies a Canvass so that the copy can outlive the unpacked request. It leaves out unknown fields,
+ * whose memory the request owns. */
 static Muster__Canvass canvass_message_copy(const Muster__Canvass *asked)
 {
     Muster__Canvass copy = *asked;
@@ -127,7 +133,8 @@ static Muster__Canvass canvass_message_copy(const Muster__Canvass *asked)
 struct canvass *canvass_open(struct cluster *cluster, const Muster__Canvass *asked, uid_t asker,
                              struct outcome *outcome)
 {
-    /* Gives up on a dead connection first, which frees the closed canvasses that wait for it. */
+    /* Gives up on a dead connection to the store first. That frees the closed canvasses which still
+     * await its replies, so that they do not count against the limit. */
     store_poll(&cluster->store);
     unsigned count = 0;
     for (struct canvass *other = LIST_FIRST(&cluster->canvasses); other;
@@ -293,8 +300,8 @@ static uint8_t *part_pack(Muster__Part part, const Muster__Canvass *asked, size_
     return bytes;
 }
 
-/* Packs the Part of the job's incarnation, whether that is still open or has ended. The caller
- * frees the bytes. NULL if the incarnation is no longer known, or for lack of memory. */
+/* Packs the Part of the incarnation that `job` names, whether that is still open or has ended. The
+ * caller frees the bytes. NULL if the incarnation is no longer known, or for lack of memory. */
 static uint8_t *part_make(struct core *core, const struct part_job *job, size_t *size)
 {
     uint8_t *bytes = NULL;
@@ -384,7 +391,7 @@ static void on_job_due(uv_timer_t *timer)
         job_end(responder);
 }
 
-/* Queues a job if the request is for this incarnation, and the user has room for one more. */
+/* Queues a part_job if the request is for this incarnation, and the user has room for one more. */
 static void job_add(struct responder *responder, const Muster__HostRequest *request, uid_t uid,
                     uint64_t group, uint64_t incarnation)
 {

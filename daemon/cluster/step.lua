@@ -1,13 +1,15 @@
--- Merges one host's partial result into those of the other hosts. The call that brings the last one
--- completes the generation, and publishes the result. Returns the last complete generation and its
--- result. If the call has more arguments it is also a heartbeat, and goes on into heartbeat.lua.
+-- Merges one host's partial result into those of the other hosts. The last host's call completes
+-- the generation, and publishes the result. Returns the last complete generation and its result.
+-- If the call has more arguments it is also a heartbeat, and goes on into heartbeat.lua.
 --
 -- Repeating a call does no harm. A result depends only on the partial results, and each call brings
 -- the last result that its host has. So a store that has lost data comes to the same results again.
 --
--- `merge_key` is a hash of the last complete generation (done), its result, and for the next one
--- the partial results so far (merged) and their count. Under each proxy's name is the value that
--- `done` had when that proxy was last counted. proxy_step_fill() in proxy.c makes the call.
+-- `merge_key` is a hash with these fields:
+--   done, result    the last complete generation, and its result
+--   merged, count   the next generation's partial results so far, merged, and how many there are
+--   a proxy's name  the value of `done` when that proxy was last counted, so that it counts once
+-- proxy_step_fill() in proxy.c makes the call.
 local pending, group, merge_key = KEYS[1], KEYS[2], KEYS[3]
 local me, keep, my_done, my_result = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local hosts, partial = tonumber(ARGV[5]), ARGV[6] -- 0 hosts: this proxy must not submit.
@@ -35,7 +37,8 @@ local function merge(a, b)
     return table.concat(merged, ' ')
 end
 
--- list_asked_in is for heartbeat.lua, and is read here to save a command.
+-- list_asked_in is the period in which a proxy was last asked to list all hosts, or 'listed' once
+-- one has. Only heartbeat.lua uses it, but reading it here saves a command.
 local done, result, list_asked_in = my_done, my_result, nil
 if hosts > 0 then
     local stored = redis.call('HMGET', merge_key, 'done', 'result', 'count', 'merged', me,

@@ -30,7 +30,8 @@ static const struct scheme {
     { "valkey://", false }, { "", false },
 };
 
-/* Called for every connection, so that a new password needs no restart. False sets errno. */
+/* Called for every connection, so that a new password needs no restart. On failure it returns
+ * false, with errno set. */
 static bool password_read(const char *path, char password[PASSWORD_SIZE])
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -93,7 +94,8 @@ static bool address_init(struct store_address *address, const struct config_stor
         address->tls = tls_create(config, address->host);
         return address->tls;
     }
-    /* Someone who sets a TLS key expects TLS, so a plain address is refused and not just used. */
+    /* Whoever sets store.tls_* expects TLS, so a plain address is refused instead of silently going
+     * unencrypted. */
     if (config->tls_ca_file[0] || config->tls_cert_file[0] || config->tls_key_file[0] ||
         config->tls_server_name[0]) {
         log_error("store.address asks for no TLS, but keys store.tls_* are set; write it as "
@@ -302,7 +304,8 @@ static void on_message(redisAsyncContext *context, void *reply, void *unused)
         store->on_message(store->cluster, message->element[2]->str, message->element[2]->len);
         return;
     }
-    /* This confirms a SUBSCRIBE, and counts the channels so far. The daemon has two. */
+    /* This reply confirms a SUBSCRIBE, and gives the number of channels subscribed to so far. There
+     * are two: the daemon's own, and STORE_CHANNEL_OF_ALL. */
     store->is_subscribed = message->element[2]->integer == 2;
     if (store_is_ready(store))
         store->on_ready(store->cluster);

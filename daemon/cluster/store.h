@@ -8,9 +8,9 @@
 
 #include "config/config.h"
 
-/* Every key and channel begins with this, also in common.lua. Raise the number with any change to
- * the store's contents that an older daemon could misread: daemons with different numbers share
- * nothing. */
+/* Every key and pub/sub channel begins with this prefix, which common.lua repeats. Raise the number
+ * with any change to the store's contents that an older daemon could misread: daemons with
+ * different numbers share nothing. */
 #define STORE_PREFIX "muster:3:"
 #define STORE_CHANNEL_OF_ALL STORE_PREFIX "all" /* Every daemon subscribes to this channel. */
 #define STORE_WORDS_MAX 30
@@ -21,7 +21,8 @@ struct cluster;
 
 struct tls;
 
-/* Keeps both pointers. NULL, with the cause logged: the TLS settings cannot work. */
+/* Keeps `config` and `host`, so both must outlive the result. NULL, with the cause logged: the TLS
+ * settings cannot work. */
 struct tls *tls_create(const struct config_store *config, const char *host);
 
 /* Takes a connection's handshake a step further. Call it first when the socket becomes writable.
@@ -45,7 +46,7 @@ struct store_address {
 };
 
 struct store {
-    /* The owner sets these first six fields. */
+    /* cluster.c sets the fields from here to on_ready. */
     uv_loop_t *loop;
     const struct config_store *config;
     uint64_t daemon_id; /* Names the channel on which this daemon gets its messages. */
@@ -57,7 +58,7 @@ struct store {
     struct store_address address;
     uv_getaddrinfo_t lookup;
     bool is_looking_up;
-    unsigned attempts;                   /* Chooses which of the name's addresses is tried next. */
+    unsigned attempts;                   /* Chooses which IP address is tried next. */
     redisAsyncContext *calls, *messages; /* The two connections. NULL while closed. */
     char sha[STORE_SCRIPTS][41];         /* The hashes by which EVALSHA names the scripts. */
     unsigned scripts_loaded;
@@ -65,7 +66,7 @@ struct store {
     bool has_failed; /* The next store_poll() closes both connections. */
     unsigned replies_due;
     uint64_t progress_ns; /* Since when the link has waited for its next reply, or to connect. */
-    uint64_t message_ns;  /* When the last message came, or a keepalive was sent after it. */
+    uint64_t message_ns;  /* When the last message came or the last keepalive was sent. */
     bool awaits_keepalive;
     uint64_t retry_ns; /* No new connection is tried before this time. */
     uint64_t probe_passed_ns, failed_ns;
@@ -109,7 +110,8 @@ bool store_send(struct store *store, struct store_call *call, redisCallbackFn *o
  */
 bool store_publish(struct store *store, uint64_t daemon_id, const void *message, size_t size);
 
-/* Returns the reply if it has this type. Otherwise returns NULL, and the link is made anew. */
+/* Returns the reply if it has this type. Otherwise returns NULL, and the next store_poll()
+ * reconnects. */
 const redisReply *store_reply(const redisAsyncContext *context, const void *reply, int type);
 
 /* As store_reply(), but it also returns an error reply, and keeps the link. It is for calls that

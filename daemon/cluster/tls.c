@@ -71,7 +71,7 @@ struct tls {
     const char *name; /* What the server's certificate must be for. */
     SSL_CTX *files;
     uint64_t files_read_ns;
-    redisContextFuncs funcs; /* hiredis's own, with those that touch the socket replaced. */
+    redisContextFuncs funcs; /* hiredis's callbacks, with read and write replaced by TLS ones. */
 };
 
 /* One connection's TLS state. hiredis keeps it in the context's privctx. */
@@ -99,7 +99,7 @@ static void errors_clear(void)
 }
 
 /* Checks that a configured path is a readable file. OpenSSL would block on a pipe, and its error
- * for a missing file does not say which. */
+ * for a missing file does not name the file. */
 static bool file_check(const char *key, const char *path, char why[WHY_SIZE])
 {
     struct stat status;
@@ -304,7 +304,8 @@ int tls_handshake(struct tls *tls, redisContext *context)
         return error_classify(context, result);
     session->is_unconfirmed = true;
     /* Without this flag hiredis would check the socket itself, and report a rejected certificate as
-     * a mere reset. That check is also where it sets TCP_NODELAY, so that is done here. */
+     * a mere reset. hiredis also sets TCP_NODELAY in that check, so the option is set here
+     * instead. */
     context->flags |= REDIS_CONNECTED;
     setsockopt(context->fd, IPPROTO_TCP, TCP_NODELAY, &(int){ 1 }, sizeof(int));
     return 0;

@@ -116,8 +116,8 @@ static bool closer_add(struct closer *closer, int fd, uv_async_t *done)
     return true;
 }
 
-/* Call it when `done` was signalled. Returns how many descriptors were closed since the last
- * call. */
+/* Call it when `done` was signalled. Starts the next batch, and returns how many descriptors were
+ * closed since the last call. */
 static size_t closer_collect(struct closer *closer, uv_async_t *done)
 {
     /* Pairs with the release store in batch_close_all(): the thread is done with the batch. */
@@ -130,15 +130,16 @@ static size_t closer_collect(struct closer *closer, uv_async_t *done)
     return count;
 }
 
-/* Kept back for the daemon's own files, and for all the descriptors that one read can bring in. */
+/* Descriptors that users may not fill: those for the daemon's own files, and as many as one read
+ * from a socket can bring in. */
 #define OWN_DESCRIPTORS 32
 #define RESERVED_DESCRIPTORS (2 * OWN_DESCRIPTORS + FRAME_KERNEL_FDS)
 
 /* One user may hold up to 8/9 of the descriptors that other users are not using. */
 #define HELD_PER_SPARE_DESCRIPTOR 8
 
-/* The most received descriptors of one user that may wait to be closed. Barriers free far fewer
- * inboxes at once. */
+/* The most descriptors from one user that may wait to be closed. Ordinary use, in which barriers
+ * discard their inboxes, stays far below this. */
 #define CLOSE_BACKLOG_MAX 4096
 
 static uint64_t descriptor_limit(void)

@@ -9,7 +9,7 @@
 #include "common/ipc/socket.h"
 #include "config/config.h"
 
-/* How a request ended, in the words that its reply will carry. */
+/* How a request ended: the code and the message for its reply. */
 struct outcome {
     muster_code code;
     char message[SOCKET_ERROR_SIZE];
@@ -43,14 +43,15 @@ struct accounts {
     uv_async_t closed;
 };
 
-/* One user's usage. The account is freed when that reaches zero. */
+/* One user's usage. The account is freed when all of its usage reaches zero. */
 struct account {
     LIST_ENTRY(account) link;
     struct accounts *accounts;
     uid_t uid;
     struct usage held;
-    /* Two closers, so that a received descriptor whose close blocks does not make the user's
-     * refused connections pile up. */
+    /* One closer for the descriptors that the user sent, and one for the user's connections. With a
+     * single closer, a close that blocks would make the user's refused connections pile up behind
+     * it. */
     struct closer received, sockets;
     uint64_t received_open;
 };
@@ -60,10 +61,12 @@ int accounts_init(struct accounts *accounts, uv_loop_t *loop, const struct confi
 /* How many descriptors all users together may make the daemon hold. */
 uint64_t accounts_descriptor_budget(void);
 
-/* Whether refused connections that are still to be closed have eaten into the reserve. */
+/* Whether users hold so many descriptors beyond the budget that the daemon must stop accepting.
+ * Refused connections that are still to be closed can cause that. */
 bool accounts_are_over_budget(const struct accounts *accounts);
 
-/* Finds or makes the user's account, and charges it whatever the limits. NULL: out of memory. */
+/* Finds or makes the user's account, and charges it `first` without checking the limits. NULL: out
+ * of memory. */
 struct account *account_open(struct accounts *accounts, uid_t uid, struct usage first);
 
 /* Whether the limits leave room for more. If not, the outcome names the limit. */
@@ -71,13 +74,14 @@ bool account_has_room(const struct account *account, struct usage more, struct o
 
 void account_charge(struct account *account, struct usage more);
 
-/* Frees the account if that was all it held. */
+/* Also frees the account if it then holds nothing. */
 void account_refund(struct account *account, struct usage less);
 
-/* Takes over a descriptor that the user sent, and charges for it until it is closed. */
+/* Takes over a descriptor that the user sent, and closes it on another thread. The account is
+ * charged for it until then. */
 void account_discard(struct account *account, int fd);
 
-/* The same for the daemon's end of a connection, which may hold unread descriptors. */
+/* As account_discard(), for the daemon's end of a connection, which may hold unread descriptors. */
 void account_hang_up(struct account *account, int socket);
 
 /* Whether so many of the user's descriptors are still to be closed that no more may come in. */

@@ -11,7 +11,7 @@
 #include "common/util/clock.h"
 #include "daemon/core/core.h"
 
-#define INCARNATION_MAX (1ULL << 63) /* Leaves room to count on. */
+#define INCARNATION_MAX (1ULL << 63) /* Leaves room for later incarnations' numbers. */
 
 /* One Open, with its defaults filled in. */
 struct open_request {
@@ -158,8 +158,8 @@ static bool is_repeat(const struct open_request *a, const struct barrier *barrie
 
 static enum choice choose_recovering(const struct open_request *a, struct barrier *barrier)
 {
-    /* A process that asks for its own seat again has no segment to hand back, so it is no longer
-     * waited for. If it had used the seat after all, the segment will show that. */
+    /* A process that asks for its own seat again has no segment to hand back, so the barrier stops
+     * waiting for it. If the process had used the seat after all, the segment will show that. */
     if (is_repeat(a, barrier))
         barrier->seat[a->seat].claim = CLAIM_NONE;
     if (!barrier_count_seats(barrier).members) {
@@ -178,7 +178,8 @@ static enum choice choose(const struct open_request *a, struct barrier *barrier)
     if (barrier_is_recovering(barrier))
         return choose_recovering(a, barrier);
     /* A process that was running before the barrier was deserted may join, and so learns what
-     * became of its peers. A later one is of a restarted job, which begins clean. */
+     * became of its peers. A process that started later belongs to a restarted job, which must get
+     * a new incarnation. */
     if (barrier->was_deserted && !process_started_by(a->by->process, barrier->last_alive))
         return CHOICE_PASS_OVER;
     if (barrier->linger_until_ns)
@@ -193,8 +194,8 @@ static enum choice choose(const struct open_request *a, struct barrier *barrier)
     struct seat_counts counts = barrier_count_seats(barrier);
     if (claim == CLAIM_ENDED || counts.dead || verdict_is_set(&barrier->segment))
         return CHOICE_PASS_OVER;
-    /* A rank beyond this barrier's size may be the first of a larger next run, while this one
-     * closes. */
+    /* The rank is beyond this barrier's size, and the barrier's ranks have begun to leave. So the
+     * rank may belong to the job's next, larger run. */
     if (claim == CLAIM_NONE && counts.left && !counts.unused)
         return CHOICE_PASS_OVER;
     if (shapes_agree(a, barrier))
@@ -220,8 +221,8 @@ static struct barrier *barrier_admit(const struct open_request *a, uint64_t inca
 
 static struct barrier *barrier_start(const struct open_request *a, uint64_t after)
 {
-    /* The clock keeps numbers growing across restarts. `after` comes from a client, so it must not
-     * move the count that all users share. */
+    /* Incarnation numbers follow the clock, so that they keep growing across restarts. `after`
+     * comes from a client, so it must not raise last_incarnation, which all users share. */
     struct core *core = a->core;
     uint64_t wall_ns = clock_wall_ns();
     core->last_incarnation = MAX(core->last_incarnation + 1, wall_ns);
@@ -262,7 +263,8 @@ static struct barrier *barrier_to_join(const struct open_request *a, uint64_t af
 
 static bool is_same_segment(int ours, int theirs)
 {
-    /* Seals come first: only a memfd has them, and fstat() on another kind of file may block. */
+    /* The seals are checked first: only a memfd has them, and fstat() on another kind of file may
+     * block. */
     struct stat a;
     struct stat b;
     return fcntl(theirs, F_GET_SEALS) >= 0 && fstat(ours, &a) == 0 && fstat(theirs, &b) == 0 &&
@@ -344,8 +346,8 @@ bool admission_open(struct core *core, const struct requester *requester, const 
     if (open->incarnation)
         barrier->was_deserted = false;
     /* The previous daemon may have written a postmortem as it stopped. So a barrier that is handed
-     * back, and not sampled yet, is taken to have one: incidents.c then withdraws or replaces
-     * it. */
+     * back, and not sampled yet, is assumed to have one. incident_record_postmortem() then removes
+     * or replaces that file. */
     barrier->has_postmortem |= open->incarnation && !barrier->sampled_ns;
     if (!barrier->was_deserted)
         barrier->last_alive = process_newest();

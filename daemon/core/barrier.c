@@ -5,8 +5,8 @@
 #include "common/util/clock.h"
 #include "daemon/core/core.h"
 
-/* A rank's library reconnects within 100 ms. One that stays silent for this long while its process
- * runs has closed its seat while there was no daemon to tell. */
+/* A rank's library reconnects within 100 ms. If a rank's process runs for this long without
+ * reconnecting, the rank must have closed the barrier while no daemon ran. */
 #define EXPECT_FOR_NS (3 * NS_PER_S)
 #define CHECK_EVERY_NS (50 * NS_PER_MS)
 
@@ -112,8 +112,8 @@ void barrier_expect(struct barrier *barrier, seat_id seat)
     barrier->seat[seat].give_up_at_ns = clock_monotonic_ns() + EXPECT_FOR_NS;
 }
 
-/* A rank that dies before it holds the seat's mutex leaves no trace, so the daemon marks the
- * seat. */
+/* A rank that dies before it holds the seat's mutex leaves no trace in the segment, so the daemon
+ * marks the seat as lost. */
 static void seat_mark_lost(struct barrier *barrier, seat_id seat)
 {
     if (!barrier_is_recovering(barrier) && observe_seat(&barrier->segment, seat) == SEAT_UNUSED)
@@ -144,7 +144,9 @@ void barrier_unseat(struct seat_ref *ref)
         barrier_expect(barrier, ref->seat);
 }
 
-/* A rank whose program has closed its descriptors has no connection, and still holds its seat. */
+/* Whether a holder that has no connection still counts as a member. Its deadline is put off while
+ * its process is stopped, and while the segment shows that it holds the seat: its program may just
+ * have closed all descriptors. */
 static bool holder_is_expected(struct seat_info *info, bool holds_seat, uint64_t now_ns)
 {
     if (now_ns < info->check_again_ns)
@@ -161,7 +163,8 @@ bool barrier_review_seat(struct barrier *barrier, seat_id seat, uint64_t now_ns)
     struct seat_info *info = &barrier->seat[seat];
     enum seat_claim before = info->claim;
     enum seat_state state = barrier_seat_state(barrier, seat);
-    if (info->claim == CLAIM_NONE && state != SEAT_UNUSED) /* An earlier daemon gave it out. */
+    /* An earlier daemon gave the seat out. */
+    if (info->claim == CLAIM_NONE && state != SEAT_UNUSED)
         barrier_expect(barrier, seat);
     if (info->claim == CLAIM_MEMBER &&
         (state == SEAT_LEFT || state == SEAT_DEAD ||

@@ -19,13 +19,13 @@ struct core;
 
 /* barrier.c: one incarnation of a barrier */
 
-/* Ties a connection to its seat. The connection's session owns it. */
+/* Ties a connection to its seat. It is a field of the connection's struct session. */
 struct seat_ref {
     struct barrier *barrier; /* NULL without a seat. */
     seat_id seat;
 };
 
-/* State files hold these numbers. */
+/* The daemon's view of who has a seat. State files store these values, so never renumber them. */
 enum seat_claim {
     CLAIM_NONE,   /* The seat was never given out. */
     CLAIM_MEMBER, /* Its holder is connected, or is expected to reconnect. */
@@ -37,13 +37,17 @@ struct seat_info {
     enum seat_claim claim;
     int inbox_fd; /* The rank's device inbox, or -1. */
     struct process holder;
-    struct seat_ref *ref;     /* NULL while the holder is not connected. */
-    uint64_t give_up_at_ns;   /* When to stop expecting the holder to reconnect. */
-    uint64_t check_again_ns;  /* When to check next whether that holder still runs. */
-    uint64_t gone_ns;         /* When the claim was first seen to have ended. */
-    uint64_t hang_up;         /* n if its connection was this barrier's nth to end, or 0. */
-    int pid_fd;               /* Held from the hang-up until the exit status is known, or -1. */
-    int wait_status_plus_one; /* The status as wait() gives it. 0: unknown. */
+    struct seat_ref *ref;    /* NULL while the holder is not connected. */
+    uint64_t give_up_at_ns;  /* When to stop expecting the holder to reconnect. */
+    uint64_t check_again_ns; /* When to check next that an unconnected holder runs. */
+    uint64_t gone_ns;        /* When the claim was first seen to have ended. */
+    /* 1 for the barrier's first connection to end, 2 for the next, and so on. 0: it has not
+     * ended. */
+    uint64_t hang_up;
+    /* The holder's pidfd, kept from the end of its connection until its exit status is known. Or
+     * -1. */
+    int pid_fd;
+    int wait_status_plus_one; /* The holder's status, as wait() gives it. 0: unknown. */
     uint64_t newest_stamp;
     int64_t clock_skew_ns;
 };
@@ -79,11 +83,11 @@ struct barrier {
     struct account *account;
 
     uint64_t incarnation;
-    struct family family; /* What all its ranks so far share. */
+    struct family family; /* The family numbers that all its ranks so far share. */
     bool is_one_launch;   /* No other launch has its job and family. */
-    /* The timeout of the open that made the barrier, which says how long it lingers. Each rank
-     * waits by a timeout of its own. */
-    uint64_t first_timeout_ms; /* Of the rank that opened first. Others may have other timeouts. */
+    /* The timeout of the rank that opened first, which is how long the barrier lingers once it is
+     * deserted. Each rank waits by a timeout of its own. */
+    uint64_t first_timeout_ms;
     struct segment_shape shape;
     struct segment segment;        /* Unmapped while barrier_is_recovering(). */
     struct state_file *state_file; /* NULL while the barrier is not saved. */
@@ -94,21 +98,22 @@ struct barrier {
     struct process last_alive; /* process_newest(), just before a member was last seen alive. */
     uint64_t linger_until_ns;  /* 0 while it has a member. */
 
-    uint64_t sampled_ns, sampled_wall_ns;    /* Of the last progress_sample(), or 0. */
-    uint64_t verdict_seen_ns;                /* Or 0. */
+    uint64_t sampled_ns, sampled_wall_ns;    /* When progress_sample() last ran, or 0. */
+    uint64_t verdict_seen_ns;                /* When the daemon first saw the verdict, or 0. */
     uint64_t opened_ns, broken_ns, ended_ns; /* Wall times, or 0. */
     bool incident_is_final;
     bool has_postmortem;        /* It has an incident file, though no verdict. */
-    uint64_t postmortem_digest; /* A hash of that file's text. */
-    bool awaits_statuses;       /* It is kept until its ranks' exit statuses are known. */
+    uint64_t postmortem_digest; /* A hash of the postmortem's text, to notice a change. */
+    bool awaits_statuses;       /* An exit status may still come, so the barrier is not freed. */
     uint64_t hang_ups;
     struct stall stall;
     struct history *history;
 
     /* Only for a barrier that spans hosts. */
-    struct proxy *proxy;            /* NULL if an earlier daemon made the barrier. */
-    uint64_t group_id;              /* The protocol's Part.party. 0: not joined yet. */
-    struct clock_offset clock;      /* As of the last sample. */
+    struct proxy *proxy; /* NULL if an earlier daemon made the barrier. */
+    /* Names the proxy group, as Part.party does. 0: not joined yet. */
+    uint64_t group_id;
+    struct clock_offset clock;      /* The offset from the store's clock at the last sample. */
     struct rank_set *stall_missing; /* The stall's missing ranks, on all hosts. */
 
     struct channel *channel; /* [shape.channels] */
@@ -119,10 +124,11 @@ struct seat_counts {
     uint32_t unused, members, left, dead;
 };
 
-/* What a barrier of this shape is charged. */
+/* What a user's account is charged for a barrier of this shape. */
 struct usage barrier_cost(const struct segment_shape *shape);
 
-/* Charges the user whatever the limits. The barrier has no segment yet. NULL: out of memory. */
+/* Makes a barrier that has no segment yet, and charges the user's account without checking its
+ * limits. NULL: out of memory. */
 struct barrier *barrier_new(struct core *core, uid_t uid, const struct segment_shape *shape);
 void barrier_free(struct barrier *barrier);
 
@@ -184,15 +190,15 @@ struct counters {
 
 extern const uint64_t spread_bound_ns[SPREAD_BOUNDS];
 
-/* The code may come from a segment, and so be anything. */
+/* Checks the range, since the code may come from a segment, on which any rank can scribble. */
 static inline void counters_add_code(uint64_t counts[COUNTED_CODES], muster_code code)
 {
     if ((unsigned)code < COUNTED_CODES)
         counts[code]++;
 }
 
-/* Reads every channel once, and brings the history up to date. Logs each wait that has passed
- * warn_after, once. */
+/* Reads every channel once, and brings the history up to date. Logs a wait when it first lasts
+ * longer than the setting warn_after. */
 void progress_sample(struct barrier *barrier);
 
 /* postmortem.c */
@@ -200,7 +206,7 @@ void progress_sample(struct barrier *barrier);
 /* When and how a rank went. */
 struct departure {
     rank_id rank;
-    uint64_t seen_ns;                /* 0: it is still there. */
+    uint64_t seen_ns;                /* When the daemon saw the rank gone. 0: not yet. */
     char how[SEGMENT_END_TEXT_SIZE]; /* As in "exit status 3". Empty: unknown, or it ended well. */
 };
 
@@ -217,26 +223,31 @@ struct postmortem {
 /* Call it as a seat's connection ends. The order of the hang-ups tells which rank went first. */
 void postmortem_record_hang_up(struct barrier *barrier, seat_id seat, int socket);
 
-/* Asks Linux for the ranks' exit statuses. True while one that matters may still come. */
+/* Asks Linux for the exit statuses of the ranks that have gone. True while a status that could
+ * change the postmortem may still come. */
 bool postmortem_collect(struct barrier *barrier);
 
-/* For a broken barrier: the rank whose end may explain the others'. False if none stands out. */
+/* For a barrier that broke for a death or a close, and lost several ranks: finds the rank that went
+ * first, and so may have brought the others down. False if no rank stands out. */
 bool postmortem_first_to_go(const struct barrier *barrier, struct departure *out);
 
-/* False if nothing is wrong. A wait that still goes on is wrong once it is stuck_after_ns old. */
+/* Works out what went wrong with a barrier that has no verdict. False if nothing did. A wait that
+ * still goes on counts as a failure once it has lasted for stuck_after_ns. */
 bool postmortem_make(const struct barrier *barrier, uint64_t stuck_after_ns,
                      struct postmortem *out);
 
 /* report.c */
 
-/* Describes a barrier that has just been sampled. `history` is as in a Status. Without a verdict,
- * the ending is `postmortem`, or is worked out if that is NULL. The caller frees the message with
+/* Describes a barrier that has just been sampled. `history` is the most generations, and marks of
+ * each rank, to include. If the barrier has no verdict, the message's `ending` comes from
+ * `postmortem`, or from postmortem_make() if that is NULL. The caller frees the message with
  * report_free() before the next sample. NULL: out of memory. */
 Muster__Barrier *report_new(const struct barrier *barrier, size_t history,
                             const struct postmortem *postmortem);
 void report_free(Muster__Barrier *message);
 
-/* A seat's newest arrival or mark, with its text in *site. Returns out, or NULL if it has none. */
+/* Describes a seat's newest arrival or mark in *out, whose label and file point into *site. Returns
+ * out, or NULL if the seat has neither. */
 Muster__Arrival *report_last_seen(const struct segment *segment, uint32_t channel, seat_id seat,
                                   struct segment_site *site, Muster__Arrival *out);
 
@@ -248,8 +259,9 @@ Muster__Seat__State report_seat_state(enum seat_state observed, struct process h
 struct incident_file {
     uid_t uid;
     uint64_t incarnation;
-    bool is_ending; /* It holds a postmortem. Then NULL for bytes removes the file. */
-    bool replaces;  /* False keeps an existing file, whose daemon saw the break itself. */
+    bool is_ending; /* The file is a postmortem's. Then NULL `bytes` removes it. */
+    /* False keeps an existing file, which an earlier daemon wrote when the barrier broke. */
+    bool replaces;
     uint8_t *bytes;
     size_t size;
 };
@@ -263,7 +275,8 @@ struct incident_writer {
     bool is_busy;
     bool has_warned_of_privacy;
 
-    /* While is_busy, the worker owns these. It posts `done` when it has finished. */
+    /* While is_busy, a worker thread owns the fields below. It posts `done` when it has
+     * finished. */
     uv_work_t work;
     uv_sem_t done;
     struct config settings;
@@ -277,7 +290,8 @@ int state_dir_open(const char *state_dir);
 void incident_writer_init(struct incident_writer *writer, uv_loop_t *loop,
                           const struct config *config);
 
-/* Whether an incident of this user would be kept. Logs it if the disk is too far behind. */
+/* Whether an incident of this user would be written. False without a state_dir, and also, with an
+ * error logged, if too many of the user's incidents still wait for the disk. */
 bool incident_writer_has_room(const struct incident_writer *writer, uid_t uid);
 
 /* Takes over file.bytes. */
@@ -312,19 +326,21 @@ struct ended {
 /* Keeps the description of a barrier that is about to be freed. */
 void ended_record(struct barrier *barrier);
 
-/* The first entry after that number, or NULL. It lasts until the next call. */
+/* The first ended barrier whose number is above `number`, or NULL. The pointer lasts until the next
+ * call. */
 const struct ended_barrier *ended_after(struct ended *ended, uint64_t number);
 
-/* Call it at each review of a broken barrier. It writes the incident at once, and again when the
- * verdict has settled, which for an abort is when a rank has run into it. */
+/* Call it at each registry_review() of a broken barrier. It writes the incident at once, and again
+ * when the verdict has its failure info. An abort gets that only when a rank runs into it. */
 void incident_record_verdict(struct barrier *barrier, bool is_settled);
 
-/* Call it at each review. A barrier without a verdict gets an incident once it has ended badly, or
- * has been stuck for so long that it may be killed together with the daemon. The incident is
- * removed if the barrier then goes on. */
+/* Call it at each registry_review(). A barrier without a verdict gets an incident once it has ended
+ * badly, or has been stuck for so long that it may be killed together with the daemon. The incident
+ * is removed if the barrier then goes on. */
 void incident_record_postmortem(struct barrier *barrier);
 
-/* state_files.c. Saving and dropping only queue the change, and a failure stops nothing. */
+/* state_files.c. state_save_*() and state_drop_*() only queue a change on disk. If that change
+ * fails, the barrier still works. */
 
 #define BOOT_ID_SIZE 40
 #define KEY_PREFIX_SIZE 64
@@ -332,13 +348,13 @@ void incident_record_postmortem(struct barrier *barrier);
 /* The part of a proxy that is saved: which incarnation it stands for, and who has a seat there. */
 struct proxy_identity {
     uint64_t daemon_id;
-    uint64_t proxy_id; /* The node in the top 16 bits, and random below. */
+    uint64_t proxy_id; /* The launcher's node number in the top 16 bits, and random below. */
     uid_t uid;
     uint64_t timeout_ms;
     struct segment_shape shape;
     uint64_t alive_ns;                /* When one of its ranks was last seen alive. Monotonic. */
     uint64_t opener_started_ns;       /* When its first rank's process began, by CLOCK_BOOTTIME. */
-    char key_prefix[KEY_PREFIX_SIZE]; /* Of the barrier's keys in the store. */
+    char key_prefix[KEY_PREFIX_SIZE]; /* Begins each of the barrier's keys in the store. */
     struct seat_set seated;
     rank_id rank[LIMIT_SEATS];          /* By seat. */
     struct process holder[LIMIT_SEATS]; /* By seat. */
@@ -347,7 +363,7 @@ struct proxy_identity {
 
 struct state_files {
     uv_loop_t *loop;
-    int folder;                 /* Borrowed. */
+    int folder;                 /* The state folder. The caller keeps it open. */
     char boot_id[BOOT_ID_SIZE]; /* Empty if Linux does not tell. */
     uint64_t last_number;
     LIST_HEAD(, user_queue) users;
@@ -373,12 +389,13 @@ void state_files_load(struct core *core, barrier_add_fn *add);
 void state_save_barrier(struct barrier *barrier);
 void state_drop_barrier(struct barrier *barrier);
 
-/* A proxy that has no file yet shares that of `barrier`, unless that is NULL. */
+/* A proxy that has no state file yet shares the barrier's file, unless `barrier` is NULL. */
 void state_save_proxy(struct core *core, struct proxy_identity *proxy,
                       const struct barrier *barrier);
 void state_drop_proxy(struct core *core, struct proxy_identity *proxy);
 
-/* Has waiter->done() called once the user's writes so far are over. False: they are over now. */
+/* Arranges for waiter->done() to be called once the user's queued writes have ended. Returns false,
+ * and calls nothing, if there are none. */
 bool state_files_await(struct state_files *files, uid_t uid, struct write_waiter *waiter);
 void write_waiter_cancel(struct write_waiter *waiter);
 
@@ -387,21 +404,21 @@ void state_files_finish(struct state_files *files);
 
 /* registry.c */
 
-/* A place in a walk over all barriers. It stays valid while barriers are freed. */
+/* A position in the list of all barriers. It stays valid even if barriers are freed meanwhile. */
 struct cursor {
     LIST_ENTRY(cursor) link;
     struct barrier *next;
     bool is_open;
 };
 
-#define CLUSTER_BARRIERS_PER_USER 256 /* Each has a thread. */
+#define CLUSTER_BARRIERS_PER_USER 256 /* Each one's proxy takes a thread. */
 
 struct cluster;
 struct canvass;
 
 /* What daemon/cluster/ does for barriers that span hosts. */
 struct cluster_hooks {
-    /* The socket and the state folder have become this daemon's. */
+    /* Called once this daemon has locked the state folder, before any restore(). */
     void (*start)(struct cluster *cluster);
 
     /* Starts a proxy that an earlier daemon saved. Returns the proxy's copy of `saved`, or NULL. */
@@ -411,7 +428,7 @@ struct cluster_hooks {
      * CLUSTER_BARRIERS_PER_USER. */
     int (*attach)(struct cluster *cluster, struct barrier *barrier, struct process opener);
 
-    /* The hooks that take a barrier are called only if it has a proxy. */
+    /* The hooks below that take a barrier are called only if that barrier has a proxy. */
     void (*seat_taken)(struct barrier *barrier, seat_id seat, rank_id rank);
     void (*seat_withdrawn)(struct barrier *barrier, seat_id seat);
 
@@ -486,7 +503,8 @@ static inline bool core_has_proxies(const struct core *core)
 /* The oldest incarnation of a name, or NULL. TAILQ_NEXT() by in_name gives the others. */
 struct barrier *registry_oldest(const struct core *core, const struct barrier_name *id);
 
-/* Whether the user may have one more barrier. Frees the user's lingering ones if that helps. */
+/* Whether the user's limits allow one more barrier of this shape. If they do not, this first frees
+ * the user's deserted barriers until they do. */
 bool registry_make_room(struct core *core, struct account *account,
                         const struct segment_shape *shape, struct outcome *outcome);
 
@@ -496,8 +514,9 @@ struct barrier *registry_add(struct core *core, const struct barrier_name *id,
 
 void registry_remove(struct barrier *barrier);
 
-/* Takes in who has gone and any verdict, and ends the barrier when its time has come. `newest` is
- * process_newest() from before this call, or NULL. False: the barrier has been freed. */
+/* Updates the seats' claims, records any verdict or postmortem, and frees the barrier once it is
+ * deserted and has finished lingering. `newest` is process_newest() from before this call, or NULL.
+ * False: the barrier has been freed. */
 bool registry_review(struct barrier *barrier, const struct process *newest);
 
 /* registry_review(), and then progress_sample() unless the barrier is freed or recovering. */
@@ -506,12 +525,12 @@ bool registry_sample(struct barrier *barrier, const struct process *newest);
 /* Call it when a barrier has got a member: sampling sleeps while no barrier has one. */
 void registry_wake(struct core *core);
 
-/* For when the state folder has been made anew. */
+/* Writes the barriers' state files again, after the state folder was deleted and made anew. */
 void registry_save_again(struct core *core);
 
 void cursor_open(struct cursor *cursor, struct core *core);
 
-/* NULL at the end, where the cursor closes itself. */
+/* The next barrier. After the last, it closes the cursor and returns NULL. */
 struct barrier *cursor_next(struct cursor *cursor);
 void cursor_close(struct cursor *cursor);
 
@@ -520,10 +539,11 @@ void cursor_close(struct cursor *cursor);
 struct requester {
     struct account *account;
     struct process process;
-    struct seat_ref *ref; /* Gets the seat. */
+    struct seat_ref *ref; /* admission_open() ties this to the seat that it gives. */
 };
 
-/* Serves both kinds of Open. Sets *segment_fd to -1 if it keeps a handed-back segment. */
+/* Serves an Open that asks for a seat, or one that hands a segment back. Sets *segment_fd to -1 if
+ * it takes over that descriptor. False: the outcome says why it refuses. */
 bool admission_open(struct core *core, const struct requester *requester, const Muster__Open *open,
                     int *segment_fd, struct outcome *outcome);
 
@@ -531,15 +551,17 @@ uint64_t admission_timeout_ms(const struct core *core, const Muster__Open *open)
 
 /* script_ranks.c */
 
-/* Call it for every open. If the opener's script was aborted since its last wait, this returns the
- * reason, once, which lasts until the next call. Otherwise NULL. */
+/* Call it for every open. If the opener is a script's `muster wait`, and the job was aborted since
+ * that script's last wait, this returns the abort's reason, only once. Otherwise NULL. The text
+ * lasts until the next call. */
 const char *script_ranks_record(struct core *core, uid_t uid, struct process opener,
                                 const Muster__Open *open, uint64_t timeout_ms);
 
-/* Makes the next wait of each of the job's scripts fail. False if none of them still runs. */
+/* Makes the next wait of each of the job's scripts fail. False if no such script still runs. */
 bool script_ranks_abort(struct core *core, uid_t uid, const Muster__Abort *abort);
 
-/* The abort has broken this process's own wait, so its script's next wait need not fail. */
+/* Call it when an abort has broken the wait of `opener` itself. Its script then knows of the abort,
+ * so the script's next wait need not fail. */
 void script_ranks_clear_abort(struct core *core, struct process opener);
 
 #endif

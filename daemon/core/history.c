@@ -7,7 +7,8 @@
 #include "common/util/hash.h"
 #include "daemon/core/history.h"
 
-/* The place for a new item, which may be the oldest one's. NULL: out of memory. */
+/* Returns the place for a new item. In a full ring that is the oldest item's. NULL: out of
+ * memory. */
 static void *ring_push(struct ring *ring)
 {
     if (ring->pushed == ring->room && ring->room < ring->capacity) {
@@ -38,8 +39,8 @@ static void ring_free(struct ring *ring)
     free(ring->items);
 }
 
-/* These three are divided among the seats, so that a large barrier costs no more than a small
- * one. */
+/* ARRIVALS_KEPT, MARKS_KEPT and ARRIVALS_PER_SAMPLE are divided among a barrier's seats, so that
+ * memory and work stay bounded however many ranks it has. */
 #define ARRIVALS_KEPT 32768
 #define MARKS_KEPT 16384
 #define ARRIVALS_PER_SAMPLE 8192
@@ -146,7 +147,8 @@ static struct history_event event_of(struct history *history, const struct segme
     return event;
 }
 
-/* Keeps the generation only if every member's arrival is still there. */
+/* Copies one generation into a new row. False if a member's arrival is not in its journal, or for
+ * lack of memory. */
 static bool row_copy(struct history *history, const struct segment *segment, uint32_t channel,
                      uint64_t generation, const struct event *latest)
 {
@@ -173,8 +175,7 @@ static bool row_copy(struct history *history, const struct segment *segment, uin
     return true;
 }
 
-/* Advances *read so that at most `most` items up to `count` are left. Returns how many it
- * skipped. */
+/* Advances *read until it is at most `most` behind `count`. Returns how many items it skipped. */
 static uint64_t backlog_skip(uint64_t *read, uint64_t count, uint64_t most)
 {
     uint64_t skipped = count > *read && count - *read > most ? count - *read - most : 0;
@@ -204,7 +205,8 @@ static bool channel_copy(struct history *history, const struct segment *segment,
     for (; *read < complete; ++*read) {
         if (row_copy(history, segment, channel, first + *read, latest))
             continue;
-        if (*read + 1 == complete) /* Its journal entries may still be on their way. */
+        /* The newest generation's journal entries may still be on their way. */
+        if (*read + 1 == complete)
             break;
         history->lost++;
     }
@@ -237,8 +239,8 @@ static void marks_copy(struct history *history, const struct segment *segment, s
     for (; *read < count; ++*read) {
         struct event observed;
         bool is_there = observe_mark(segment, seat, source, *read + 1, &observed);
-        /* The count runs ahead of the entries, so a missing mark is lost only if the ring has
-         * wrapped past it. */
+        /* A seat's count of marks may run ahead of its entries. So a missing mark is lost only if
+         * the ring has wrapped past it. */
         if (!is_there && observe_mark_count(segment, seat, source) - *read <= SEGMENT_MARKS)
             return;
         struct history_mark *mark = is_there ? ring_push(&own->marks) : NULL;
@@ -256,8 +258,8 @@ static void marks_copy(struct history *history, const struct segment *segment, s
 
 void history_sample(struct history *history, const struct segment *segment)
 {
-    /* A long run of a few channels tells more than one moment of all. So once the ring is full,
-     * only the first few channels with new generations are copied. */
+    /* Many generations of a few channels tell more than a few generations of all. So once the ring
+     * is full, only the first BUSY_CHANNELS_MOST channels that have new generations are copied. */
     uint32_t channels = segment->shape.channels;
     uint64_t rows = MIN(history->rows.capacity, ARRIVALS_PER_SAMPLE / history->seats);
     uint64_t most = MIN(rows / MIN(channels, BUSY_CHANNELS_MOST), segment->journal_length);
@@ -271,7 +273,8 @@ void history_sample(struct history *history, const struct segment *segment)
     }
 }
 
-/* The message and all that it points to lie in one block, which is handed out piece by piece. */
+/* Takes room for `count` items from *next. A History message and all that it points to lie in one
+ * block, so that one free() releases them. */
 static void *take(char **next, size_t count, size_t each)
 {
     void *piece = *next;
@@ -284,7 +287,7 @@ static uint32_t site_index(const struct ring *sites, uint64_t number)
     return ring_item(sites, number) ? (uint32_t)(number - (sites->pushed - ring_count(sites))) : 0;
 }
 
-/* Item number `place`, from 0, among the newest `count` items. */
+/* One of the ring's newest `count` items. Place 0 is the oldest of them. */
 static void *newest(const struct ring *ring, size_t count, size_t place)
 {
     return ring_item(ring, ring->pushed - count + place + 1);

@@ -18,12 +18,12 @@ struct clock_offset {
     uint64_t measured_ns; /* The monotonic time of the measurement. 0: there is none. */
 };
 
-/* Intersects the known bounds with a new measurement, so that one slow round trip spoils
- * nothing. */
+/* Narrows the known offset to where its error interval overlaps that of a new measurement. So one
+ * slow round trip, with its wide interval, does not make the offset less precise. */
 void clock_offset_update(struct clock_offset *known, struct clock_offset newest);
 
-/* The bound on the offset's error for a time that this host's clock gave, in microseconds.
- * UINT32_MAX: none is known. */
+/* The bound on the offset's error at the moment wall_ns, in microseconds. It grows with the
+ * distance from the measurement, since clocks drift. UINT32_MAX: there is no measurement. */
 uint32_t clock_offset_error_us(const struct clock_offset *clock, uint64_t wall_ns);
 
 /* history.c */
@@ -37,7 +37,8 @@ struct ring {
     char *items;
 };
 
-/* Items are numbered from 1 as they are pushed. NULL if that one is gone, or still to come. */
+/* Items are numbered from 1 as they are pushed. NULL if the item with this number has been
+ * overwritten, or is still to come. */
 void *ring_item(const struct ring *ring, uint64_t number);
 
 #define HISTORY_SITES 256
@@ -65,7 +66,7 @@ struct history_row {
 struct history_mark {
     struct history_event event;
     uint64_t number;
-    uint64_t occurrence; /* As in the protocol's Mark. */
+    uint64_t occurrence; /* Counts the rank's marks with this label, from 1. 0: unknown. */
     enum segment_mark_source source;
     uint32_t clock_error_us;
 };
@@ -76,7 +77,7 @@ struct history_seat {
     uint64_t marks_lost;
     uint64_t occurrences[HISTORY_MARK_LABELS];
     bool has_lost_count; /* A mark with an unknown label was missed, so occurrences are unknown. */
-    /* The rank's own site ids, and what they are in the ring of sites. */
+    /* A cache from the rank's site ids in the segment to their numbers in the ring of sites. */
     uint32_t site_id[SEGMENT_SITES];
     uint64_t site_number[SEGMENT_SITES];
 };
@@ -97,7 +98,7 @@ struct history {
 /* The most memory that a history of this shape takes. */
 size_t history_size(const struct segment_shape *shape);
 
-/* NULL: out of memory. history_free() takes that too. */
+/* NULL: out of memory. history_free() accepts NULL. */
 struct history *history_new(const struct segment_shape *shape, const struct clock_offset *clock);
 void history_free(struct history *history);
 
@@ -105,8 +106,8 @@ void history_free(struct history *history);
  * missed. The work is bounded however fast the ranks run. */
 void history_sample(struct history *history, const struct segment *segment);
 
-/* A History message with at most `most` generations, and marks of each seat. The caller frees it
- * with free(), before the next sample. NULL: out of memory. */
+/* A History message with the newest `most` generations, and the newest `most` marks of each seat.
+ * The caller frees it with free(), before the next sample. NULL: out of memory. */
 Muster__History *history_report(const struct history *history, size_t most);
 
 #endif

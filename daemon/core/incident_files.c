@@ -22,12 +22,13 @@
 
 #define NAME_SIZE 64
 #define TEMP_SUFFIX ".draft"
-#define TEMP_STALE_NS (600 * NS_PER_S) /* A younger one may be another daemon's. */
+#define TEMP_STALE_NS (600 * NS_PER_S) /* A younger draft may be another daemon's. */
 #define FILES_PER_USER 1000
 #define FOLDER_FLAGS (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
 
-/* Makes the folder if it is missing, with that mode whatever the umask. Closes `parent`, or passes
- * on its error. Returns a descriptor or -errno. */
+/* Opens the folder `name` in `parent`. If it is missing, makes it with exactly `mode`, whatever the
+ * umask. Closes `parent`, and returns a descriptor or -errno. So that calls can be chained, a
+ * negative `parent` is returned as the error. */
 static int folder_enter(int parent, const char *name, mode_t mode, int flags)
 {
     if (parent < 0)
@@ -63,8 +64,8 @@ static struct posix_acl_xattr_entry acl_entry(uint16_t tag, uint16_t rights, uin
     return (struct posix_acl_xattr_entry){ htole16(tag), htole16(rights), htole32(id) };
 }
 
-/* The daemon has no right to give files away, so an access list lets the user and the
- * administrators in. They cannot write there. */
+/* The daemon may not chown() files, so an access list lets the user and the administrators read the
+ * folder. They cannot write there. */
 static bool folder_grant_access(int folder, uid_t uid, const struct config *config)
 {
     const uint16_t read_only = ACL_READ | ACL_EXECUTE;
@@ -186,7 +187,8 @@ static size_t files_list(DIR *folder, uint64_t now_ns, struct stored_file **file
     return count;
 }
 
-/* Lowers *next_ns to the time at which the next of its files is too old. */
+/* Removes a user's incidents that are too old or too many. Lowers *next_ns to the time that is left
+ * until the next of the remaining files is too old. */
 static void user_sweep(DIR *folder, const struct config_incidents *keep, uint64_t *next_ns)
 {
     uint64_t now_ns = clock_wall_ns();
@@ -213,8 +215,8 @@ static DIR *listing_open(int parent, const char *name)
     return listing;
 }
 
-/* Removes the files that are too old or too many. Returns the milliseconds until the next one is
- * too old, or 0 if none is left. */
+/* Removes every user's incidents that are too old or too many. Returns the milliseconds until the
+ * next file is too old, or 0 if no file is left. */
 static uint64_t incident_folder_sweep(const struct config *config)
 {
     char path[PATH_MAX + sizeof INCIDENT_FOLDER + 1];
@@ -235,7 +237,7 @@ static uint64_t incident_folder_sweep(const struct config *config)
 }
 
 #define WAITING_BYTES_PER_USER (16U << 20)
-#define WAITING_BYTES_LEAST (4U << 10) /* What the smallest one counts as. */
+#define WAITING_BYTES_LEAST (4U << 10) /* Charged for each queued incident, besides its size. */
 
 struct incident_job {
     STAILQ_ENTRY(incident_job) link;
@@ -313,11 +315,12 @@ void incident_writer_init(struct incident_writer *writer, uv_loop_t *loop,
         (struct incident_writer){ .config = config, .expiry.data = writer, .work.data = writer };
     STAILQ_INIT(&writer->waiting);
     STAILQ_INIT(&writer->batch);
-    mallopt(M_ARENA_MAX, 1); /* Or each worker thread would keep a heap of its own. */
+    mallopt(M_ARENA_MAX, 1); /* Without this, each worker thread would keep a heap. */
     uv_sem_init(&writer->done, 0);
     uv_timer_init(loop, &writer->expiry);
 
-    /* A daemon that has never seen a barrier needs no worker threads. */
+    /* An empty batch expires old incidents. It is skipped if there is no incident folder, since it
+     * would start libuv's worker threads for nothing. */
     char path[PATH_MAX + sizeof INCIDENT_FOLDER + 1];
     snprintf(path, sizeof path, "%s/" INCIDENT_FOLDER, config->state_dir);
     if (config->state_dir[0] && access(path, F_OK) == 0)

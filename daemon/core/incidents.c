@@ -91,9 +91,8 @@ static bool is_related(const struct barrier *barrier, const struct barrier *othe
            other->stall.generation && other->stall.until_ns >= barrier->stall.since_ns;
 }
 
-/* Describes the user's other barriers that stalled at the same time, since the missing ranks may
- * have waited there. Those of the same job come first. Returns how many there are. The caller frees
- * each with report_free(). */
+/* Describes the user's related barriers, with the same job's first. Returns how many there are. The
+ * caller frees each with report_free(). */
 static size_t related_describe(const struct barrier *barrier,
                                Muster__Barrier *reports[RELATED_MOST])
 {
@@ -108,7 +107,7 @@ static size_t related_describe(const struct barrier *barrier,
     return count;
 }
 
-/* NULL: out of memory. */
+/* The bytes of the barrier's incident file, which the caller frees. NULL: out of memory. */
 static uint8_t *incident_describe(const struct barrier *barrier,
                                   const struct postmortem *postmortem, size_t *size)
 {

@@ -18,8 +18,8 @@
 #include "daemon/core/log.h"
 #include "proto/limit.h"
 
-/* The journal is written in its native protocol. sd_journal_send() would block while journald is
- * behind, which any user can bring about. */
+/* This file speaks the native protocol of systemd's journal itself. sd_journal_send() would block
+ * while journald is behind, and any user can make it fall behind. */
 
 enum journal_result {
     JOURNAL_SENT,
@@ -27,7 +27,8 @@ enum journal_result {
     JOURNAL_ABSENT /* stderr leads elsewhere, or the journal cannot be reached. */
 };
 
-/* The message comes last, and gets the room that the other fields leave. */
+/* The size of a journal entry. Its MESSAGE field comes last, and gets the room that the other
+ * fields leave. */
 #define ENTRY_SIZE (PIPE_BUF + 3 * TEXT_ESCAPED_SIZE(LIMIT_NAME))
 
 /* Child processes inherit JOURNAL_STREAM, so it counts only if stderr is the stream that it
@@ -88,7 +89,7 @@ static enum journal_result journal_send(int priority, const struct log_event *ev
 
 #define PREFIX "musterd: "
 
-/* Like stderr itself, these belong to the process. */
+/* These counts are global, since the process has only one log. */
 static uint64_t lines_lost, lines_lost_and_reported;
 
 uint64_t log_lines_lost(void)

@@ -1,14 +1,15 @@
-/* The daemon's log: one line per event, in the journal if stderr leads there, and else on stderr.
+/* The daemon's log: one line per event, in systemd's journal if stderr leads there, and else on
+ * stderr.
  *
- * Lines are escaped whole, so arguments may hold users' text. If nobody reads the log, they are
- * dropped and counted: it must never hold up the loop. */
+ * Lines are escaped whole, so arguments may hold users' text. If nobody reads the log, lines are
+ * dropped and counted, since logging must never hold up the loop. */
 #ifndef DAEMON_CORE_LOG_H
 #define DAEMON_CORE_LOG_H
 
 #include <stdint.h>
 #include <sys/types.h>
 
-/* The journal keeps each of these as a field. */
+/* In systemd's journal, each member becomes a field of the entry, such as MUSTER_JOB. */
 struct log_event {
     const char *kind;
     uid_t uid;

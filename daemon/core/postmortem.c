@@ -12,19 +12,23 @@
 #include "common/util/text.h"
 #include "daemon/core/core.h"
 
-/* Linux tells a process's status only once its parent has collected it. */
+/* How long to wait for a dead rank's exit status. Linux tells it only once the parent has reaped
+ * the process. */
 #define STATUS_TIMEOUT_NS (3 * NS_PER_S)
 
-/* A program that closed for an exception may have caught it, and end well within this time. */
+/* How long to wait for the exit status of a rank that closed the barrier because of an exception.
+ * Its program may catch the exception, and still exit with 0. */
 #define CATCH_TIMEOUT_NS (600 * NS_PER_S)
 
 /* Ranks that end in the same way within this time were probably killed together. */
 #define TOGETHER_NS (100 * NS_PER_MS)
 
-/* A rank that closed this shortly before the others were killed may be why they were. */
+/* If a rank closed the barrier at most this long before the others were killed, its close may be
+ * why they were killed. */
 #define CLOSE_COUNTS_FOR_NS (10 * NS_PER_S)
 
-/* From Linux 6.15 on. Older headers lack these. */
+/* A pidfd gives its process's exit status from Linux 6.15 on. Older headers lack these
+ * definitions. */
 #ifndef SO_PEERPIDFD
 #define SO_PEERPIDFD 77
 #endif
@@ -38,7 +42,7 @@ struct process_info {
 
 enum end {
     END_NONE,   /* The rank runs, has dropped or ended well, or it is too early to tell. */
-    END_CLOSED, /* It closed, and its status is unknown. */
+    END_CLOSED, /* The rank closed the barrier, and its exit status is unknown. */
     END_BAD
 };
 
@@ -128,8 +132,9 @@ static bool went_before(const struct seat_info *a, const struct seat_info *b)
     return a->gone_ns != b->gone_ns ? a->gone_ns < b->gone_ns : a->hang_up - 1 < b->hang_up - 1;
 }
 
-/* Whether this rank's end can be the cause of the verdict, if there is one. Ranks that got the
- * verdict end too, and may be seen to go before the one that died. */
+/* Whether this rank's end can have caused the verdict. True if there is no verdict. The check is
+ * needed because ranks that got the verdict end too, and may be seen to go before the rank that
+ * died. */
 static bool may_be_cause(const struct barrier *barrier, seat_id seat, const struct verdict *verdict)
 {
     return !verdict || seat_set_has(&verdict->failure.gone, seat) ||
@@ -138,7 +143,7 @@ static bool may_be_cause(const struct barrier *barrier, seat_id seat, const stru
             barrier->seat[seat].gone_ns <= barrier->verdict_seen_ns);
 }
 
-/* Whether it may have been the launcher that ended this rank. */
+/* Whether the launcher may have killed this rank: by SIGTERM, by SIGKILL, or in an unknown way. */
 static bool may_be_killed(const struct barrier *barrier, seat_id seat, const struct departure *end)
 {
     int status = barrier->seat[seat].wait_status_plus_one - 1;
@@ -149,13 +154,16 @@ static bool may_be_killed(const struct barrier *barrier, seat_id seat, const str
 /* The rank that went first, among those that may have brought the job down. */
 struct culprit {
     struct departure first;
-    struct departure first_bad; /* The first that ended badly. It differs if `first` only closed. */
+    /* The first rank that ended badly. It differs from `first` if that rank only closed the
+     * barrier. */
+    struct departure first_bad;
     bool has_closed;
     bool stands_out; /* `first` did not just go together with the others. */
     uint32_t count;  /* How many ranks ended badly. */
 };
 
-/* False if no rank ended badly. */
+/* Finds the culprit among this host's ranks and the first lost remote rank. `verdict` may be NULL.
+ * False if no rank ended badly. */
 static bool culprit_find(const struct barrier *barrier, const struct verdict *verdict,
                          struct culprit *out)
 {
@@ -243,7 +251,8 @@ static bool wait_find(const struct barrier *barrier, uint32_t *channel, struct s
             continue;
         for (seat_id seat = 0; seat < shape_local_seats(&barrier->shape); seat++) {
             const struct event *arrival = &out->arrival[seat];
-            /* A GPU rank that waits for the others to open has no stamp. */
+            /* A GPU rank that waits for the others to open has stamp 0, and so counts as the
+             * oldest. */
             if (seat_set_has(&out->members, seat) && !seat_set_has(&out->missing, seat) &&
                 !arrival->drops && arrival->stamp < oldest) {
                 oldest = arrival->stamp;
@@ -255,7 +264,8 @@ static bool wait_find(const struct barrier *barrier, uint32_t *channel, struct s
     return oldest != UINT64_MAX;
 }
 
-/* Who was missing. Ranks that never joined count even if nobody got to wait for them. */
+/* Sets the postmortem's generation and missing ranks. If nobody waits, then on one host the ranks
+ * that never joined count as missing. */
 static void missing_find(const struct barrier *barrier, const struct snapshot *now, bool is_waiting,
                          struct postmortem *out)
 {

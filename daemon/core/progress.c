@@ -57,13 +57,13 @@ static void history_sample_and_count(struct barrier *barrier)
         spread_count(counters, row, shape_local_seats(&segment->shape));
 }
 
-/* A rank reads its clock a little before its arrival shows. */
+/* Allows for the delay between a rank reading its clock and its arrival becoming visible. */
 #define SKEW_SLACK_NS (20 * NS_PER_MS)
 
 #define STALL_FROM_NS (50 * NS_PER_MS)
 
-/* A new wait began after the last sample. Within that interval, the first arrival's time says
- * when. */
+/* When a newly seen wait began, in monotonic time. That is the time of its first arrival, but no
+ * earlier than the last sample, which did not see the wait. */
 static uint64_t wait_start_ns(const struct barrier *barrier, const struct snapshot *now)
 {
     uint64_t now_ns = clock_monotonic_ns();
@@ -77,7 +77,8 @@ static uint64_t wait_start_ns(const struct barrier *barrier, const struct snapsh
     return now_ns - MIN(wall_ns - first_ns, now_ns - barrier->sampled_ns);
 }
 
-/* An arrival that drops, or whose rank has gone, keeps nobody waiting. */
+/* Whether a live rank really waits. A rank that has arrived but drops, or has gone since, does
+ * not. */
 static bool someone_is_kept_waiting(const struct barrier *barrier, const struct snapshot *now)
 {
     SEAT_SET_FOR_EACH (seat, &now->members)
@@ -132,8 +133,8 @@ static void lateness_log(const struct barrier *barrier, uint32_t channel,
  * interval, the rank's clock is off by at least the difference. */
 static void skew_measure(struct barrier *barrier, seat_id seat, uint64_t time_ns)
 {
-    /* If the host's clock was set between the samples, times by the old and the new setting both
-     * pass. */
+    /* The host's clock may have been set between the samples. So the interval covers the times by
+     * both the old and the new setting. */
     uint64_t elapsed_ns = clock_monotonic_ns() - barrier->sampled_ns;
     uint64_t wall_ns = clock_wall_ns();
     uint64_t earliest_ns = MIN(barrier->sampled_wall_ns, wall_ns - elapsed_ns);
@@ -150,7 +151,8 @@ static void skew_measure(struct barrier *barrier, seat_id seat, uint64_t time_ns
     barrier->seat[seat].clock_skew_ns = skew_ns;
 }
 
-/* Of the waits that one sample sees on different channels, the longest is kept. */
+/* Records a wait as the barrier's stall, unless there is a verdict. If one sample sees waits on
+ * several channels, the longest is kept. */
 static void stall_record(struct barrier *barrier, uint32_t channel, const struct snapshot *now,
                          uint64_t since_ns, uint64_t wall_ns)
 {
@@ -201,7 +203,8 @@ void progress_sample(struct barrier *barrier)
             now_ns >= channel->since_ns + warn_after_ms * NS_PER_MS &&
             someone_is_kept_waiting(barrier, &now)) {
             channel->is_late = true;
-            /* One slow rank holds up every channel at once, so only the first is logged. */
+            /* One slow rank holds up every channel at once, so a sample logs only one late
+             * channel. */
             if (!is_quiet)
                 lateness_log(barrier, index, &now, now_ns - channel->since_ns);
             is_quiet = true;

@@ -12,7 +12,7 @@
 
 /* The incarnations of one name, oldest first. */
 struct name_entry {
-    struct barrier_name id; /* First, so that a name serves as the key. */
+    struct barrier_name id; /* First, so that tsearch() can compare a bare name with an entry. */
     TAILQ_HEAD(incarnations, barrier) incarnations;
     char text[];
 };
@@ -108,8 +108,9 @@ static void verdict_review(struct barrier *barrier)
                 verdict_text(segment, &verdict, barrier->id->job, barrier->id->name, text));
 }
 
-/* Call it before a barrier is freed. The user's other barriers may have broken since their last
- * review, and their incidents should include this barrier's stall. */
+/* Call it before a barrier that has stalled is freed. The user's other barriers may have broken
+ * since their last review. This writes their incidents now, while those can still describe this
+ * barrier as related. */
 static void unseen_breaks_review(const struct barrier *barrier)
 {
     for (struct barrier *other = TAILQ_FIRST(&barrier->core->barriers); other;
@@ -138,7 +139,8 @@ void registry_remove(struct barrier *barrier)
     barrier_free(barrier);
 }
 
-/* Frees the barrier if it has no member. Its last may have closed only a moment ago. */
+/* Frees the barrier if it has no member, and returns whether it did. It reviews the barrier first,
+ * since the last member may have closed only a moment ago. */
 static bool barrier_evict(struct barrier *barrier)
 {
     if (!registry_review(barrier, NULL))
@@ -239,8 +241,8 @@ void cursor_close(struct cursor *cursor)
 
 #define TICK_MS 100
 
-/* A round over very many barriers is cut into slices, so that requests are served in between and
- * sampling never takes more than about a tenth of a core. */
+/* Sampling very many barriers is cut into slices, with a rest after each. So requests are served in
+ * between, and sampling never takes more than about a tenth of a core. */
 #define SLICE_NS (2 * NS_PER_MS)
 #define REST_PER_SLICE 10
 
@@ -253,7 +255,8 @@ bool registry_sample(struct barrier *barrier, const struct process *newest)
     return true;
 }
 
-/* While barriers only linger, nothing can change until the first of them ends. */
+/* The time until the next round of samples. If all barriers are deserted and await no exit status,
+ * nothing can change until the first of them stops lingering. */
 static uint64_t next_round_ms(const struct core *core)
 {
     uint64_t now_ns = clock_monotonic_ns();

@@ -42,8 +42,9 @@ static uint64_t dropped_at(const struct barrier *barrier)
     return generation;
 }
 
-/* What only this host knows. The part points into `whole` and `history`, whose tracks it reorders
- * from seats to its own list of ranks. The caller frees the part. NULL: out of memory. */
+/* Makes this host's Part of a barrier that spans hosts. The part points into `whole` and `history`.
+ * It reorders the history's tracks, which were by seat, to match the part's list of ranks. The
+ * caller frees the part. NULL: out of memory. */
 static Muster__Part *part_new(const struct barrier *barrier, const Muster__Barrier *whole,
                               Muster__History *history)
 {
@@ -67,7 +68,8 @@ static Muster__Part *part_new(const struct barrier *barrier, const Muster__Barri
         count++;
     }
     if (history) {
-        /* The proxy has no track of its own. Its stamps are the releases of the whole job. */
+        /* The proxy's track is left out. Its stamps are the whole job's releases, and are given as
+         * those. */
         history->releases = history->tracks[shape_proxy_seat(&barrier->shape)]->stamps;
         history->n_releases = history->n_generations;
         history->n_tracks = count;
@@ -126,7 +128,7 @@ struct report {
     Muster__Arrival **arrivals;    /* [ranks] */
     struct event *seen;            /* [ranks], at the channel described last. */
     uint32_t *lists;               /* [channels + OTHER_LISTS][ranks] */
-    size_t listed;                 /* How much of that is used. */
+    size_t listed;                 /* How many items of `lists` are used. */
     struct rank_report rank[];
 };
 
@@ -138,7 +140,7 @@ static uint32_t *ranks_list(struct report *report, const struct rank_set *set, s
     return list;
 }
 
-/* As nvidia-smi prints it. */
+/* Writes the card's UUID as nvidia-smi prints it. */
 static void uuid_write(const struct segment_profile *profile, char text[UUID_TEXT_SIZE])
 {
     snprintf(text, UUID_TEXT_SIZE, "%s", profile->gpu_vendor == SEGMENT_GPU_NVIDIA ? "GPU-" : "");
@@ -199,7 +201,8 @@ Muster__Arrival *report_last_seen(const struct segment *segment, uint32_t channe
                                   struct segment_site *site, Muster__Arrival *out)
 {
     struct event newest = observe_latest(segment, channel, seat);
-    observe_arrival(segment, channel, seat, newest.number, &newest); /* For its time. */
+    /* Adds the physical time, from the journal. */
+    observe_arrival(segment, channel, seat, newest.number, &newest);
     for (enum segment_mark_source source = 0; source < SEGMENT_MARK_SOURCES; source++) {
         struct event mark;
         if (observe_mark(segment, seat, source, observe_mark_count(segment, seat, source), &mark) &&
@@ -229,7 +232,7 @@ static void stall_describe(struct report *report, const struct barrier *barrier)
     report->message.stall = stall->generation ? out : NULL;
 }
 
-/* Returns whether anyone waits there. */
+/* Describes one channel, and returns whether any rank waits at it. */
 static bool channel_describe(struct report *report, const struct barrier *barrier, uint32_t index,
                              struct job_snapshot *now)
 {

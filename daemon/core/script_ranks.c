@@ -14,8 +14,9 @@
 #define COUNT_PER_USER 1024
 #define DEPTH_MAX 8
 
-/* An abort waits this long for a script's next wait, or for the timeout if that is longer. It must
- * expire, since the script may be a shell that lives on and starts a new job. */
+/* An abort stays pending for a script's next wait for this long, or for the script's timeout if
+ * that is longer. It must expire, since the script may be a shell that lives on and starts a new
+ * job. */
 #define ABORT_LASTS_MS 600000
 
 struct script_rank {
@@ -24,15 +25,15 @@ struct script_rank {
     uint32_t rank;
     struct process script;
     struct process opener; /* The process of the script's newest wait. */
-    uint64_t timeout_ms;   /* Of that wait. */
+    uint64_t timeout_ms;   /* That wait's timeout. */
     uint64_t aborted_until_ns;
     char job[LIMIT_NAME + 1];
     char name[LIMIT_NAME + 1]; /* The barrier that was aborted. Empty: all. */
     char reason[LIMIT_REASON + 1];
 };
 
-/* Unlinks and returns the rank's entry, or else its user's oldest entry if the user has too many.
- * Otherwise NULL. */
+/* Unlinks and returns the rank's entry. If there is none and the user has too many entries, does so
+ * with the user's oldest, for reuse. Otherwise NULL. */
 static struct script_rank *rank_take(struct core *core, uid_t uid, const char *job, uint32_t rank)
 {
     struct script_rank *found = LIST_FIRST(&core->script_ranks);

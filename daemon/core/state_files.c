@@ -4,8 +4,8 @@
  * A file is a SavedState message in a frame, and then a checksum. It is overwritten in place with
  * one write(), so any bytes after the checksum are left over from a longer version.
  *
- * The disk may be slow, so worker threads make the changes. Each user has a queue, in which writes
- * go before removals. So an open waits only for the writes of its own user. */
+ * The disk may be slow, so worker threads write and remove the files. Each user has a queue, in
+ * which writes go before removals. So an open waits only for the writes of its own user. */
 #include <dirent.h>
 #include <endian.h>
 #include <errno.h>
@@ -23,7 +23,7 @@
 
 #define FILE_SUFFIX ".note"
 #define FILE_NAME_SIZE 32
-#define FILE_BYTES_MAX (64 << 10) /* The largest barrier takes about a quarter of this. */
+#define FILE_BYTES_MAX (64 << 10) /* The largest barrier's file is about a quarter of this. */
 #define CHECKSUM_BYTES 8
 #define WRITES_AT_ONCE 8
 
@@ -93,8 +93,8 @@ static size_t batch_take(struct user_queue *user, struct changes *from, size_t m
     return count;
 }
 
-/* Takes about as many removals as writes, so that removals neither pile up nor delay the writes
- * much. False: nothing is left. */
+/* Fills the next batch with about as many removals as writes, so that removals neither pile up nor
+ * delay the writes much. False: no change is left. */
 static bool batch_fill(struct user_queue *user)
 {
     size_t writes = batch_take(user, &user->writes, WRITES_AT_ONCE);
