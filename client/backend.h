@@ -18,8 +18,9 @@ struct settings {
     rank_id rank;
     struct family family;
     bool is_one_launch; /* No other launch has this job and family. */
-    uint32_t node;      /* Its place among the job's nodes, of which several may share a daemon. */
-    uint32_t script_depth; /* See binding_open_for_script(), or 0. */
+    /* The number of this rank's node in the job. Several nodes may share a daemon. */
+    uint32_t node;
+    uint32_t script_depth; /* The depth given to binding_open_for_script(), or 0. */
     struct segment_shape shape;
     muster_mode mode;
     bool is_fatal;
@@ -36,9 +37,9 @@ struct connection {
     pthread_mutex_t lock;
     int fd;       /* -1 while the daemon is away. */
     int inbox_fd; /* The device inbox's descriptor, or -1. A new daemon gets it again. */
-    uint64_t identity, inbox_identity; /* descriptor_identity() of those two. */
-    uint32_t replies_due;              /* To the requests that handed the seat back. */
-    uint32_t pid;                      /* This process's as the daemon sees it, or 0. */
+    uint64_t identity, inbox_identity; /* descriptor_identity() of fd and of inbox_fd. */
+    uint32_t replies_due;              /* How many replies to a hand back are still unread. */
+    uint32_t pid;                      /* This process's pid as the daemon sees it, or 0. */
     uint64_t incarnation;
 };
 
@@ -54,18 +55,19 @@ struct mapping {
 /* An arrival carries a label's hash and a call site's id. The text behind the id goes into the
  * rank's seat once, so a wait copies no text. */
 struct tag {
-    uint64_t label; /* As in a payload. site_tag() leaves the call 0. */
+    uint64_t label; /* As in muster_wire_payload. site_tag() fills in only the label's hash. */
     uint32_t site;  /* 0: none. */
 };
 
-/* Keys are a hash of label, file and line, with the site's id in the low bits. */
+/* The sites that a rank has published in its seat. A key is a hash of label, file and line, with
+ * the site's id in the low bits. */
 #define SITE_CACHE_SIZE 256
 struct site_table {
     pthread_mutex_t lock;
     struct segment_site *published;
     uint32_t newest_id;
     uint64_t key[SEGMENT_SITES];
-    uint64_t cache[SITE_CACHE_SIZE]; /* By hash, and read without the lock. */
+    uint64_t cache[SITE_CACHE_SIZE]; /* Keys, by the hash's top byte. Read without the lock. */
 };
 
 /* What a caller wants its arrival to say. */
@@ -77,15 +79,15 @@ struct arrival_request {
 };
 
 enum phase {
-    PHASE_BETWEEN, /* It may arrive. */
-    PHASE_ARRIVED, /* It must await. */
+    PHASE_BETWEEN, /* Between generations: the rank may arrive. */
+    PHASE_ARRIVED, /* The rank has arrived, and must await next. */
     PHASE_ARRIVED_ON_STREAM,
     PHASE_DROPPED,
     PHASE_FAILED
 };
 
-/* A handle: one channel of a member. Only the thread that has set is_busy touches what is not
- * marked atomic. */
+/* A handle: one channel of a member. Only the thread that has set is_busy touches the fields that
+ * are not marked atomic. */
 struct muster_barrier {
     _Alignas(64) struct member *member;
     struct muster_wire_record *records; /* This channel's, by seat. */
@@ -96,20 +98,20 @@ struct muster_barrier {
     uint32_t is_cancelled; /* Atomic. */
 
     uint64_t generation;    /* Of the newest arrival. */
-    muster_stamp threshold; /* Arrivals at the generation to pass are above it, and no others. */
+    muster_stamp threshold; /* A stamp above this is an arrival at the generation to pass next. */
     muster_stamp arrival;
     muster_stamp last;          /* Atomic. The newest stamp made or seen on this channel. */
-    uint64_t arrived_ns;        /* Monotonic. 0 until the clock was needed. */
-    uint64_t arrived_uptime_ms; /* Set with it, unless the wait has only spun so far. Else 0. */
+    uint64_t arrived_ns;        /* When the wait began. Monotonic. 0 until a wait needs it. */
+    uint64_t arrived_uptime_ms; /* The same by the uptime. 0 while the wait has only spun. */
     uint64_t timeout_ms;        /* Of this handle's next waits, or 0 for the member's. */
-    struct seat_set members;    /* Those that have not dropped out. */
+    struct seat_set members;    /* The seats that have not dropped out. */
     struct seat_set passed;     /* The members of the generation just passed, or empty. */
-    uint32_t failed_spins;      /* In a row. */
+    uint32_t failed_spins;      /* How many spins in a row ended without a pass. */
     uint32_t spins_to_skip;
     bool is_timed;         /* The caller wants to know how long it waited. */
     const char *next_file; /* Atomic, as is next_line. From muster_at(). */
     int next_line;
-    struct arrival *arrivals; /* By seat: what the wait at hand, or else the last one, read. */
+    struct arrival *arrivals;        /* By seat: the arrivals that the current or last wait read. */
     struct muster_wire_costs *costs; /* Atomic. Of a host rank's waits on this channel. */
 };
 
@@ -119,42 +121,42 @@ struct member {
     struct segment segment; /* A copy of the mapping's. */
     struct mapping *mapping;
     const struct backend *backend; /* NULL for a host rank. */
-    void *gpu;                     /* The backend's own. */
+    void *gpu;                     /* The backend's private state. */
     bool is_announced;
     bool is_forked;
-    uint64_t timeout_ms; /* Atomic. The settings', until muster_set_timeout(). */
+    uint64_t timeout_ms; /* Atomic. settings.timeout_ms, until muster_set_timeout() changes it. */
     uint32_t policy;     /* Atomic. An enum wait_policy. */
     muster_stamp floor;  /* Atomic. The newest stamp that a mark or a merge made. */
     pthread_mutex_t proposal_lock;
-    pthread_mutex_t lookup_lock; /* Guards its lookups in the segment, and last_lookup_id. */
+    pthread_mutex_t lookup_lock; /* Guards the rank's lookups in the segment, and last_lookup_id. */
     uint64_t last_lookup_id;
     struct site_table sites;
     struct connection connection;
     struct member *next; /* In the service thread's list. */
     int (*should_cancel)(void *context);
     void *cancel_context;
-    struct muster_wire_costs *costs; /* By channel, and then one for the waits for marks. */
+    struct muster_wire_costs *costs; /* One for each channel, and a last one for waits for marks. */
     muster_barrier channel[];
 };
 
-/* How a GPU library takes part in the host calls on its handles. Only agents write such a rank's
- * record, so they arrive for it, while the waiting stays with the host. */
+/* How a GPU library takes part in host calls on its handles. Only agents write a GPU rank's record,
+ * so an agent makes the arrival, while the host thread does the waiting. */
 struct backend {
     /* Runs an agent behind the handle's earlier waits, and updates the handle's
      * generation, threshold, arrival and members. */
     muster_code (*arrive)(muster_barrier *b, const struct arrival_request *arrival);
     /* Lets the agent pass the generation that the host has seen complete. */
     muster_code (*pass)(muster_barrier *b);
-    /* Raises the agents' clock to at least *stamp, and then *stamp to theirs. */
+    /* Raises the agents' hybrid logical clock to at least *stamp, and then *stamp to that clock. */
     muster_code (*merge)(muster_barrier *b, muster_stamp *stamp);
     /* Reads what the agents have counted on all channels. They count every wait on a GPU handle. */
     muster_code (*costs)(const struct member *m, struct muster_wire_costs costs[MUSTER_WIRE_KINDS]);
     /* Opens another member on the same device. */
     muster_code (*open_like)(const struct member *like, const struct settings *settings,
                              muster_barrier **out);
-    /* Called from the service thread, which must stay out of the driver. */
+    /* Called periodically by the service thread. Must not call the GPU driver, which can block. */
     void (*tick)(struct member *m);
-    /* Called before the seat is left, and after. */
+    /* member_close() calls drain before it leaves the seat, and close afterwards. */
     void (*drain)(struct member *m);
     void (*close)(struct member *m);
 };
@@ -179,7 +181,8 @@ static inline muster_code handle_check(const muster_barrier *b)
     return MUSTER_OK;
 }
 
-/* As handle_check(), for calls that need every rank to be on this host. */
+/* As handle_check(), but also refuses a barrier that spans hosts. `what` names the refused feature
+ * in the error, in the plural. */
 static inline muster_code handle_check_one_host(const muster_barrier *b, const char *what)
 {
     muster_code code = handle_check(b);
@@ -201,7 +204,7 @@ static inline muster_code handle_enter(muster_barrier *b)
     return code;
 }
 
-/* Gives back the code. */
+/* Lets other threads use the handle. Returns `code`, for `return handle_leave(b, code)`. */
 static inline muster_code handle_leave(muster_barrier *b, muster_code code)
 {
     /* Pairs with handle_enter(). */
@@ -209,7 +212,8 @@ static inline muster_code handle_leave(muster_barrier *b, muster_code code)
     return code;
 }
 
-/* Whether muster_cancel() was called since this last said so, or the caller's hook says to stop. */
+/* Whether the wait should be cancelled: muster_cancel() was called, or the should_cancel hook says
+ * so. A muster_cancel() counts only once, since this clears its flag. */
 static inline bool barrier_takes_cancel(muster_barrier *b)
 {
     /* The flag carries no data. futex_announce() orders it against a sleep. */
@@ -219,7 +223,8 @@ static inline bool barrier_takes_cancel(muster_barrier *b)
     return b->member->should_cancel && b->member->should_cancel(b->member->cancel_context);
 }
 
-/* Sets the error that says why a handle that is not between generations cannot arrive. */
+/* For a handle whose phase is not PHASE_BETWEEN: sets the error that says why it cannot arrive, and
+ * returns its code. */
 muster_code barrier_refuse(muster_barrier *b) PRIVATE_EXPORT(barrier_refuse);
 
 /* Opening and closing */
@@ -242,7 +247,8 @@ static inline struct segment_profile *member_profile(const struct member *m)
 void mapping_retain(struct mapping *mapping) PRIVATE_EXPORT(mapping_retain);
 void mapping_release(struct mapping *mapping) PRIVATE_EXPORT(mapping_release);
 
-/* Takes inbox_fd, and offers it to the other ranks through this daemon or the next. */
+/* Takes ownership of inbox_fd, and offers it to the other ranks through the daemon, also after the
+ * daemon restarts. */
 void connection_share(struct connection *connection, int inbox_fd) PRIVATE_EXPORT(connection_share);
 
 /* Another seat's inbox descriptor, which the caller closes; or -1 if it cannot be had just now. */
@@ -252,7 +258,8 @@ int connection_fetch(struct connection *connection, seat_id seat) PRIVATE_EXPORT
 void service_attach(struct member *m, const struct backend *backend, void *gpu)
     PRIVATE_EXPORT(service_attach);
 
-/* libmuster's uptime_ms(). No thread keeps a GPU library's own copy of that clock running. */
+/* libmuster's uptime_ms(). A GPU library links its own copy of that clock, but must not use it,
+ * since no thread reads that copy often enough. */
 uint64_t service_uptime_ms(void) PRIVATE_EXPORT(service_uptime_ms);
 
 /* Failing */
@@ -260,14 +267,15 @@ uint64_t service_uptime_ms(void) PRIVATE_EXPORT(service_uptime_ms);
 /* Turns a device error, if an agent has left one, into the verdict. */
 void failure_collect(struct member *m) PRIVATE_EXPORT(failure_collect);
 
-/* The rank gives up at this generation, and never arrives again. If the barrier is not broken yet,
- * it is now, for this cause. Gives the verdict. */
+/* The rank gives up at this generation, and never arrives again. Breaks the barrier with `cause`,
+ * unless it is broken already. Gives the verdict's code, and sets the error line. */
 muster_code failure_give_up(muster_barrier *b, muster_code cause, uint64_t generation,
                             const struct seat_set *missing) PRIVATE_EXPORT(failure_give_up);
 
 /* Labels */
 
-/* label and file may be NULL. Any thread. */
+/* Makes the tag for a label, file and line, and publishes the site if it is new. label and file may
+ * be NULL. Any thread. */
 muster_code site_tag(struct site_table *table, const char *label, const char *file, int line,
                      struct tag *out) PRIVATE_EXPORT(site_tag);
 
@@ -290,7 +298,8 @@ static inline void nvtx_range_end(const struct member *m)
 
 /* Spinning and sleeping */
 
-/* Longer than a sleeping peer takes to wake, or one sleep would make all the next waits sleep. */
+/* How long a waiter spins. It must be longer than a sleeping peer takes to wake. Otherwise that
+ * peer would be late for the next wait, and one sleep would make all later waits sleep. */
 #define WAIT_POLICY_SPIN_NS (200 * NS_PER_US)
 
 /* Deaths and GPUs wake no futex, so every sleep has a limit. */
@@ -300,7 +309,7 @@ static inline void nvtx_range_end(const struct member *m)
 enum wait_policy {
     WAIT_POLICY_UNKNOWN = 0, /* Not all ranks have opened. */
     WAIT_POLICY_KNOWN = 1,
-    WAIT_POLICY_HAS_ROOM = 2, /* There are as many cores as ranks, also within their quota. */
+    WAIT_POLICY_HAS_ROOM = 2, /* Spin: each rank can have a core, also within its CPU quota. */
     WAIT_POLICY_ONLY_HOSTS = 4
 };
 
@@ -309,9 +318,10 @@ static inline bool wait_policy_has_gpus(enum wait_policy policy)
     return !(policy & WAIT_POLICY_ONLY_HOSTS);
 }
 
-/* Host ranks wake each other, so they take the longest sleep: a timer that ends before the kernel's
- * next tick costs more to set. With GPUs, sleeps grow so that an arrival is seen at most a quarter
- * of the time waited late. */
+/* How long to sleep after a sleep of last_ns, which is 0 at first. Host ranks wake each other, so
+ * without GPUs every sleep is the longest: Linux takes more time to set a timer that ends before
+ * its next tick. GPUs wake nobody, so with them sleeps start short and grow by a quarter. An
+ * arrival is then seen late by about a quarter of the time waited, at most. */
 static inline uint64_t wait_policy_next_sleep_ns(enum wait_policy policy, uint64_t last_ns)
 {
     uint64_t next_ns = last_ns ? last_ns + last_ns / 4 : WAIT_POLICY_FIRST_SLEEP_NS;

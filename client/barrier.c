@@ -9,7 +9,8 @@
 /* The cap on failed_spins. At the cap, only one wait in 65 spins: see spin_with_backoff(). */
 #define MOST_FAILED_SPINS 9
 
-/* Starts to take a cache line from the cores that share it. gcc's own way needs a newer -march. */
+/* Starts to take a cache line from the cores that share it. On x86, __builtin_prefetch() would need
+ * a newer -march to emit prefetchw. */
 static inline void prefetch_for_write(const void *line)
 {
 #ifdef __x86_64__
@@ -24,7 +25,8 @@ struct progress {
     struct seat_set missing;
     muster_stamp release;
     uint64_t flags; /* All stamps read, or-ed together. */
-    /* The labels read, and their complements, or-ed together. They overlap if any two differ. */
+    /* All labels read, or-ed together, and the same of their complements. The two have a bit in
+     * common if any labels differ. */
     uint64_t label_ones, label_zeros;
 };
 
@@ -42,8 +44,8 @@ static void record_arrive(muster_barrier *b, const struct arrival_request *reque
 
     prefetch_for_write(slot); /* The line is on its way while the clock is read. */
 
-    /* The floor publishes no other data, and a merge that must come first is ordered by its caller.
-     */
+    /* Relaxed: the floor publishes no other data. A caller that needs a muster_stamp_merge() to
+     * come before this arrival orders the two calls itself. */
     muster_stamp floor = __atomic_load_n(&m->floor, __ATOMIC_RELAXED);
     uint64_t now_ns = clock_wall_ns();
     b->arrival = muster_wire_stamp(now_ns, floor > b->threshold ? floor : b->threshold);
@@ -55,7 +57,7 @@ static void record_arrive(muster_barrier *b, const struct arrival_request *reque
     entry_write(entry, generation, stamp, now_ns, request->tag.site);
 }
 
-/* Reads the records of those still missing at this generation. True once nobody is. */
+/* Reads the records of the seats still missing at this generation. True once none is missing. */
 static inline bool arrivals_poll(muster_barrier *b, uint64_t generation, struct progress *progress)
 {
     const struct muster_wire_record *records = b->records;
@@ -84,7 +86,8 @@ static inline bool arrivals_poll(muster_barrier *b, uint64_t generation, struct 
     return !anyone_missing;
 }
 
-/* For arrivals that are not all alike. They may still agree: no label and a drop match any. */
+/* Whether arrivals whose label fields differ still agree. An arrival without a label matches any
+ * label, and a drop matches any call. */
 static bool arrivals_agree(const muster_barrier *b)
 {
     uint64_t label = 0;
@@ -105,8 +108,8 @@ static bool arrivals_agree(const muster_barrier *b)
 
 static muster_code generation_pass(muster_barrier *b, const struct progress *progress)
 {
-    /* Every rank that sees the generation complete does this, so the last arrival needs no fence
-     * of its own before it starts to read. */
+    /* Every rank that sees the generation complete wakes the sleepers. So the last rank to arrive
+     * needs no fence between its arrival and its poll. */
     futex_wake_sleepers(sleepers_word(b));
     if ((progress->label_ones & progress->label_zeros) && !arrivals_agree(b))
         return failure_give_up(b, MUSTER_E_MISMATCH, b->generation, &progress->missing);
@@ -143,8 +146,8 @@ static bool spin_until_complete(muster_barrier *b, struct progress *progress)
     }
 }
 
-/* The scheduler may put two ranks on one core, where each spin only keeps the other from arriving.
- * So after a few that fail in a row, ever more waits sleep at once. */
+/* The scheduler may put two ranks on one core, where one rank's spin only keeps the other from
+ * arriving. So after a few spins in a row have failed, more and more waits skip the spin. */
 static bool spin_with_backoff(muster_barrier *b, struct progress *progress)
 {
     if (b->spins_to_skip) {
@@ -157,7 +160,7 @@ static bool spin_with_backoff(muster_barrier *b, struct progress *progress)
     return is_complete;
 }
 
-/* Why waiting longer is no use, or MUSTER_OK. */
+/* The failure that ends this wait, or MUSTER_OK if it may go on. */
 static muster_code failure_find(muster_barrier *b, const struct progress *progress,
                                 enum wait_policy policy, bool is_overdue)
 {
@@ -195,7 +198,8 @@ static muster_code sleep_until_complete(muster_barrier *b, struct progress *prog
          * host's partial result is submitted at once. */
         if (b->member->segment.cluster && seat_set_count(&progress->missing) == 1)
             futex_wake_sleepers(&b->member->segment.cluster->proxy_futex);
-        /* The rank that is gone may be one that has just turned out to have arrived. */
+        /* The poll found new arrivals, perhaps of the rank that is gone. So look for failures
+         * again. */
         if ((failure == MUSTER_E_DIED || failure == MUSTER_E_LEFT) &&
             seat_set_count(&missing_before) != seat_set_count(&progress->missing))
             continue;
@@ -251,7 +255,7 @@ muster_code barrier_refuse(muster_barrier *b)
     return failure_give_up(b, MUSTER_E_BROKEN, b->generation, &b->members);
 }
 
-/* The barrier was broken before this rank got here. */
+/* Fails an arrival at a barrier that is broken already, without writing the arrival. */
 static muster_code arrival_decline(muster_barrier *b)
 {
     struct progress progress = { .missing = b->members };
@@ -282,9 +286,9 @@ muster_code barrier_arrive(muster_barrier *b, const struct arrival_request *requ
     if (!is_split)
         return MUSTER_OK;
 
-    /* If this arrival was the last, nobody else is awake to wake the sleepers. The fence pairs with
-     * the same one in other ranks, and with that in futex_announce(): of two that arrive at once,
-     * one sees the other. */
+    /* A split arrival does not go on to wait. So if it was the last, it must wake the sleepers
+     * here. The fence pairs with the same one in other ranks, and with that in futex_announce(): of
+     * two ranks that arrive at once, one sees the other. */
     b->arrived_ns = clock_monotonic_ns();
     b->arrived_uptime_ms = uptime_ms();
     b->passed = (struct seat_set){ 0 };

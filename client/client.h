@@ -1,15 +1,16 @@
-/* What the files of libmuster share, beyond what its backends may use too. */
+/* What the files of libmuster share, and the GPU libraries may not use. backend.h has the rest. */
 #ifndef CLIENT_CLIENT_H
 #define CLIENT_CLIENT_H
 
 #include "client/backend.h"
 
-/* barrier.c. The caller has entered the handle. */
+/* barrier.c. The caller has called handle_enter(). */
 
-/* With `is_split`, the caller will not await straight away. */
+/* is_split means that the caller will not call barrier_await() straight away. */
 muster_code barrier_arrive(muster_barrier *b, const struct arrival_request *request, bool is_split);
 
-/* After MUSTER_OK, b->threshold is the release stamp, and b->arrivals has every member's. */
+/* Waits for the other members, and gives MUSTER_PENDING after limit_ms. After MUSTER_OK,
+ * b->threshold is the release, and b->arrivals has every member's arrival. */
 #define BARRIER_NO_LIMIT UINT64_MAX
 muster_code barrier_await(muster_barrier *b, uint64_t limit_ms);
 
@@ -19,21 +20,22 @@ muster_code barrier_await(muster_barrier *b, uint64_t limit_ms);
 muster_code wait_whole(muster_barrier *b, const struct arrival_request *request,
                        muster_result *result);
 
-/* muster_exchange(), as one of the muster_wire_call. */
+/* As muster_exchange(), but the arrival counts as `call`, which is a muster_wire_call. */
 muster_code words_exchange(muster_barrier *b, uint32_t call, const char *label, uint64_t word,
                            uint64_t *words, size_t count, muster_result *result);
 
 /* wait_policy.c: whether a host thread spins before it sleeps */
 
-/* Adds this process's CPU quota to its seat, before the member is announced. */
+/* Writes this process's CPU quota into the member's seat. Call it before member_announce(). */
 void wait_policy_note_quota(const struct member *m);
 
-/* Works the policy out from the ranks' profiles, and keeps it once all have opened. */
+/* Works the policy out from the ranks' profiles, and caches it in m->policy. Gives
+ * WAIT_POLICY_UNKNOWN until all ranks have opened. */
 enum wait_policy wait_policy_learn(struct member *m);
 
 static inline enum wait_policy wait_policy_get(struct member *m)
 {
-    /* Every thread that learns it stores the same, so relaxed is enough. */
+    /* Every thread that works the policy out stores the same value, so relaxed is enough. */
     enum wait_policy policy = (enum wait_policy)__atomic_load_n(&m->policy, __ATOMIC_RELAXED);
     return policy != WAIT_POLICY_UNKNOWN ? policy : wait_policy_learn(m);
 }
@@ -50,17 +52,20 @@ static inline bool wait_policy_spins(enum wait_policy policy)
 /* Makes a stamp that is later than `seen` and than all of this rank's so far. Any thread. */
 muster_stamp stamp_next(muster_barrier *b, uint64_t now_ns, muster_stamp seen);
 
-/* 0 for NULL and for "". MUSTER_E_LIMIT if the label is too long. */
+/* Hashes a label. The hash is 0 only for NULL and "". MUSTER_E_LIMIT if the label is too long. */
 muster_code site_hash(const char *label, uint64_t *out);
 
-/* MUSTER_E_UNSUPPORTED if NVTX ranges are asked for and this build has none. */
+/* Reads $MUSTER_NVTX. MUSTER_E_UNSUPPORTED if it asks for NVTX ranges, and this build lacks
+ * NVTX. */
 muster_code nvtx_is_wanted(bool *is_wanted);
 
-/* metrics.c. No word of the costs publishes other data, so all access is relaxed. */
+/* metrics.c. The counters in muster_wire_costs publish no other data, so all accesses are
+ * relaxed. */
 
 void metrics_time_pass(muster_barrier *b);
 
-/* A host rank has passed a generation. Only the handle's user writes the channel's costs. */
+/* Counts a generation that a host rank has passed. Only the thread that has entered the handle
+ * writes the channel's costs, so no atomic add is needed. */
 static inline void metrics_count_pass(muster_barrier *b)
 {
     __atomic_store_n(&b->costs->count, b->costs->count + 1, __ATOMIC_RELAXED);
@@ -68,15 +73,15 @@ static inline void metrics_count_pass(muster_barrier *b)
         metrics_time_pass(b);
 }
 
-/* A wait for a mark, begun at this monotonic time, has succeeded. Any thread. */
+/* Counts a successful wait for a mark, which began at the monotonic time started_ns. Any thread. */
 void metrics_count_point(struct member *m, uint64_t started_ns);
 
 /* options.c and open.c */
 
-/* Checks rank and size of a barrier on one host, and sets them. */
+/* Checks the rank and the size of a barrier on one host, and stores them in *settings. */
 muster_code settings_place(struct settings *settings, int32_t rank, int32_t ranks);
 
-/* The settings for a barrier that takes after this one. */
+/* The member's settings with its current timeout, for a reset or a split to start from. */
 struct settings member_settings(const struct member *m);
 
 /* Opens a member of the same kind as `like`: on the host, or on its GPU. */
@@ -96,33 +101,36 @@ void connection_close(struct connection *connection);
 void connection_withdraw(struct connection *connection);
 
 /* For the service thread: hands the seat back to a restarted daemon, a step at a time and without
- * waiting. `events` is what poll() says of connection->fd. False: call it again soon. */
+ * waiting. `events` is poll()'s revents for connection->fd, and any event counts as a hang-up.
+ * Returns false if there is more to do, and the caller should call again soon. */
 bool connection_tend(struct connection *connection, struct settings *settings,
                      const struct segment *segment, int events);
 
-/* The pid of this process's nearest ancestor whose program's name holds `program`, as the daemon at
- * `socket`, which may be NULL, sees it. 0: it sees none. -1: it does not answer. */
+/* Asks the daemon at `socket`, which may be NULL, for the pid of this process's nearest ancestor
+ * whose name contains `program`. 0: the daemon sees no such ancestor. -1: it does not answer. */
 pid_t connection_find_ancestor(const char *socket, const char *program);
 
 /* service_thread.c */
 
-/* Claims the member's seat. MUSTER_E_TAKEN if it was ever used. */
+/* Has the service thread lock the mutex of the member's seat. MUSTER_E_TAKEN if the seat was ever
+ * used. */
 muster_code service_hold(struct member *m);
 
-/* Marks the seat as left, or as unused again if the member was never announced. The thread does not
- * touch the member afterwards. */
+/* Marks the seat as left, or as unused again if the member was never announced. The service thread
+ * does not touch the member afterwards. */
 void service_release(struct member *m);
 
-/* Something that the thread runs every millisecond, until it is done. */
+/* Work that the service thread runs every millisecond, until it is done. */
 struct task {
     struct member *member; /* NULL once the seat is left, and in a forked child. */
-    /* Called with the lock held; for the last time when member is NULL. True if it is done. */
+    /* Called under service_lock(), and returns true if the task is done. When the seat is left, an
+     * unfinished task is called one last time, with `member` NULL. */
     bool (*run)(struct task *task);
     bool is_done;
     struct task *next;
 };
 
-/* The lock guards every task, and adding or removing one needs it. */
+/* The service thread's lock guards every task. Hold it to add or remove one. */
 void service_lock(void);
 void service_unlock(void);
 void service_add(struct task *task);

@@ -12,8 +12,10 @@
 
 #define REPLY_NS (10 * NS_PER_S)
 #define RESTART_NS (5 * NS_PER_S) /* How long an open that was cut off waits for a new daemon. */
-#define HELD_MS 600000            /* How long an open with no timeout waits for a PENDING to end. */
-#define PAUSE_LEAST_MS 30000      /* How long an open with a short timeout waits for an answer. */
+/* How long an open without a timeout waits for a reply, or keeps retrying after MUSTER_PENDING. */
+#define HELD_MS 600000
+/* The least time that an open waits for a reply, however short its timeout. */
+#define PAUSE_LEAST_MS 30000
 #define RETRY_NS (2 * NS_PER_MS)
 /* The service thread's deadline for a hand back or a reply. It is short, since that thread reads
  * only once the socket is ready, and must stay free to end waits. */
@@ -102,8 +104,8 @@ static int reply_await(int fd, uint64_t timeout_ms, Muster__Reply **reply, int *
     return socket_receive(fd, reply, passed_fd, clock_monotonic_ns() + REPLY_NS);
 }
 
-/* One request. MUSTER_PENDING: the daemon holds the open, or it hung up and connection->fd is -1.
- */
+/* Sends one Open, and reads the reply. MUSTER_PENDING means try again: either the daemon said so,
+ * or it hung up, and then connection->fd is -1. */
 static muster_code open_try(struct connection *connection, struct settings *settings,
                             int *segment_fd)
 {
@@ -186,8 +188,9 @@ static bool is_connected(const struct connection *connection)
     return connection->fd >= 0 && descriptor_identity(connection->fd) == connection->identity;
 }
 
-/* Reads the reply to a request that was sent with result `err`. After a failure the replies are out
- * of step, so the connection is shut, which makes the service thread build a new one. */
+/* Reads the reply to a request, and tells whether its code is MUSTER_OK. `err` is the result of
+ * sending the request. If sending or receiving fails, the replies are out of step, so this shuts
+ * the connection down, which makes the service thread build a new one. */
 static bool reply_is_ok(const struct connection *connection, int err, int *passed_fd,
                         uint64_t deadline_ns)
 {
@@ -311,7 +314,8 @@ bool connection_tend(struct connection *connection, struct settings *settings,
     if (events)
         hang_up(connection);
     replies_take(connection);
-    /* Without the segment's descriptor there is nothing to hand back. Waits go on all the same. */
+    /* If the program has closed the segment's descriptor, there is nothing to hand back. Waits
+     * still work, since the mapping stays. */
     bool is_lost = connection->fd < 0 && descriptor_identity(segment->fd) != segment->identity;
     if (connection->fd < 0 && !is_lost)
         hand_back(connection, settings, segment->fd);

@@ -8,18 +8,19 @@
  * version, and to nobody else. */
 #define PRIVATE_EXPORT(name) __asm__("muster_private_" #name) __attribute__((visibility("default")))
 
-/* Escapes the whole line, so arguments may be users' text. */
+/* Sets this thread's error line. The whole line is escaped, so arguments may be users' text. */
 void error_say(const char *format, ...) PRIVATE_EXPORT(error_say)
     __attribute__((format(printf, 1, 2)));
 
 /* For `return error_set(code, "cause; fix")`. */
 #define error_set(code, ...) (error_say(__VA_ARGS__), (code))
 
-/* For a NULL where a result should go. `what` is a literal. */
+/* The error for an output pointer that is NULL. `what` is a string literal. */
 #define error_set_no_place(what)                                                                   \
     error_set(MUSTER_E_INVALID, "there is no place for the " what "; pass its address")
 
-/* For a resource that the system refused, with a positive errno. Gives MUSTER_E_LIMIT. */
+/* The error for a resource that the system refused. `number` is a positive errno. Gives
+ * MUSTER_E_LIMIT. */
 #define error_set_exhausted(action, number) (error_say_exhausted(action, number), MUSTER_E_LIMIT)
 void error_say_exhausted(const char *action, int number) PRIVATE_EXPORT(error_say_exhausted);
 

@@ -34,7 +34,7 @@ muster_code failure_give_up(muster_barrier *b, muster_code cause, uint64_t gener
                                     .reporter = m->settings.seat,
                                     .missing = *missing };
     b->phase = PHASE_FAILED;
-    /* An agent that gave up earlier knows the first cause. */
+    /* Collect first: if an agent gave up earlier, its device error is the real cause. */
     pthread_mutex_lock(&m->proposal_lock);
     verdict_collect(&m->segment, m->settings.seat);
     verdict_propose(&m->segment, m->settings.seat, cause, &failure);
@@ -99,7 +99,8 @@ void binding_give_reason(muster_barrier *b, const char *reason)
         return;
     struct member *m = b->member;
     struct failure_cause *cause = &m->segment.proposal[m->settings.seat].cause;
-    /* A verdict may point here. Otherwise the end of the seat publishes the text. */
+    /* An existing verdict may point to this text, so then it must not change. Otherwise the close
+     * or the death of this rank publishes the text, for observe_bad_end(). */
     pthread_mutex_lock(&m->proposal_lock);
     if (!verdict_is_set(&m->segment))
         snprintf(cause->reason, sizeof cause->reason, "%s", reason);

@@ -16,19 +16,22 @@
 #include "common/util/process.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
-#define PROXY_PROGRAM "pmi_proxy" /* How the name of the parent of MPICH's ranks ends. */
+/* The end of the name of MPICH's proxy, the process that starts a host's ranks. */
+#define PROXY_PROGRAM "pmi_proxy"
 #define FINGERPRINT_SIZE 10
 
-/* Each field but the name is a variable's name, or NULL. */
+/* Each string but `name` is the name of an environment variable, or NULL. */
 struct launcher {
     const char *name;
-    const char *marker; /* Tells this launcher from others that set the same names. */
+    /* A variable that tells this launcher from others that set the same ones. */
+    const char *marker;
     const char *rank, *ranks;
     const char *host_rank, *host_ranks;
     const char *node, *nodes;
     const char *node_name; /* For a launcher that does not number its nodes. */
-    const char *job[4];    /* Together they differ between launches. */
-    bool is_copied;        /* Wrappers and programs set these too, often from another launcher's. */
+    const char *job[4];    /* Variables whose values together identify one launch. */
+    /* Wrappers and programs set this row's variables too, often by copying another launcher's. */
+    bool is_copied;
     muster_code (*finish)(struct launch *launch);
     void (*name_job)(const struct launch *launch, const char *socket, struct launch_job *out);
 };
@@ -67,7 +70,8 @@ muster_code launcher_number(const char *variable, int32_t *out)
     return MUSTER_OK;
 }
 
-/* For variables that are only evidence: -1 unless it holds a count. */
+/* The count in a variable, or -1 if it holds none. Sets no error, so it suits variables that are
+ * only hints. */
 static int32_t variable_count(const char *variable)
 {
     const char *text = variable_or_empty(variable);
@@ -91,7 +95,7 @@ static uint64_t namespace_id(const char *path)
 
 /* The launchers */
 
-/* Slurm lists the tasks of every node, with runs folded: "2(x3),1". */
+/* Finds host_ranks in Slurm's list of each node's task count, whose runs are folded: "2(x3),1". */
 static muster_code slurm_finish(struct launch *launch)
 {
     const char *list = variable_text("SLURM_STEP_TASKS_PER_NODE");
@@ -122,7 +126,7 @@ static muster_code slurm_finish(struct launch *launch)
 /* Kubeflow gives each pod one rank, unless the pod runs a launcher of its own. */
 static muster_code kubeflow_finish(struct launch *launch)
 {
-    launch->nodes = variable_count("PET_NNODES"); /* It may be a range. */
+    launch->nodes = variable_count("PET_NNODES"); /* -1 if it is a range, such as "1:4". */
     if (launch->nodes > 1 && launch->nodes == launch->ranks) {
         launch->host_rank = 0;
         launch->host_ranks = 1;
@@ -137,13 +141,15 @@ static bool is_master_here(void)
            !strcmp(address, "::1") || !strcmp(address, "0.0.0.0");
 }
 
-/* Containers on one host can each have the same port on their own loopback. */
+/* Identifies the network namespace, since containers on one host can each use the same port on
+ * their own loopback. */
 static uint64_t network_id(void)
 {
     return hash_number(HASH_START, namespace_id("/proc/self/ns/net"));
 }
 
-/* Programs that never bind the port can share it, so a scheduler's job counts too. */
+/* Adds MASTER_PORT to a hash. Programs that never bind the port can have the same one, so the
+ * scheduler's job id is added too. */
 static uint64_t port_id(uint64_t hash)
 {
     static const char *const variables[] = { "MASTER_PORT", "SLURM_JOB_ID", "PBS_JOBID",
@@ -153,7 +159,8 @@ static uint64_t port_id(uint64_t hash)
     return hash;
 }
 
-/* Ranks may spell the master's address in their own ways, so on one host that does not count. */
+/* Names the job by MASTER_PORT. Ranks may spell MASTER_ADDR in different ways, so on one host the
+ * network namespace is used in its place. */
 static void name_by_port(const struct launch *launch, const char *socket, struct launch_job *out)
 {
     (void)socket;
@@ -168,7 +175,8 @@ static void name_by_port(const struct launch *launch, const char *socket, struct
     out->family = (struct family){ { id | 1, is_here && !is_master_here() ? by_address | 1 : 0 } };
 }
 
-/* On one host, the folder of the workers' error files is the agent's own for each attempt. */
+/* Identifies one attempt of torchrun on one host. torchrun makes a new folder for its workers'
+ * error files at each attempt, so this hashes that folder's path. */
 static uint64_t torchrun_attempt_id(void)
 {
     const char *file = variable_or_empty("TORCHELASTIC_ERROR_FILE");
@@ -178,9 +186,10 @@ static uint64_t torchrun_attempt_id(void)
                      variable_or_empty("TORCHELASTIC_RESTART_COUNT"));
 }
 
-/* Each node counts its own restarts and spells the master in its own way, and the run's id and the
- * port are often the defaults. So nodes agree on a number in their agents' store. Where workers do
- * not share that, the port was chosen at random. */
+/* No variable of torchrun's names a job across hosts: each node counts its own restarts and spells
+ * MASTER_ADDR in its own way, and the run's id and the port are often the defaults. So the nodes
+ * agree on a random number in torchrun's store. If torchrun does not share that store with its
+ * workers, it has chosen MASTER_PORT at random, which is enough. */
 static void name_by_torchrun(const struct launch *launch, const char *socket,
                              struct launch_job *out)
 {
@@ -224,12 +233,14 @@ static void name_by_muster_run(const struct launch *launch, const char *socket,
 {
     (void)launch, (void)socket;
     snprintf(out->name, sizeof out->name, "%s", variable_or_empty("MUSTER_JOB"));
-    /* The user may have replaced that name, but its fingerprint stays. */
+    /* The user may have changed MUSTER_JOB, but MUSTER_INHERITED still has the fingerprint of the
+     * name that `muster run` gave, and so identifies the launch. */
     out->family.id[0] = hash_text(HASH_START, variable_or_empty(BINDING_INHERITED)) | 1;
 }
 
-/* MPICH names no job, but each host's ranks descend from one proxy. The daemon is asked first,
- * since it sees that from outside any rank's pid namespace. */
+/* MPICH names no job, but each host's ranks descend from one pmi_proxy process, whose pid can name
+ * it. The daemon is asked for that pid first, since it sees the process from outside any rank's pid
+ * namespace. */
 static void name_by_proxy(const struct launch *launch, const char *socket, struct launch_job *out)
 {
     name_by_variables(launch, socket, out);
@@ -255,7 +266,7 @@ static void name_by_proxy(const struct launch *launch, const char *socket, struc
 }
 
 /* Innermost first: torchrun is started by mpirun or srun, and mpirun from a Slurm job. Of the rows
- * that share a variable for the size, only the first that fits counts. */
+ * with the same `ranks` variable, only the first whose variables are set counts. */
 static const struct launcher launchers[] = {
     { .name = "muster", .rank = "MUSTER_RANK", .ranks = "MUSTER_RANKS", .is_copied = true },
     { .name = "torchrun",
@@ -308,7 +319,7 @@ static const struct launcher launchers[] = {
       .host_rank = "OMPI_COMM_WORLD_LOCAL_RANK",
       .host_ranks = "OMPI_COMM_WORLD_LOCAL_SIZE",
       .node_name = "PMIX_HOSTNAME",
-      /* The namespace alone has only 16 bits of mpirun's pid in Open MPI 4. */
+      /* In Open MPI 4, PMIX_NAMESPACE alone is not unique: it has only 16 bits of mpirun's pid. */
       .job = { "PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports" },
       .name_job = name_by_variables },
     { .name = "mpich",
@@ -386,9 +397,10 @@ char *binding_list_inherited(const char *job, char text[BINDING_INHERITED_SIZE])
     return text;
 }
 
-/* Reading them all */
+/* Reading all launchers */
 
-/* Wrappers set LOCAL_RANK too, without meaning that it is the rank. */
+/* Whether the row takes its rank from LOCAL_RANK. That is weak evidence, since wrappers set
+ * LOCAL_RANK too, without meaning that it is the rank in the whole job. */
 static bool row_has_local_rank(const struct launcher *row)
 {
     return !strcmp(row->rank, "LOCAL_RANK");
@@ -407,7 +419,8 @@ static bool row_is_set_inside(const struct launcher *row)
     for (const char *const *variable = row->job; *variable; variable++)
         if (is_set_inside(*variable))
             return true;
-    /* A wrapper may set torchrun's numbers anew, and is then no torchrun. */
+    /* For torchrun only the job's variables above count, since a wrapper inside `muster run` may
+     * set RANK and WORLD_SIZE anew without being torchrun. */
     return row->name_job != name_by_torchrun &&
            ((is_set_inside(row->rank) && !row_has_local_rank(row)) || is_set_inside(row->ranks) ||
             is_set_inside(row->marker) || is_set_inside(row->host_ranks) ||
@@ -438,7 +451,8 @@ static muster_code row_read(const struct launcher *row, struct launch *out)
     return code;
 }
 
-/* A variable by which a launch that does not say where its ranks are may span hosts, or NULL. */
+/* For a launch that does not say how many of its ranks are on this host: the name of a variable
+ * which suggests that it spans hosts, or NULL. `outer` is the launch around it, or NULL. */
 static const char *multi_host_hint_find(const struct launch *launch, const struct launch *outer)
 {
     const struct launcher *row = launch->launcher;
@@ -453,7 +467,8 @@ static const char *multi_host_hint_find(const struct launch *launch, const struc
         bool is_on_one_node = outer && outer->host_ranks >= outer->ranks && outer->ranks > 1;
         return is_on_one_node || variable_count("SLURM_JOB_NUM_NODES") == 1 ? NULL : "MASTER_ADDR";
     }
-    /* Some of an outer launcher's ranks on this host may meet by themselves. */
+    /* Even if the outer launch spans hosts, a launch that fits among this host's ranks may be
+     * local. One with more ranks than that is suspect. */
     bool is_outer_wider = outer && outer->host_ranks < outer->ranks;
     return is_outer_wider && !has_master && launch->ranks > outer->host_ranks
                ? outer->launcher->ranks
@@ -481,7 +496,8 @@ static void launch_nest(struct launch *launch, const struct launch *outer, size_
     if (original) {
         launch->conflict[0] = launch->launcher->rank;
         launch->conflict[1] = original->launcher->rank;
-        /* All ranks take the outer job, also one whose two numbers agree. */
+        /* Take the outer launch's job. A rank whose two numbers happen to agree did so above, and
+         * all ranks must have the same job. */
         launch->job_source = NULL;
         outer = original;
     }
@@ -602,7 +618,8 @@ bool launcher_gave_job(const struct launch *launch)
     return launch->job_source == &muster_run && !is_set_inside("MUSTER_JOB");
 }
 
-/* Each of a launcher's ranks may start a torch job of its own, on a port of its own. */
+/* Each of a launcher's ranks may start a torch job of its own, on a port of its own. Gives
+ * MASTER_PORT if the job's name needs it to keep such jobs apart, and otherwise NULL. */
 static const char *inner_port(const struct launch *launch, int32_t given_ranks)
 {
     int32_t world_size = variable_count("WORLD_SIZE");
@@ -654,7 +671,8 @@ struct family launcher_family_by_parent(void)
     const pid_t pids[FAMILY_SIZE] = { getpid(), getppid() };
     struct family family = { 0 };
     for (size_t i = 0; i < FAMILY_SIZE && pids[i]; i++) {
-        /* Pid 1 adopts all orphans, so of its children only a session belongs together. */
+        /* Pid 1 adopts unrelated processes, so its children count as one family only within a
+         * session. */
         uint64_t hash = hash_number(HASH_START, namespace_id("/proc/self/ns/pid"));
         hash = hash_number(hash, (uint64_t)pids[i]);
         family.id[i] = hash_number(hash, pids[i] == 1 ? (uint64_t)getsid(0) : 0) | 1;

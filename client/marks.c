@@ -22,9 +22,10 @@ muster_code muster_mark_at(muster_barrier *barrier, const char *label, muster_st
     uint64_t now_ns = clock_wall_ns();
     muster_stamp made = stamp_next(barrier, now_ns, 0);
 
-    /* The count gives each thread an entry of its own. Readers check an entry's words against each
-     * other, so they need no order. The fence pairs with the one in ring_read(): whoever reads
-     * them also sees the count, the site, and all that this thread wrote before. */
+    /* The atomic add gives each thread an entry of its own. Readers verify an entry by its check
+     * word, so its words need no order among themselves. The fence pairs with the one in
+     * ring_read(): whoever reads the entry also sees the count, the site, and all that this thread
+     * wrote before. */
     uint64_t number = __atomic_add_fetch(&ring->count, 1, __ATOMIC_RELAXED);
     struct muster_wire_entry *entry = &ring->entry[number % SEGMENT_MARKS];
     __atomic_thread_fence(__ATOMIC_RELEASE);
@@ -41,9 +42,10 @@ muster_code(muster_mark)(muster_barrier *barrier, const char *label, muster_stam
 }
 
 /* Lookups ask the daemon about the marks of other hosts. A lookup outlasts the call that started
- * it, so a caller that only tests gets its answer the next time. */
+ * it, so a caller with a limit of 0 gets its answer in a later call. */
 
-/* A wait looks at its lookup every few milliseconds. */
+/* A wait reads its lookup every few milliseconds, so one that is unread for this long may be
+ * reused. */
 #define ABANDONED_AFTER_NS NS_PER_S
 
 enum lookup_state {
@@ -56,7 +58,8 @@ enum lookup_state {
 static void lookup_start(struct member *m, struct mark_lookup *lookup,
                          const struct mark_query *query)
 {
-    /* A sequence lock. The fence and the second store pair with those of the daemon's reader. */
+    /* A sequence lock. The fence and the release store of the id pair with the fence and the
+     * acquire load in the daemon's lookup_serve(). */
     __atomic_store_n(&lookup->id, 0, __ATOMIC_RELAXED);
     __atomic_thread_fence(__ATOMIC_RELEASE);
     shm_copy_in(&lookup->query, query, sizeof *query);
@@ -67,7 +70,8 @@ static void lookup_start(struct member *m, struct mark_lookup *lookup,
     futex_wake_sleepers(&m->segment.cluster->proxy_futex);
 }
 
-/* Only this rank writes id and query, under the lock, so it reads them as they are. */
+/* Finds this query's lookup, or starts one in place of the least recently used. NULL if all are in
+ * use. Only this rank writes id and query, under lookup_lock, so plain reads of them are safe. */
 static struct mark_lookup *lookup_find(struct member *m, const struct mark_query *query,
                                        uint64_t now_ns)
 {
@@ -88,8 +92,8 @@ static struct mark_lookup *lookup_find(struct member *m, const struct mark_query
 static enum lookup_state lookup_read(struct mark_lookup *lookup, uint64_t now_ns,
                                      struct mark_match *answer)
 {
-    /* Pairs with the daemon's release store, which publishes the match. The other words publish
-     * nothing. */
+    /* Pairs with the release store in the daemon's lookup_serve(), which publishes the match. The
+     * other words publish nothing. */
     if (__atomic_load_n(&lookup->answered_id, __ATOMIC_ACQUIRE) == lookup->id) {
         shm_copy_out(answer, &lookup->match, sizeof *answer);
         __atomic_store_n(&lookup->id, 0, __ATOMIC_RELAXED);
@@ -120,18 +124,18 @@ struct search {
     struct mark_scan scan;
     uint64_t started_ns;    /* Monotonic. */
     muster_code remote;     /* The other hosts' mark_scan_status(). Final unless it is PENDING. */
-    bool have_all_answered; /* They have all been asked once. */
-    bool is_cut_off;        /* It ended in DIED since a rank could not be asked. */
+    bool have_all_answered; /* Every other host has answered at least once. */
+    bool is_cut_off;        /* The search ended in DIED only because a rank could not be asked. */
 };
 
-/* Checks the caller's arguments. */
+/* Checks the caller's arguments, and sets up *search. */
 static muster_code search_start(struct search *search, const muster_barrier *b, int32_t rank,
                                 const char *label, muster_stamp after)
 {
     uint64_t hash;
     muster_code code = handle_check(b);
     if (code == MUSTER_OK)
-        code = site_hash(label, &hash); /* For its length. */
+        code = site_hash(label, &hash); /* Only to check the label's length. */
     if (code != MUSTER_OK)
         return code;
     uint32_t ranks = shape_ranks(&b->member->settings.shape);
@@ -153,12 +157,14 @@ static enum lookup_state remote_step(struct search *search, struct member *m)
     const struct mark_query *query = &search->scan.query;
     if (search->remote != MUSTER_PENDING)
         return LOOKUP_ANSWERED;
-    /* A rank of this host may have opened since the last step. */
+    /* The wanted rank may have opened on this host since the last step. Then no lookup is
+     * needed. */
     if (query->rank != MUSTER_ANY_RANK && rank_to_seat(s, (rank_id)query->rank) < NO_SEAT) {
         search->remote = MUSTER_OK;
         return LOOKUP_ANSWERED;
     }
-    /* The seat first: the daemon may have answered before it ended. */
+    /* Read the proxy's seat before the lookup, so that an answer which the daemon gave just before
+     * it ended is not missed. */
     bool has_daemon = observe_seat(s, shape_proxy_seat(&s->shape)) == SEAT_OPEN;
     struct mark_match match = { .code = MUSTER_E_BROKEN };
     enum lookup_state state = lookup_ask(m, query, &match);
@@ -169,9 +175,9 @@ static enum lookup_state remote_step(struct search *search, struct member *m)
     return LOOKUP_ANSWERED;
 }
 
-/* MUSTER_PENDING, or how the search has ended: OK, LIMIT, DIED, LEFT, UNSUPPORTED, or BROKEN for a
- * verdict. Unless the step is the last, a mark is held back while other hosts may have an earlier
- * one. */
+/* Looks for the mark once. Gives MUSTER_PENDING, or how the search has ended: OK, LIMIT, DIED,
+ * LEFT, UNSUPPORTED, or BROKEN for a verdict. Unless is_last, a mark that was found is held back
+ * until the other hosts have answered, since they may have an earlier one. */
 static muster_code search_step(struct search *search, muster_barrier *b, bool is_last)
 {
     struct member *m = b->member;
@@ -189,7 +195,7 @@ static muster_code search_step(struct search *search, muster_barrier *b, bool is
     if (!search->have_all_answered && !is_last && !is_broken)
         return MUSTER_PENDING;
     if (match->stamp) {
-        stamp_next(b, 0, match->stamp - 1); /* This rank's later stamps are later. */
+        stamp_next(b, 0, match->stamp - 1); /* Puts this rank's next stamps after the mark's. */
         metrics_count_point(m, search->started_ns);
         return MUSTER_OK;
     }
@@ -200,7 +206,8 @@ static muster_code search_step(struct search *search, muster_barrier *b, bool is
     if (remote == LOOKUP_NONE_FREE)
         return MUSTER_E_UNSUPPORTED;
     if (search->remote == MUSTER_E_BROKEN && status == MUSTER_PENDING)
-        /* While this host's ranks are waited for, the store may return. */
+        /* Ask the other hosts again: the store may come back while this host's ranks are
+         * awaited. */
         search->remote = MUSTER_PENDING;
     search->is_cut_off = status == MUSTER_E_BROKEN;
     if (search->is_cut_off)
@@ -226,7 +233,8 @@ static muster_code gone_report(const struct search *search, const struct setting
                      settings->job, settings->name, how, query->label);
 }
 
-/* Gives the library's caller the point, and the code with its line. point may be NULL. */
+/* Fills in *point, which may be NULL, sets the error line for the outcome, and returns the code for
+ * the library's caller. */
 static muster_code search_report(const struct search *search, muster_barrier *b,
                                  muster_code outcome, muster_point *point)
 {
@@ -295,7 +303,8 @@ muster_code muster_mark_wait(muster_barrier *barrier, int32_t rank, const char *
     muster_code code = search_start(&search, barrier, rank, label, after);
     if (code != MUSTER_OK)
         return code;
-    /* An announced sleep costs the next marker a system call, so look first. */
+    /* Look once before announcing a sleep, which would cost the next muster_mark() a system
+     * call. */
     code = search_step(&search, barrier, !limit_ms);
     if (code == MUSTER_PENDING && limit_ms)
         code = sleep_until_found(&search, barrier, limit_ms);
@@ -304,7 +313,7 @@ muster_code muster_mark_wait(muster_barrier *barrier, int32_t rank, const char *
 
 /* Watches are searches that the service thread runs for an event loop. */
 
-/* The service thread's lock guards all but fd. */
+/* The service thread's lock guards every field but fd. */
 struct muster_watch {
     struct task task; /* First, so that its address is the watch's. */
     muster_barrier *barrier;

@@ -12,8 +12,8 @@ void metrics_time_pass(muster_barrier *b)
     if (b->arrived_ns) {
         cost_ns = clock_monotonic_ns() - b->arrived_ns;
     } else {
-        /* A wait that only spun has read just the wall clock, which seldom steps in so short a
-         * time. */
+        /* A wait that only spun has no monotonic start time, so use the wall time in its journal
+         * entry. The wall clock is seldom set during so short a wait. */
         uint64_t last = b->member->segment.journal_length - 1;
         uint64_t from_ns =
             __atomic_load_n(&b->journal[b->generation & last].time_ns, __ATOMIC_RELAXED);
@@ -43,7 +43,7 @@ static void costs_add(struct muster_wire_costs *sum, const struct muster_wire_co
         sum->bucket[i] += __atomic_load_n(&costs->bucket[i], __ATOMIC_RELAXED);
 }
 
-/* The largest cost that muster_wire_bucket() puts there. */
+/* The largest cost that muster_wire_bucket() puts in this bucket. */
 static uint64_t bucket_top_ns(uint32_t bucket)
 {
     return bucket < 8 ? bucket : ((uint64_t)(5 + bucket % 4) << (bucket / 4 - 1)) - 1;

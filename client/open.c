@@ -27,7 +27,7 @@ static void lock_give(void)
     pthread_mutex_unlock(&lock);
 }
 
-/* A forked worker must not keep the segments alive. */
+/* Runs in a forked child, which must not keep the parent's segments alive. */
 static void mappings_forget(void)
 {
     while (mappings) {
@@ -59,7 +59,8 @@ static int mapping_add(int fd, ino_t inode, const struct segment_shape *shape, s
     return 0;
 }
 
-/* Always takes fd. Returns 0, and the caller gives *out to mapping_release(); or -errno. */
+/* Takes ownership of fd, even on failure. Returns 0, and the caller gives *out to
+ * mapping_release(); or -errno. */
 static int mapping_acquire(int fd, const struct segment_shape *shape, struct mapping **out)
 {
     struct stat file;
@@ -108,13 +109,15 @@ void mapping_release(struct mapping *mapping)
 
 /* Members */
 
-/* Pids repeat across containers, so they are mixed with the random bytes that exec gave. */
+/* An id for this process. Pids repeat across containers, so the pid is mixed with the random bytes
+ * that Linux gives a process at exec. */
 static uint64_t process_id(void)
 {
     uint64_t random[2];
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): that is how the kernel passes it. */
     memcpy(random, (const void *)getauxval(AT_RANDOM), sizeof random);
-    /* The halves seed the stack and pointer guards. Their product gives neither away. */
+    /* The C library makes its stack and pointer guards from these two words, so they must stay
+     * secret. Their product reveals neither. */
     return (random[0] | 1) * (random[1] | 1) + (uint64_t)getpid();
 }
 
@@ -122,10 +125,12 @@ static struct member *member_new(const struct settings *settings)
 {
     size_t channels = settings->shape.channels;
     size_t handles_size = sizeof(struct member) + channels * sizeof(muster_barrier);
-    size_t arrival_count = muster_wire_inbox_row(settings->shape.seats); /* Fills whole lines. */
+    /* Rounded up to whole cache lines. */
+    size_t arrival_count = muster_wire_inbox_row(settings->shape.seats);
     size_t size = handles_size + channels * arrival_count * sizeof(struct arrival);
     struct member *m = aligned_alloc(_Alignof(struct member), size);
-    /* Apart from the rest, so that the pages of channels never used stay untouched. */
+    /* Allocated separately and not cleared by hand, so that the pages of unused channels stay
+     * untouched. */
     struct muster_wire_costs *costs = m ? calloc(channels + 1, sizeof *costs) : NULL;
     if (!costs) {
         free(m);
@@ -186,10 +191,11 @@ static void profile_write(const struct member *m)
     profile->timeout_ms = m->settings.timeout_ms;
     profile->asked_mode = m->settings.mode;
     if (sched_getaffinity(0, sizeof profile->cpus, (cpu_set_t *)(void *)profile->cpus) < 0)
-        memset(profile->cpus, 0xff, sizeof profile->cpus); /* More cores than fit the set. */
+        memset(profile->cpus, 0xff, sizeof profile->cpus); /* More cores than fit: count all. */
 }
 
-/* Agents read the record's words, which publish no other data. */
+/* Raises the record's longest_timeout_ms, which agents read. That word publishes no other data, so
+ * the accesses are relaxed. */
 static void timeout_note(const struct member *m, uint64_t timeout_ms)
 {
     uint64_t *longest = &segment_record(&m->segment, 0, m->settings.seat)->longest_timeout_ms;
@@ -202,7 +208,7 @@ static void timeout_note(const struct member *m, uint64_t timeout_ms)
 static void timeout_set(struct member *m, uint64_t timeout_ms)
 {
     timeout_note(m, timeout_ms);
-    /* Relaxed, as above. */
+    /* Relaxed: the timeouts publish no other data. */
     __atomic_store_n(&m->timeout_ms, timeout_ms, __ATOMIC_RELAXED);
     __atomic_store_n(&segment_record(&m->segment, 0, m->settings.seat)->timeout_ms, timeout_ms,
                      __ATOMIC_RELAXED);
@@ -273,7 +279,7 @@ static muster_code host_open(const struct settings *settings, muster_barrier **o
     muster_code code = member_open(settings, &m);
     if (code != MUSTER_OK)
         return code;
-    /* Pairs with the acquire load in observe_mode(). */
+    /* Pairs with the acquire load in seat_mode(), in common/shm/observe.c. */
     __atomic_store_n(&member_profile(m)->mode, MUSTER_MODE_HOST, __ATOMIC_RELEASE);
     member_profile(m)->connected = 1;
     member_announce(m);

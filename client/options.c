@@ -8,7 +8,7 @@
 
 #include "client/launcher.h"
 
-/* Every release's options are at least this long. */
+/* The size of muster_options in the first release. Later releases only add fields. */
 #define FIRST_OPTIONS_SIZE offsetof(muster_options, host_rank)
 #define LONGEST_OPTIONS_SIZE 4096
 
@@ -50,7 +50,7 @@ struct identity {
     struct launch_job launch_job;
     struct family family;
     uint32_t node;
-    bool is_launchers_size; /* The size was taken from the launcher, and is not only equal to it. */
+    bool is_launchers_size; /* `ranks` was taken from the launcher, and not given by the caller. */
     bool is_rank_given;
     bool is_runs_job; /* `muster run` named the job. */
     bool is_one_launch;
@@ -61,7 +61,9 @@ static bool identity_spans_hosts(const struct identity *id)
     return id->o.host_ranks && id->o.host_ranks < id->o.ranks;
 }
 
-/* A barrier of this host's ranks must never pass for one of the whole job. */
+/* Takes host_rank, host_ranks and the node from the launcher, where the job may span hosts. Refuses
+ * if they are in doubt, since a barrier of only this host's ranks must never be mistaken for one of
+ * the whole job. */
 static muster_code hosts_take(struct identity *id)
 {
     muster_options *o = &id->o;
@@ -125,7 +127,8 @@ static muster_code job_take(struct identity *id)
     bool repeats_launcher = !o->this_host && o->rank == launch->rank && o->ranks == launch->ranks;
     if (o->job && !is_launchers && !repeats_launcher && !id->is_runs_job)
         return MUSTER_OK;
-    /* If the user gives both the job and the rank, MASTER_PORT does not keep ranks apart. */
+    /* A process that gives its own rank may belong to a torch job inside the launch: see
+     * inner_port(). If the user names the job too, MASTER_PORT must not keep its ranks apart. */
     bool may_be_inner = id->is_rank_given && (!o->job || id->is_runs_job);
     launcher_job(launch, may_be_inner ? o->ranks : 0, o->socket, job);
     if (job->lacks_daemon)
@@ -149,7 +152,9 @@ static muster_code job_take(struct identity *id)
             spans ? "this job spans hosts, but " : "",
             job->error[0] ? job->error : "its launcher gives it no name that all hosts share",
             spans ? ", or set the option this_host to meet only this host's ranks" : "");
-    /* Unrelated programs may share a port that they never use, or a launcher's single task. */
+    /* Unrelated programs can get the same job name: they may share a MASTER_PORT that they never
+     * bind, run in a launcher's single task, or have no name at all. So only ranks that share a
+     * process or a parent may meet. */
     if (!job->name[0] || !launch->job_source || (launch->job_source_ranks == 1 && o->ranks > 1))
         id->family = launcher_family_by_parent();
     id->is_one_launch = job->is_unique;
@@ -173,7 +178,7 @@ static muster_code identity_resolve(struct identity *id)
     id->is_runs_job = has_variable && launcher_gave_job(&id->launch);
     id->is_rank_given = o->rank != -1;
 
-    /* One of the two alone is no launcher, and counts as an option. */
+    /* MUSTER_RANK or MUSTER_RANKS alone makes no launcher, and only fills in the unset option. */
     bool has_both = id->launch.launcher && getenv("MUSTER_RANK") && getenv("MUSTER_RANKS");
     if (code == MUSTER_OK && !has_both && o->rank == -1)
         code = launcher_number("MUSTER_RANK", &o->rank);

@@ -1,9 +1,10 @@
-/* The service thread. It sleeps with all signals blocked, and ends with the last seat, or with the
- * program's last thread.
+/* The service thread. It sleeps with all signals blocked, and ends when the last seat is released,
+ * or when the program's last thread ends.
  *
  * It holds each seat's robust mutex, so Linux marks the seat when the process dies, whichever user
- * threads have come and gone. It also keeps the uptime, hands segments back to a restarted daemon,
- * and looks after GPU ranks, whose waits have no host thread, and after watches for marks. */
+ * threads have come and gone. It also keeps the uptime running, hands segments back to a restarted
+ * daemon, runs the watches for marks, and looks after GPU ranks, whose waits have no host
+ * thread. */
 #include "client/client.h"
 
 #include <errno.h>
@@ -34,8 +35,8 @@ struct command {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t command_done = PTHREAD_COND_INITIALIZER;
 
-/* Guarded by the lock, which the thread holds except while it sleeps. It has no descriptor of its
- * own to sleep on, since the program could close that. */
+/* Guarded by `lock`, which the service thread holds except while it sleeps. The thread sleeps on a
+ * condition variable, since the program could close a descriptor. */
 static struct {
     bool is_running;
     pthread_t thread;
@@ -61,7 +62,7 @@ static void connections_tend(void)
     for (struct member *m = service.members; m; m = m->next)
         all_are_up &=
             connection_tend(&m->connection, &m->settings, &m->segment, polled[count++].revents);
-    /* A daemon that refused the segment would refuse it again just as fast. */
+    /* Back off, since a daemon that refused the hand back would only refuse it again. */
     service.retry_ms =
         all_are_up ? 0 : MIN(MAX(2 * service.retry_ms, FIRST_RETRY_MS), UPTIME_READ_EVERY_MS);
 }
@@ -71,7 +72,7 @@ static void task_run(struct task *task)
     task->is_done = task->is_done || task->run(task);
 }
 
-/* True if any is left to do. */
+/* Runs each unfinished task once. True if any is still unfinished. */
 static bool tasks_run(void)
 {
     bool any_is_left = false;
@@ -149,8 +150,9 @@ static void service_sleep(uint64_t until_ns)
     pthread_cond_timedwait(&service.wake, &lock, &until);
 }
 
-/* Whether main() has called pthread_exit(), and the program's other threads have ended too. The
- * first thread then stays listed, and Linux no longer names the process's program. */
+/* Whether main() has called pthread_exit(), and the program's other threads have ended too. Then
+ * /proc/self/exe is gone, and /proc/self/task lists just the main thread and this one. That folder
+ * has two links, plus one for each thread. */
 static bool is_last_thread(void)
 {
     struct stat tasks;
@@ -203,7 +205,7 @@ static int service_start(void)
 
 static int command_send(struct member *m, bool holds)
 {
-    /* A thread cancelled in the wait below would leave its stack on the list. */
+    /* If pthread_cancel() ended the wait below, the list would keep pointing into a dead stack. */
     int cancel_state;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     struct command command = { .member = m, .holds = holds };
@@ -212,7 +214,8 @@ static int command_send(struct member *m, bool holds)
     if (!command.err) {
         command.next = service.commands;
         service.commands = &command;
-        if (pthread_equal(pthread_self(), service.thread)) /* In an exit handler. */
+        /* An exit handler runs on this thread. */
+        if (pthread_equal(pthread_self(), service.thread))
             commands_run();
         pthread_cond_signal(&service.wake);
         while (!command.is_done)
@@ -286,8 +289,8 @@ void service_remove(struct task *task)
     }
 }
 
-/* The child has no thread and no seats. Its copies of the connections would hide the parent's
- * death. */
+/* Runs in a forked child, which has no service thread and no seats. The child closes its copies of
+ * the connections, since they would hide the parent's death from the daemon. */
 static void fork_forget(void)
 {
     for (struct member *m = service.members; m; m = m->next) {
@@ -301,14 +304,16 @@ static void fork_forget(void)
     service_unlock();
 }
 
-/* Tells a process that exits without closing from one that is killed. */
+/* The recorded status lets observers tell a process that exits without closing from a killed
+ * one. */
 void binding_note_exit(int status)
 {
     /* exit() may be called from a signal handler that has interrupted the lock's holder. */
     struct timespec until = clock_timespec(clock_wall_ns() + EXIT_WAIT_NS);
     if (pthread_mutex_timedlock(&lock, &until) != 0)
         return;
-    /* Linux's mark on the seat comes later, and observe_seat() acquires that. */
+    /* Relaxed: Linux marks the seat's mutex after this store, and observe_seat() reads that mark
+     * with acquire order. */
     for (const struct member *m = service.members; m; m = m->next)
         __atomic_store_n(&m->segment.seat[m->settings.seat].exit_status_plus_one,
                          (uint32_t)(status & 0xff) + 1, __ATOMIC_RELAXED);

@@ -34,8 +34,9 @@ static void site_publish(struct segment_site *site, uint32_t id, const char *lab
     snprintf(fresh.file, sizeof fresh.file, "%s",
              length < sizeof fresh.file ? file : file + length - (sizeof fresh.file - 1));
 
-    /* A sequence lock. The fence and the last store pair with their twins in observe_site(), and
-     * order the relaxed stores between them. The first of those clears the id. */
+    /* A sequence lock. The loop's first store clears the id, and the store after the loop sets it.
+     * The fence and that last store pair with the fence and the acquire load in observe_site(), and
+     * order the relaxed stores between them. */
     for (size_t at = 0; at < sizeof fresh; at += sizeof(uint32_t)) {
         uint32_t word;
         memcpy(&word, (char *)&fresh + at, sizeof word);
@@ -46,7 +47,8 @@ static void site_publish(struct segment_site *site, uint32_t id, const char *lab
     __atomic_store_n(&site->id, id, __ATOMIC_RELEASE);
 }
 
-/* Finds the site's key, or pushes out the oldest site to make one. */
+/* Finds the site's key, or publishes the site in place of the oldest one. The caller holds
+ * table->lock. */
 static uint64_t key_find(struct site_table *table, uint64_t hash, const char *label,
                          const char *file, int line)
 {
@@ -72,8 +74,7 @@ muster_code site_tag(struct site_table *table, const char *label, const char *fi
     uint64_t hash = ((out->label ^ place) * GOLDEN) & ~MUSTER_WIRE_SITE_MASK;
     uint64_t *cached = &table->cache[hash >> 56];
 
-    /* Keys are whole in one word, and observe_site() checks the id that they give, so relaxed is
-     * enough. */
+    /* A key is a single word, and readers check its id in observe_site(), so relaxed is enough. */
     uint64_t key = __atomic_load_n(cached, __ATOMIC_RELAXED);
     if ((key & ~MUSTER_WIRE_SITE_MASK) != hash ||
         __atomic_load_n(&table->key[key % SEGMENT_SITES], __ATOMIC_RELAXED) != key) {

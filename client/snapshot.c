@@ -1,4 +1,4 @@
-/* How a channel stands, for callers of the library. */
+/* The public snapshot calls: who has arrived on a channel, and who is missing. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -9,9 +9,10 @@
 #include "common/util/text.h"
 
 #define LINE_SIZE (2 * LIMIT_NAME + RANK_SET_TEXT_SIZE + 192)
-#define IS_MISSING (1ULL << 63) /* In place of a stamp. */
+#define IS_MISSING (1ULL << 63) /* Stored in arrival[] for a missing rank. */
 
-/* Compared and hashed word by word, so it has no padding, and what is unused is zero. */
+/* A summary is compared and hashed word by word, so it has no padding, and unused bytes are
+ * zero. */
 struct summary {
     char job[LIMIT_NAME + 1];
     char name[LIMIT_NAME + 1];

@@ -6,8 +6,9 @@
 #define MUSTER_NO_CALL_SITES
 #include "client/client.h"
 
-/* The group is in the high half, and 0 there is none: so a rank that has dropped is in none. Within
- * a group, words are in the order of their keys. */
+/* The word that a rank sends in a split. The high half is the colour plus one, so 0 means no group,
+ * and a rank that has dropped, whose word reads as 0, is in none. The low half is the key with its
+ * sign bit flipped, so that a group's words sort by key. */
 static uint64_t word_make(int32_t colour, int32_t key)
 {
     return (uint64_t)((uint32_t)colour + 1) << 32 | ((uint32_t)key ^ 0x80000000U);
@@ -51,8 +52,9 @@ static muster_code group_place(struct settings *settings, const uint64_t *words)
     return settings_place(settings, rank, ranks);
 }
 
-/* No two barriers share an incarnation, so the suffix alone is unique. What comes before it is for
- * people, and is cut at a character if the whole would be too long. */
+/* Appends a suffix to the parent's name. No two barriers share an incarnation, so the suffix alone
+ * is unique. The parent's name is only for people, and is cut at a UTF-8 character if the whole
+ * would be too long. */
 static void group_name(struct settings *settings, const muster_barrier *parent, int32_t colour,
                        uint64_t generation)
 {
@@ -66,8 +68,9 @@ static void group_name(struct settings *settings, const muster_barrier *parent, 
     memcpy(settings->name + kept, suffix, length + 1);
 }
 
-/* A rank that goes between the wait and its open leaves no trace in the group. Only its seat in the
- * parent tells, so its partners stay until it has opened, or else mark its seat for it. */
+/* Waits until the group's other ranks have opened it. A rank that dies or closes between the
+ * split's wait and its open leaves no trace in the group's segment, but only in the parent's. So
+ * its partners watch its seat in the parent, and mark its seat in the group as gone. */
 static muster_code partners_await(muster_barrier *parent, const uint64_t *words,
                                   const struct segment *group)
 {
@@ -111,7 +114,7 @@ muster_code muster_split(muster_barrier *barrier, int32_t colour, int32_t key,
 
     struct settings settings = member_settings(barrier->member);
     settings.after_incarnation = 0;
-    settings.family = (struct family){ 0 }; /* The name is unique. */
+    settings.family = (struct family){ 0 }; /* The group's name is unique, so it needs no family. */
     settings.shape.first_generation = 1;
     group_name(&settings, barrier, colour, result.generation);
     code = group_place(&settings, words);

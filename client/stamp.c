@@ -5,7 +5,8 @@
 
 #include "common/util/text.h"
 
-/* A stamp from the future would flatten every later one until the clocks caught up. */
+/* The limit for a merged stamp. After one from the future, later stamps would only count up from
+ * it, and show no real time until the clocks caught up. */
 #define FURTHEST_AHEAD_NS (60 * NS_PER_S)
 
 int muster_stamp_compare(muster_stamp a, muster_stamp b)
@@ -28,7 +29,8 @@ char *muster_stamp_text(muster_stamp stamp, char text[MUSTER_STAMP_TEXT_SIZE])
 
 muster_stamp stamp_next(muster_barrier *b, uint64_t now_ns, muster_stamp seen)
 {
-    /* Neither word publishes other data: events that must be in order are ordered by the caller. */
+    /* Relaxed: `last` and `floor` publish no other data. The caller orders any events whose stamps
+     * must be in order. */
     muster_stamp last = __atomic_load_n(&b->last, __ATOMIC_RELAXED);
     muster_stamp floor = __atomic_load_n(&b->member->floor, __ATOMIC_RELAXED);
     muster_stamp stamp;

@@ -1,4 +1,4 @@
-/* One request to the TCP store that torchrun's agents share with their workers. */
+/* One request to PyTorch's TCP store, which torchrun shares with its workers. */
 #include "client/launcher.h"
 
 #include <errno.h>
@@ -12,7 +12,7 @@
 #include "common/util/clock.h"
 #include "common/util/process.h"
 
-#define TIMEOUT_MS 30000 /* All ranks of a large job ask at once. */
+#define TIMEOUT_MS 30000 /* Long, since all ranks of a large job ask at once. */
 #define KEY "/muster/job"
 
 /* PyTorch's protocol from 2.2 on, in the host's byte order. A connection starts with a magic
@@ -34,7 +34,7 @@ struct reply {
     uint64_t value;
 };
 
-/* These return 0 or an errno. */
+/* event_await() and exchange() return 0 or a positive errno. */
 static int event_await(int fd, short event, uint64_t until_ms)
 {
     while (poll(&(struct pollfd){ fd, event, 0 }, 1, UPTIME_READ_EVERY_MS) <= 0)

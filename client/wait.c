@@ -58,7 +58,7 @@ muster_code(muster_wait)(muster_barrier *barrier, const char *label, muster_resu
     return muster_wait_at(barrier, label, result, NULL, 0);
 }
 
-/* On a CPU, release and acquire cost no more than relaxed accesses do here. */
+/* The same as muster_wait(): on a CPU, dropping release and acquire order would save nothing. */
 muster_code muster_wait_relaxed(muster_barrier *barrier, const char *label, muster_result *result)
 {
     return muster_wait_at(barrier, label, result, NULL, 0);
@@ -149,7 +149,8 @@ void muster_cancel(muster_barrier *barrier)
         return;
     int saved_errno = errno;
     const struct segment *s = &barrier->member->segment;
-    /* The fence in the wake orders this store for a waiter that has announced its sleep. */
+    /* Relaxed: the fence in futex_wake_sleepers() makes this store visible to a waiter that has
+     * announced its sleep. */
     __atomic_store_n(&barrier->is_cancelled, 1, __ATOMIC_RELAXED);
     futex_wake_sleepers(&s->sleepers[barrier->channel].futex[0]);
     futex_wake_sleepers(&s->sleepers[barrier->channel].futex[1]);

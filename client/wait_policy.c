@@ -11,11 +11,12 @@
 
 /* The tightest CPU quota of this process's cgroup and those above it. It is read once. */
 static struct {
-    uint32_t cores; /* Rounded down, but not to 0, which is none. */
+    uint32_t cores; /* Rounded down, but to at least 1. 0: there is no quota. */
     uint64_t cgroup;
 } quota;
 
-/* Gives false if there is no such file. `numbers` gets those on its first line, and 0 for "max". */
+/* Reads up to two numbers from a file's first line, with 0 for "max". False if the file cannot be
+ * opened. */
 static bool numbers_read(const char *folder, const char *name, long long numbers[2])
 {
     char path[PATH_MAX + 32], line[64] = "";
@@ -73,7 +74,8 @@ void wait_policy_note_quota(const struct member *m)
     m->segment.seat[m->settings.seat].quota_cgroup = quota.cgroup;
 }
 
-/* Spinners would use up a quota that has fewer cores than ranks, and then all are throttled. */
+/* Whether the CPU quota has a core for each rank that shares it. If not, spinners would use it up,
+ * and Linux would throttle all of those ranks. */
 static bool quota_has_room(const struct segment *s)
 {
     uint32_t sharers = 0;
@@ -99,7 +101,7 @@ enum wait_policy wait_policy_learn(struct member *m)
             policy &= ~(uint32_t)WAIT_POLICY_ONLY_HOSTS;
     }
     uint32_t cores = bits_count(cpus, SEGMENT_CPU_WORDS);
-    /* No spin outlasts a trip to the store. */
+    /* Across hosts, never spin: the round trip to the store takes longer than a spin. */
     if (cores >= s->shape.seats && quota_has_room(s) && !s->cluster)
         policy |= WAIT_POLICY_HAS_ROOM;
 

@@ -1,4 +1,4 @@
-/* Waits that carry a word, and the small helpers on them. */
+/* Waits that carry a word, and the shuffles, votes and reductions that are built on them. */
 #include <string.h>
 
 #define MUSTER_NO_CALL_SITES
@@ -8,10 +8,12 @@
 
 /* The words of one generation, copied out so that the handle is free again. */
 struct words {
-    uint32_t seats; /* Plain loops over these are several times as fast as loops over a set. */
+    /* How many words `of` has. A plain loop over them is several times as fast as one over
+     * `members`. */
+    uint32_t seats;
     struct seat_set members;
     uint64_t of[LIMIT_SEATS]; /* 0 for a rank that is no member. */
-    bool spans_hosts;         /* Then seats is 0, and these hold the answer: */
+    bool spans_hosts;         /* If so, `seats` is 0, and `reductions` holds the answer. */
     struct muster_wire_reductions reductions;
 };
 
@@ -65,7 +67,8 @@ static muster_code room_check(const muster_barrier *b, size_t count, uint32_t ra
 
 muster_barrier *muster_at(muster_barrier *barrier, const char *file, int line)
 {
-    /* The thread that makes the call reads these. Another one would be refused. */
+    /* Relaxed: words_gather() reads these on this same thread. A second thread that used the handle
+     * at once would be refused by handle_enter(). */
     if (barrier) {
         __atomic_store_n(&barrier->next_file, file, __ATOMIC_RELAXED);
         __atomic_store_n(&barrier->next_line, line, __ATOMIC_RELAXED);
@@ -93,7 +96,8 @@ muster_code muster_exchange(muster_barrier *barrier, const char *label, uint64_t
     return words_exchange(barrier, MUSTER_WIRE_EXCHANGE, label, word, words, count, result);
 }
 
-/* Takes the word of rank (own ^ mask) + step, or keeps its own. */
+/* Gives the word of rank (own rank ^ mask) + step, or the caller's own word if there is no such
+ * rank. */
 static muster_code shuffle_relative(muster_barrier *b, uint32_t call, uint64_t word, uint32_t mask,
                                     int64_t step, uint64_t *out)
 {
@@ -149,7 +153,8 @@ muster_code muster_shuffle_xor(muster_barrier *barrier, uint64_t word, uint32_t 
     return shuffle_relative(barrier, MUSTER_WIRE_SHUFFLE_XOR, word, mask, 0, out);
 }
 
-/* The largest of each word xor `flip`, which gives every order that is needed. */
+/* Waits, and gives the largest of word ^ flip over all members. The choice of `flip` makes that a
+ * maximum, a minimum or a test for equality. */
 static muster_code largest_find(muster_barrier *b, uint32_t call, uint64_t word, uint64_t flip,
                                 const void *out, uint64_t *largest)
 {

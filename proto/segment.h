@@ -41,7 +41,7 @@ struct segment_shape {
     uint32_t seats;
     uint32_t channels;
     uint64_t first_generation;
-    uint32_t job_ranks; /* Of all hosts together, or 0 for a barrier on one host. */
+    uint32_t job_ranks; /* The ranks of all hosts, or 0 for a barrier on one host. */
     uint32_t unused;
 };
 
@@ -52,17 +52,18 @@ struct segment_header {
     struct segment_shape shape;
     uint64_t incarnation;
     uint32_t mark_futex; /* Threads that wait for a mark sleep on this. */
-    uint32_t probe;      /* Whether GPU ranks write to each other's memory. See gpu/probe.c. */
+    uint32_t probe;      /* The state of the probe of device inboxes. See gpu/probe.c. */
 };
 
-/* Where a channel's waiters sleep, by the generation's parity. */
+/* The futex words on which a channel's waiters sleep, indexed by the generation's parity. */
 struct segment_sleepers {
     _Alignas(64) uint32_t futex[2];
 };
 
-/* A label with the place in the source that used it. Id n lies at n % SEGMENT_SITES. */
+/* A label, with the file and line that used it. The site with id n is at index n %
+ * SEGMENT_SITES. */
 struct segment_site {
-    uint32_t id; /* 0 while the rest is written. */
+    uint32_t id; /* 0 while the other fields are being written. */
     uint32_t line;
     char label[LIMIT_LABEL + 1];
     char file[120]; /* The end of the path. */
@@ -75,32 +76,33 @@ struct segment_site {
 enum segment_gpu_trait {
     SEGMENT_GPU_TAKES_TURNS = 1, /* Processes on this card get time slices: it runs without MPS. */
     SEGMENT_GPU_CAN_PARK = 2,
-    SEGMENT_GPU_HAS_INBOX = 4 /* In device memory, with its descriptor given to the daemon. */
+    SEGMENT_GPU_HAS_INBOX = 4 /* The rank has a device inbox, and gave the daemon its descriptor. */
 };
 
-/* A profile's note that holds this tells of a broken link. Other notes tell only of limits. */
+/* If a profile's note contains this text, a link between GPUs is faulty. Any other note only names
+ * a limitation. */
 #define SEGMENT_NOTE_LOST_WRITE "a test write did not land"
 
-/* What a rank says about itself. It writes this before its presence turns OPEN, except for the
- * words marked "later". */
+/* What a rank says about itself. The rank writes the fields before its presence turns OPEN, except
+ * for those marked "Later". */
 struct segment_profile {
     uint64_t process; /* Random, and the same for all ranks of one process. */
     uint64_t timeout_ms;
-    uint64_t clock_error_ns; /* Later. How far its physical times may be from the host's clock. */
-    uint32_t pid;            /* As the daemon sees it, if it does. Only for messages. */
+    uint64_t clock_error_ns; /* Later. How far the rank's clock may be from the host's. */
+    uint32_t pid; /* In the daemon's pid namespace, if visible there. Only for messages. */
     uint32_t asked_mode;
     uint32_t mode;       /* Later. AUTO until a GPU rank's first wait has chosen. */
-    uint32_t connected;  /* Later. 1 once it needs no other rank's inbox descriptor any more. */
-    uint32_t gpu_vendor; /* Its PCI vendor id, or 0 for a host rank. */
+    uint32_t connected;  /* Later. 1 once the rank needs no more inbox descriptors. */
+    uint32_t gpu_vendor; /* The card's PCI vendor id, or 0 for a host rank. */
     uint32_t gpu_traits;
     uint8_t gpu_uuid[16];
     char gpu_pci[16];
-    char note[160]; /* Later, before mode. Why auto did not choose peer. */
+    char note[160]; /* Later, but before `mode`. Why the rank did not get mode peer. */
     uint64_t cpus[SEGMENT_CPU_WORDS];
 };
 
 struct failure_cause {
-    /* An abort's reason. A rank that closes without aborting may also say here why it does. */
+    /* An abort's reason. A rank that closes without aborting may also leave its reason here. */
     char reason[LIMIT_REASON + 1];
 };
 
@@ -111,10 +113,12 @@ struct failure_info {
     uint32_t channel;
     seat_id reporter; /* The seat whose wait failed first. */
     struct seat_set missing;
-    struct seat_set gone; /* Those of the missing that died, or else those that left. */
+    /* The missing seats that left, for MUSTER_E_LEFT. Else those that died. */
+    struct seat_set gone;
 };
 
-/* The parts of a verdict that do not fit its word. Each seat has one, and so has the daemon. */
+/* The parts of a verdict that do not fit in the header's verdict word. Each seat has a proposal of
+ * its own, and so has the daemon. */
 struct segment_proposal {
     struct failure_cause cause;
     struct failure_info failure;
@@ -127,25 +131,28 @@ enum segment_mark_source {
 };
 
 struct segment_marks {
-    _Alignas(64) uint64_t count; /* May run ahead of the entries, so trust their check words. */
+    /* Raised before the entry is written, so readers go by the entry's check word. */
+    _Alignas(64) uint64_t count;
     _Alignas(64) struct muster_wire_entry entry[SEGMENT_MARKS];
 };
 
 struct segment_seat {
     struct segment_profile profile;
     struct segment_site site[SEGMENT_SITES];
-    uint32_t exit_status_plus_one; /* Of its process's exit(), or 0 if that was not called. */
-    uint32_t quota_cores;          /* Written with the profile. What its cgroup allows, or 0. */
-    uint64_t quota_cgroup;         /* The same for all ranks that share that quota. */
+    /* The status that the rank's process gave to exit(), plus one. 0: exit() was not called. */
+    uint32_t exit_status_plus_one;
+    /* The CPU quota of the rank's cgroup, or 0 for none. Written with the profile. */
+    uint32_t quota_cores;
+    uint64_t quota_cgroup; /* That cgroup's id, which tells the ranks that share the quota. */
     struct segment_marks marks[SEGMENT_MARK_SOURCES];
 };
 
-/* The rest is only in the segment of a barrier that spans hosts. */
+/* The structures below are only in the segment of a barrier that spans hosts. */
 
 /* A rank of another host, as of that host's last heartbeat. */
 struct segment_remote_rank {
     uint64_t generation;
-    uint64_t stamp; /* With MUSTER_WIRE_DROPS. */
+    uint64_t stamp; /* May have the flag MUSTER_WIRE_DROPS. */
     int64_t clock_skew_ns;
     uint64_t clock_error_ns;
     uint32_t pid;
@@ -153,8 +160,9 @@ struct segment_remote_rank {
     char host[LIMIT_HOST_NAME + 1];
 };
 
-/* Which mark is waited for. It has no padding, and the label is filled up with zeros. */
-#define MARK_ANY_RANK (-1) /* As MUSTER_ANY_RANK. */
+/* Which mark a rank waits for. Queries are compared as bytes, so the struct has no padding, and the
+ * label is filled up with zeros. */
+#define MARK_ANY_RANK (-1) /* Equal to MUSTER_ANY_RANK. */
 struct mark_query {
     uint64_t after;
     int64_t rank;
@@ -169,28 +177,30 @@ struct mark_match {
     uint64_t lost_until;
     rank_id rank, lost_rank;
     uint32_t is_from_gpu;
-    uint32_t code; /* As mark_scan_status() gives. */
+    uint32_t code; /* A result of mark_scan_status(). */
 };
 
 /* A rank's query about the marks of other hosts, and the daemon's answer. */
 struct mark_lookup {
-    uint64_t id;        /* Never used twice. 0 while the query is written, and when it is free. */
-    uint64_t used_ns;   /* Only for the rank itself. */
+    /* New for each query. 0 while the query is being written, and while the lookup is free. */
+    uint64_t id;
+    uint64_t used_ns;   /* When the rank last asked. Monotonic. The daemon does not read it. */
     uint32_t is_wanted; /* The rank sets it while it waits, and the daemon clears it. */
     struct mark_query query;
-    uint64_t no_match_id; /* Equal to id: every host was asked, and had no such mark yet. */
-    uint64_t answered_id; /* Equal to id: the match is final. */
+    uint64_t no_match_id; /* If equal to id, every host was asked, and had no such mark yet. */
+    uint64_t answered_id; /* If equal to id, `match` is final. */
     struct mark_match match;
 };
 
 struct segment_cluster {
     uint32_t proxy_futex;     /* The proxy sleeps on this until arrivals or lookups wake it. */
-    uint32_t lookups_started; /* Only counts up. */
-    /* By the generation's parity. The proxy's stamp publishes them. */
+    uint32_t lookups_started; /* How many lookups the ranks have ever started. */
+    /* The reductions over all hosts, by the generation's parity. The release store of the proxy's
+     * stamp publishes them. */
     _Alignas(64) struct muster_wire_reductions reductions[2];
     char host[LIMIT_HOST_NAME + 1];
     char cause[SEGMENT_CAUSE_TEXT_SIZE]; /* The text of a verdict that the proxy proposed. */
-    uint32_t rank_plus_one[LIMIT_SEATS]; /* By seat. 0 until the seat is taken. */
+    uint32_t rank_plus_one[LIMIT_SEATS]; /* Each seat's rank plus one. 0 until the seat is taken. */
 };
 
 #endif

@@ -30,7 +30,7 @@ void frame_reader_clear(struct frame_reader *reader)
     frame_reader_init(reader, reader->limit, reader->discard, reader->context);
 }
 
-/* False if the frame came with more than one. */
+/* Keeps the frame's first descriptor. Discards any others, and then returns false. */
 static bool fds_take(struct frame_reader *reader, struct msghdr *message)
 {
     bool is_single = true;
@@ -52,10 +52,11 @@ static bool fds_take(struct frame_reader *reader, struct msghdr *message)
     return is_single;
 }
 
-/* Returns 1 if any bytes came, else as frame_read(). */
+/* Returns 1 if any bytes came, and otherwise 0 or -errno as frame_read() does. */
 static int receive_some(struct frame_reader *reader, int socket, struct iovec room)
 {
-    /* Room for all that can come: Linux would close the rest in this thread, which may block. */
+    /* Room for as many descriptors as can come. Linux would close those that do not fit in this
+     * thread, and a close may block. */
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(FRAME_KERNEL_FDS * sizeof(int))];
     struct msghdr message = {
         .msg_iov = &room, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control

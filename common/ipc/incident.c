@@ -9,7 +9,7 @@
 
 #define MAGIC "MUSTERIN"
 
-/* Little-endian. Every version starts with the magic and the version. */
+/* The start of an incident file, little-endian. In every version, magic and version come first. */
 struct head {
     char magic[8];
     uint32_t version;
@@ -43,7 +43,8 @@ void incident_take_ending(Muster__Barrier *barrier)
     barrier->broken_ns = barrier->ended_ns ? barrier->ended_ns : barrier->described_ns;
 }
 
-/* Steps over the key and the length of a field 1 that has a length. NULL if there is none. */
+/* Steps over the key and the length of protobuf field 1, and returns the start of its contents.
+ * NULL unless a length-delimited field 1 starts at `at`. */
 static const uint8_t *first_field_enter(const uint8_t *at, const uint8_t *end, size_t *length)
 {
     if (!at || at >= end || *at++ != (1 << 3 | 2))
@@ -57,7 +58,8 @@ static const uint8_t *first_field_enter(const uint8_t *at, const uint8_t *end, s
     return NULL;
 }
 
-/* Fields are written in the order of their numbers, so the body starts with Barrier.job. */
+/* Fields are packed in the order of their numbers, so the body starts with Incident.barrier, and
+ * that with Barrier.job. */
 bool incident_is_of_other_job(const uint8_t *start, size_t size, const char *job)
 {
     size_t length = 0;

@@ -1,4 +1,4 @@
-/* Incident files: where they lie, and their bytes. docs/incidents.md describes both. */
+/* Incident files: their location and their format. docs/incidents.md describes both. */
 #ifndef COMMON_IPC_INCIDENT_H
 #define COMMON_IPC_INCIDENT_H
 
@@ -19,10 +19,12 @@ bool incident_user_state(char path[PATH_MAX]);
 
 bool incident_is_file_name(const char *name);
 
-/* Makes a barrier's ending, if it has one, its verdict. */
+/* If the barrier has a postmortem (Barrier.ending) and no verdict, makes the postmortem its
+ * verdict, and marks it as broken. */
 void incident_take_ending(Muster__Barrier *barrier);
 
-/* Whether a file that starts with these bytes is surely of another job. */
+/* Whether a file's first `size` bytes prove that it belongs to a job other than `job`.
+ * INCIDENT_START_BYTES are enough to tell. */
 #define INCIDENT_START_BYTES 512
 bool incident_is_of_other_job(const uint8_t *start, size_t size, const char *job);
 

@@ -26,7 +26,8 @@ static void temporary_socket(char path[SOCKET_PATH_SIZE])
 
 void socket_user_path(char path[SOCKET_PATH_SIZE])
 {
-    /* A scheduler passes the variable on to nodes where the user has never logged in. */
+    /* The folder may not exist: a scheduler passes XDG_RUNTIME_DIR on to nodes where the user has
+     * never logged in. */
     const char *runtime = secure_getenv("XDG_RUNTIME_DIR");
     struct stat folder;
     if (!runtime || runtime[0] != '/' || stat(runtime, &folder) < 0 || !S_ISDIR(folder.st_mode) ||
@@ -101,7 +102,8 @@ static muster_code connect_default(uint64_t deadline_ns, int *fd, char path[SOCK
         *fd = system_fd;
         return MUSTER_OK;
     }
-    /* A busy system daemon must not send some ranks of a job to another one. */
+    /* Fall back to the user's daemon only if the system's is absent or closed to this user. If it
+     * is only busy, a job's ranks would end up on two daemons. */
     if (!nobody_listens(system_fd) && system_fd != -EACCES)
         return explain(system_fd, path, error);
 
@@ -116,7 +118,8 @@ static muster_code connect_default(uint64_t deadline_ns, int *fd, char path[SOCK
         return MUSTER_E_DENIED;
     }
     int user_fd = err ? err : connect_to(path, deadline_ns);
-    /* A login makes that folder, perhaps after a job here has started its daemon without it. */
+    /* A login creates /run/user/UID. A daemon that was started before the login listens under /tmp,
+     * so try there too. */
     if (nobody_listens(user_fd) && !strncmp(path, LOGIN_FOLDERS, strlen(LOGIN_FOLDERS))) {
         char other[SOCKET_PATH_SIZE];
         temporary_socket(other);
@@ -164,7 +167,8 @@ muster_code socket_connect(const char *wanted, uint64_t deadline_ns, int *fd,
     return MUSTER_OK;
 }
 
-/* Returns 0 when it is worth trying again, or -errno. */
+/* Waits for the event on fd. Returns 0 if the caller should try its read or write again, or
+ * -errno. */
 static int wait_for(int fd, short event, uint64_t deadline_ns)
 {
     uint64_t now_ns = clock_monotonic_ns();

@@ -48,11 +48,12 @@ int socket_receive(int fd, Muster__Reply **reply, int *passed_fd, uint64_t deadl
 #define FRAME_HEAD_BYTES 4
 #define FRAME_KERNEL_FDS 253 /* The most descriptors that Linux passes in one message. */
 
-/* Takes over a descriptor that nobody wants. */
+/* Takes ownership of a received descriptor that nobody wants, and must close it. */
 typedef void frame_discard_fn(void *context, int fd);
 
 struct frame_reader {
-    /* The frame, once frame_read() has given 1. To keep fd, set it to -1 here. */
+    /* body, length and fd are the frame, once frame_read() has returned 1. A caller that keeps the
+     * descriptor sets fd to -1, so that frame_reader_clear() does not discard it. */
     uint8_t *body;
     uint32_t length;
     int fd;
@@ -77,7 +78,7 @@ void frame_reader_clear(struct frame_reader *reader);
  * -EPROTO for a second descriptor. */
 int frame_read(struct frame_reader *reader, int socket);
 
-/* The bytes that frame_pack() writes. */
+/* How many bytes frame_pack() writes. */
 size_t frame_size(const ProtobufCMessage *message);
 void frame_pack(const ProtobufCMessage *message, uint8_t *out);
 
@@ -85,11 +86,12 @@ void frame_pack(const ProtobufCMessage *message, uint8_t *out);
  * that is -1, goes with the first byte. */
 ssize_t frame_send(int socket, const uint8_t *bytes, size_t size, int pass_fd);
 
-/* An open's family keeps ranks apart that give the same job and name, but are of different
+/* An open's family keeps apart ranks that give the same job and name, but belong to different
  * launches.
  *
- * A rank's family is up to two numbers: its launch, or else its process and its parent. Ranks meet
- * only if all of them share one. A rank that gives none meets any. */
+ * A family is up to two numbers, which stand for the rank's launch, or else for its process and
+ * that process's parent. Ranks meet only if all of them have a number in common. A rank with an
+ * empty family meets any rank. */
 
 #define FAMILY_SIZE 2
 
@@ -107,7 +109,9 @@ static inline size_t family_count(const struct family *family)
     return family->id[0] ? 1 + (family->id[1] != 0) : 0;
 }
 
-/* Leaves in *family only what `other` shares. False, with nothing changed, if that is nothing. */
+/* Keeps in *family only the numbers that `other` has too. An empty family fits any: an empty
+ * *family becomes `other`, and an empty `other` changes nothing. Returns false, and changes
+ * nothing, if the two have numbers but none in common. */
 static inline bool family_narrow(struct family *family, const struct family *other)
 {
     struct family shared = { 0 };

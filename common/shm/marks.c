@@ -71,7 +71,7 @@ static void ring_read(struct mark_scan *scan, const struct segment *s, seat_id s
         } else if (observe_mark_count(s, seat, source) - number >= SEGMENT_MARKS) {
             has_gap = true;
         } else {
-            is_stuck = true; /* It is being written. The next step starts there. */
+            is_stuck = true; /* This mark is being written, so the next step reads it again. */
         }
     }
 }

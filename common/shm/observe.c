@@ -4,8 +4,9 @@
 
 #include "common/shm/shm.h"
 
-/* Ranks at full speed can overwrite what is being read. Each retry takes well under the time that
- * they need to go round a journal, so only a scribbled segment uses them all. */
+/* Ranks at full speed can overwrite a slot while it is being read, so the read is retried. A try
+ * takes far less time than ranks need to go round a journal, so only a scribbled segment uses up
+ * all tries. */
 #define RECORD_TRIES 16
 
 /* For words that publish no other data, and so need no order. */
@@ -26,9 +27,10 @@ static void copy_racing(void *to, const void *from, size_t size)
 
 enum seat_state observe_seat(const struct segment *s, seat_id seat)
 {
-    /* The mutex is read first, so a rank that is killed within muster_close() has left. Both loads
-     * pair with the writes that end a seat (Linux's, and the library's seat_release()): whoever
-     * sees a rank gone also sees its last arrival. OPEN likewise publishes the profile. */
+    /* The mutex is read before the presence, so that a rank that is killed within muster_close()
+     * counts as left, not dead. Both loads pair with the writes that end a seat (Linux's, and the
+     * library's seat_release()): whoever sees a rank gone also sees its last arrival. The store of
+     * OPEN in member_announce() likewise publishes the profile. */
     uint32_t futex = __atomic_load_n(&s->liveness[seat].mutex[0], __ATOMIC_ACQUIRE);
     uint32_t presence = __atomic_load_n(&s->liveness[seat].presence, __ATOMIC_ACQUIRE);
     if (presence == MUSTER_WIRE_LEFT)
@@ -120,7 +122,8 @@ bool observe_arrival(const struct segment *s, uint32_t channel, seat_id seat, ui
         &segment_journal(s, channel, seat)[generation & (s->journal_length - 1)];
     if (entry_observe(entry, generation, out))
         return true;
-    /* The record is written first. If it has moved on since, the journal has caught up. */
+    /* A rank writes its record before its journal, so the arrival may be in the record only. If the
+     * record has been overwritten by now, the journal has the arrival, so read that again. */
     struct event seen;
     if (slot_observe(&segment_record(s, channel, seat)->slot[generation & 1], &seen) &&
         seen.number == generation) {
@@ -144,7 +147,7 @@ char *observe_bad_end(const struct segment *s, seat_id seat, char text[SEGMENT_E
 {
     struct failure_cause cause;
     copy_racing(&cause, &s->proposal[seat].cause, sizeof cause);
-    /* The caller's observe_seat() has ordered this. */
+    /* Relaxed: the caller saw the rank gone through observe_seat(), whose loads acquire. */
     uint32_t status_after = __atomic_load_n(&s->seat[seat].exit_status_plus_one, __ATOMIC_RELAXED);
     text[0] = '\0';
     if (cause.reason[0])
@@ -157,7 +160,7 @@ char *observe_bad_end(const struct segment *s, seat_id seat, char text[SEGMENT_E
 bool observe_good_end(const struct segment *s, seat_id seat)
 {
     char unused[SEGMENT_END_TEXT_SIZE];
-    /* Relaxed, as above. */
+    /* The load is relaxed, as in observe_bad_end(). */
     return (observe_seat(s, seat) == SEAT_LEFT ||
             __atomic_load_n(&s->seat[seat].exit_status_plus_one, __ATOMIC_RELAXED)) &&
            !observe_bad_end(s, seat, unused)[0];
@@ -183,7 +186,7 @@ bool observe_has_marks(const struct segment *s, seat_id seat)
 bool observe_site(const struct segment *s, seat_id seat, uint32_t id, struct segment_site *out)
 {
     /* A sequence lock, whose writer is site_publish() in the library. The acquire load pairs with
-     * its last store, and the fence with the one after it clears the id. */
+     * the writer's last store, and the fence with the writer's fence after it clears the id. */
     const struct segment_site *site = &s->seat[seat].site[id % SEGMENT_SITES];
     if (id == 0 || __atomic_load_n(&site->id, __ATOMIC_ACQUIRE) != id)
         return false;

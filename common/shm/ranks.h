@@ -12,7 +12,7 @@ static inline bool bits_have(const uint64_t *words, uint32_t bit)
     return (words[bit / 64] >> (bit % 64)) & 1;
 }
 
-/* The lowest set bit that is at least `from`, or `end`. */
+/* The index of the first set bit at or after `from`, or `end` if there is none. */
 static inline uint32_t bits_next(const uint64_t *words, uint32_t from, uint32_t end)
 {
     for (; from < end; from = (from | 63) + 1) {
@@ -55,7 +55,7 @@ static inline seat_id seat_set_next(const struct seat_set *set, uint32_t from)
     return (seat_id)bits_next(set->word, from, NO_SEAT);
 }
 
-/* The body may remove the seat at hand. */
+/* The loop's body may remove the current seat from the set. */
 #define SEAT_SET_FOR_EACH(seat, set)                                                               \
     for (seat_id seat = seat_set_next(set, 0); (seat) < NO_SEAT;                                   \
          (seat) = seat_set_next(set, (seat) + 1))
@@ -94,7 +94,7 @@ static inline bool rank_set_is_empty(const struct rank_set *set)
 
 uint32_t rank_set_count(const struct rank_set *set);
 
-/* Stores the members in ascending order, and gives their count. */
+/* Stores the set's ranks in `list`, in ascending order, and gives their count. */
 size_t rank_set_list(const struct rank_set *set, uint32_t *list);
 
 /* Numbers that are too large to be a rank are left out. */
@@ -107,7 +107,7 @@ struct rank_set rank_set_of_list(const uint32_t *list, size_t count);
  * Returns text. */
 char *rank_set_text(const struct rank_set *set, char text[RANK_SET_TEXT_SIZE]);
 
-/* The same after its noun: "rank 3" or "ranks 0-5,7". Returns text. */
+/* As rank_set_text(), with a noun in front: "rank 3" or "ranks 0-5,7". Returns text. */
 #define RANK_SET_PHRASE_SIZE (RANK_SET_TEXT_SIZE + 8)
 char *rank_set_phrase(const struct rank_set *set, char text[RANK_SET_PHRASE_SIZE]);
 

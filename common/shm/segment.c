@@ -132,8 +132,8 @@ int segment_create(struct segment *s, const struct segment_shape *shape, uint64_
 
 int segment_adopt(struct segment *s, int fd, const struct segment_shape *shape)
 {
-    /* Seals come first: only a memfd has them, and fstat() on another kind of file may block. A
-     * memfd of huge pages could still raise SIGBUS. */
+    /* Check the seals first: only a memfd has them, and fstat() on another kind of file may block.
+     * Require tmpfs, since a sealed memfd of huge pages could still raise SIGBUS. */
     int seals = fcntl(fd, F_GET_SEALS);
     struct statfs filesystem;
     struct stat file;
@@ -158,7 +158,8 @@ void segment_destroy(struct segment *s)
 
 bool segment_mark_gone(const struct segment *s, seat_id seat, enum muster_wire_presence how)
 {
-    /* Read by observe_seat(). The rank wrote nothing to publish, so relaxed is enough. */
+    /* observe_seat() reads the presence. The rank wrote nothing to publish, so relaxed is
+     * enough. */
     uint32_t unused = MUSTER_WIRE_UNUSED;
     return __atomic_compare_exchange_n(&s->liveness[seat].presence, &unused, how, false,
                                        __ATOMIC_RELAXED, __ATOMIC_RELAXED);

@@ -2,7 +2,7 @@
  *
  * Any rank can scribble on the mapping. So struct segment, which is private to each process, holds
  * the shape and every address, and no function here indexes or loops by a value found in the
- * mapping. Text comes back NUL-terminated, and escaped only where that is said. */
+ * mapping. Returned text is NUL-terminated, but is escaped only where a comment says so. */
 #ifndef COMMON_SHM_SHM_H
 #define COMMON_SHM_SHM_H
 
@@ -35,7 +35,7 @@ struct segment {
     struct muster_wire_entry *journals;    /* [channel][seat][journal_length] */
     struct segment_seat *seat;             /* [seat] */
 
-    /* NULL on one host. */
+    /* The remaining pointers are NULL unless the barrier spans hosts. */
     struct segment_cluster *cluster;
     struct segment_remote_rank *remote; /* [rank] */
     struct rank_set *missing_ranks; /* [proposer]: its proposal's missing ranks, on all hosts. */
@@ -55,13 +55,14 @@ int segment_create(struct segment *s, const struct segment_shape *shape, uint64_
  * caller still owns it. -EPROTO: it is no sealed memfd of this shape and version. */
 int segment_adopt(struct segment *s, int fd, const struct segment_shape *shape);
 
-/* Points *s into segment_size(shape) bytes at base, which are aligned to 64. Sets no fd. */
+/* Sets the pointers of *s for a segment at `base`, which is aligned to 64 and has
+ * segment_size(shape) bytes. s->fd becomes -1. */
 void segment_view(struct segment *s, void *base, const struct segment_shape *shape);
 
 void segment_destroy(struct segment *s);
 
-/* Ends an unused seat that its rank will never open, as MUSTER_WIRE_LEFT or _LOST. Returns false,
- * and changes nothing, if the seat was opened or ended already. */
+/* Marks a seat that its rank will never open as MUSTER_WIRE_LEFT or _LOST. Returns false, and
+ * changes nothing, if the seat was opened or marked already. */
 bool segment_mark_gone(const struct segment *s, seat_id seat, enum muster_wire_presence how);
 
 static inline struct muster_wire_record *segment_record(const struct segment *s, uint32_t channel,
@@ -87,24 +88,25 @@ static inline pthread_mutex_t *segment_mutex(const struct segment *s, seat_id se
     return (pthread_mutex_t *)(void *)s->liveness[seat].mutex;
 }
 
-/* Copy whole 64-bit words to or from the segment while others may use them. They give no order. */
+/* These copy whole 64-bit words out of or into the segment, while others may be using those words.
+ * The accesses are relaxed, so they give no order. */
 void shm_copy_out(void *to, const void *shared, size_t size);
 void shm_copy_in(void *shared, const void *from, size_t size);
 
-/* segment.c: between seats and ranks. Nothing else converts one to the other. */
+/* segment.c: converting between seats and ranks. No other code does that. */
 
 static inline seat_id shape_proxy_seat(const struct segment_shape *shape)
 {
     return (seat_id)(shape->seats - 1);
 }
 
-/* The seats that ranks can take: all but the proxy's. */
+/* How many seats ranks can take: all but the proxy's. */
 static inline uint32_t shape_local_seats(const struct segment_shape *shape)
 {
     return shape->seats - (shape->job_ranks != 0);
 }
 
-/* The ranks on all hosts, or on the only one. */
+/* How many ranks the barrier has, on all hosts together. */
 static inline uint32_t shape_ranks(const struct segment_shape *shape)
 {
     return shape->job_ranks ? shape->job_ranks : shape->seats;
@@ -113,7 +115,7 @@ static inline uint32_t shape_ranks(const struct segment_shape *shape)
 /* NO_RANK for the proxy's seat, and across hosts for a seat that nobody has taken. */
 rank_id seat_to_rank(const struct segment *s, seat_id seat);
 
-/* NO_SEAT for a rank that has none on this host. */
+/* NO_SEAT for a rank that has no seat on this host. */
 seat_id rank_to_seat(const struct segment *s, rank_id rank);
 
 struct rank_set seats_to_ranks(const struct segment *s, const struct seat_set *seats);
@@ -121,14 +123,15 @@ struct rank_set seats_to_ranks(const struct segment *s, const struct seat_set *s
 /* For the daemon, when a rank takes a seat of a barrier that spans hosts. */
 void seat_assign_rank(const struct segment *s, seat_id seat, rank_id rank);
 
-/* Sleeping on a word of the segment. Bit 0 says that someone sleeps, and a wake adds one, which
- * clears that bit and makes any sleep that was about to start return. */
+/* Sleeping on a futex word of the segment. Bit 0 says that someone sleeps. A wake adds one to the
+ * word, which clears that bit, and makes a sleep that was about to start return at once. */
 
 /* Announces a sleep. The caller looks at its condition once more, and then calls futex_sleep(). */
 static inline uint32_t futex_announce(uint32_t *word)
 {
     /* The fence pairs with the one in futex_wake_sleepers(): either the waker sees this bit, or the
-     * caller's next look sees what the waker saw. It alone gives the order. */
+     * caller's next look sees what the waker saw. The fence gives all the order, so the `or` is
+     * relaxed. */
     uint32_t announced = __atomic_or_fetch(word, 1, __ATOMIC_RELAXED);
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
     return announced;
@@ -140,7 +143,7 @@ static inline void futex_sleep(uint32_t *word, uint32_t announced, uint64_t long
     syscall(SYS_futex, word, FUTEX_WAIT, announced, &longest, NULL, 0);
 }
 
-/* Call it once the sleepers' condition is true. Safe in a signal handler, but for errno. */
+/* Call it once the sleepers' condition is true. Safe in a signal handler, but may change errno. */
 static inline void futex_wake_sleepers(uint32_t *word)
 {
     /* Pairs with the fence in futex_announce(). The word carries no data, so relaxed is enough.
@@ -156,13 +159,14 @@ static inline void futex_wake_sleepers(uint32_t *word)
 
 enum seat_state {
     SEAT_UNUSED,
-    SEAT_OPENING, /* Its mutex is held, but its profile is not written yet. */
+    SEAT_OPENING, /* The seat's mutex is held, but its profile is not published yet. */
     SEAT_OPEN,
     SEAT_LEFT,
     SEAT_DEAD
 };
 
-/* What a wait that misses such a seat fails with, or MUSTER_OK if its rank may still arrive. */
+/* The code with which a wait fails if a seat in this state is missing. MUSTER_OK if the seat's rank
+ * may still arrive. */
 static inline muster_code seat_state_failure(enum seat_state state)
 {
     return state == SEAT_DEAD ? MUSTER_E_DIED : state == SEAT_LEFT ? MUSTER_E_LEFT : MUSTER_OK;
@@ -170,7 +174,8 @@ static inline muster_code seat_state_failure(enum seat_state state)
 
 enum seat_state observe_seat(const struct segment *s, seat_id seat);
 
-/* seat_state_failure() for a wait that misses all of these seats. */
+/* The code with which a wait fails if these seats are missing: DIED if any is dead, else LEFT if
+ * any has left, else MUSTER_OK. */
 muster_code observe_gone(const struct segment *s, const struct seat_set *seats);
 
 /* Whether every seat has been opened, though its rank may have gone since. */
@@ -184,33 +189,36 @@ void observe_profile(const struct segment *s, seat_id seat, struct segment_profi
 /* The mode of all ranks that have chosen one, MIXED if they differ, and AUTO if none has. */
 muster_mode observe_mode(const struct segment *s);
 
-/* The seat's newest arrival. Before the first, the stamp is 0 and the number is first - 1. */
+/* The seat's newest arrival. If it has none, the stamp is 0 and the number is first_generation -
+ * 1. */
 struct event observe_latest(const struct segment *s, uint32_t channel, seat_id seat);
 
 /* The seat's arrival at one generation. False if that is still to come, or was overwritten. */
 bool observe_arrival(const struct segment *s, uint32_t channel, seat_id seat, uint64_t generation,
                      struct event *out);
 
-/* muster_wire_call_id() of the seat's arrival at a generation that nobody has passed. */
+/* muster_wire_call_id() of the seat's arrival at a generation, or 0 if its slot holds no such
+ * arrival. Only reliable while nobody has passed that generation, since slots are reused. */
 uint32_t observe_call(const struct segment *s, uint32_t channel, seat_id seat, uint64_t generation);
 
-/* How a rank that is gone ended, if the segment shows that it did not end well: the reason that it
- * gave, or its exit status. Otherwise "". Returns text. */
+/* Describes the bad end of a rank that is gone: the reason that it gave, or else an exit status
+ * other than 0. Writes "" if the segment shows neither. Returns text. */
 #define SEGMENT_END_TEXT_SIZE (LIMIT_REASON + 3)
 char *observe_bad_end(const struct segment *s, seat_id seat, char text[SEGMENT_END_TEXT_SIZE]);
 
-/* Whether it closed without giving a reason, or exited with 0. A kill shows neither. */
+/* Whether the rank closed or exited with 0, and observe_bad_end() finds nothing. A rank that was
+ * killed has neither a good end nor a bad one. */
 bool observe_good_end(const struct segment *s, seat_id seat);
 
 uint64_t observe_mark_count(const struct segment *s, seat_id seat, enum segment_mark_source source);
 
-/* Marks count from 1. False if that one is still to come, or was overwritten. */
+/* Reads the mark with this number, counted from 1. False if it is still to come, or overwritten. */
 bool observe_mark(const struct segment *s, seat_id seat, enum segment_mark_source source,
                   uint64_t number, struct event *out);
 
 bool observe_has_marks(const struct segment *s, seat_id seat);
 
-/* False if the id is 0, or newer sites have pushed it out. */
+/* Reads the site with this id. False if the id is 0, or a newer site has overwritten it. */
 bool observe_site(const struct segment *s, seat_id seat, uint32_t id, struct segment_site *out);
 
 /* Whether steps that the rank put on a stream are still to run. */
@@ -220,14 +228,16 @@ bool observe_is_enqueued(const struct segment *s, uint32_t channel, seat_id seat
 
 /* One generation of one channel, among this host's seats. */
 struct snapshot {
-    uint64_t generation;     /* The one waited at, else the last complete one, else first - 1. */
-    struct seat_set members; /* All but those that dropped at an earlier generation. */
+    /* The generation that ranks wait at, else the last complete one, else first_generation - 1. */
+    uint64_t generation;
+    struct seat_set members; /* All seats but those that dropped at an earlier generation. */
     struct seat_set missing;
-    bool is_complete; /* False too while nobody has ever arrived; then all members are missing. */
+    bool is_complete; /* False before the first arrival too, when all members count as missing. */
     struct event arrival[LIMIT_SEATS];
 };
 
-/* The same among the job's ranks. Across hosts its generation may be ahead of this host's. */
+/* A snapshot among all of the job's ranks. Across hosts, its generation may be ahead of this
+ * host's. */
 struct job_snapshot {
     uint64_t generation;
     struct rank_set members;
@@ -237,49 +247,54 @@ struct job_snapshot {
 
 void snapshot_take(const struct segment *s, uint32_t channel, struct snapshot *out);
 
-/* The same, but GPU ranks that wait for the others to open count as waiting at the first
+/* As snapshot_take(), but GPU ranks that wait for the others to open count as waiting at the first
  * generation. Returns whether anyone waits. */
 bool snapshot_take_with_joining(const struct segment *s, uint32_t channel, struct snapshot *out);
 
-/* Unless arrival is NULL, it has room for each of the job's ranks. */
+/* Widens a snapshot of this host to the whole job. `arrival` gets each rank's arrival, so it must
+ * have room for all of the job's ranks, or be NULL. */
 void snapshot_job(const struct segment *s, const struct snapshot *local, struct job_snapshot *out,
                   struct event *arrival);
 
-/* The job's ranks that are missing at a generation: those of `seats`, and those of other hosts that
- * are not known to have arrived or dropped. Across hosts, NULL looks up this host's seats too. */
+/* The job's ranks that are missing at a generation: the ranks in `seats`, and the ranks of other
+ * hosts that are not known to have arrived or dropped. Across hosts `seats` may be NULL, and then
+ * this host's missing ranks are read from the segment. */
 struct rank_set snapshot_missing(const struct segment *s, uint64_t generation,
                                  const struct seat_set *seats);
 
-/* The daemon copies other hosts' heartbeats into the segment, so that a rank can name who is
- * missing without it. */
+/* The daemon copies other hosts' heartbeats into the segment, so that a rank can name the missing
+ * ranks without asking the daemon. */
 uint64_t remote_rank_generation(const struct segment *s, rank_id rank);
 void remote_rank_read(const struct segment *s, rank_id rank, struct segment_remote_rank *out);
 void remote_rank_write(const struct segment *s, rank_id rank,
                        const struct segment_remote_rank *remote);
 
-/* marks.c: looking for a mark among one host's ranks. The library does it for its own waits, and
- * the daemon for those of other hosts. */
+/* marks.c: looking for a mark among one host's ranks. The library scans for its own waits, and the
+ * daemon for the waits of other hosts. */
 
 struct mark_scan {
     struct mark_query query;
     struct mark_match match;
-    uint64_t read[LIMIT_SEATS][SEGMENT_MARK_SOURCES]; /* How many marks need no second look. */
+    uint64_t read[LIMIT_SEATS][SEGMENT_MARK_SOURCES]; /* Each ring is done up to this mark. */
 };
 
-/* Reads the marks made since the last step, and updates all of the match but its code. */
+/* Reads the marks made since the last call, and updates every field of scan->match but `code`. */
 void mark_scan_step(struct mark_scan *scan, const struct segment *s);
 
-/* Of the ranks here that the query is about: PENDING if one may still make a mark, else DIED if
- * one died, else LEFT. OK if there are none. A query about any rank is not about the seat `own`. */
+/* Whether this host's ranks that the query names can still make the mark: PENDING if one can, else
+ * DIED if one died, else LEFT. OK if the query names no rank here. A query for MARK_ANY_RANK leaves
+ * out `own`, the asker's seat. */
 muster_code mark_scan_status(const struct mark_query *query, const struct segment *s, seat_id own);
 
-/* The same for two groups of ranks together. BROKEN stands for ranks that cannot be asked. */
+/* Combines the mark_scan_status() of two sets of ranks. BROKEN stands for ranks that cannot be
+ * asked. */
 muster_code mark_status_merge(muster_code a, muster_code b);
 
-/* Keeps the earlier mark and the later loss, and leaves the code alone. */
+/* Keeps the earlier of the two marks and the later of the two lost_until. Leaves into->code
+ * alone. */
 void mark_match_merge(struct mark_match *into, const struct mark_match *other);
 
-/* Whether it has a mark, or a loss that may have been one. */
+/* Whether a mark was found, or marks that might have matched were overwritten. */
 static inline bool mark_match_is_found(const struct mark_match *match)
 {
     return match->stamp || match->lost_until;
@@ -296,7 +311,7 @@ static inline uint32_t mark_lookups_started(const struct segment *s)
 
 struct verdict {
     muster_code code;
-    seat_id proposer; /* Of the cause. */
+    seat_id proposer; /* Who proposed the cause. */
     bool is_settled;  /* False: no wait has failed yet, and `failure` is how things stand now. */
     struct failure_cause cause;
     struct failure_info failure;
@@ -318,16 +333,17 @@ static inline bool verdict_is_set(const struct segment *s)
 /* Breaks the barrier unless it is broken, and wakes the sleepers. */
 void verdict_abort(const struct segment *s, seat_id proposer, const char *reason);
 
-/* Reports that a wait of failure->reporter has failed. Of code and failure, only what the verdict
- * still lacks is taken. This works out failure->gone, and s->missing_ranks unless the reporter is
- * the proxy. A timeout_ms of 0 stands for the one that the reporter opened with. */
+/* Reports that a wait of failure->reporter has failed. `code` counts only if the verdict has no
+ * cause yet, and `failure` only if it has no failure info yet. Unless the reporter is the proxy,
+ * this call works out failure->gone and s->missing_ranks itself. A failure->timeout_ms of 0 stands
+ * for the timeout that the reporter opened with. */
 void verdict_propose(const struct segment *s, seat_id proposer, muster_code code,
                      const struct failure_info *failure);
 
 /* Turns a device error, if an agent has left one, into the verdict. */
 void verdict_collect(const struct segment *s, seat_id proposer);
 
-/* False while the barrier is whole. */
+/* False if the barrier is not broken. */
 bool verdict_read(const struct segment *s, struct verdict *out);
 
 /* verdict_text.c */
@@ -338,7 +354,7 @@ bool verdict_read(const struct segment *s, struct verdict *out);
 char *verdict_text(const struct segment *s, const struct verdict *v, const char *job,
                    const char *name, char text[VERDICT_TEXT_SIZE]);
 
-/* The part of that line after the generation and before the missing ranks, not escaped. */
+/* The part of verdict_text()'s line between the generation and the missing ranks, not escaped. */
 char *verdict_cause_text(const struct segment *s, const struct verdict *v,
                          char text[SEGMENT_CAUSE_TEXT_SIZE]);
 

@@ -7,7 +7,7 @@
 
 /* What a waiter needs of an arrival. Without MUSTER_WIRE_HAS_PAYLOAD, label and word are 0. */
 struct arrival {
-    uint64_t stamp; /* With its flags. */
+    uint64_t stamp; /* Includes the flags HAS_PAYLOAD and DROPS. */
     uint64_t label;
     uint64_t word;
 };
@@ -59,26 +59,28 @@ static inline bool slot_read(const struct muster_wire_slot *slot, muster_stamp t
            muster_wire_checksum(out->stamp, out->label, out->word);
 }
 
-/* Without its flags, and 0 if the slot is unused. The caller gives any order that it needs. */
+/* The slot's stamp without its flags, or 0 if the slot is unused. The load is relaxed, so the
+ * caller must supply any order that it needs. */
 static inline muster_stamp slot_stamp(const struct muster_wire_slot *slot)
 {
     return __atomic_load_n(&slot->stamp, __ATOMIC_RELAXED) & MUSTER_WIRE_STAMP_MASK;
 }
 
-/* A doorbell carries no data, so these need no order. See gpu/parked.c. */
+/* A doorbell publishes no data, so its load and store are relaxed. See gpu/parked.c. */
 static inline uint64_t slot_doorbell(const struct muster_wire_slot *slot)
 {
     return __atomic_load_n(&slot->doorbell, __ATOMIC_RELAXED);
 }
 
-/* Sets it above every generation, but still positive, since streams compare as signed. */
+/* Frees parked streams, by setting the doorbell above every generation. The value stays positive,
+ * since streams compare it as signed. */
 static inline void slot_raise_doorbell(struct muster_wire_slot *slot)
 {
     __atomic_store_n(&slot->doorbell, 1ULL << 62, __ATOMIC_RELAXED);
 }
 
-/* The rest is for observers, who do not know the threshold. They accept words that fit their check
- * word, and so need no order: all these accesses are relaxed. */
+/* The functions below are for observers, who do not know the threshold. An observer accepts words
+ * only if they fit their check word, and so needs no order: these accesses are relaxed. */
 
 static inline bool event_accept(uint64_t stamp, uint64_t time_ns, uint64_t number, uint64_t check,
                                 struct event *out)
@@ -115,7 +117,7 @@ static inline bool slot_read_generation(const struct muster_wire_slot *slot, uin
     return true;
 }
 
-/* An entry of a journal, or of a ring of marks. */
+/* Writes an entry of a journal, or of a ring of marks. */
 static inline void entry_write(struct muster_wire_entry *entry, uint64_t number, uint64_t stamp,
                                uint64_t time_ns, uint32_t site)
 {
@@ -126,7 +128,7 @@ static inline void entry_write(struct muster_wire_entry *entry, uint64_t number,
                      __ATOMIC_RELAXED);
 }
 
-/* False unless the entry holds that number, whole. */
+/* False unless the entry is completely written, and has this number. */
 static inline bool entry_observe(const struct muster_wire_entry *entry, uint64_t number,
                                  struct event *out)
 {

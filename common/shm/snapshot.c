@@ -19,8 +19,8 @@ static uint64_t generation_at_hand(const struct event *latest, uint32_t seats)
     return highest > lowest ? lowest + 1 : highest;
 }
 
-/* Seats are read one after another while they run. So this settles on a generation first, and then
- * looks up each seat's arrival there. False if one had been overwritten. */
+/* Ranks keep running while their seats are read. So this picks a generation first, and then looks
+ * up each seat's arrival at it. False if an arrival was overwritten before it could be read. */
 static bool snapshot_try(const struct segment *s, uint32_t channel, struct snapshot *out)
 {
     uint32_t seats = s->shape.seats;
@@ -87,7 +87,7 @@ void remote_rank_write(const struct segment *s, rank_id rank,
     shm_copy_in(&s->remote[rank], remote, sizeof *remote);
 }
 
-/* Across hosts, what is needed to find any rank's newest arrival. */
+/* What latest_of() needs to find the newest arrival of any rank of a barrier that spans hosts. */
 struct directory {
     const struct segment *segment;
     struct rank_set local;
@@ -101,15 +101,15 @@ static struct directory directory_of(const struct segment *s)
                                observe_latest(s, 0, shape_proxy_seat(&s->shape)) };
 }
 
-/* If the last release is newer than a remote rank's heartbeat, it stands in for that rank's stamp.
- */
+/* A rank's newest arrival. If a remote rank's heartbeat is behind the last release, the rank must
+ * have arrived there since, so the release stands in for its arrival. */
 static struct event latest_of(const struct directory *directory, rank_id rank)
 {
     const struct segment *s = directory->segment;
     seat_id seat = rank_set_has(&directory->local, rank) ? rank_to_seat(s, rank) : NO_SEAT;
     if (seat < NO_SEAT) {
         struct event latest = observe_latest(s, 0, seat);
-        observe_arrival(s, 0, seat, latest.number, &latest); /* For its time. */
+        observe_arrival(s, 0, seat, latest.number, &latest); /* Adds the journal's time_ns. */
         return latest;
     }
     uint64_t generation = remote_rank_generation(s, rank);

@@ -9,7 +9,8 @@
 
 #include "common/shm/shm.h"
 
-/* The verdict word: the code, the cause's proposer, and the failure info's proposer plus one. */
+/* The verdict word, from the low bits up: the code, the cause's proposer, and the failure info's
+ * proposer plus one, which is 0 while there is no failure info. */
 #define CAUSE_SHIFT 8
 #define FAILURE_SHIFT 20
 #define CODE_MASK 0xffU
@@ -71,7 +72,7 @@ void verdict_propose(const struct segment *s, seat_id proposer, muster_code code
         if (word >> FAILURE_SHIFT)
             return;
         struct failure_info whole = *failure;
-        /* The proxy brings its own missing ranks. */
+        /* The proxy has filled in its s->missing_ranks itself. */
         if (!s->cluster || whole.reporter != shape_proxy_seat(&s->shape)) {
             failure_complete(s, code, &whole);
             if (s->cluster)

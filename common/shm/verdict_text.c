@@ -65,8 +65,9 @@ static bool calls_differ(const struct segment *s, const struct failure_info *fai
 
 #define WHAT_SIZE (sizeof(struct segment_site) + CALL_NAME_SIZE + 32)
 
-/* What a rank called or said, and where; or false if it agrees with all. Nobody passed this
- * generation, so the records still hold that. */
+/* Writes the call that a rank made, or else the label that it gave, with file and line. False if
+ * the rank has not arrived, or its arrival matches any call or label. Nobody passed this
+ * generation, so the records still hold the arrivals. */
 static bool what_write(const struct segment *s, const struct failure_info *failure, seat_id seat,
                        bool is_about_calls, char what[WHAT_SIZE])
 {
@@ -118,7 +119,7 @@ static const char *what_happened(const struct segment *s, const struct verdict *
         return "timed out";
     if (v->code == MUSTER_E_ABORTED)
         return "was aborted";
-    /* Across hosts, more than calls and labels can differ. */
+    /* Across hosts, a mismatch need not be about calls or labels, so it only says "broke". */
     if (v->code == MUSTER_E_MISMATCH && !s->cluster)
         return calls_differ(s, &v->failure) ? "got different calls" : "got different labels";
     return "broke";

@@ -31,7 +31,7 @@ static inline struct timespec clock_timespec(uint64_t ns)
     return (struct timespec){ .tv_sec = (time_t)(ns / NS_PER_S), .tv_nsec = (long)(ns % NS_PER_S) };
 }
 
-/* A signal may cut it short, so call it in a loop on a condition. */
+/* A signal may cut the sleep short, so call this in a loop on a condition. */
 static inline void clock_sleep(uint64_t ns)
 {
     struct timespec length = clock_timespec(ns);
@@ -41,8 +41,8 @@ static inline void clock_sleep(uint64_t ns)
 /* The uptime stands still while this process does, as under SIGSTOP, a cgroup's freezer or a
  * debugger. Timeouts use it, so that nobody is blamed for the waiter's own pause. */
 
-/* While a timeout runs, some thread must read the clock at least this often. A gap of twice as long
- * is taken for a pause. */
+/* While a timeout runs, some thread must call uptime_ms() at least this often. A gap of more than
+ * twice as long is taken for a pause. */
 #define UPTIME_READ_EVERY_MS 100
 
 /* Never 0. Any thread. */

@@ -1,4 +1,4 @@
-/* 64-bit FNV-1a: tells texts apart and finds damage, but is no defence against intent. */
+/* 64-bit FNV-1a. It tells texts apart and detects damage, but is no defence against an attacker. */
 #ifndef COMMON_UTIL_HASH_H
 #define COMMON_UTIL_HASH_H
 

@@ -21,7 +21,7 @@
 /* Deeper than any tree of processes. Pids that are reused during a walk could form a loop. */
 #define ANCESTORS_MAX 64
 
-/* Far more than can start in one tick, and far less than the range of pids. */
+/* Far more processes than can start in one clock tick, and far fewer than there are pids. */
 #define PIDS_PER_TICK_MAX 8192
 
 struct process_stat {
@@ -51,7 +51,8 @@ static bool stat_read(pid_t pid, struct process_stat *out)
     char path[32];
     char text[1024];
     snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    /* The command's name comes before these fields, and may hold anything. */
+    /* The program's name comes before the other fields, in parentheses, and may hold any character.
+     * So the fields start after the last ')'. */
     const char *space = file_tail(path, ')', text, sizeof text);
     const char *name = space ? strchr(text, '(') : NULL;
     if (name)
@@ -153,7 +154,7 @@ void descriptor_reserve_streams(void)
 {
     for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; stream++) {
         int placeholder = fcntl(stream, F_GETFD) < 0 ? open("/", O_PATH | O_CLOEXEC) : -1;
-        if (placeholder > STDERR_FILENO) /* Another thread was quicker. */
+        if (placeholder > STDERR_FILENO) /* Another thread filled the stream's number first. */
             close(placeholder);
     }
 }

@@ -1,5 +1,5 @@
-/* What Linux says about other processes, and care for this process's descriptors. Pids are those of
- * the caller's namespace. */
+/* What Linux says about other processes, and guards for this process's descriptors. Pids are those
+ * of the caller's pid namespace. */
 #ifndef COMMON_UTIL_PROCESS_H
 #define COMMON_UTIL_PROCESS_H
 
@@ -11,11 +11,11 @@
  * point in the order in which processes start: see process_started_by(). */
 struct process {
     uint64_t start_ticks; /* Since boot. 0: unknown. */
-    pid_t pid;            /* 0: outside that namespace. */
+    pid_t pid;            /* 0: the process is outside the caller's pid namespace. */
 };
 
 enum process_state {
-    PROCESS_RUNNING, /* Or hidden from the caller. */
+    PROCESS_RUNNING, /* Also for a process that the caller cannot see. */
     PROCESS_STOPPED,
     PROCESS_GONE
 };
@@ -30,10 +30,11 @@ enum process_state process_state(struct process process);
 
 bool process_ignores(pid_t pid, int signal_number);
 
-/* 0 if it is gone or hidden, or its parent is outside the namespace. */
+/* 0 if the process is gone or hidden, or its parent is outside the caller's pid namespace. */
 pid_t process_parent(pid_t pid);
 
-/* The nearest ancestor whose program's name holds `name`, or whose pid is `or_pid`; or 0. */
+/* The nearest ancestor of `pid` whose name contains `name`, or whose pid is `or_pid`. 0 if there is
+ * none. */
 pid_t process_ancestor(pid_t pid, const char *name, pid_t or_pid);
 
 /* The present, as a point that process_started_by() can compare with. */
@@ -47,11 +48,11 @@ bool process_started_by(struct process process, struct process point);
  * gets a placeholder, on which reads and writes still fail and which no exec inherits. */
 void descriptor_reserve_streams(void);
 
-/* Tells the file behind a descriptor from others, or gives 0 if it is closed. A program may close
- * all descriptors, as closefrom() does, and then use their numbers again. */
+/* A number that identifies the file behind fd, or 0 if fd is closed. The library needs it because a
+ * program may close all descriptors, as closefrom() does, and then use their numbers again. */
 uint64_t descriptor_identity(int fd);
 
-/* Closes fd only if it still is that file. */
+/* Closes fd only if its descriptor_identity() is still `identity`. */
 void descriptor_close(int fd, uint64_t identity);
 
 #endif

@@ -71,7 +71,8 @@ void text_append(char *text, size_t size, const char *format, ...)
 
 char *text_duration(uint64_t ns, char out[TEXT_DURATION_SIZE])
 {
-    /* A unit starts where the one before would round up to 1000, or grow hard to picture. */
+    /* A unit is used from from_ns on, where the next smaller unit would round up to 1000, or give a
+     * number that is hard to picture. */
     static const struct {
         uint64_t from_ns, ns;
         const char *name;

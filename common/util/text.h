@@ -28,7 +28,7 @@ const char *code_name(muster_code code);
 /* "auto", "host", "peer", "pinned", "parked", "mixed", or "unknown". */
 const char *mode_name(muster_mode mode);
 
-/* As in "muster_min", for what muster_wire_call_id() gives. Returns text. */
+/* The name of the call with this muster_wire_call_id(), such as "muster_min". Returns text. */
 #define CALL_NAME_SIZE 40
 char *call_name(uint32_t call_id, char text[CALL_NAME_SIZE]);
 

@@ -15,7 +15,7 @@
 #define MUSTER_WIRE_SET_WORDS (MUSTER_WIRE_SEATS_MAX / 64)
 
 /* A stamp is Unix nanoseconds whose low five bits are the logical counter. 62 bits last until the
- * year 2116, which leaves two for an arrival to say more. */
+ * year 2116, which leaves the top two bits for an arrival's flags. */
 #define MUSTER_WIRE_COUNTER_MASK 31ULL
 #define MUSTER_WIRE_STAMP_MASK ((1ULL << 62) - 1)
 #define MUSTER_WIRE_HAS_PAYLOAD (1ULL << 62) /* A label or a word came with this arrival. */
@@ -28,14 +28,15 @@ enum muster_wire_presence {
     MUSTER_WIRE_UNUSED = 0, /* Nobody has finished opening this seat. */
     MUSTER_WIRE_OPEN = 1,
     MUSTER_WIRE_LEFT = 2,
-    MUSTER_WIRE_LOST = 3 /* The daemon saw the opener go before it held the seat's mutex. */
+    MUSTER_WIRE_LOST = 3 /* The rank went before it held the seat's mutex, so Linux left no mark. */
 };
 
-/* Which call an arrival is. Ranks must agree, since a word means something else to each. */
+/* The kind of call that made an arrival. All ranks must make the same kind, since each kind gives
+ * the word another meaning. */
 enum muster_wire_call {
-    MUSTER_WIRE_WAIT, /* Any without a word. */
+    MUSTER_WIRE_WAIT, /* Any call that carries no word. */
     MUSTER_WIRE_EXCHANGE,
-    MUSTER_WIRE_BROADCAST, /* With the source, 8 bits up. */
+    MUSTER_WIRE_BROADCAST, /* The source rank is or-ed in, shifted left by 8. */
     MUSTER_WIRE_SHUFFLE,
     MUSTER_WIRE_SHUFFLE_UP,
     MUSTER_WIRE_SHUFFLE_DOWN,
@@ -56,11 +57,13 @@ enum muster_wire_call {
 #define MUSTER_WIRE_CALL_SHIFT 48
 #define MUSTER_WIRE_LABEL_MASK ((1ULL << MUSTER_WIRE_CALL_SHIFT) - 1)
 
-/* Valid only if the stamp has HAS_PAYLOAD. It is written beside the stamp, in no order, and a
- * reader accepts it once its checksum fits that stamp. Writing it before the fence would need no
- * checksum, but would make the fence wait for it. */
+/* A payload is valid only if the stamp has HAS_PAYLOAD. A GPU writes payload and stamp in no order,
+ * so a reader accepts the payload once its checksum fits that stamp. Writing the payload before the
+ * agent's fence would need no checksum, but the fence would have to wait for those stores. */
 struct muster_wire_payload {
-    uint64_t label; /* The call, above the label's hash. A hash of 0 matches any label. */
+    /* The kind of call from bit MUSTER_WIRE_CALL_SHIFT up, and the label's hash below. A hash of 0
+     * matches any label. */
+    uint64_t label;
     uint64_t word;
     uint64_t checksum;
     uint64_t unused;
@@ -78,35 +81,39 @@ struct muster_wire_slot {
 
 enum muster_wire_misuse {
     MUSTER_WIRE_OUT_OF_TURN = 0,
-    MUSTER_WIRE_TWO_AT_ONCE = 1 /* Two blocks, warps or threads of one launch. */
+    MUSTER_WIRE_TWO_AT_ONCE = 1 /* Two units of one launch waited on one channel at once. */
 };
 
 /* One seat on one channel. The rank's CPU or its GPU writes the slots, never both. */
 struct muster_wire_record {
     struct muster_wire_slot slot[2]; /* By the generation's parity. */
 
-    /* The rank's agents write these. */
-    uint64_t served;    /* How many of the enqueued steps have run. */
+    /* The rank's agents write the fields from here to failed_after_ms. */
+    uint64_t served;    /* How many of the steps counted in `enqueued` have been served. */
     uint64_t failed_at; /* The generation at which an agent gave up, and who was missing there. */
     uint64_t missing[MUSTER_WIRE_SET_WORDS];
     uint64_t dropped[MUSTER_WIRE_SET_WORDS]; /* The seats that agents have seen drop out. */
-    uint32_t outcome;         /* The code of the last step that the host waited for. */
-    uint32_t misuse;          /* With a device error of INVALID: a muster_wire_misuse. */
-    uint64_t failed_after_ms; /* With one of TIMEOUT: the wait's timeout, or 0 for the open's. */
+    uint32_t outcome; /* The code of the last step that the host waited for. */
+    uint32_t misuse;  /* With a device error of INVALID: a muster_wire_misuse. */
+    /* With a device error of TIMEOUT: the wait's timeout, or 0 for the one given at the open. */
+    uint64_t failed_after_ms;
 
-    /* The rank's CPU writes these. The first three are used on channel 0 only. */
+    /* The rank's CPU writes the remaining fields. timeout_ms, longest_timeout_ms and ticks are used
+     * on channel 0 only. */
     uint64_t timeout_ms;         /* For waits in users' kernels. */
     uint64_t longest_timeout_ms; /* The longest that any wait of this rank has had. */
-    uint32_t ticks;              /* Counts up while the rank's process runs. */
-    uint32_t paused_ms;          /* How long that process stood still since the newest arrival. */
-    uint64_t enqueued;           /* Steps put on streams, not counting those captured in graphs. */
+    uint32_t ticks;     /* Raised by the service thread, so it shows that the process runs. */
+    uint32_t paused_ms; /* How long that process stood still since the newest arrival. */
+    uint64_t enqueued;  /* Steps put on streams, not counting those captured in graphs. */
 };
 
-/* An arrival in a journal, or a mark in a ring of marks. Number n lies at n % length. */
+/* An arrival in a journal, or a mark in a ring of marks. Entry n is at index n % the ring's
+ * length. */
 struct muster_wire_entry {
     uint64_t stamp;
-    uint64_t time_ns; /* The physical clock: one fast clock flattens the others' stamps. */
-    uint64_t number;  /* The generation, or the count of marks so far. */
+    /* The physical time. The stamp may be later, if it was raised by a rank whose clock is fast. */
+    uint64_t time_ns;
+    uint64_t number; /* The generation, or the count of marks so far. */
     uint64_t check;
 };
 
@@ -116,7 +123,7 @@ struct muster_wire_liveness {
     uint32_t presence;
     uint32_t device_error; /* Why the rank's agent gave up: 0, or channel << 8 | code. */
     uint32_t joining;      /* The rank would arrive, but first waits for the others to open. */
-    uint32_t probe_stage;  /* How far a GPU rank's host is with the test of peer writes. */
+    uint32_t probe_stage;  /* How far a GPU rank has got with the probe. See gpu/probe.c. */
 };
 
 /* The hybrid logical clock: the next stamp after `last`, the newest one made or seen. */
@@ -126,8 +133,9 @@ MUSTER_WIRE_INLINE uint64_t muster_wire_stamp(uint64_t now_ns, uint64_t last)
     return tick > last ? tick : last + 1;
 }
 
-/* An arrival's muster_wire_call plus one, or 0 if it matches any call, as a drop and an empty
- * payload do. `label` is the payload's, or 0 without one, which is how a plain wait is known. */
+/* Gives an arrival's muster_wire_call plus one, or 0 if the arrival matches any call. A drop does,
+ * and so does a payload whose label field is 0. `label` is that field; pass 0 for an arrival
+ * without a payload, which then counts as MUSTER_WIRE_WAIT. */
 MUSTER_WIRE_INLINE uint32_t muster_wire_call_id(uint64_t stamp, uint64_t label)
 {
     if ((stamp & MUSTER_WIRE_DROPS) || ((stamp & MUSTER_WIRE_HAS_PAYLOAD) && !label))
@@ -135,8 +143,8 @@ MUSTER_WIRE_INLINE uint32_t muster_wire_call_id(uint64_t stamp, uint64_t label)
     return (uint32_t)(label >> MUSTER_WIRE_CALL_SHIFT) + 1;
 }
 
-/* The order of precedence among a wait's failures: a verdict that stands (BROKEN), a death, a
- * close, and then a timeout. Gives the one of the two that is reported. MUSTER_OK is no failure. */
+/* Gives whichever of two failures a wait should report. An existing verdict (BROKEN) comes first,
+ * then a death, a close, and a timeout. MUSTER_OK means no failure. */
 MUSTER_WIRE_INLINE muster_code muster_wire_first_cause(muster_code a, muster_code b)
 {
     if (a == MUSTER_E_BROKEN || b == MUSTER_E_BROKEN)
@@ -153,15 +161,17 @@ MUSTER_WIRE_INLINE uint64_t muster_wire_checksum(uint64_t stamp, uint64_t second
            third * 0xd6e8feb86659fd93ULL;
 }
 
-/* The check word of a slot (time_ns is 0) or an entry: a checksum above the call site's id. */
+/* The check word of an entry, or of a slot, for which time_ns is 0. Its low 16 bits are the site's
+ * id, and the others are a checksum. */
 MUSTER_WIRE_INLINE uint64_t muster_wire_check(uint64_t stamp, uint64_t time_ns, uint64_t number,
                                               uint32_t site)
 {
     return (muster_wire_checksum(stamp, time_ns, number) & ~MUSTER_WIRE_SITE_MASK) | site;
 }
 
-/* An inbox holds one channel's stamps by parity and seat, then its payloads in the same order.
- * Stamps lie side by side so that a warp polls them in one read. Sizes are in words. */
+/* An inbox holds one channel's stamps, in a row of seats for each parity, and then the payloads in
+ * the same order. Stamps lie side by side so that a warp polls them in one read. The next two
+ * functions give the size of a row and of an inbox, in 64-bit words. */
 MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_row(uint32_t seats)
 {
     return (seats + 15) & ~15U;
@@ -172,8 +182,9 @@ MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_words(uint32_t seats)
     return 10 * muster_wire_inbox_row(seats);
 }
 
-/* Every reduction of one generation's words across hosts, since the daemon cannot tell which is
- * wanted. The orders are the unsigned maximum and minimum, and then the signed ones. */
+/* Across hosts, the daemon works out every reduction of a generation's words, since it cannot tell
+ * which one the ranks want. Orders 0 to 3 give the unsigned maximum, the unsigned minimum, the
+ * signed maximum and the signed minimum. */
 #define MUSTER_WIRE_ORDERS 4
 
 struct muster_wire_reductions {
@@ -181,14 +192,14 @@ struct muster_wire_reductions {
     uint64_t largest[MUSTER_WIRE_ORDERS]; /* Of word ^ muster_wire_flip(order). */
 };
 
-/* What a word is xor-ed with, so that the largest is the first in that order. */
+/* The mask to xor each word with, so that an unsigned maximum finds that order's extreme. */
 MUSTER_WIRE_INLINE uint64_t muster_wire_flip(uint32_t order)
 {
     return (order & 1 ? ~0ULL : 0) ^ (order & 2 ? 1ULL << 63 : 0);
 }
 
-/* The largest of all words ^ flip. For any other flip than the four above, the result only tells
- * whether all words equal it: then it is 0. */
+/* Gives the largest of word ^ flip over all ranks, if flip is a muster_wire_flip(). For any other
+ * flip, the result only tells whether every word equals flip: it is 0 if so. */
 MUSTER_WIRE_INLINE uint64_t muster_wire_largest(const struct muster_wire_reductions *reductions,
                                                 uint64_t flip)
 {
@@ -198,7 +209,8 @@ MUSTER_WIRE_INLINE uint64_t muster_wire_largest(const struct muster_wire_reducti
     return (reductions->largest[0] ^ flip) | (~reductions->largest[1] ^ flip);
 }
 
-/* Sync costs are kept in buckets, four to each doubling, for a sample of the syncs. */
+/* A wait's cost is the time from its arrival until it passes. The costs of a sample of the waits go
+ * into a histogram, which has four buckets for each power of two. */
 #define MUSTER_WIRE_KINDS 4
 #define MUSTER_WIRE_BUCKETS 160
 
@@ -208,8 +220,8 @@ struct muster_wire_costs {
     uint64_t bucket[MUSTER_WIRE_BUCKETS];
 };
 
-/* One in eight, for hosts. Scrambled, so that the sample does not beat with a period in the job.
- * Count 0 is sampled. */
+/* Whether the host times the wait with this count: one in eight, and always count 0. The count is
+ * hashed, so that the sample does not fall into step with a periodic job. */
 MUSTER_WIRE_INLINE int muster_wire_is_sampled(uint64_t count)
 {
     return (count * 0x9e3779b97f4a7c15ULL) >> 61 == 0;
