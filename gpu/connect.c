@@ -92,8 +92,8 @@ static void mode_announce(const struct gpu_rank *g, muster_mode mode, const char
     /* The mode pairs with the acquire load in observe_profile(), and publishes the note. */
     __atomic_store_n(&profile->mode, mode, __ATOMIC_RELEASE);
     /* Read by the daemon's seat_needs_inboxes(): once no rank needs the inboxes' descriptors, it
-     * closes them. The daemon has itself replied to this rank's last Fetch, so relaxed is
-     * enough. */
+     * closes them. Relaxed is enough: the daemon itself replied to this rank's last Fetch request,
+     * so that is over. */
     __atomic_store_n(&profile->connected, 1, __ATOMIC_RELAXED);
 }
 
@@ -151,8 +151,9 @@ static muster_code plan_make(muster_barrier *b, struct plan *plan)
     return code == MUSTER_E_BROKEN ? first_wait_fail(b, code) : code;
 }
 
-/* All siblings connect now, before any has an agent spinning that the driver would wait for. A
- * sibling that fails to connect tries again at its own first wait, and gets the error there. */
+/* Connects all siblings now. Connecting calls the driver, which later might wait for a sibling's
+ * spinning agent. A sibling that fails to connect tries again at its own first wait, and gets the
+ * error there. */
 static muster_code siblings_connect(struct gpu_rank *own, struct plan *plan)
 {
     registry_lock();
@@ -169,7 +170,7 @@ muster_code connect_first(muster_barrier *b)
     struct plan *plan = calloc(1, sizeof *plan);
     if (!plan)
         return error_set_exhausted("connect to the other ranks", ENOMEM);
-    /* The flag only keeps this rank from being named as missing, so relaxed is enough. */
+    /* `joining` only keeps this rank from being named as missing, so relaxed is enough. */
     uint32_t *joining = &b->member->segment.liveness[b->member->settings.seat].joining;
     __atomic_store_n(joining, 1, __ATOMIC_RELAXED);
     muster_code code = plan_make(b, plan);

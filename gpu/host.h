@@ -19,26 +19,27 @@ typedef void (*card_task)(struct card *card);
 
 /* The mapping of a card's timer to the host's clock, and the thread that renews it. */
 struct timer {
-    uint64_t *offset_on_device; /* Agents add it to their timer. */
+    uint64_t *offset_on_device; /* Agents add this offset to their timer, to get the host's time. */
     struct timer_bound bound;   /* Written atomically, for timer_error_ns(). */
-    uint64_t rounds;            /* Of measuring. */
+    uint64_t rounds;            /* How many measurements have been launched. */
 
     bool has_thread;
     pthread_t thread;
     sem_t wake;
-    bool is_stopping; /* Atomic, as is the task. */
+    bool is_stopping; /* Atomic, as is `task`. */
     card_task task;
 };
 
 /* Pinned memory through which the library's kernels answer. */
 struct card_scratch {
     struct timer_exchange exchange; /* Used by the timer thread. */
-    uint64_t stamp;                 /* Guarded by the card's lock, as are the probes. */
+    uint64_t stamp;                 /* For a merge. The card's lock guards it and `probes`. */
     struct probe probes[LIMIT_SEATS];
     struct assert_text assert_text; /* Used by the service thread. */
 };
 
-/* What the ranks of one process share on one device. To "enter" it is vendor_enter(). */
+/* What the ranks of one process share on one device. A card is "entered" between vendor_enter() and
+ * vendor_leave(). */
 struct card {
     struct vendor_card vendor;
     int ordinal;
@@ -65,30 +66,33 @@ static inline muster_code card_run(const struct card *card, enum kernel kernel, 
 
 /* What the host knows of one channel's steps. */
 struct queue {
-    /* For the thread that has entered the handle. */
+    /* Only the thread that has entered the handle uses these three. */
     void *last_stream;
     bool may_be_running; /* A step on a user's stream is not known to have ended. */
-    uint64_t expected;   /* Parked: the generation of the newest arrival enqueued, or less. */
+    /* In mode parked: the generation of the newest arrival enqueued. It may be too low. */
+    uint64_t expected;
 
-    uint64_t shortest_timeout_ms; /* Atomic. Parked: of the steps that are still to run. */
+    /* Atomic. In mode parked: the shortest timeout of the steps that are still to run. */
+    uint64_t shortest_timeout_ms;
 
     /* For the service thread. */
     uint64_t paused_at; /* The generation that the record's paused_ms is about. */
-    uint64_t watched;   /* Parked: the generation that the stream waits at, and since when. */
+    /* In mode parked: the generation that the stream waits at, and since when. */
+    uint64_t watched;
     uint64_t watched_since_ns;
 };
 
 /* What this library keeps beside a member. It may outlive the member, because device memory cannot
  * always be freed at once. Siblings are the ranks of one barrier in one process. */
 struct gpu_rank {
-    struct member *member; /* NULL before it is announced, and once it is closed. */
+    struct member *member; /* NULL before the member is announced, and once it is closed. */
     seat_id seat;
     uint32_t seats;
     struct card *card;
-    struct mapping *mapping;  /* Pinned, if not NULL. */
-    struct segment on_device; /* The segment by the card's addresses. */
+    struct mapping *mapping;  /* The segment's mapping. If not NULL, it is pinned. */
+    struct segment on_device; /* The segment, at the addresses that kernels use. */
 
-    struct muster_detail_rank *shared; /* Device memory, with the channels behind it. */
+    struct muster_detail_rank *shared; /* In device memory, followed by the channels' states. */
     muster_device device;              /* For channel 0. Complete once the rank is connected. */
 
     char *inboxes; /* A range of device addresses, with room for every seat's inbox; or NULL. */
@@ -97,17 +101,17 @@ struct gpu_rank {
     /* A sibling on the same card whose range this rank uses, or NULL. Mapping every inbox again
      * would take long, and crowd the card's address cache. */
     struct gpu_rank *inbox_source;
-    uint32_t inbox_sharers; /* How many ranks have this one as their source. */
+    uint32_t inbox_sharers; /* How many ranks have this one as their inbox_source. */
     uint32_t probe_stage;
 
-    /* Set when it connects. */
+    /* Set when the rank connects, at its first wait. See connect.c. */
     uint32_t is_connected; /* Atomic. */
     uint32_t siblings;     /* Counting this rank. */
     uint32_t siblings_on_card;
     bool is_parked;
 
     /* For the service thread. */
-    uint64_t lag_ms; /* Of the uptime behind the monotonic clock, at the last tick. */
+    uint64_t lag_ms; /* How far the uptime was behind the monotonic clock at the last tick. */
     bool has_pauses; /* Some channel's record has a paused_ms. */
 
     uint32_t has_untracked_waits; /* Atomic. Graphs or users' kernels may wait at any time. */
@@ -151,7 +155,7 @@ static inline struct event own_latest(const struct member *m, uint32_t channel)
 /* Whether an agent of this rank has failed. */
 static inline bool own_has_device_error(const struct member *m)
 {
-    /* Only a hint: verdict_collect() reads the word again, in order. */
+    /* Relaxed, since this is only a hint: verdict_collect() reads the word again with acquire. */
     return __atomic_load_n(&m->segment.liveness[m->settings.seat].device_error, __ATOMIC_RELAXED);
 }
 
@@ -165,7 +169,7 @@ static inline void backoff_sleep(uint64_t *sleep_ns)
 /* How many steps have been put on streams, and how many of those have got the channel lock. */
 static inline uint64_t step_enqueued(const muster_barrier *b)
 {
-    /* Only the thread that has entered the handle writes it. */
+    /* Relaxed: only the thread that has entered the handle writes the count. */
     return __atomic_load_n(&own_record(b)->enqueued, __ATOMIC_RELAXED);
 }
 
@@ -190,7 +194,7 @@ static inline uint64_t *device_inbox(const struct gpu_rank *g, seat_id seat)
 
 /* timer_thread.c: a card's clock */
 
-/* The card must be entered. timer_finish() also undoes an init that failed or never ran. */
+/* The card must be entered. timer_finish() is also safe if timer_init() failed or never ran. */
 muster_code timer_init(struct card *card);
 void timer_finish(struct card *card);
 
@@ -209,12 +213,13 @@ void registry_lock(void);
 bool registry_try_lock(void);
 void registry_unlock(void);
 
-/* The rest need the lock. */
+/* The other functions of registry.c need the registry's lock. */
 
-/* Counts one more user of the card, and sets it up for the first. */
+/* Counts one more user of the card, and sets the card up for its first user. */
 muster_code card_acquire(int ordinal, struct card **out);
 
-/* The list goes on by `next`, and includes closed ranks that are not freed yet. */
+/* The first of this process's GPU ranks, which are linked by `next`. The list includes closed ranks
+ * that are not freed yet. */
 struct gpu_rank *registry_first(void);
 void registry_add(struct gpu_rank *g);
 
@@ -230,10 +235,10 @@ enum probe_state {
     PROBE_UNASKED,
     PROBE_ASKED,
     PROBE_PASSED,
-    /* The rest say why there are no peer writes. These two lie with a rank. */
+    /* The other states say why there are no peer writes. In the next two, a rank is the cause. */
     PROBE_GONE,
     PROBE_UNANSWERED,
-    /* These lie with the machine. */
+    /* From here on, the machine is the cause. */
     PROBE_NO_ACCESS,
     PROBE_NO_ATOMICS,
     PROBE_HIDDEN,
@@ -245,7 +250,7 @@ enum probe_state {
 
 struct probe_outcome {
     enum probe_state state;
-    seat_id from, to; /* The writer and the inbox's owner that a failure lies between. */
+    seat_id from, to; /* After a failure: the writer, and the owner of the inbox. */
 };
 
 /* Starts the probe if no rank has, and blocks until it has an outcome, which all ranks share. Call
@@ -260,28 +265,31 @@ struct probe_outcome probe_outcome_for(struct gpu_rank *g);
 /* Writes the profile's note for an outcome other than PROBE_PASSED. */
 void probe_describe(const struct segment *s, struct probe_outcome outcome, char *text, size_t size);
 
-/* For the service thread: has the timer thread do this rank's part, if that is due. */
+/* For the service thread. While a probe is under way, this has the timer thread do the rank's part
+ * of it. */
 void probe_watch(const struct member *m);
 
-/* routes.c: choosing modes and routes. `profiles` has a copy of each seat's. */
+/* routes.c: choosing modes and routes. `profiles` has a copy of each seat's profile. */
 
 #define NOTE_SIZE sizeof((struct segment_profile){ 0 }.note)
 
 /* Whether a seat's mode is parked. */
 bool routes_seat_parks(const struct segment_profile *profiles, uint32_t seats, seat_id seat);
 
-/* Writes why peer writes are not even worth a probe, or else "". */
+/* Writes to `obstacle` why the profiles alone rule out peer writes, or "" if a probe is worth
+ * running. */
 void routes_find_obstacle(const struct segment *s, const struct segment_profile *profiles,
                           char obstacle[NOTE_SIZE]);
 
 /* Where the inboxes are that agents will use. */
 struct inbox_layout {
     enum muster_detail_route route;
-    uint64_t *first; /* Seat 0's. */
-    uint64_t stride; /* In words. */
+    uint64_t *first; /* Seat 0's inbox. */
+    uint64_t stride; /* Words from one seat's inbox to the next. */
 };
 
-/* Fills in the routes of a zeroed `shared`, and those of a handle that has its seat and seats. */
+/* Fills in the routes in `shared`, which must be zeroed, and in `device`, whose seat and seats must
+ * be set. */
 void routes_fill(const struct segment_profile *profiles, struct inbox_layout inboxes,
                  struct muster_detail_rank *shared, muster_device *device);
 
@@ -319,7 +327,8 @@ struct step_launch step_prepare(const muster_barrier *b, enum step_kind kind, st
 muster_code step_enqueue(muster_barrier *b, void *stream, bool is_captured,
                          struct step_launch *launch);
 
-/* host_wait.c: host calls on a GPU handle. The first four are functions of struct backend. */
+/* host_wait.c: host calls on a GPU handle. Arrive, pass, merge and costs implement the functions of
+ * those names in struct backend. */
 
 muster_code host_wait_arrive(muster_barrier *b, const struct arrival_request *arrival);
 muster_code host_wait_pass(muster_barrier *b);
@@ -327,13 +336,15 @@ muster_code host_wait_merge(muster_barrier *b, muster_stamp *stamp);
 muster_code host_wait_costs(const struct member *m,
                             struct muster_wire_costs costs[MUSTER_WIRE_KINDS]);
 
-/* Waits until the handle's enqueued steps have ended, and gives MUSTER_OK or the verdict. If they
- * stand still for longer than the timeout, it breaks the barrier. */
+/* Waits until the handle's enqueued steps have ended, and gives MUSTER_OK or the verdict. If the
+ * steps make no progress for longer than the timeout, it breaks the barrier. host_wait_drain() can
+ * be cancelled, and host_wait_drain_for_close() cannot. */
 muster_code host_wait_drain(muster_barrier *b);
 void host_wait_drain_for_close(muster_barrier *b);
 
-/* Refuses a stream wait at a broken barrier, and gives the verdict. After an abort it first fails
- * for this rank, which settles the failure info, so that all ranks get the same line. */
+/* Refuses a stream wait at a broken barrier, and gives the verdict. After an abort the verdict may
+ * still lack its failure info. Then this first runs a step that fails and supplies it, so that all
+ * ranks report the same verdict. */
 muster_code host_wait_refuse(muster_barrier *b, void *stream);
 
 #endif

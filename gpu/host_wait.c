@@ -44,8 +44,9 @@ struct watchdog {
     uint64_t broken_ns;
 };
 
-/* Aborts the barrier, for this reason, once `progress` has not changed within the timeout. Gives
- * the verdict when a broken barrier's grace has passed too, and until then MUSTER_OK. */
+/* Aborts the barrier with `reason` once `progress` has not changed within the timeout. Gives the
+ * verdict once the barrier has been broken, and `progress` unchanged, for GRACE_NS. Until then it
+ * gives MUSTER_OK. */
 static muster_code watchdog_check(muster_barrier *b, struct watchdog *watchdog, uint64_t progress,
                                   const char *reason)
 {
@@ -69,7 +70,8 @@ static muster_code watchdog_check(muster_barrier *b, struct watchdog *watchdog, 
     return is_over ? muster_check(b) : MUSTER_OK;
 }
 
-/* A number that grows while the stream moves. Waits on any channel may be ahead of a step. */
+/* A number that grows while the stream moves. It counts the arrivals on all channels, since waits
+ * on any of them may be queued ahead of a step. */
 static uint64_t stream_progress(const muster_barrier *b)
 {
     uint64_t progress = step_served(b);
@@ -109,7 +111,8 @@ static muster_code step_try(muster_barrier *b, void *stream, struct step_launch 
     if (code != MUSTER_OK)
         return code;
     launch->is_host_wait = true;
-    /* After an abort the agent still runs, to fail for this rank and so settle the verdict. */
+    /* After an abort the agent still runs, so that it fails for this rank and supplies the
+     * verdict's failure info. */
     launch->checks_verdict = verdict_is_set(&b->member->segment);
     launch->outcome = &launch->device.record->outcome;
     code = step_enqueue(b, stream, false, launch);
@@ -164,7 +167,9 @@ muster_code host_wait_drain(muster_barrier *b)
 
 void host_wait_drain_for_close(muster_barrier *b)
 {
-    /* A parked stream needs the service thread to the end, however long its other work takes. */
+    /* A parked rank keeps waiting even after a failure, until all its steps are served, however
+     * long the stream's other work takes. Only the service thread can free a parked stream, and it
+     * does so only for an open rank. */
     const struct gpu_rank *g = gpu_rank_of(b);
     while (report_await(b, false) != MUSTER_OK && gpu_rank_is_connected(g) && g->is_parked &&
            step_served(b) < step_enqueued(b) && card_is_alive(g->card))
@@ -236,8 +241,8 @@ static void step_fail(muster_barrier *b, void *stream, enum step_kind kind)
     step_run(b, stream, &launch, false);
 }
 
-/* Only an agent can fail for this rank, since its queued waits may still arrive. That agent runs on
- * the caller's stream, behind those waits. */
+/* Only an agent can supply this rank's failure info, since the rank's queued waits may still
+ * arrive. That agent runs on the caller's stream, behind those waits. */
 muster_code host_wait_refuse(muster_barrier *b, void *stream)
 {
     bool has_arrived = b->phase == PHASE_ARRIVED_ON_STREAM;

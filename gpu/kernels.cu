@@ -5,8 +5,8 @@
 
 using namespace muster_detail;
 
-/* Waits until `count` steps are served, since the handle's last step went to another stream. The
- * channel lock orders the agents' memory. */
+/* Waits until `count` steps are served, for a step that follows one on another stream. It needs no
+ * fence: the channel lock orders the agents' memory. */
 MUSTER_DEVICE_COLD void served_await(muster_detail_rank *shared, uint32_t channel, uint64_t count)
 {
     wait_context at = { shared, channel, 0, 0 };
@@ -14,15 +14,17 @@ MUSTER_DEVICE_COLD void served_await(muster_detail_rank *shared, uint32_t channe
     uint64_t moved_ns = at.now_ns();
     uint64_t deadline_ns = moved_ns + first_deadline_ns;
     for (uint64_t last = 0, now = 0; (now = load(&record->served)) < count; last = now) {
-        /* The arrivals of kernels that are ahead of that step are progress too. */
+        /* Users' kernels may be queued ahead of the awaited step, so their arrivals count as
+         * progress too. */
         now += load(&record->slot[0].generation) + load(&record->slot[1].generation);
         moved_ns = now != last ? at.now_ns() : moved_ns;
         if (at.now_ns() >= deadline_ns)
             deadline_ns = deadline_renew(shared, channel, moved_ns, lock_timeout_ms(shared));
         bool is_overdue = deadline_ns == 0;
-        /* An agent that has the lock ends by its own deadline, but a hold may not. In all other
-         * cases this rank fails here, so that this step does not arrive in the place of one that
-         * has not run. */
+        /* The wait is overdue, or the barrier is broken. If an agent has the lock, keep waiting,
+         * since it has a deadline of its own. A hold has none, so an overdue wait does not wait for
+         * one. In all other cases this rank fails here, so that this step does not arrive in the
+         * place of an earlier step that has not run. */
         if (!is_overdue && !is_broken(shared))
             continue;
         uint64_t generation_word = load_device(&at.state()->generation_word);
@@ -38,8 +40,9 @@ MUSTER_DEVICE_COLD void served_await(muster_detail_rank *shared, uint32_t channe
     }
 }
 
-/* Nobody reads a stream step's code, so the work behind a failed wait would run on stale data, and
- * every call would succeed. An assert ends that, and the driver prints its text. */
+/* Stops the stream with an assert, whose text the driver prints. Nobody reads a step's muster_code,
+ * so otherwise the work behind a failed wait would run on stale data, and every call would
+ * succeed. */
 static MUSTER_DEVICE void stream_stop(const muster_detail_rank *shared)
 {
     constexpr uint64_t text_timeout_ns = 2000000000;
@@ -51,14 +54,16 @@ static MUSTER_DEVICE void stream_stop(const muster_detail_rank *shared)
         is_written = load(&line->is_written);
     acquire(); /* Pairs with the release in assert_text_write(). */
 #ifdef __HIPCC__
-    trap(); /* An assert there needs atomics with the host, without which no step could launch. */
+    /* With HIP, a kernel that can assert launches only where the card has atomics with the host. */
+    trap();
 #else
     __assert_fail(is_written ? line->text : "a barrier broke; see 'muster why'", "muster", 0,
                   "a failed wait stops its stream");
 #endif
 }
 
-/* Nobody reads a stream step's code, so one that came out of order breaks the barrier. */
+/* Handles a step that failed. A step that came out of order breaks the barrier, since nobody would
+ * see its MUSTER_E_INVALID. */
 MUSTER_DEVICE_COLD void step_fail(muster_detail_rank *shared, uint32_t channel, muster_code code,
                                   bool awaits, bool reports_code)
 {
@@ -74,22 +79,22 @@ static MUSTER_DEVICE bool is_warm_up()
     return blockDim.x == WARM_UP_THREADS;
 }
 
-/* A step has two warps. The second one's first thread reports to the host, since the first warp has
- * the fence to wait for. */
+/* A step has two warps. Its leader, which reports to the host, is the second warp's first thread,
+ * since the first warp has to wait for the fence. */
 static MUSTER_DEVICE bool is_step_leader()
 {
     return threadIdx.x == warp_size();
 }
 
-/* Whether another agent has the lock. A report runs only after all enqueued steps have got the
- * lock. So if a hold has it now, they have ended, and the report need not wait. */
+/* Whether another agent has the lock. A STEP_REPORT runs only after all enqueued steps have got the
+ * lock. So if a hold has the lock now, those steps have ended, and the report need not wait. */
 static MUSTER_DEVICE bool is_in_the_way(const step_launch &launch)
 {
     const muster_detail_channel *state = launch.device.state;
     return is_taken(state) && !(launch.kind == STEP_REPORT && load_device(&state->is_held));
 }
 
-/* Only the leader's warp gets the code. */
+/* Runs one step. Only the leader's warp gets the right muster_code. */
 static MUSTER_DEVICE muster_code step_run(const step_launch &launch, request asked)
 {
     const muster_device &d = launch.device;
@@ -122,9 +127,11 @@ static MUSTER_DEVICE muster_code step_run(const step_launch &launch, request ask
     if (!is_step_leader())
         return code;
 
-    /* A step that was refused the lock may have stored a higher count before this one stored its
-     * own. A parked rank's close waits for the highest, so store that again. */
-    const bool is_plain_wait = asked.arrives && asked.awaits && !asked.words; /* Never parked. */
+    /* A step that was refused the lock may have stored a higher count in `served`, which this step
+     * then overwrote. A parked rank's close waits for the highest count, so store that again. */
+    /* A plain wait needs no second store: a parked rank enqueues an arrival and an await
+     * instead. */
+    const bool is_plain_wait = asked.arrives && asked.awaits && !asked.words;
     if (asked.served && !is_plain_wait && load_device(&d.shared->has_failed))
         count_publish_newest(&d.state->steps, asked.served);
 
@@ -143,8 +150,8 @@ static MUSTER_DEVICE muster_code step_run(const step_launch &launch, request ask
     return code;
 }
 
-/* Code is fetched anew for each launch, and more slowly the more processes share the card. So this
- * tells the compiler all that the host has checked. */
+/* A kernel's code is fetched anew for each launch, and more slowly the more processes share the
+ * card. So this tells the compiler all that the host has checked, which makes the code shorter. */
 static MUSTER_DEVICE void quick_wait_run(const quick_launch &quick, uint64_t label)
 {
     const bool is_two_warps = blockDim.x == 2 * warp_size() && blockDim.y == 1 && blockDim.z == 1;
@@ -191,7 +198,8 @@ extern "C" __global__ void muster_kernel_quick_labelled_wait(labelled_launch lau
 
 extern "C" __global__ void muster_kernel_wait(step_launch launch)
 {
-    launch.is_host_wait = false; /* These are never set here, and saying so shortens the code. */
+    /* The host never sets these two fields for this kernel, and saying so shortens the code. */
+    launch.is_host_wait = false;
     launch.outcome = nullptr;
     if (!is_warm_up())
         step_run(launch, {});
@@ -224,7 +232,7 @@ extern "C" __global__ void muster_kernel_count_threads(step_launch launch)
     asked.call = MUSTER_WIRE_LAUNCH;
     asked.words = threads;
     const muster_code code = step_run(launch, asked);
-    __syncthreads(); /* For the words that the other lanes have stored. */
+    __syncthreads(); /* Makes the other lanes' stores to `threads` visible to the leader. */
     if (code != MUSTER_OK || !is_step_leader())
         return;
     uint64_t sum = 0;
@@ -234,8 +242,8 @@ extern "C" __global__ void muster_kernel_count_threads(step_launch launch)
     d.state->threads_in_all = sum;
 }
 
-/* Makes a stamp that is later than `seen` and than all of this rank's so far. The accesses need no
- * order: events that must be in order are ordered by their streams. */
+/* Makes a stamp that is later than `seen` and than all of this rank's stamps so far. The accesses
+ * need no order: events that must be in order are ordered by their streams. */
 static MUSTER_DEVICE uint64_t stamp_next(muster_detail_rank *shared,
                                          const muster_detail_channel *state, uint64_t time_ns,
                                          uint64_t seen)
@@ -264,7 +272,7 @@ extern "C" __global__ void muster_kernel_mark(mark_launch launch)
     uint64_t number = add_device(&launch.shared->marks, 1) + 1;
     muster_wire_entry *entry = &launch.ring[number % launch.ring_length];
     /* Pairs with the acquire in the thread that waits for this mark, which then sees what the
-     * stream wrote before it. The entry's words are checked against each other. */
+     * stream wrote before it. The entry's own stores need no order, since it has a check word. */
     release();
     store_pair_if(true, &entry->stamp, stamp, time_ns);
     store_pair_if(true, &entry->number, number,
@@ -272,7 +280,7 @@ extern "C" __global__ void muster_kernel_mark(mark_launch launch)
     count_publish_newest(&launch.shared->marks, launch.count);
 }
 
-/* See probe.c. */
+/* Looks for each probe's magic number, and makes its test write if it has one. See probe.c. */
 extern "C" __global__ void muster_kernel_probe(probe_launch launch)
 {
     for (uint32_t seat = threadIdx.x; seat < launch.seats; seat += blockDim.x) {
@@ -282,7 +290,9 @@ extern "C" __global__ void muster_kernel_probe(probe_launch launch)
         target->word = nullptr;
         store_if(target->cell != nullptr, target->cell, target->magic);
     }
-    release(); /* With stage_set() in probe.c, pairs with the owner's stage_of(). */
+    /* Orders the test writes before the host's stage_set() in probe.c, which pairs with stage_of()
+     * in the inbox's owner. */
+    release();
 }
 
 /* The GPU's half of estimate_take() in timer_thread.c. It finds the offset's lower bound. */
@@ -294,7 +304,8 @@ extern "C" __global__ void muster_kernel_timer_sample(timer_launch launch)
     for (int i = 0; i < samples; i++) {
         store(&exchange->gpu_ns, timer_ns(launch.scale));
         uint64_t host_ns = load(&exchange->host_ns);
-        if (host_ns == 0) /* Never true: the branch keeps the timer's read behind the load. */
+        /* Never true: the branch keeps the timer from being read before the load. */
+        if (host_ns == 0)
             continue;
         int64_t offset = (int64_t)(host_ns - timer_ns(launch.scale));
         least = i == 0 || offset > least ? offset : least;

@@ -17,7 +17,8 @@ enum kernel {
     KERNEL_LIST(KERNEL_ENUMERATOR) KERNEL_COUNT
 };
 
-/* The kernels up to this one run steps. With WARM_UP_THREADS threads they do nothing. */
+/* The kernels in KERNEL_LIST up to this one run steps. Launched with WARM_UP_THREADS threads, they
+ * do nothing. */
 #define KERNEL_LAST_STEP KERNEL_count_threads
 #define WARM_UP_THREADS 1
 
@@ -30,8 +31,8 @@ enum step_kind {
     STEP_COUNT_THREADS /* A wait whose words are the sizes of the ranks' next grids. */
 };
 
-/* For the kernels wait, step and count_threads. The first does only STEP_WAIT, and so stays
- * small. */
+/* The argument of the kernels wait, step and count_threads. The kernel wait does only STEP_WAIT,
+ * and so stays small. */
 struct step_launch {
     muster_device device;
     uint64_t after; /* If not 0: start only once this many steps have been served. */
@@ -41,16 +42,18 @@ struct step_launch {
     uint32_t *outcome;
     uint32_t kind;
     bool has_word;
-    bool is_counted;   /* It is in no graph, so the host has counted it as enqueued. */
-    bool is_host_wait; /* For a host wait, which reads the record once it is served. */
+    bool is_counted; /* The step is in no graph, so the host has counted it as enqueued. */
+    /* The step is part of a host wait, which reads the record once the step is served. */
+    bool is_host_wait;
     bool checks_verdict;
 };
 
-/* The channels lie this far behind a rank's shared state. */
+/* The channels' states start this many bytes after the start of the muster_detail_rank. */
 #define CHANNELS_OFFSET ((sizeof(struct muster_detail_rank) + 255) & ~(size_t)255)
 
-/* The usual STEP_WAIT: all seats have one route, a warp has a lane for each, and no other stream
- * has to go first. It is packed, since a launch with a larger argument takes the host longer. */
+/* The argument for the usual STEP_WAIT: all seats have the same route, a warp has a lane for each
+ * seat, and no step on another stream has to go first. The fields are narrow, since a launch with a
+ * larger argument takes the host longer. */
 struct quick_launch {
     struct muster_detail_rank *shared;
     struct muster_wire_record *record;
@@ -63,7 +66,7 @@ struct quick_launch {
     uint16_t channel;
     uint8_t seat;
     uint8_t seats;
-    uint8_t flags;         /* The handle's, and QUICK_IS_COUNTED. */
+    uint8_t flags;         /* The muster_device's flags, and QUICK_IS_COUNTED. */
     uint8_t journal_shift; /* The journal's length is 2 to the power of this. */
 };
 
@@ -75,11 +78,11 @@ struct labelled_launch {
 };
 
 /* In pinned memory. A failed step asks the service thread for the verdict's line, to print with its
- * assert. That ends the context, so one for each card is enough. */
+ * assert. The assert ends the context, so one assert_text for each card is enough. */
 #define ASSERT_TEXT_SIZE 1024
 
 struct assert_text {
-    uint64_t requester; /* The address of its rank's shared state. */
+    uint64_t requester; /* The address of the failed step's muster_detail_rank. */
     uint32_t is_written;
     char text[ASSERT_TEXT_SIZE];
 };
@@ -107,10 +110,11 @@ struct merge_launch {
 #define INBOX_HEADER_WORDS 512
 
 struct probe {
-    /* Where to look for the magic number, or null. The kernel sets it to null if it is there. */
+    /* Where to look for the magic number, or null. The kernel sets this pointer to null if it finds
+     * the number. */
     const uint64_t *word;
     uint64_t magic;
-    uint64_t *cell; /* If not null, the magic number is then written there. */
+    uint64_t *cell; /* If not null, the kernel copies the number here once it has found it. */
 };
 
 struct probe_launch {
@@ -127,7 +131,7 @@ struct timer_exchange {
     uint64_t unused_by_gpu[15];
     uint64_t least_offset_ns; /* Signed: the host's clock minus the GPU's is at least this. */
     uint64_t tick_ns;
-    uint64_t round; /* The launch's round, stored last. */
+    uint64_t round; /* A copy of timer_launch.round, stored last to show that the results are in. */
 };
 
 struct timer_launch {

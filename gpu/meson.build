@@ -1,11 +1,11 @@
-# Device code is compiled by plain commands, the same way for both vendors. `gpu_vendors` maps 'cuda'
-# and 'hip' to what other folders need:
+# Device code is compiled by plain commands, the same way for both vendors. `gpu_vendors` maps
+# 'cuda' and 'hip' to what other folders need:
 #   dep        libmuster-cuda or libmuster-hip, for C programs
 #   compiler   a generator that turns .cu files into objects, for few cards, to build quickly
-#   installed  the same for all the library's cards
+#   installed  as `compiler`, for all the cards that the library is built for
 #   runtime    what a program with such objects links
-#   embedded   a generator that compiles a .cu file for the library's cards, and embeds the module in
-#              a C file: vendor['embedded'].process('kernels.cu', extra_args: 'SYMBOL')
+#   embedded   a generator that compiles a .cu file for the library's cards, and embeds the module
+#              in a C file: vendor['embedded'].process('kernels.cu', extra_args: 'SYMBOL')
 #   layer      what a program needs to use vendor.h itself
 gpu_include = include_directories('include')
 device_includes = []
@@ -14,7 +14,8 @@ foreach folder : ['.', 'proto/include', 'client/include', 'gpu/include']
 endforeach
 device_files = ['-MD', '-MF', '@DEPFILE@', '@INPUT@', '-o', '@OUTPUT@']
 
-# A generator runs one command, so a shell joins the two. Its arguments: EMBED SYMBOL OUTPUT COMPILE...
+# A generator runs one command, so a shell script compiles and then embeds. The script's arguments:
+# EMBED SYMBOL OUTPUT COMPILE...
 compile_and_embed = ['-c', 'embed=$1 symbol=$2 output=$3; shift 3; "$@" -o "$output.bin" && ' +
                            '"$embed" --align=4096 "$symbol" "$output" "$output.bin"',
                      'sh', embed.full_path(), '@EXTRA_ARGS@', '@OUTPUT@']

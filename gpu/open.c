@@ -14,7 +14,8 @@ muster_code muster_gpu_count(int *count)
 {
     if (!count)
         return error_set_no_place("count");
-    descriptor_reserve_streams(); /* The driver keeps descriptors too. */
+    /* The driver opens descriptors too, which must not get the numbers of the standard streams. */
+    descriptor_reserve_streams();
     muster_code code = vendor_count(count);
     if (code != MUSTER_OK)
         *count = 0;
@@ -63,8 +64,8 @@ static muster_code state_create(struct gpu_rank *g, const struct settings *setti
     return code;
 }
 
-/* New device memory may hold an earlier barrier's stamps. It is cleared before any peer can reach
- * it, so no early signal is wiped. */
+/* New device memory may hold an earlier barrier's stamps. The inbox is cleared before any peer can
+ * reach it, so the clearing wipes no peer's stamp. */
 static muster_code inbox_create(struct gpu_rank *g, const struct settings *settings, int *fd)
 {
     size_t words = INBOX_HEADER_WORDS + (size_t)settings->shape.channels *
@@ -125,7 +126,8 @@ static void profile_add_card(const struct member *m, const struct card *card, bo
     memcpy(profile->gpu_pci, card->vendor.pci, sizeof profile->gpu_pci);
 }
 
-/* Takes the seat, and *inbox_fd too if all goes well. The card is entered. */
+/* Takes the seat. On success it also takes over the descriptor, and sets *inbox_fd to -1. The card
+ * must be entered. */
 static muster_code seat_take(struct gpu_rank *g, const struct settings *settings, int *inbox_fd)
 {
     struct member *m;
@@ -287,7 +289,7 @@ static void assert_text_write(struct member *m)
 static void gpu_tick(struct member *m)
 {
     struct gpu_rank *g = m->gpu;
-    /* Only reports depend on the bound, so relaxed is enough. */
+    /* Only reports use the clock's error, so relaxed is enough. */
     __atomic_store_n(&member_profile(m)->clock_error_ns, timer_error_ns(&g->card->timer),
                      __ATOMIC_RELAXED);
     if (own_has_device_error(m))

@@ -1,15 +1,15 @@
 /* Mode parked. Between its arrival and its wait, a stream waits on words of host memory, which
  * holds no multiprocessor. The operand of such a wait must be known when it is enqueued. A
- * generation is, and a stamp is not, so each slot has a second word for the generation: the
- * doorbell.
+ * generation is known by then, and a stamp is not, so each slot has a second word for the
+ * generation: the doorbell.
  *
- * Doorbells are only a hint. The step behind them runs the ordinary wait and reaches the verdict. A
- * stream's memory wait has no deadline, so the service thread frees a stream by raising the
- * doorbells. That fakes no arrival, and if it comes too early the step only spins. */
+ * Doorbells are only a hint. The step that follows on the stream runs the ordinary wait, and passes
+ * or fails. A stream's memory wait has no deadline, so the service thread frees a stream by raising
+ * the doorbells. That fakes no arrival, and if it comes too early the step only spins. */
 #include "gpu/host.h"
 
-/* Graphs and users' kernels arrive without the host knowing, so the count can be too low, but never
- * too high. */
+/* Graphs and users' kernels arrive without the host knowing, so `expected` can be too low, but
+ * never too high. */
 void parked_count_arrival(muster_barrier *b)
 {
     struct queue *queue = &gpu_rank_of(b)->queue[b->channel];
@@ -21,7 +21,7 @@ void parked_count_arrival(muster_barrier *b)
  * until its step's own deadline. */
 void parked_note_timeout(muster_barrier *b, uint64_t timeout_ms)
 {
-    /* The service thread reads it, and it carries no other data. */
+    /* The service thread reads this word, which carries no other data, so relaxed is enough. */
     uint64_t *shortest = &gpu_rank_of(b)->queue[b->channel].shortest_timeout_ms;
     if (step_served(b) >= step_enqueued(b) ||
         timeout_ms < __atomic_load_n(shortest, __ATOMIC_RELAXED))
@@ -41,16 +41,17 @@ void parked_enqueue(muster_barrier *b, void *stream)
     vendor_stream_wait(stream, doorbells, count, generation);
 }
 
-/* The one exception to "a word that a GPU writes has no other writer". If the owner's store comes
- * later and wins, the next tick raises the doorbell again. */
+/* This is the only place where a CPU writes a word that a GPU writes too. If the seat's own store
+ * comes later and wins, the service thread's next tick raises the doorbell again. */
 static void doorbells_raise(const struct segment *s, uint32_t channel, seat_id seat)
 {
     for (int parity = 0; parity < 2; parity++)
         slot_raise_doorbell(&segment_record(s, channel, seat)->slot[parity]);
 }
 
-/* A rank can die or be stopped between storing its stamp and its doorbell. A doorbell that is only
- * late is raised too, which makes a stream spin once. */
+/* Whether the seat has arrived without writing its doorbell, as when its rank dies or is stopped
+ * between the two stores. A doorbell that is only late counts too. Raising that one just makes a
+ * stream spin once. */
 static bool doorbell_lags(const struct segment *s, uint32_t channel, seat_id seat,
                           struct event latest)
 {

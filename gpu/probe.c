@@ -4,8 +4,8 @@
  * of those words.
  *
  * The outcome is one word of the segment, and holds for the whole barrier: agents are fast only if
- * one route serves for all. A rank does its part at its first wait, or on its card's timer thread
- * if another rank gets there sooner. So no rank has to wait for another's first wait. */
+ * all seats have the same route. A rank does its part at its first wait, or on its card's timer
+ * thread if another rank gets there sooner. So no rank has to wait for another's first wait. */
 #include <stdio.h>
 #include <unistd.h>
 
@@ -13,7 +13,8 @@
 
 #define FETCH_TIMEOUT_NS NS_PER_S /* Long enough for a daemon to restart. */
 #define FETCH_SLEEP_NS (2 * NS_PER_MS)
-#define STALL_TIMEOUT_MS 5000 /* While no rank reaches a further stage. */
+/* The probe ends if no rank reaches a further stage for this long. */
+#define STALL_TIMEOUT_MS 5000
 
 enum stage {
     STAGE_OPEN,
@@ -23,8 +24,8 @@ enum stage {
 
 static const struct probe_outcome passed = { .state = PROBE_PASSED };
 
-/* The word carries no other data, since a rank uses only mappings that its own process has made. So
- * relaxed is enough. */
+/* Reads the probe's outcome from the segment. That word carries no other data, since a rank uses
+ * only mappings that its own process has made. So relaxed is enough. */
 static struct probe_outcome outcome_of(const struct segment *s)
 {
     uint32_t word = __atomic_load_n(&s->header->probe, __ATOMIC_RELAXED);
@@ -32,7 +33,8 @@ static struct probe_outcome outcome_of(const struct segment *s)
                                    word >> 16 & 0xff };
 }
 
-/* The first change from a state wins. Relaxed: see outcome_of(). */
+/* Sets the outcome if it is still `from_state`, so the first rank to try wins. Relaxed: see
+ * outcome_of(). */
 static void outcome_change(const struct segment *s, uint32_t from_state, struct probe_outcome next)
 {
     __atomic_compare_exchange_n(&s->header->probe, &from_state,
@@ -53,7 +55,7 @@ static void stage_set(struct gpu_rank *g, enum stage stage)
     __atomic_store_n(&g->member->segment.liveness[g->seat].probe_stage, stage, __ATOMIC_RELEASE);
 }
 
-/* The profile was written before its seat was seen to be open. */
+/* A plain read is enough: the profile was written before its seat was seen to be open. */
 static bool is_gpu(const struct segment *s, seat_id seat)
 {
     return s->seat[seat].profile.gpu_vendor != 0;
@@ -123,8 +125,9 @@ static struct probe_outcome inboxes_map(struct gpu_rank *g)
     return passed;
 }
 
-/* A writer first looks for the owner's magic number, which shows that it has mapped the right
- * memory. It copies the number to its own cell there, and that is what the owner looks for. */
+/* Runs the probe's kernel for one stage. With `writes`, the rank looks in each inbox for the
+ * owner's magic number, which shows that it has mapped the right memory, and copies the number to
+ * its own cell there. Without, it looks for the number in each writer's cell of its own inbox. */
 static struct probe_outcome kernel_run(struct gpu_rank *g, bool writes)
 {
     struct card *card = g->card;
@@ -141,7 +144,7 @@ static struct probe_outcome kernel_run(struct gpu_rank *g, bool writes)
                        : writes                           ? (struct probe){ header, magic, cell }
                                                           : (struct probe){ cell, magic, NULL };
     }
-    /* If the launch fails, every probe stays unanswered. */
+    /* If the launch fails, no probe's `word` is cleared, so the failure shows as PROBE_LOST. */
     card_run(card, KERNEL_probe, card->vendor.warp_size, &launch);
     seat_id seat = 0;
     while (seat < g->seats && !probes[seat].word)
@@ -166,7 +169,8 @@ static struct probe_outcome stage_run(struct gpu_rank *g)
     if (found.state != PROBE_PASSED)
         return found;
     stage_set(g, writes ? STAGE_HAS_WRITTEN : STAGE_HAS_CHECKED);
-    /* Relaxed: see mode_announce() in connect.c. */
+    /* The rank needs no more inbox descriptors from the daemon. Relaxed: see mode_announce() in
+     * connect.c. */
     __atomic_store_n(&member_profile(g->member)->connected, 1, __ATOMIC_RELAXED);
     return passed;
 }
@@ -191,7 +195,7 @@ static bool can_take_part(const struct gpu_rank *g)
 }
 
 /* Runs on the timer thread. A close may hold the registry's lock while it waits for that thread, so
- * this only tries the lock, and the next tick asks again. */
+ * this only tries the lock, and probe_watch() asks again at the service thread's next tick. */
 static void card_advance(struct card *card)
 {
     if (!registry_try_lock())
@@ -209,8 +213,9 @@ void probe_watch(const struct member *m)
         timer_thread_call(&g->card->timer, card_advance);
 }
 
-/* Ends the test if a rank is gone or does not answer. In the second case a rank that asked for mode
- * peer by name gets it untested, since a rank that is only stopped must not fail the others. */
+/* Ends the probe if a rank is gone or does not answer. If a rank does not answer and this one asked
+ * for mode peer, the probe passes untested: a rank that is only stopped must not make the others
+ * fail. */
 static void stragglers_check(const struct member *m, bool is_overdue)
 {
     const struct segment *s = &m->segment;
@@ -264,11 +269,12 @@ muster_code probe_await(muster_barrier *b)
     }
 }
 
-/* A rank that was stopped during the test maps the inboxes now. If it cannot, it alone does without
- * them, and still meets the others through the records. */
+/* A rank that was stopped during the test maps the inboxes now. If it cannot, that rank alone uses
+ * no device inboxes, and it still meets the others through the records. */
 struct probe_outcome probe_outcome_for(struct gpu_rank *g)
 {
-    if (!can_take_part(g)) /* Only if some process has scribbled on its profile. */
+    /* This happens only if some process has scribbled on the rank's profile. */
+    if (!can_take_part(g))
         return (struct probe_outcome){ .state = PROBE_UNASKED };
     struct probe_outcome outcome = outcome_of(&g->member->segment);
     return outcome.state == PROBE_PASSED && g->probe_stage == STAGE_OPEN ? stage_run(g) : outcome;

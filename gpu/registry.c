@@ -1,8 +1,8 @@
 /* The cards and the GPU ranks of this process, and when their memory is freed.
  *
- * Freeing or unpinning memory waits for every kernel of the process. If one of those is an agent
- * that waits for a rank which the freeing thread drives, neither ever ends. So a closed rank's
- * memory is freed only when no agent of the process can be waiting. */
+ * Freeing or unpinning memory waits for every kernel of the process. One of those may be an agent
+ * that waits for a rank whose next call must come from the freeing thread, and that is a deadlock.
+ * So a closed rank's memory is freed only when no agent of the process can be waiting. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,15 +12,16 @@
 #define SCRATCH_SIZE 65536 /* Whole pages, so that no neighbour is pinned with it. */
 _Static_assert(sizeof(struct card_scratch) <= SCRATCH_SIZE, "the scratch must fit");
 
-/* Once this many closed ranks are kept, they are freed as soon as no agent is seen to wait, though
- * one might start to. */
+/* Once this many closed ranks await freeing, they are freed as soon as no agent is seen to wait,
+ * even if an agent might start to wait meanwhile. */
 #define MOST_DEFERRED 64
-#define EXIT_TIMEOUT_NS NS_PER_S /* For a timer thread to get out of the driver. */
+/* How long an exit waits for the registry's lock, which a timer thread may hold in the driver. */
+#define EXIT_TIMEOUT_NS NS_PER_S
 
 extern const char kernels_image[];
 static const char *const kernel_names[] = { KERNEL_LIST(KERNEL_NAME) };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* Guards the three lists. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* Guards gpu_ranks, cards and modules. */
 static struct gpu_rank *gpu_ranks;
 static struct card *cards;
 
@@ -56,8 +57,9 @@ static muster_code kernels_find(struct card *card)
     return MUSTER_OK;
 }
 
-/* The first launch of a kernel that can assert waits for all kernels that run in the context. It is
- * made now, because later one of those might be an agent that waits for this launch. */
+/* The first launch of a kernel that can assert waits for all kernels that run in the context. So
+ * each step kernel is launched once now: later, a running kernel might be an agent that waits for
+ * that very launch. */
 static muster_code kernels_warm_up(const struct card *card)
 {
     struct step_launch unread = { 0 };
@@ -165,8 +167,8 @@ void registry_unlock(void)
     pthread_mutex_unlock(&lock);
 }
 
-/* In a forked child, where no card can be used. The lock can be held for as long as the driver
- * takes, so a fork does not wait for it, and the child makes a new one. */
+/* Runs in a forked child, where no card can be used. The lock can be held for as long as the driver
+ * takes, so a fork does not wait for it, and the child initializes it anew. */
 static void registry_forget(void)
 {
     pthread_mutex_init(&lock, NULL);
@@ -224,7 +226,7 @@ muster_code registry_pin(struct gpu_rank *g, struct mapping *mapping)
     return code;
 }
 
-/* Whether a step of the rank's is enqueued, or it has arrived where another rank has not. */
+/* Whether the rank has a step enqueued, or has arrived at a generation that is not complete. */
 static bool is_waiting(const struct member *m)
 {
     const struct segment *s = &m->segment;
@@ -258,7 +260,7 @@ static bool is_safe_to_free(void)
     return true;
 }
 
-/* g is off the list already. */
+/* g must be off the list of ranks already. */
 static void gpu_rank_free(struct gpu_rank *g)
 {
     struct vendor_saved saved;

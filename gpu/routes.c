@@ -6,7 +6,8 @@
 #include "common/util/text.h"
 #include "gpu/host.h"
 
-/* Where processes get time slices of a card, a spinning kernel would use up its whole slice. */
+/* In mode auto, a seat parks if it shares its card with another process by time slices, since a
+ * spinning kernel would use up its whole slice. */
 bool routes_seat_parks(const struct segment_profile *profiles, uint32_t seats, seat_id seat)
 {
     const uint32_t needs = SEGMENT_GPU_TAKES_TURNS | SEGMENT_GPU_CAN_PARK;
@@ -52,7 +53,7 @@ void routes_fill(const struct segment_profile *profiles, struct inbox_layout inb
 {
     bool is_one_route = true;
     for (seat_id seat = 0; seat < device->seats; seat++) {
-        /* This rank has a GPU, whatever another has scribbled on its profile. */
+        /* This rank has a GPU, whatever another process has scribbled on its profile. */
         bool is_gpu = profiles[seat].gpu_vendor || seat == device->seat;
         is_one_route &= is_gpu;
         shared->route[seat] = (uint8_t)(is_gpu ? inboxes.route : MUSTER_DETAIL_BY_RECORD);

@@ -33,7 +33,8 @@ static muster_code kernel_launch(const struct gpu_rank *g, void *stream, struct 
                                   .flags = (uint8_t)(d->flags |
                                                      (launch->is_counted ? QUICK_IS_COUNTED : 0)),
                                   .journal_shift = (uint8_t)__builtin_ctz(d->journal_length) };
-    struct labelled_launch labelled = { quick, d->label }; /* Serves as a quick_launch too. */
+    /* It starts with a quick_launch, so it serves as the argument of both quick kernels. */
+    struct labelled_launch labelled = { quick, d->label };
     bool is_quick = launch->kind == STEP_WAIT && !launch->after && d->inboxes &&
                     (d->inbox_stride | launch->timeout_ms) <= UINT32_MAX &&
                     d->seats <= card->vendor.warp_size;
@@ -77,7 +78,8 @@ muster_code step_enqueue(muster_barrier *b, void *stream, bool is_captured,
         queue->last_stream = stream;
         queue->may_be_running |= !launch->is_host_wait;
     } else if (!is_captured) {
-        __atomic_store_n(&own_record(b)->enqueued, enqueued, __ATOMIC_RELAXED); /* As above. */
+        /* Takes the count back, since the launch failed. Relaxed, as above. */
+        __atomic_store_n(&own_record(b)->enqueued, enqueued, __ATOMIC_RELAXED);
     }
     return code;
 }

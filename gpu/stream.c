@@ -40,8 +40,9 @@ static muster_code overlap_check(const struct gpu_rank *g, bool uses_own_queue)
     return MUSTER_OK;
 }
 
-/* In mode parked a wait is two steps, with the stream parked between them. Not for a wait in a
- * graph, which cannot know its generation, nor for one before a grid that will spin anyway. */
+/* In mode parked a wait is two steps, with the stream parked between them. Two waits are not split
+ * so: one in a graph, whose generation is not known when it is captured, and the one before a
+ * multi-grid launch, whose grid will spin anyway. */
 static muster_code parked_call_enqueue(muster_barrier *b, const struct stream_call *call,
                                        struct step_launch *launch)
 {
@@ -58,7 +59,7 @@ static muster_code parked_call_enqueue(muster_barrier *b, const struct stream_ca
     launch->kind = STEP_AWAIT;
     code = step_enqueue(b, call->stream, false, launch);
     if (code != MUSTER_OK)
-        muster_abort(b, muster_last_error()); /* That frees the stream, should it be parked. */
+        muster_abort(b, muster_last_error()); /* The abort frees the stream, if it is parked. */
     return code;
 }
 

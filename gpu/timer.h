@@ -10,13 +10,15 @@
 
 #include "common/util/clock.h"
 
-/* Assumed until the drift is measured. It is also the fastest that NTP slews a clock. */
+/* The drift that is assumed until it is measured. It is also the fastest that NTP slews a clock. */
 #define TIMER_MOST_DRIFT_PPM 500
-#define TIMER_DRIFT_MARGIN_PPB 2000 /* Over twice what an H100 shows. */
+/* Added to a measured drift. It is over twice what an H100 shows. */
+#define TIMER_DRIFT_MARGIN_PPB 2000
 
 #define TIMER_SHORTEST_INTERVAL_NS (100 * NS_PER_MS)
 #define TIMER_LONGEST_INTERVAL_NS (2 * NS_PER_S)
-#define TIMER_ALLOWED_GROWTH_NS (10 * NS_PER_US) /* Of the error, between two measurements. */
+/* How much the error may grow between two measurements. */
+#define TIMER_ALLOWED_GROWTH_NS (10 * NS_PER_US)
 
 /* One measurement of the host's clock minus the GPU's. */
 struct timer_estimate {
@@ -24,7 +26,7 @@ struct timer_estimate {
     uint64_t error_ns;
 };
 
-/* The estimate in use, and how fast its error grows. All 0 before the first. */
+/* The estimate in use, and how fast its error grows. All 0 before the first measurement. */
 struct timer_bound {
     int64_t offset_ns;
     uint64_t error_ns;
@@ -32,8 +34,8 @@ struct timer_bound {
     uint64_t measured_ns; /* Monotonic. */
 };
 
-/* For an offset that lies between two limits. A reading also lags by up to one of the timer's
- * ticks, and a stamp loses its counter bits. */
+/* The estimate for an offset that lies between two limits. The error also allows for a reading that
+ * lags by one of the timer's ticks, and for the low bits that a stamp gives up to its counter. */
 static inline struct timer_estimate timer_estimate_between(int64_t least_ns, int64_t most_ns,
                                                            uint64_t tick_ns)
 {
@@ -49,8 +51,9 @@ static inline uint64_t timer_bound_error_ns(const struct timer_bound *bound, uin
     return bound->error_ns + (now_ns - bound->measured_ns) / NS_PER_MS * bound->drift_ppb / 1000;
 }
 
-/* Two estimates bound the drift from both sides. The old bound stays if it is tighter, unless they
- * disprove it, as when a time daemon starts to slew the host's clock. */
+/* Gives a new upper bound on the drift. Two estimates, `moved_ns` apart, bound the drift from both
+ * sides. The old bound stays if it is tighter, unless the estimates show a larger drift, as when a
+ * time daemon starts to slew the host's clock. */
 static inline uint64_t timer_drift_ppb(uint64_t old_ppb, uint64_t moved_ns, uint64_t errors_ns,
                                        uint64_t elapsed_ns)
 {
@@ -60,8 +63,8 @@ static inline uint64_t timer_drift_ppb(uint64_t old_ppb, uint64_t moved_ns, uint
     return (uint64_t)MIN(most_ppb, (double)(least_ppb > (double)old_ppb ? NS_PER_S : old_ppb));
 }
 
-/* Takes in a new estimate. Gives false, and changes nothing, if it agrees with the old one but is
- * worse, as on a busy card. */
+/* Takes in a new estimate. Gives false, and changes nothing, if the estimate agrees with the old
+ * one but has a larger error, as on a busy card. */
 static inline bool timer_bound_update(struct timer_bound *bound, struct timer_estimate estimate,
                                       uint64_t now_ns)
 {
@@ -78,7 +81,8 @@ static inline bool timer_bound_update(struct timer_bound *bound, struct timer_es
     return true;
 }
 
-/* How long until the next measurement. A large error may double meanwhile. */
+/* How long until the next measurement: the time in which the error grows by
+ * TIMER_ALLOWED_GROWTH_NS, or doubles if it is larger than that already. */
 static inline uint64_t timer_bound_interval_ns(const struct timer_bound *bound)
 {
     uint64_t ns = MAX(TIMER_ALLOWED_GROWTH_NS, bound->error_ns) * NS_PER_S / bound->drift_ppb;

@@ -1,20 +1,22 @@
-/* Maps a card's timer to the host's clock, and again and again as it drifts.
+/* Measures the offset from a card's timer to the host's clock, and keeps doing so as they drift.
  *
  * Each card has a thread for this, because a call into the driver can block for as long as a user's
  * thread waits there, and the service thread must stay free to end that wait. */
 #include "gpu/host.h"
 
-#define SPIN_NS (5 * NS_PER_MS) /* Longer than another process's time slice. */
+/* How long to spin for the sampling kernel: longer than another process's time slice. */
+#define SPIN_NS (5 * NS_PER_MS)
 #define TRIES 4
-#define GOOD_ERROR_NS (3 * NS_PER_US) /* Needs no further try. */
-/* The longest between two ticks of the service thread. */
+#define GOOD_ERROR_NS (3 * NS_PER_US) /* An estimate this good needs no further try. */
+/* How long a published error must stay true: the longest time between two ticks of the service
+ * thread. */
 #define PUBLISHED_FOR_NS (100 * NS_PER_MS)
 #define STOP_TIMEOUT_NS (100 * NS_PER_MS)
 #define RATE_BASELINE_NS (50 * NS_PER_MS)
 #define LONGEST_BASELINE_NS (10 * NS_PER_S)
 #define RAW_TICKS (1ULL << 32) /* The scale that leaves ticks as they are. */
 
-/* A reading of the card's timer, made between two of the host's clock. */
+/* A reading of the card's timer, made between two readings of the host's clock. */
 struct reading {
     uint64_t before_ns;
     uint64_t ticks;
@@ -23,13 +25,13 @@ struct reading {
 
 static bool is_stopping(const struct timer *timer)
 {
-    return __atomic_load_n(&timer->is_stopping, __ATOMIC_RELAXED); /* It carries no data. */
+    return __atomic_load_n(&timer->is_stopping, __ATOMIC_RELAXED); /* The flag carries no data. */
 }
 
 /* The host's half of muster_kernel_timer_sample. A reading of the other side's clock is always
  * older than the moment at which it is seen. So each side finds one bound on the offset, neither
- * waits for the other, and a delay only widens the bounds. MUSTER_PENDING: the thread is to
- * stop. */
+ * waits for the other, and a delay only widens the bounds. Gives MUSTER_PENDING if the timer thread
+ * was told to stop meanwhile. */
 static muster_code estimate_take(struct card *card, uint64_t scale, struct timer_estimate *out)
 {
     struct timer_exchange *exchange = &card->scratch->exchange;
@@ -45,7 +47,7 @@ static muster_code estimate_take(struct card *card, uint64_t scale, struct timer
     for (bool is_done = false; code == MUSTER_OK && !is_done;) {
         /* Pairs with the kernel's fence, after which its results are visible. */
         is_done = __atomic_load_n(&exchange->round, __ATOMIC_ACQUIRE) == launch.round;
-        /* Acquire, so that the host's clock is read after it. */
+        /* Acquire, so that the host's clock is read after the GPU's value. */
         uint64_t gpu_ns = __atomic_load_n(&exchange->gpu_ns, __ATOMIC_ACQUIRE);
         uint64_t host_ns = clock_wall_ns();
         __atomic_store_n(&exchange->host_ns, host_ns, __ATOMIC_RELAXED);
@@ -82,8 +84,8 @@ static uint64_t megahertz_of(uint64_t ticks, uint64_t elapsed_ns)
     return (ticks * NS_PER_US + elapsed_ns / 2) / elapsed_ns;
 }
 
-/* For cards that do not say their timer's rate. All known rates are whole megahertz, so this goes
- * on until only one such rate fits. */
+/* Measures the timer's rate, for cards that do not report it. All known rates are whole megahertz,
+ * so this goes on until only one such rate fits. */
 static muster_code scale_measure(struct card *card)
 {
     struct reading first;
@@ -97,7 +99,8 @@ static muster_code scale_measure(struct card *card)
         uint64_t least = megahertz_of(last.ticks - first.ticks, last.after_ns - first.before_ns);
         if (code == MUSTER_OK && least == most && least > 0) {
             card->vendor.timer_scale = (NS_PER_US << 32) / least;
-            card->scratch->exchange.gpu_ns = 0; /* It is in the wrong unit for what follows. */
+            /* The reading is in raw ticks, which the next estimate would take for nanoseconds. */
+            card->scratch->exchange.gpu_ns = 0;
             return MUSTER_OK;
         }
     }
@@ -110,7 +113,8 @@ static muster_code scale_measure(struct card *card)
 
 uint64_t timer_error_ns(const struct timer *timer)
 {
-    /* A mix of two rounds' values is still a fair bound, so the copy needs no order. */
+    /* A copy that mixes the fields of two measurements is still a fair bound, so it needs no
+     * order. */
     struct timer_bound bound;
     shm_copy_out(&bound, &timer->bound, sizeof bound);
     return timer_bound_error_ns(&bound, clock_monotonic_ns() + PUBLISHED_FOR_NS);
@@ -153,11 +157,12 @@ static void *timer_run(void *argument)
     muster_code code = MUSTER_OK;
     for (struct timespec next = next_measurement(timer); !is_stopping(timer);) {
         if (sem_clockwait(&timer->wake, CLOCK_MONOTONIC, &next) != 0) {
-            /* After a failure the estimate only ages, which its error bound shows. */
+            /* After a failure, measuring stops. The last estimate stays, and its error keeps
+             * growing. */
             code = code == MUSTER_OK ? timer_measure(card) : code;
             next = next_measurement(timer);
         }
-        /* The pointer is all that timer_thread_call() hands over. */
+        /* Relaxed: timer_thread_call() hands over no data but this pointer. */
         card_task task = __atomic_exchange_n(&timer->task, NULL, __ATOMIC_RELAXED);
         if (task)
             task(card);
@@ -193,7 +198,8 @@ void timer_thread_call(struct timer *timer, card_task task)
 
 static void thread_stop(struct timer *timer)
 {
-    __atomic_store_n(&timer->is_stopping, true, __ATOMIC_RELAXED); /* The semaphore orders it. */
+    /* Relaxed: the semaphore orders the store. */
+    __atomic_store_n(&timer->is_stopping, true, __ATOMIC_RELAXED);
     sem_post(&timer->wake);
 }
 

@@ -1,5 +1,6 @@
 /* All that differs between CUDA and HIP on the host. Calls that can fail give MUSTER_E_GPU or
- * MUSTER_E_LIMIT and set the last error. Those after vendor_enter() act on the card entered. */
+ * MUSTER_E_LIMIT and set the last error. Calls that are declared after vendor_enter() act on the
+ * card that the thread has entered. */
 #ifndef GPU_VENDOR_H
 #define GPU_VENDOR_H
 
@@ -38,13 +39,13 @@ struct vendor_card {
     void *context;
     uint64_t context_id; /* Differs between devices, and with CUDA after a reset. */
     uint32_t vendor;
-    uint32_t traits;                      /* Of enum segment_gpu_trait, except HAS_INBOX. */
-    const struct vendor_inboxes *inboxes; /* NULL if it can have none. */
+    uint32_t traits;                      /* Bits of enum segment_gpu_trait, except HAS_INBOX. */
+    const struct vendor_inboxes *inboxes; /* NULL if the card cannot have device inboxes. */
     uint8_t uuid[16];
     char pci[16];
     uint32_t warp_size;
     bool has_dependent_launch;
-    bool runs_one_grid_at_a_time; /* Of a process's cooperative launches. */
+    bool runs_one_grid_at_a_time; /* A process's cooperative launches never overlap. */
     uint64_t timer_scale;         /* Nanoseconds in 2^32 ticks, or 0 if it must be measured. */
 };
 
@@ -62,10 +63,11 @@ muster_code vendor_count(int *count);
 /* Makes the device's primary context if need be, and keeps it. */
 muster_code vendor_card_open(int device, struct vendor_card *out);
 
-/* The variable that makes launches block, if it is set. Else NULL. */
+/* The name of the environment variable that makes launches block, if it is set. Else NULL. */
 const char *vendor_blocking_variable(void);
 
-/* How many of a process's streams can wait side by side on a card, and the variable for that. */
+/* How many of a process's streams can wait side by side on a card. *variable gets the name of the
+ * environment variable that sets this number. */
 uint32_t vendor_queue_count(const char **variable);
 
 /* Whether kernels on the first device can use memory of the second. */
@@ -79,17 +81,17 @@ muster_code vendor_run_on(int device, void (*function)(void *), void *argument);
 muster_code vendor_enter(const struct vendor_card *card, bool sets_up, struct vendor_saved *saved);
 void vendor_leave(const struct vendor_saved *saved);
 
-/* Loads every kernel now: a lazy load would wait for a peer's spinning agent. */
+/* Loads every kernel now. A load at the first launch would wait for a peer's spinning agent. */
 muster_code vendor_module_load(const void *image, const char *const *names, int count,
                                void **functions);
 
 muster_code vendor_stream_create(void **stream);
 void vendor_stream_destroy(void *stream);
 muster_code vendor_stream_finish(void *stream);
-/* MUSTER_PENDING while it has work. */
+/* Gives MUSTER_PENDING while the stream has work. */
 muster_code vendor_stream_query(void *stream);
 muster_code vendor_stream_is_captured(void *stream, bool *is_captured);
-/* Whether this one value names another stream in each thread. */
+/* Whether this is the per-thread default stream, which is a different stream in each thread. */
 bool vendor_stream_is_per_thread(const void *stream);
 /* The stream goes on once each word, compared as signed, has reached the value. */
 muster_code vendor_stream_wait(void *stream, uint64_t *const *words, uint32_t count,
@@ -97,7 +99,7 @@ muster_code vendor_stream_wait(void *stream, uint64_t *const *words, uint32_t co
 /* Waits for all of this process's work on the card. */
 void vendor_finish_all(void);
 
-/* One block. With `is_dependent`, it may start before the kernel before it ends. */
+/* Launches one block. With `is_dependent`, it may start before the previous kernel has ended. */
 muster_code vendor_launch(void *function, uint32_t threads, void *stream, void *argument,
                           bool is_dependent);
 
@@ -105,7 +107,8 @@ muster_code vendor_allocate(size_t size, void **memory);
 /* Memory that the vendor keeps coherent between cards while kernels run. */
 muster_code vendor_allocate_coherent(size_t size, void **memory);
 void vendor_free(void *memory);
-/* Lets another process use an allocation, until it exits. */
+/* Lets another process map an allocation, with vendor_share_open(). That mapping lasts until its
+ * process exits. */
 muster_code vendor_share(void *memory, uint64_t handle[VENDOR_HANDLE_WORDS]);
 muster_code vendor_share_open(const uint64_t handle[VENDOR_HANDLE_WORDS], void **memory);
 /* These three are enqueued. The host's memory must stay as it is until the stream has finished. */
@@ -119,19 +122,21 @@ muster_code vendor_pinned_address(void *host, void **address);
 void vendor_unpin(void *host);
 
 /* For the two vendor.c files. A vendor's library is loaded on first use, so that Muster also loads
- * where there is none, and goes with any version of it. */
+ * on a machine without that library, and works with any version of it. */
 
 struct symbol {
     const char *name;
     void **address;
 };
 
-/* The vendors' headers define many names as macros for their newest versions. An argument that
- * passes through one more macro is expanded too, so the right symbol is loaded. */
+/* The vendors' headers define many names as macros for their newest versions, such as cuMemAlloc
+ * for cuMemAlloc_v2. A name that reaches SYMBOL_TEXT through another macro is expanded first, so
+ * the right symbol is loaded. */
 #define SYMBOL_TEXT(name) #name
 #define SYMBOL_FIELD(name) typeof(name) *(name);
 
-/* The list ends with a null name. Gives the first name that the library lacks, or NULL. */
+/* Looks up each symbol in the list, which ends with a null name. Gives the first name that the
+ * library lacks, or NULL. */
 static inline const char *symbols_load(void *library, const struct symbol *symbols)
 {
     while (symbols->name && (*symbols->address = dlsym(library, symbols->name)))

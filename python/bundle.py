@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-# The C library and the GPU vendors' are the machine's own.
+# The libraries that the package brings. The C library and the GPU vendors' come from the machine.
 CARRIED = ("libhiredis.", "libjansson.", "libprotobuf-c.", "libuv.", "libyaml-")
 
 
@@ -69,7 +69,7 @@ def bundle(out: Path, patchelf: str, root: Path, extension: Path, binaries: list
 if __name__ == "__main__":
     out, depfile, patchelf, root, extension, *binaries = sys.argv[1:]
     bundle(Path(out), patchelf, Path(root), Path(extension), [Path(each) for each in binaries])
-    # The folders too, so that a new file is noticed.
+    # The depfile lists the folders too, so that a new file in one causes a rebuild.
     folders = ["python/muster", "proto/include", "client/include", "gpu/include"]
     copied = [p for f in folders for p in [Path(root, f), *Path(root, f).rglob("*")]]
     names = [str(p).replace(" ", r"\ ") for p in copied if "__pycache__" not in p.parts]

@@ -1,5 +1,6 @@
 # The whole package is put together in this folder of the build, so PYTHONPATH can point here. Only
-# a wheel's build installs it. A sanitizer's runtime would have to be loaded before Python.
+# a wheel's build installs it. Builds with a sanitizer skip it by default, since the sanitizer's
+# runtime would have to be loaded before Python.
 wanted = get_option('python').disable_auto_if(get_option('b_sanitize') != 'none')
 patchelf = find_program('patchelf', required: wanted)
 python = import('python').find_installation(required: wanted)

@@ -13,8 +13,9 @@ if cuda_root != '/usr' and fs.exists(cuda_root / 'include/cuda.h')
   cuda_headers = ['-isystem', cuda_root / 'include']
 endif
 
-# What is installed gets code for every current card: that for 8.0 also runs on 8.6 and 8.9. Tests
-# and examples get less, to build quickly. Both get PTX, which the driver compiles for other cards.
+# What is installed gets code for every current card (the code for 8.0 also runs on 8.6 and 8.9).
+# Tests and examples get code for fewer cards, to build quickly. Both get PTX, which the driver
+# compiles for other cards.
 known = run_command(nvcc, '--list-gpu-code', check: true).stdout().split()
 cuda_code = {}
 foreach use, usual : {'library': ['70', '75', '80', '90', '100', '120'],

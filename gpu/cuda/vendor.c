@@ -1,4 +1,4 @@
-/* vendor.h for CUDA, through the driver's own interface, which goes with any version of the
+/* vendor.h for CUDA. It uses only the driver API, so it works with any version of the CUDA
  * runtime. */
 #include "gpu/vendor.h"
 
@@ -10,7 +10,8 @@
 
 #define DEFAULT_QUEUES 8
 #define MOST_QUEUES 32
-#define WAITS_AT_ONCE 255                               /* The most that one batch takes. */
+/* The most that one cuStreamBatchMemOp() takes. */
+#define WAITS_AT_ONCE 255
 #define ATTRIBUTE_MPS_ENABLED ((CUdevice_attribute)133) /* Older headers lack the name. */
 
 /* clang-format off */
@@ -36,7 +37,8 @@ static struct {
 } driver;
 
 static pthread_once_t driver_once = PTHREAD_ONCE_INIT;
-static const char *driver_lacks; /* The library, or a call. NULL once all is there. */
+/* The name of the missing library or call, or NULL if nothing is missing. */
+static const char *driver_lacks;
 
 static const struct vendor_inboxes inboxes;
 
@@ -161,9 +163,9 @@ bool vendor_can_access(int device, int peer)
     return has_access;
 }
 
-/* This uses the driver, because switching back with the runtime would make a context on device 0
- * for a thread that had chosen none. A context that this call makes stays, as the runtime's
- * would. */
+/* This switches devices through the driver, because switching back with the runtime would make a
+ * context on device 0 for a thread that had chosen no device. If this call makes the device's
+ * primary context, that context stays, as it would with the runtime. */
 muster_code vendor_run_on(int device, void (*function)(void *), void *argument)
 {
     CUdevice handle;
@@ -363,7 +365,8 @@ void vendor_unpin(void *host)
 }
 
 /* Links between cards. NVML comes with the driver, and also knows the cards that
- * CUDA_VISIBLE_DEVICES hides. Its header is not in every toolkit. */
+ * CUDA_VISIBLE_DEVICES hides. NVML's header is not in every toolkit, so its constants and calls are
+ * declared here. */
 #define NVML_P2P_WRITE 1
 #define NVML_P2P_ATOMICS 3
 
@@ -458,7 +461,7 @@ static void inbox_unmap(void *at, size_t size)
     driver.cuMemUnmap((uintptr_t)at, size);
 }
 
-/* The mapping keeps the memory alive, so this lets go of the handle either way. */
+/* The mapping keeps the memory alive, so this releases the handle, on success as on failure. */
 static CUresult inbox_map(const struct vendor_card *card, void *at, size_t size,
                           CUmemGenericAllocationHandle handle)
 {

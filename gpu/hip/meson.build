@@ -18,7 +18,8 @@ endif
 hip_major = cc.get_define('HIP_VERSION_MAJOR', prefix: '#include <hip/hip_version.h>',
                           args: hip_args).to_int()
 
-# AMD has no counterpart of PTX, so each card needs its own code. These have 64 and 32 lanes.
+# AMD has no counterpart of PTX, so each card needs its own code. In each pair below, the first card
+# has warps of 64 lanes and the second of 32.
 hip_archs = get_option('archs_hip')
 if hip_archs.length() == 0
   hip_archs = ['gfx90a', 'gfx1030']

@@ -37,8 +37,8 @@ static int runtime_match(struct dl_phdr_info *object, size_t size, void *path)
     return 1;
 }
 
-/* A runtime that the process has comes first, whatever its name: PyTorch brings its own, and a
- * second one would know nothing of its streams. */
+/* Prefers a HIP runtime that the process has loaded already, whatever its version. PyTorch brings
+ * its own, and a second runtime would know nothing of PyTorch's streams. */
 static void *runtime_open(void)
 {
     static const char *const usual[] = { "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5",
@@ -52,7 +52,8 @@ static void *runtime_open(void)
     return library;
 }
 
-/* Gives what is missing, or NULL. It tries again each time: a Python import may bring a runtime. */
+/* Gives the name of the missing library or call, or NULL. After a failure the next call tries
+ * again, since a Python import may bring a runtime. */
 static const char *runtime_load(void)
 {
     static const struct symbol symbols[] = { RUNTIME_CALLS(RUNTIME_SYMBOL){ 0 } };
@@ -86,7 +87,8 @@ static muster_code checked(hipError_t result, const char *action)
 {
     if (result == hipSuccess)
         return MUSTER_OK;
-    (void)runtime.hipGetLastError(); /* Or the program's next check would find this error. */
+    /* Clears the error, or the program's own next check would find it. */
+    (void)runtime.hipGetLastError();
     error_say("cannot %s: %s; %s", action, runtime.hipGetErrorName(result), advice_for(result));
     return result == hipErrorOutOfMemory ? MUSTER_E_LIMIT : MUSTER_E_GPU;
 }
@@ -132,10 +134,11 @@ static hipError_t card_identify(int device, uint8_t uuid[16], char pci[16])
     return result;
 }
 
-/* An AMD card has no traits. Processes share it side by side, without time slices. Its stream waits
- * work only on signal memory, which a segment is not, so it cannot park. And it has no device
- * inbox: memory that can travel as a descriptor is cached, even where ROCm takes the flag
- * "uncached", so a running kernel need not see a peer's write there. */
+/* An AMD card has none of the traits of enum segment_gpu_trait. Processes share it side by side,
+ * without time slices. Its streams can wait only on HIP's signal memory, which a segment is not, so
+ * it cannot park. And it has no device inbox: memory that can travel as a descriptor is cached,
+ * even where ROCm takes the flag "uncached", so a running kernel need not see a peer's write
+ * there. */
 muster_code vendor_card_open(int device, struct vendor_card *out)
 {
     *out = (struct vendor_card){ .device = device,
@@ -306,7 +309,8 @@ muster_code vendor_share_open(const uint64_t handle[VENDOR_HANDLE_WORDS], void *
 {
     int version = 0;
     (void)runtime.hipRuntimeGetVersion(&version);
-    unsigned lazy_peer_access = version >= ROCM_6; /* The flag's value has changed. */
+    /* hipIpcMemLazyEnablePeerAccess is 1 from ROCm 6 on, and was 0 before. */
+    unsigned lazy_peer_access = version >= ROCM_6;
     return checked(
         runtime.hipIpcOpenMemHandle(memory, *(const hipIpcMemHandle_t *)handle, lazy_peer_access),
         "map another process's device memory");

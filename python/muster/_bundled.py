@@ -13,7 +13,7 @@ PACKAGE = Path(__file__).parent
 PROGRAMS = PACKAGE / "bin"
 LIBRARIES = PACKAGE / "lib"
 
-_TRIES = 2  # A daemon may end, for being idle, just as it is found.
+_TRIES = 2  # An idle daemon may exit just as this process finds it.
 _DAEMON_VARIABLES = ("HOME", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME")
 
 
@@ -42,7 +42,7 @@ def connect_or_start(connect: Callable[[], None], socket: str | None) -> None:
     Ranks need not agree on who starts it: of several daemons on one socket, all but one exit.
     """
     own = _native.user_socket()
-    # A daemon on any other socket is the user's choice, so its absence is an error.
+    # Only the user's own socket gets a daemon started. On any other, a missing daemon is an error.
     if (socket or os.environ.get("MUSTER_SOCKET") or own) == own:
         for _ in range(_TRIES):
             with suppress(NoDaemonError):

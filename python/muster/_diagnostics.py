@@ -33,7 +33,7 @@ def give_reason(handle: _native.Handle, error: BaseException | None) -> None:
         return
     try:
         text = str(error)
-    except Exception:  # It must not replace the user's own exception.
+    except Exception:  # A failure of str() must not replace the user's own exception.
         text = ""
     reason = f"{type(error).__name__}: {text}" if text else type(error).__name__
     handle._give_reason(reason.replace("\0", " ").encode(errors="backslashreplace"))
@@ -46,7 +46,7 @@ def _give_reason_to_all(error: BaseException | None) -> None:
 
 @atexit.register
 def _on_exit() -> None:
-    if not hasattr(sys, "ps1"):  # At a prompt, the last exception ended nothing.
+    if not hasattr(sys, "ps1"):  # At a prompt, the last exception did not end the process.
         _give_reason_to_all(getattr(sys, "last_value", None))
 
 

@@ -49,7 +49,8 @@ def stream_address(stream: Any) -> Any:
     if hasattr(stream, "__cuda_stream__"):  # The protocol of cuda-python
         described = stream.__cuda_stream__
         return (described() if callable(described) else described)[1]
-    if hasattr(stream, "ptr") and hasattr(stream, "synchronize"):  # CuPy, whose memory has ptr too
+    # CuPy. Its memory objects have ptr too, but no synchronize.
+    if hasattr(stream, "ptr") and hasattr(stream, "synchronize"):
         return stream.ptr
     raise TypeError(
         f"stream must be a PyTorch or CuPy stream, or an address, not {type(stream).__name__}"

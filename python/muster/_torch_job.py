@@ -42,7 +42,7 @@ def world_store() -> Any:
 def _forget_torch() -> None:
     """A forked child shares its parent's connection to the store, and must not use it."""
     global _inherited_store
-    with suppress(Exception):  # torch is not set up.
+    with suppress(Exception):  # world_store() raises if torch is not set up.
         _inherited_store = world_store()
 
 

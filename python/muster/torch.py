@@ -30,7 +30,7 @@ BACKEND = "muster"
 _c10d = dist.distributed_c10d
 _SLICE_S = 0.05
 _SLEEP_S = 0.0001
-_MARGIN_S = 5.0  # Keeps the barrier's own timeout behind a caller's.
+_MARGIN_S = 5.0  # Added to a caller's timeout, so that the barrier's own timeout ends later.
 
 
 def _seconds(timeout: Seconds | None) -> float | None:
@@ -96,7 +96,7 @@ class _Arrival(dist.Work):  # type: ignore[misc]
     def _complete(self) -> None:
         try:
             _repeat(self._passes, None)
-        except Exception as error:  # Whoever waits for the future gets it.
+        except Exception as error:  # Whoever waits for the future gets the exception.
             self._future.set_exception(error)
         else:
             self._future.set_result([])
@@ -133,7 +133,7 @@ def _join_split(options: Any) -> None:
         return
     world = dist.group.WORLD
     is_older = len(inspect.signature(_c10d._get_split_source).parameters) == 1
-    # A group that only its members make is named by a hash.
+    # torch names a group by a count if all ranks make it, and by a hash if only its members do.
     is_made_by_all = options.group_id.isdigit() and len(options.group_id) < 10
     is_split = is_older and is_made_by_all and world.bound_device_id
     if is_split and (source := _c10d._get_split_source(world)):
@@ -165,11 +165,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, opts: Any = None) -> Any:
         barrier = self._finish_arrival()
         given = getattr(opts, "timeout", None)
-        timeout = given.total_seconds() if given and given.days >= 0 else None  # Unset is negative.
+        # torch gives a negative timeout if none was set.
+        timeout = given.total_seconds() if given and given.days >= 0 else None
         work = _queued_work()
         if getattr(opts, "asyncOp", True):
             self._arrival = _Arrival(barrier, timeout, work)
-            if work:  # The caller may not come back before the others need this arrival.
+            # The future's thread arrives once the work is done. The caller might not wait or poll
+            # until long after the other ranks need that arrival.
+            if work:
                 self._arrival.get_future()
             return self._arrival
         if work:
@@ -193,7 +196,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def shutdown(self) -> None:
         self.muster_barrier.close()
 
-    # torch keeps the rest in a group's C++ backends, of which this one has none.
+    # torch implements the methods below in a group's C++ backends, and this group has none.
 
     def _get_backend(self, _device: Any) -> Any:
         return SimpleNamespace(supports_splitting=False)
@@ -219,7 +222,7 @@ _monitors: "weakref.WeakKeyDictionary[Any, Barrier]" = weakref.WeakKeyDictionary
 def _monitor_of(group: Any, limit: float | None) -> Barrier:
     """The barrier that monitored_barrier uses for a group of another backend."""
     if group not in _monitors:
-        is_world = group is dist.group.WORLD  # Its ranks are not listed yet during the init.
+        is_world = group is dist.group.WORLD  # torch cannot list its ranks during the init.
         members = range(group.size()) if is_world else dist.get_process_group_ranks(group)
         store = _group_store(_c10d._get_process_group_store(group), members)
         name = _torch_job.agree(store, "monitor", _torch_job.random_name("monitor"))
@@ -245,9 +248,9 @@ def _launcher_knows_places(members: Sequence[int]) -> bool:
 
 def _join_world() -> None:
     """Takes this rank's seat at once, so that its death shows before any monitored_barrier."""
-    if dist.get_backend() == "fake":  # It has no other ranks, and no store.
+    if dist.get_backend() == "fake":  # torch's fake backend has no other ranks, and no store.
         return
-    # The init must not fail for this. The first monitored_barrier says what is wrong.
+    # A failure here must not fail init_process_group. The first monitored_barrier reports it.
     with suppress(Exception):
         _torch_job.publish_host(_torch_job.world_store(), dist.get_rank())
         if _torch_job.is_on_one_host() or _launcher_knows_places(range(dist.get_world_size())):
@@ -301,7 +304,7 @@ def monitored_barrier(
         try:
             if barrier.wait_for(token, timeout=seconds):
                 return True
-        except AbortedError:  # Perhaps by a rank that saw a death first.
+        except AbortedError:  # A rank that saw a death first may have aborted. Report that death.
             _raise_if_gone(group, barrier)
             raise
         _raise_if_gone(group, barrier)

@@ -98,7 +98,8 @@ int to_timeout(PyObject *object, void *out)
 
 /* Call sites: where in the user's Python code a call came from */
 
-static PyObject *files; /* What helpers.site_file gave for each name. Nothing is ever removed. */
+/* What helpers.site_file gave for each file name. Nothing is ever removed. */
+static PyObject *files;
 static PyObject *co_filename;
 static PyObject *f_back;
 
@@ -110,7 +111,8 @@ bool site_init(void)
     return files && co_filename && f_back;
 }
 
-/* Borrowed: bytes or None. */
+/* The name of the frame's file as bytes, or None if the frame is to be skipped. The reference is
+ * borrowed. */
 static PyObject *file_of(PyObject *frame)
 {
     PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
@@ -120,8 +122,8 @@ static PyObject *file_of(PyObject *frame)
         return NULL;
     PyObject *file = PyDict_GetItemWithError(files, name);
     if (!file && !PyErr_Occurred()) {
-        /* This reference is never dropped. So the text stays valid even if another thread stores
-         * the same name meanwhile. */
+        /* This reference is never dropped. So the bytes stay valid even if another thread replaces
+         * the entry in `files` meanwhile. */
         file = PyObject_CallFunctionObjArgs(helpers.site_file, name, NULL);
         if (file && PyDict_SetItem(files, name, file) < 0)
             file = NULL;
@@ -157,7 +159,7 @@ bool site_find(struct site *site)
 
 /* The library's errors as exceptions */
 
-/* The verdict's missing ranks, or none if `code` is not the verdict. */
+/* A tuple of the verdict's missing ranks. It is empty if `code` is not the verdict's code. */
 static PyObject *missing_of(muster_barrier *barrier, muster_code code, uint64_t *generation)
 {
     size_t room = 0;
@@ -207,7 +209,7 @@ PyObject *error_raise_invalid(const char *text)
     return raise_with(MUSTER_E_INVALID, text_of(text), NULL, 0);
 }
 
-/* muster.Result. It makes Python's numbers only when asked, since most callers never do. */
+/* muster.Result. It makes a Python int only when a field is read, since most callers read none. */
 
 struct result {
     PyObject base;

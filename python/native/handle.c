@@ -1,5 +1,5 @@
-/* A handle's life, and what it can tell. No call of Python's, in any order and from any thread, may
- * reach a freed barrier. */
+/* Opening, using and closing a handle, and reading its state. No call from Python, in any order and
+ * from any thread, may reach a freed barrier. */
 #include "python/native/native.h"
 
 #include <dlfcn.h>
@@ -20,7 +20,8 @@ static bool calls_find(void *library, struct gpu *calls)
     return has_all;
 }
 
-/* Gives None if the library sees a device and is now the process's, or else why not. */
+/* Loads the GPU library at `path` for the whole process, if it sees a device. Gives None once a
+ * library is loaded, or else a str that says why this one was not. */
 PyObject *gpu_load(PyObject *module, PyObject *path)
 {
     (void)module;
@@ -58,8 +59,9 @@ static void open_set(struct handle *owner, bool value)
     __atomic_store_n(&owner->is_open, value, __ATOMIC_RELAXED);
 }
 
-/* Runs in a blocked thread, without the GIL. Python handles signals only in the main thread, and an
- * exception from a handler stays set there for use_end() to find. */
+/* libmuster calls this in a blocked thread, without the GIL. It cancels the wait if the barrier was
+ * closed or a signal handler raises. Python runs handlers only in the main thread, and their
+ * exception stays set there for use_end() to find. */
 static int should_cancel(void *owner)
 {
     static _Thread_local uint64_t checked_ns;
@@ -304,7 +306,7 @@ static void handle_free(struct handle *self)
     Py_DECREF((PyObject *)type);
 }
 
-/* What a handle can tell. The tuples are in the order of the dataclasses in muster/_barrier.py. */
+/* Reading a handle's state. Tuples follow the fields of the dataclasses in muster/_barrier.py. */
 
 static PyObject *handle_info(struct handle *self, PyObject *unused)
 {

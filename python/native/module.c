@@ -1,4 +1,4 @@
-/* The module's own functions, and its start. */
+/* The module's own functions, and its initialization. */
 #include "python/native/native.h"
 
 #include "common/ipc/socket.h"
@@ -9,7 +9,7 @@ static PyObject *helpers_set(PyObject *module, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "OOOO", &helpers.make_error, &helpers.site_file,
                           &helpers.stream_address, &helpers.timeout_ms))
         return NULL;
-    Py_INCREF(arguments); /* Keeps them for good. */
+    Py_INCREF(arguments); /* The tuple is never freed, which keeps the helpers alive. */
     Py_RETURN_NONE;
 }
 

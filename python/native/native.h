@@ -25,13 +25,13 @@
 struct helpers {
     PyObject *make_error;     /* (code, text, generation, missing, file, line, after) */
     PyObject *site_file;      /* A source file's name as bytes, or None to skip its frames. */
-    PyObject *stream_address; /* Of any library's stream object. */
-    PyObject *timeout_ms;     /* Of seconds or a timedelta. */
+    PyObject *stream_address; /* Gives the address of any library's stream object. */
+    PyObject *timeout_ms;     /* Converts seconds or a timedelta to milliseconds. */
 };
 
 extern struct helpers helpers;
 
-/* Converters for "O&". They raise TypeError or ValueError. */
+/* Converters for the format "O&" of PyArg_ParseTuple(). They raise TypeError or ValueError. */
 int to_int32(PyObject *object, void *out);
 int to_uint32(PyObject *object, void *out);
 int to_int64(PyObject *object, void *out);
@@ -48,11 +48,12 @@ int to_stream(PyObject *object, void *out);
 /* Numbers as a tuple. */
 PyObject *tuple_of(const uint64_t *numbers, size_t count);
 
-/* Library text, which need not be UTF-8. */
+/* A str from libmuster's text, which need not be valid UTF-8. */
 PyObject *text_of(const char *text);
 
 struct site {
-    const char *file; /* Lasts for ever, since the library knows files by address. May be NULL. */
+    /* Never freed, since libmuster knows a file's name by its address. May be NULL. */
+    const char *file;
     int line;
 };
 
@@ -61,7 +62,8 @@ bool site_init(void);
 /* Finds the innermost frame of the user's code. */
 bool site_find(struct site *site);
 
-/* Raises what the library has just said. barrier may be NULL. Both give NULL. */
+/* error_raise() raises libmuster's last error, and its barrier may be NULL. error_raise_invalid()
+ * raises InvalidError with this text. Both give NULL. */
 PyObject *error_raise(muster_code code, muster_barrier *barrier, muster_stamp after);
 PyObject *error_raise_invalid(const char *text);
 
@@ -87,15 +89,18 @@ PyObject *gpu_load(PyObject *module, PyObject *path);
 
 struct handle {
     PyObject base;
-    struct handle *owner; /* Of a channel: its barrier's handle, to which it holds a reference. */
+    /* In a channel's handle: the barrier's own handle, to which this holds a reference. Else
+     * NULL. */
+    struct handle *owner;
     uint32_t channel;
-    muster_token token; /* Of the newest arrival that was left to await. */
+    muster_token token; /* The token of the newest arrival that was left to await. */
 
-    /* The rest is used only in a barrier's own handle, which its channels call their owner. */
+    /* The fields below are used only in a barrier's own handle, and not in those of its
+     * channels. */
     muster_barrier *barrier;
     bool is_open; /* Atomic, for waiters to read without the GIL. */
     bool is_on_gpu;
-    bool has_wait_timeouts; /* Some wait has had one of its own. */
+    bool has_wait_timeouts; /* Some wait has had a timeout of its own. */
     unsigned users; /* Calls under way. The last one closes the barrier if is_open is false. */
 };
 
@@ -103,7 +108,8 @@ struct handle {
 struct use {
     struct handle *owner;
     muster_barrier *barrier;
-    muster_stamp after; /* For the error, after an overrun of marks. */
+    /* For the exception of a wait for a mark: after an overrun, the stamp to go on from. */
+    muster_stamp after;
 };
 
 bool use_begin(struct use *use, struct handle *handle);
@@ -111,13 +117,16 @@ bool use_begin(struct use *use, struct handle *handle);
 /* As use_begin(), but refuses a barrier that has no GPU if `needs_gpu`. */
 bool use_begin_on(struct use *use, struct handle *handle, bool needs_gpu);
 
-/* Before every call that arrives: gives that wait its own timeout, or with 0 the barrier's. */
+/* Call it before every call that arrives. It sets the timeout of that one wait, where 0 means the
+ * barrier's timeout. */
 void use_set_timeout(const struct use *use, uint64_t timeout_ms);
 
-/* As use_begin() for a call with a word, which gets its timeout and the user's call site. */
+/* As use_begin(), for a wait that carries a word. Also sets its timeout and the user's call
+ * site. */
 bool use_begin_word(struct use *use, struct handle *handle, uint64_t timeout_ms);
 
-/* Raises for a failure. True after OK and PENDING. */
+/* Ends the use, and raises if `code` is a failure. Gives true for MUSTER_OK and MUSTER_PENDING,
+ * unless a signal handler has raised. */
 bool use_end(struct use *use, muster_code code);
 
 /* As use_end(), for a method that gives None. */
@@ -132,7 +141,7 @@ PyObject *use_end_none(struct use *use, muster_code code);
         given;                                                                                     \
     })
 
-/* The list of further methods ends with a zeroed one. */
+/* Makes the type Handle, with more_methods besides its own. That list ends with a zeroed entry. */
 PyObject *handle_type_new(const PyMethodDef *more_methods);
 
 /* waits.c */

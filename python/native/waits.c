@@ -12,7 +12,8 @@ struct call {
     struct use use;
 };
 
-/* The format says how many of the keywords the call takes. */
+/* `format` is for PyArg_ParseTupleAndKeywords(). The place of its ':' tells which keywords the call
+ * takes. */
 static bool call_parse(struct call *call, PyObject *arguments, PyObject *keywords,
                        const char *format)
 {
@@ -288,7 +289,7 @@ static PyObject *handle_max(struct handle *self, PyObject *arguments, PyObject *
     return reduce(self, arguments, keywords, muster_max);
 }
 
-/* Calls for a GPU alone */
+/* Calls that need a barrier with a GPU */
 
 static PyObject *handle_stream_await(struct handle *self, PyObject *object)
 {

@@ -95,7 +95,8 @@ MUSTER_DEVICE muster_device muster_device_labelled(muster_device d, muster_label
     return d;
 }
 
-/* A handle whose calls do not promise that earlier writes are visible. Words still are. */
+/* A handle whose calls do not promise that earlier writes are visible. The words of
+ * <muster/words.h> still reach every rank. */
 MUSTER_DEVICE muster_device muster_device_relaxed(muster_device d)
 {
     d.flags |= MUSTER_DETAIL_RELAXED;
@@ -132,8 +133,8 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_sync_grid(muster_device d)
     return muster_sync(d, MUSTER_GRID, nullptr);
 }
 
-/* As muster_sync(), and stores every rank's stamp, or 0 for one that had dropped, in memory that
- * all of the unit can reach. */
+/* As muster_sync(), and stores every rank's stamp, or 0 for a rank that had dropped, in `arrivals`.
+ * Every thread of the unit must be able to reach that memory. */
 MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_sync_arrivals(muster_device d, muster_unit unit,
                                                                  muster_result *result,
                                                                  muster_stamp *arrivals)
@@ -158,7 +159,8 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_arrive(muster_device d
     return (muster_code)got.code;
 }
 
-/* The second half, or MUSTER_PENDING after limit_ns. With a limit of 0 it only tests. */
+/* The second half of muster_sync(). Gives MUSTER_PENDING if ranks are still missing after limit_ns.
+ * With a limit of 0 it only tests. */
 MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_try_await(
     muster_device d, muster_unit unit, muster_token token, uint64_t limit_ns, muster_result *result)
 {
@@ -186,8 +188,9 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_arrive_and_drop(muster
     return (muster_code)muster_detail::run(d, unit, asked).code;
 }
 
-/* MUSTER_E_BROKEN once a wait of this rank on the GPU has failed. It is one read of device memory,
- * so kernels that are queued behind a stream wait can start with it. Any thread. */
+/* Gives MUSTER_E_BROKEN once a wait of this rank on the GPU has failed. It costs one read of device
+ * memory, so kernels that are queued behind a stream wait can call it first. Any thread may call
+ * it. */
 MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_check(muster_device d)
 {
     if (d.version != MUSTER_DEVICE_VERSION)

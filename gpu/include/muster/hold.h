@@ -10,10 +10,10 @@
  *             return;
  *     }
  *
- * Other ranks cannot tell the difference. This rank's other calls on the channel belong after
- * let_go() or the hold's end. Before that, one in a kernel may get MUSTER_E_INVALID, and any may
- * take a generation between two syncs. Marks and merges are in no order with the hold's arrivals.
- */
+ * Other ranks cannot tell the difference. Make this rank's other calls on the channel after
+ * let_go() or the hold's end. An earlier call may take a generation between two syncs or, in a
+ * kernel, get MUSTER_E_INVALID. The stamps of marks and merges are not ordered with those of the
+ * hold's arrivals. */
 #ifndef MUSTER_HOLD_H
 #define MUSTER_HOLD_H
 
@@ -22,13 +22,14 @@
 namespace muster_detail
 {
 
-/* A hold fetches the state anew after a longer step than this. That then costs next to nothing, and
- * brings the clock's newest offset. */
+/* A hold takes the lock anew if more than this has passed since its last arrival. After so long,
+ * that costs next to nothing, and it brings the clock's newest offset. */
 constexpr uint64_t hold_stale_ns = 100000;
 
 /* What a team keeps between syncs, the same in all lanes. */
 struct kept_lock {
-    uint64_t generation_word; /* Of the last generation. TAKEN: nothing is held. */
+    /* Of the generation last passed. TAKEN: the team does not have the lock. */
+    uint64_t generation_word;
     uint64_t release;
     uint64_t offset_ns;     /* From the GPU's clock to the host's. */
     uint64_t good_until_ns; /* On the GPU's clock. 0: the next sync must fetch the state. */
@@ -40,7 +41,8 @@ MUSTER_DEVICE kept_lock nothing_kept()
     return { MUSTER_DETAIL_TAKEN, 0, 0, 0, 0 };
 }
 
-/* Ends the hold, and counts its syncs. Without `unlocks`, the caller goes on to use the lock. */
+/* Ends the hold, and adds its syncs to the metrics. If `unlocks` is false, the caller still has the
+ * lock, and must unlock. */
 MUSTER_DEVICE void kept_end(bool leads, const muster_device &d, const kept_lock &kept,
                             muster_kind kind, bool unlocks)
 {
@@ -48,8 +50,8 @@ MUSTER_DEVICE void kept_end(bool leads, const muster_device &d, const kept_lock 
         return;
     add_device(&d.shared->costs[kind].count, kept.uncounted);
     store_device(&d.state->is_held, 0);
-    /* Pairs with acquire_device() in the next hold, by way of the lock, so that this 0 cannot
-     * overwrite that hold's 1. */
+    /* Pairs with acquire_device() in the next hold, by way of the lock, so that the 0 just stored
+     * in is_held cannot overwrite that hold's 1. */
     release_device();
     unlock_if(unlocks, d.state, kept.generation_word, kept.release);
 }
@@ -64,8 +66,9 @@ struct held_outcome {
     kept_lock kept;
 };
 
-/* All but the usual case. If `lock` has a stamp, the team has arrived with it, and the fast wait
- * gave up. Otherwise this is an ordinary sync, which keeps the lock if it ends on the fast path. */
+/* The syncs that run_held() cannot finish. If `lock` has a stamp, the team has arrived with it, and
+ * the fast wait gave up. Otherwise this is an ordinary sync, which keeps the lock if it ends on the
+ * fast path. */
 template <class Team>
 MUSTER_DEVICE_COLD held_outcome run_held_slow_path(Team team, muster_device d, bool wants_result,
                                                    muster_kind kind, kept_lock kept,
@@ -90,7 +93,8 @@ MUSTER_DEVICE_COLD held_outcome run_held_slow_path(Team team, muster_device d, b
             acquire_device(); /* Pairs with release_device() in kept_end(). */
             if (team.lane() == 0) {
                 store_device(&d.state->is_held, 1);
-                /* From here on, another call of this launch is refused, and is no conflict. */
+                /* Removes the launch's id from the lock. Another call of this launch is then
+                 * refused, and does not break the barrier as a conflict. */
                 store_device(&d.state->release_word, MUSTER_DETAIL_TAKEN);
             }
         }
@@ -119,7 +123,8 @@ MUSTER_DEVICE outcome run_held(const Team &team, const muster_device &d, const r
             store(peer_inbox_stamp(d, lock.generation_word, peer), lock.stamp);
         record_write(team, d, lock);
         kept.uncounted++;
-        /* In flight with the polls. If set, the next sync fails as an ordinary one does. */
+        /* This load is in flight together with the polls. If the rank has failed, the next sync
+         * takes the lock anew, and fails there as an ordinary one does. */
         const uint64_t has_failed = load_device(&d.shared->has_failed);
 
         uint32_t distance = 0;
@@ -151,8 +156,9 @@ MUSTER_DEVICE outcome run_held_as_block(const muster_device &d, const request &a
 namespace muster
 {
 
-/* Every thread of the unit makes one, as a local variable, and makes the same calls on it. d may be
- * relaxed or of a channel. With a label, or as a grid, it works but holds nothing. */
+/* Every thread of the unit makes a hold, as a local variable, and makes the same calls on it. d may
+ * come from muster_device_relaxed() or muster_device_channel(). If d has a label, or the unit is a
+ * grid, sync() works but does not keep the channel. */
 class hold
 {
   public:
@@ -176,8 +182,9 @@ class hold
         return result_fill(result, run_as_unit(asked));
     }
 
-    /* Frees the channel for other calls, until the next sync(). Does not wait, and nor does the
-     * hold's end. So synchronize with the unit's first thread before a unit without it calls. */
+    /* Frees the channel for other calls, until the next sync(). The unit's first thread does the
+     * freeing, and neither this nor the destructor waits for it. So a unit that lacks that thread
+     * must synchronize with it before calling on the channel. */
     MUSTER_DEVICE void let_go()
     {
         using namespace muster_detail;

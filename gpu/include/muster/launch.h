@@ -46,7 +46,7 @@ inline muster_code runtime_check(runtime_error error, const char *action)
     return muster_gpu_refuse(MUSTER_E_GPU, text);
 }
 
-/* Runs a call of the runtime with the device current. */
+/* Makes the device current, and runs a call of the CUDA or HIP runtime. */
 template <class Call> muster_code on_device(int device, const char *action, Call call)
 {
     runtime_error error = MUSTER_DETAIL_RUNTIME(Success);
@@ -61,7 +61,8 @@ inline uint64_t volume(dim3 size)
     return (uint64_t)size.x * size.y * size.z;
 }
 
-/* Keeps a template argument from being deduced, so that arguments convert as in a call. */
+/* Keeps a template argument from being deduced, so that launch()'s arguments are converted to the
+ * kernel's parameter types, as in an ordinary call. */
 template <class T> struct given {
     typedef T type;
 };
@@ -114,8 +115,9 @@ muster_code largest_grid(int device, Kernel kernel, dim3 block, size_t shared_by
 namespace muster_detail
 {
 
-/* Whether launch `index` fits beside the earlier ones on its card. This also loads the kernel,
- * before any agent spins that the load would wait for. */
+/* Checks that the grid of launch `index` can be resident beside those of the earlier launches on
+ * its card. This also loads the kernel, which must happen now: a later load would wait for agents
+ * that are spinning. */
 template <class Kernel>
 muster_code fit_check(const muster::grid_launch *launches, int index, Kernel kernel)
 {
@@ -156,9 +158,9 @@ namespace muster
 {
 
 /* Launches kernel(d, arguments...) for each of this thread's ranks, where d is that rank's handle.
- * It launches nothing if a grid cannot be resident, and says the largest that can. Each launch
- * starts with one wait on the stream, which all ranks must make. If it fails after that, it aborts
- * the barrier, since the other grids would wait in vain. */
+ * If a grid cannot be resident, it launches nothing, and the error names the largest grid that can.
+ * Each launch starts with one wait on the stream, which all ranks must make. If a launch fails once
+ * such a wait is enqueued, this aborts the barrier, since the other grids would wait in vain. */
 template <class... Arguments>
 MUSTER_MUST_CHECK muster_code launch(const grid_launch *launches, int count,
                                      void (*kernel)(muster_device, Arguments...),

@@ -1,5 +1,6 @@
-/* The group of all threads of all ranks' grids, and waits by the vendor's cooperative groups.
- * Launch such kernels with <muster/launch.h>. The rules of <muster/device.h> hold. */
+/* The multi-grid group, which is all threads of all ranks' grids, and waits whose unit is one of
+ * the vendor's cooperative groups. Launch such kernels with <muster/launch.h>. The rules of
+ * <muster/device.h> hold. */
 #ifndef MUSTER_MULTI_GRID_H
 #define MUSTER_MULTI_GRID_H
 
@@ -11,13 +12,14 @@
 #include <cooperative_groups.h>
 #endif
 
-/* Whether the handle came from muster::launch(), which the counts of threads need. */
+/* Whether the handle came from muster::launch(). Only then are the thread ranks and the number of
+ * threads valid. */
 MUSTER_DEVICE bool muster_multi_grid_is_valid(muster_device d)
 {
     return d.version == MUSTER_DEVICE_VERSION && (d.flags & MUSTER_DETAIL_MULTI_GRID);
 }
 
-/* Joins every thread of every grid. */
+/* Waits for every thread of every grid. */
 MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_multi_grid_sync(muster_device d)
 {
     return muster_sync_grid(d);
@@ -33,7 +35,7 @@ MUSTER_DEVICE uint32_t muster_multi_grid_grid_rank(muster_device d)
     return muster_device_rank(d);
 }
 
-/* Grids may differ in size. Threads are counted through them in the order of the ranks. */
+/* Grids may differ in size. Threads are numbered grid by grid, in the order of the ranks. */
 MUSTER_DEVICE uint64_t muster_multi_grid_thread_rank(muster_device d)
 {
     using namespace muster_detail;
@@ -110,8 +112,9 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code sync(muster_device d,
     return muster_sync_grid(d);
 }
 
-/* Tiles, binary partitions and any other group that has sync() and thread_rank(). Not all of them
- * can shuffle, so the code goes through the channel's memory, between the group's own barriers. */
+/* For tiles, binary partitions and any other group that has sync() and thread_rank(). Not all
+ * groups can shuffle, so the first thread passes its muster_code to the others through the
+ * channel's device memory, between two syncs of the group. */
 template <class Group>
 MUSTER_MUST_CHECK MUSTER_DEVICE muster_code sync(muster_device d, const Group &group)
 {

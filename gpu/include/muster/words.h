@@ -1,8 +1,9 @@
 /* Waits in a kernel that carry a 64-bit word from every rank. Each is one muster_sync(), follows
- * the rules of <muster/device.h>, and means the same as its twin on the host, with which it mixes.
- * All ranks must make the same call, or the barrier breaks with MUSTER_E_MISMATCH.
- * `out` is each thread's own, and is written only with MUSTER_OK. On a barrier that spans hosts
- * the exchange, shuffles, ballots and match_any give MUSTER_E_UNSUPPORTED, and do not arrive. */
+ * the rules of <muster/device.h>, and means the same as the host call of that name, which other
+ * ranks may make instead. All ranks must make the same call, or the barrier breaks with
+ * MUSTER_E_MISMATCH. `out` is each thread's own, and is written only with MUSTER_OK. On a barrier
+ * that spans hosts the exchange, shuffles, ballots and match_any give MUSTER_E_UNSUPPORTED, and do
+ * not arrive. */
 #ifndef MUSTER_WORDS_H
 #define MUSTER_WORDS_H
 
@@ -56,7 +57,8 @@ MUSTER_DEVICE muster_code equals_find(const muster_device &d, muster_unit unit, 
 
 } // namespace muster_detail
 
-/* Stores every rank's word, in memory that all of the unit can reach. result may be null. */
+/* Stores every rank's word in `words`, which every thread of the unit must be able to reach. result
+ * may be null. */
 MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_exchange(muster_device d,
                                                                    muster_unit unit, uint64_t word,
                                                                    uint64_t *words,
@@ -138,7 +140,8 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_match_all(muster_devic
     return answer(got, out, got.value == 0);
 }
 
-/* Rank r is bit r. Beyond 64 ranks these two give MUSTER_E_UNSUPPORTED: use the exchange. */
+/* In *out, rank r is bit r. Beyond 64 ranks, this and muster_device_match_any() give
+ * MUSTER_E_UNSUPPORTED: use muster_device_exchange(). */
 MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_ballot(muster_device d, muster_unit unit,
                                                                  bool vote, uint64_t *out)
 {

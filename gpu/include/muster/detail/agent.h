@@ -27,7 +27,7 @@ MUSTER_DEVICE bool is_verdict_due(uint64_t generation_word)
     return (uint32_t)generation_word % 256 == 0;
 }
 
-/* Polls before a wait takes the slow path: some 20 us in device memory. */
+/* How many polls a wait makes before it takes the slow path: some 20 us in device memory. */
 constexpr uint32_t quick_polls = 128;
 
 MUSTER_DEVICE bool has_payload(const muster_device &d, const request &asked)
@@ -40,20 +40,22 @@ MUSTER_DEVICE uint64_t payload_label(const muster_device &d, const request &aske
     return d.label | (uint64_t)asked.call << MUSTER_WIRE_CALL_SHIFT;
 }
 
-/* Read along with each poll, so that no wait passes after a conflict. The word carries no other
- * data, so it needs no order. */
+/* Reads the channel's has_conflict. Each poll of the stamps does so, so that no wait passes after a
+ * conflict. The word carries no other data, so it needs no order. */
 MUSTER_DEVICE uint32_t conflict_poll(bool can_conflict, const uint64_t *has_conflict)
 {
     return can_conflict ? (uint32_t)load_device(has_conflict) : 0;
 }
 
-/* Whether all seats have one route, and the team is one thread or has a lane for each seat. */
+/* Whether the inlined fast path applies: all seats have the same route, and the team is one thread
+ * or has a lane for each seat. */
 template <class Team> MUSTER_DEVICE bool is_direct(const Team &team, const muster_device &d)
 {
     return (d.inboxes != nullptr) & (Team::is_alone | (d.seats <= team.width()));
 }
 
-/* One route, but more seats than lanes, and an arrival that is only a stamp. */
+/* Whether push_widely() and await_widely() apply: all seats have the same route, there are more
+ * seats than lanes, and the arrival has no payload. */
 template <class Team>
 MUSTER_DEVICE bool is_wide(const Team &team, const muster_device &d, const request &asked)
 {
@@ -68,8 +70,8 @@ MUSTER_DEVICE channel_lock lock_take(const Team &team, const muster_device &d, c
 {
     if (MUSTER_RARELY(d.version != MUSTER_DEVICE_VERSION))
         return { MUSTER_DETAIL_TAKEN, 0, MUSTER_E_INVALID, 0, 0, 0 };
-    /* The loads come before the swaps so that all are in flight at once: the compiler waits for the
-     * swaps where their branch ends. None needs an order: see unlock_if(). */
+    /* The compiler waits for the swaps at the end of `if (leads)`. So the loads come first, and are
+     * in flight together with the swaps. None of these accesses needs an order: see unlock_if(). */
     const bool leads = team.lane() == 0;
     const uint64_t offset_ns = load_device(d.timer_offset);
     const uint64_t floor = load_device(&d.shared->floor);
@@ -80,13 +82,15 @@ MUSTER_DEVICE channel_lock lock_take(const Team &team, const muster_device &d, c
         got.generation = swap_device(&d.state->generation_word, MUSTER_DETAIL_TAKEN);
         got.release = swap_device(&d.state->release_word,
                                   asked.can_conflict ? taken_by_launch() : MUSTER_DETAIL_TAKEN);
-        if (asked.is_step) /* A branch on `served` would wait for the swaps too. */
+        /* A step that is not counted adds 0: a branch on asked.served would wait for the swaps
+         * too. */
+        if (asked.is_step)
             steps = add_device(&d.state->steps + unknown_zero(), asked.served != nullptr);
     }
     steps = leads && asked.served ? steps + 1 : 0;
     uint64_t now_ns = timer_ns(d.timer_scale);
 
-    /* TAKEN has every flag set. */
+    /* TAKEN has every flag set, so testing the flags also finds a lock that was taken. */
     constexpr uint64_t flags = MUSTER_DETAIL_ARRIVED | MUSTER_DETAIL_DROPPED | MUSTER_DETAIL_FAILED;
     const bool is_unusual = ((got.generation & flags) | (got.release >> 63) | has_failed) != 0;
     if (MUSTER_RARELY(leads & (!asked.arrives | asked.checks_verdict | is_unusual |
@@ -108,7 +112,8 @@ MUSTER_DEVICE channel_lock lock_take(const Team &team, const muster_device &d, c
                      (asked.drops ? MUSTER_WIRE_DROPS : 0);
         lock.generation_word = got.generation + (got.generation != MUSTER_DETAIL_TAKEN);
     } else {
-        /* unlock_no_pass() stored these at the arrival, and lock_take_slow() has acquired them. */
+        /* unlock_no_pass() stored `arrival` and `arrived_ns` at the split arrival, and
+         * lock_take_slow() has acquired them. */
         lock.time_ns = 0;
         lock.stamp = load_device(&d.state->arrival);
         lock.generation_word =
@@ -134,7 +139,8 @@ MUSTER_DEVICE void arrival_fence(const muster_device &d, const request &asked)
         release();
 }
 
-/* After the polls that saw every stamp. Pairs with arrival_fence() in the peers. */
+/* Call it after the polls that saw every stamp. Pairs with arrival_fence() in the peers, whose
+ * earlier writes are then visible. */
 MUSTER_DEVICE void passage_fence(const muster_device &d)
 {
     if (!(d.flags & MUSTER_DETAIL_RELAXED))
@@ -155,9 +161,10 @@ MUSTER_DEVICE const uint64_t *own_inbox_stamp(const muster_device &d, uint64_t g
                        min(peer, d.seats - 1));
 }
 
-/* One store of the stamp to a peer's inbox. It is prepared while the fence is still running. */
+/* A push is one store of the stamp to a peer's inbox. It is prepared ahead, so that it can be made
+ * as soon as arrival_fence() ends. */
 struct alignas(16) push {
-    uint64_t *to; /* Null: none. */
+    uint64_t *to; /* Null: nothing is to be stored. */
     uint64_t stamp;
 };
 
@@ -170,15 +177,16 @@ MUSTER_DEVICE push push_to(const Team &team, const muster_device &d, const reque
     return { does ? to : nullptr, lock.stamp };
 }
 
-/* By a thread that ran arrival_fence(). Only this rank writes the word. */
+/* The calling thread must have run arrival_fence(). Only this rank writes that word of the
+ * inbox. */
 MUSTER_DEVICE void push_make(const push &ready)
 {
     store_if(ready.to != nullptr, ready.to, ready.stamp);
 }
 
-/* Writes the record's slot and the journal's entry, while the peers' stamps are on their way. It is
- * the device's slot_write() and entry_write(). Four lanes store a pair of words each, so that the
- * slot and the entry each take one write to host memory. */
+/* Writes the record's slot and the journal's entry, while the peers' stamps are on their way. It
+ * does on the device what slot_write() and entry_write() do on the host. Four lanes store a pair of
+ * words each, so that the slot and the entry each take one write to host memory. */
 template <class Team>
 MUSTER_DEVICE void record_write(const Team &team, const muster_device &d, const channel_lock &lock)
 {
@@ -201,7 +209,8 @@ MUSTER_DEVICE void record_write(const Team &team, const muster_device &d, const 
     } while (pair - team.lane() < 4);
 }
 
-/* As push_make(), for every step-th seat from `peer` on. `to` is that first peer's word. */
+/* As push_make(), for every step-th seat from `peer` on. `to` is this rank's word in the inbox of
+ * `peer`. */
 MUSTER_DEVICE_COLD void push_widely(uint64_t *to, uint64_t stride, uint32_t peer, uint32_t step,
                                     uint32_t seats, uint64_t stamp)
 {
@@ -211,7 +220,8 @@ MUSTER_DEVICE_COLD void push_widely(uint64_t *to, uint64_t stride, uint32_t peer
 }
 
 /* The rest of an arrival: the pushes that push_make() did not cover, the payload, the record and
- * the count. For the threads that ran arrival_fence(), which all have the first lane's `lock`. */
+ * the metrics' count. The calling threads must have run arrival_fence(), and must all pass the
+ * first lane's `lock`. */
 template <class Team>
 MUSTER_DEVICE void publish(const Team &team, const muster_device &d, const request &asked,
                            const channel_lock &lock, muster_kind kind)
@@ -243,12 +253,13 @@ MUSTER_DEVICE void publish(const Team &team, const muster_device &d, const reque
     count_if(team.lane() == 0, &d.shared->costs[kind].count + unknown_zero());
 }
 
-/* The fast waits below expect each stamp to lie within 2^32 ns above the last release, and to have
- * the same flags as this rank's. Then the high half of its distance from `base` is 0, and the
- * largest low half gives the next release. Their loops end on a vote, which keeps a warp together.
- * A wait that gives false has changed nothing, and the slow path takes over.
+/* The fast waits. A stamp's distance is the stamp minus `base`, which is the last release plus 1,
+ * with the flags of this rank's stamp. The fast waits expect every distance to fit in 32 bits: each
+ * stamp has those same flags, and lies within 2^32 ns above the last release. The largest distance
+ * then gives the next release. Their loops end on a vote, which keeps a warp together. A fast wait
+ * that gives false has changed nothing, and the slow path takes over.
  *
- * This tells of a stamp that has arrived but is not as expected. */
+ * This function tells whether `seen` is an arrival whose distance does not fit. */
 MUSTER_DEVICE bool is_other_arrival(uint64_t seen, uint64_t base, uint64_t release)
 {
     return ((seen - base) >> 32 != 0) & ((seen & MUSTER_WIRE_STAMP_MASK) > release);
@@ -273,8 +284,9 @@ MUSTER_DEVICE bool await_stamps(const Team &team, const muster_device &d, const 
     return is_as_expected;
 }
 
-/* As await_stamps(), for a lane with several seats, which it polls four at a time. `stamps` is seat
- * 0's word. Gives the largest distance, or a number of more than 32 bits in place of false. */
+/* As await_stamps(), for a lane with several seats, which it polls four at a time. `stamps` points
+ * at seat 0's stamp in this rank's inbox. Gives the lane's largest distance or, if the slow path
+ * must take over, a number of more than 32 bits. */
 template <class Team>
 MUSTER_DEVICE uint64_t await_several(const Team &team, const uint64_t *stamps, uint32_t seats,
                                      uint64_t release, bool can_conflict,
@@ -331,8 +343,8 @@ MUSTER_DEVICE_COLD uint64_t await_widely(Team team, const uint64_t *stamps, uint
     return await_several(team, stamps, seats, release, true, has_conflict);
 }
 
-/* As await_stamps(), where this rank's arrival has a payload, and all others have the same
- * label. */
+/* As await_stamps(), where this rank's arrival has a payload. It succeeds only if every peer's
+ * payload has the same label and call. */
 template <class Team>
 MUSTER_DEVICE bool await_payloads(const Team &team, const muster_device &d, const request &asked,
                                   const channel_lock &lock, uint32_t &distance, uint64_t &value)
@@ -364,15 +376,15 @@ MUSTER_DEVICE bool await_payloads(const Team &team, const muster_device &d, cons
     return false;
 }
 
-/* Waits if asked to, and unlocks. A stamp above the last release means that the peer has arrived.
- * It cannot be of a later generation, which has the other parity or needs this rank's next
- * arrival. */
+/* Waits if asked to, and unlocks. A stamp above the last release means that the peer has arrived at
+ * this generation. The stamp cannot be of a later one: the next generation uses the other slot, and
+ * no peer gets beyond that before this rank arrives again. */
 template <class Team>
 MUSTER_DEVICE wait_result await_and_unlock(const Team &team, const muster_device &d,
                                            const request &asked, const channel_lock &lock,
                                            muster_kind kind)
 {
-    /* TAKEN has OTHERS_DROPPED set too, so a refused lock is not usual. */
+    /* TAKEN has the bit OTHERS_DROPPED set too, so is_usual is false for a refused lock. */
     const bool is_usual = asked.awaits & !(lock.generation_word & MUSTER_DETAIL_OTHERS_DROPPED) &
                           (asked.limit_ns == no_limit) & !asked.arrivals;
     const bool is_timed = is_sampled(lock.generation_word);
@@ -415,7 +427,7 @@ MUSTER_DEVICE outcome outcome_of(const Team &team, const muster_device &d, const
     return result;
 }
 
-/* Running those steps as a thread, a warp or a block. All threads of the unit get the outcome. */
+/* Running the steps above as a thread, a warp or a block. All of its threads get the outcome. */
 
 MUSTER_DEVICE uint32_t thread_in_block()
 {
@@ -473,8 +485,8 @@ MUSTER_DEVICE outcome run_as_team(const Team &team, const muster_device &d, cons
     return outcome_of(team, d, asked, lock, arrive_and_await(team, d, asked, lock, kind));
 }
 
-/* What a block's warps pass each other in shared memory. Each part is read before the
- * __syncthreads() that precedes its next write. */
+/* What a block's warps pass each other in shared memory. A __syncthreads() lies between each
+ * field's reads and its next write. */
 struct block_shared {
     push pushes[widest_warp];
     channel_lock lock;
@@ -498,14 +510,15 @@ MUSTER_DEVICE void outcome_copy(const request &asked, const outcome &from, outco
         to.value = from.value;
 }
 
-/* By the warp that has awaited. */
+/* The warp that has awaited calls this, to leave the outcome for outcome_share(). */
 MUSTER_DEVICE void outcome_store(const one_warp &team, const request &asked, const outcome &result)
 {
     if (team.lane() == 0)
         outcome_copy(asked, result, this_block_shared().result);
 }
 
-/* By the whole block. Going through shared memory is faster than a barrier with a vote. */
+/* The whole block calls this, and every thread gets the stored outcome. Going through shared memory
+ * is faster than a __syncthreads() with a vote. */
 MUSTER_DEVICE outcome outcome_share(const request &asked)
 {
     outcome result = {};
@@ -514,9 +527,10 @@ MUSTER_DEVICE outcome outcome_share(const request &asked)
     return result;
 }
 
-/* The block has just synchronized. A fence stalls its whole warp and waits for that warp's loads.
- * So the first warp fences and publishes, while the second, if there is one, locks and awaits. The
- * warp that has awaited then calls on_end(team, lock, found). */
+/* Runs the agent in a block that has just started or synchronized. A fence stalls its whole warp
+ * and waits for that warp's loads. So the first warp fences and publishes, while the second, if
+ * there is one, locks and awaits. The warp that has awaited then calls on_end(team, lock,
+ * found). */
 template <class OnEnd>
 MUSTER_DEVICE void work_in_block(const muster_device &d, const request &asked, muster_kind kind,
                                  OnEnd on_end)
@@ -544,7 +558,8 @@ MUSTER_DEVICE void work_in_block(const muster_device &d, const request &asked, m
             publish(team, d, asked, channel_lock(block.lock), kind);
     }
     if (awaits) {
-        /* Not sooner: a store to host memory during the fence holds up the stream. */
+        /* Tells the host that the step is served. This comes after the fence, since a store to host
+         * memory during the fence holds up the stream. */
         store_if(lock.steps != 0, asked.served, lock.steps);
         team.sync();
         on_end(team, lock, await_and_unlock(team, d, asked, lock, kind));

@@ -9,12 +9,14 @@
 namespace muster_detail
 {
 
-/* The gather word. From the bottom: the blocks so far (24 bits), the whole gathers (8), a bit for
- * that count to carry into, the poisoned bit, and a sum of hashed launch ids (30).
+/* The gather word. From the lowest bit: the blocks that have come so far (24 bits), the count of
+ * completed gathers (8), a bit for that count to carry into, the poisoned bit, and a sum of hashed
+ * launch ids (30).
  *
- * Block 0 adds an amount that brings the blocks and the sum back to 0 with the last block. So
- * nothing is ever reset, and a sum that is not 0 shows that two grids have mixed. A poisoned gather
- * never completes. */
+ * Each block adds step(). Block 0's step is such that the blocks and the sum are back at 0 once all
+ * blocks have added theirs, and the gather is then whole. So nothing is ever reset, and a sum that
+ * is not 0 shows that two grids have mixed. A poisoned gather has failed for good, and never
+ * completes. */
 struct gather {
     uint64_t word;
 
@@ -41,9 +43,9 @@ struct gather {
     }
 };
 
-/* The agent's signal to the other blocks. From the bottom: the gather's count plus one (9 bits),
- * the code (5), whether the stamps are in the inbox (1), the generation's parity (1), and the low
- * 48 bits of the last release.
+/* The agent's signal to the other blocks. From the lowest bit: the count of completed gathers plus
+ * one (9 bits), the code (5), whether the stamps are in the inbox (1), the generation's parity (1),
+ * and the low 48 bits of the previous generation's release.
  *
  * Passing on what the agent has acquired takes a fence. It is faster for each block to read the
  * peers' stamps for itself, so blocks do that unless they need a result too. */
@@ -74,8 +76,9 @@ struct grid_signal {
     {
         return word >> 15 & 1;
     }
-    /* Whether the stamp is of the signalled generation. One that is a multiple of 78 hours older
-     * passes too. The block then misses an acquire, but the agent has still seen every arrival. */
+    /* Whether the stamp is of the signalled generation. Only 48 bits are compared, so a stamp that
+     * is a multiple of 78 hours older is accepted too. The block then misses an acquire, but the
+     * agent has still seen every arrival. */
     MUSTER_DEVICE bool covers(uint64_t stamp) const
     {
         return (stamp - (word >> 16) - 1) << 16 >> 48 == 0;
@@ -113,12 +116,13 @@ MUSTER_DEVICE_COLD grid_signal signal_await_slow(muster_detail_rank *shared, uin
             signal = { load_device(&state->signal) };
             return signal.is_of(count) ? signal : grid_signal::of(count, MUSTER_E_BROKEN);
         }
-        /* Once the grid has gathered, its agent ends the wait. */
+        /* Once the grid has gathered, its agent has a deadline and will signal, so this block
+         * allows much longer. */
         bool has_gathered = now.count() == count;
         if (now_ns >= deadline_ns) {
             const uint64_t timeout_ms =
                 has_gathered ? 2 * lock_timeout_ms(shared) : timeout_now_ms(shared);
-            if (!has_gathered) /* As in waiter_deadline_renew(). */
+            if (!has_gathered) /* The verdict's text names this timeout. */
                 store(&wait_context{ shared, channel, 0, 0 }.record(shared->seat)->failed_after_ms,
                       timeout_ms);
             deadline_ns = deadline_renew(shared, channel, started_ns, timeout_ms);
@@ -136,7 +140,7 @@ MUSTER_DEVICE bool needs_only_stamps(const request &asked)
     return asked.arrives && !asked.wants_result && !asked.has_word;
 }
 
-/* Waits for the agent's signal. For the first warp of a block that is not the last. */
+/* Waits for the agent's signal. The first warp of every block but the last calls this. */
 MUSTER_DEVICE outcome signal_await(const muster_device &d, const request &asked, uint64_t count)
 {
     const one_warp team = this_warp();
@@ -165,7 +169,8 @@ MUSTER_DEVICE outcome signal_await(const muster_device &d, const request &asked,
     outcome result = {};
     if (signal.points_at_inbox()) {
         /* The agent has seen these stamps, and they stay until this block has arrived again. This
-         * rank's own is among them, and brings what the grid's other blocks wrote. */
+         * rank's own stamp is among them, and acquiring it makes the writes of the grid's other
+         * blocks visible. */
         uint64_t stamp = signal.parity() ? odd : even;
 #pragma unroll 1
         for (uint32_t polls = 0; !team.all(stamp && signal.covers(stamp)); polls++) {
@@ -235,7 +240,7 @@ MUSTER_DEVICE outcome run_as_grid(const muster_device &d, const request &asked)
         gather after = { before.word + step };
         acquire_device();
         if (MUSTER_RARELY(before.word & gather::poisoned)) {
-            /* Undone, or later steps would carry out of the poisoned bit. */
+            /* Undoes the addition, or later ones would carry into the poisoned bit and clear it. */
             add_device(&d.state->gathered, 0 - step);
             after = before;
         } else if (after.mixes_grids(before)) {

@@ -16,7 +16,7 @@
 
 /* The generation word holds the generation of the newest arrival, and these flags. */
 #define MUSTER_DETAIL_GENERATION_MASK ((1ULL << 56) - 1)
-#define MUSTER_DETAIL_ARRIVED (1ULL << 56) /* That arrival is still to be awaited. */
+#define MUSTER_DETAIL_ARRIVED (1ULL << 56) /* The newest arrival is not yet awaited. */
 #define MUSTER_DETAIL_DROPPED (1ULL << 57)
 #define MUSTER_DETAIL_FAILED (1ULL << 58)
 #define MUSTER_DETAIL_OTHERS_DROPPED (1ULL << 59)
@@ -27,8 +27,8 @@
 #define MUSTER_DETAIL_DEVICE_INBOX 4U /* All stamps come to an inbox in device memory. */
 
 /* The route between this rank and a peer: where the peer's arrivals are read, and where this rank's
- * are written for it. A host rank goes by record, and a GPU rank by an inbox in the segment or in
- * device memory. */
+ * are written for it. A host rank's arrivals are read from its record. A GPU rank has an inbox, in
+ * the segment or in device memory. */
 enum muster_detail_route {
     MUSTER_DETAIL_BY_RECORD,
     MUSTER_DETAIL_BY_SEGMENT,
@@ -51,10 +51,12 @@ struct muster_detail_outcome {
 struct muster_detail_channel {
     uint64_t generation_word;
     uint64_t release_word; /* The stamp of the last release. */
-    uint64_t arrival;      /* With arrived_ns, kept from a split arrival to its wait. */
+    /* The stamp of a split arrival. It and arrived_ns are kept here until the wait. */
+    uint64_t arrival;
     uint64_t arrived_ns;
     uint64_t dropped[MUSTER_WIRE_SET_WORDS];
-    uint64_t threads_before; /* In the grids of lower ranks, and in all, at the last launch. */
+    /* Of the last multi-grid launch: the threads in the grids of lower ranks, and in all grids. */
+    uint64_t threads_before;
     uint64_t threads_in_all;
     uint64_t steps;                          /* How many enqueued steps have started. */
     uint64_t missing[MUSTER_WIRE_SET_WORDS]; /* Scratch for give_up(). */
@@ -69,12 +71,12 @@ struct muster_detail_channel {
     uint64_t unused_beside_signal[8];
 };
 
-/* What a rank's channels share. The host writes all from `seat` on, once, when the rank connects.
- * Agents write the words before that. */
+/* What a rank's channels share. The host writes the fields from `seat` on, once, when the rank
+ * connects. Agents write the fields before `seat`. */
 struct muster_detail_rank {
     uint64_t floor;      /* The newest stamp that a mark or a merge made. */
     uint64_t has_failed; /* An agent of this rank has reported a device error. */
-    uint64_t marks;      /* How many its streams have made. */
+    uint64_t marks;      /* How many marks this rank's streams have made. */
     uint64_t unused[13];
     struct muster_wire_costs costs[MUSTER_WIRE_KINDS];
 
@@ -82,17 +84,18 @@ struct muster_detail_rank {
     uint32_t seats;
     uint32_t is_fatal;
     uint32_t recovers;
-    uint64_t timeout_ns; /* As given at the open. The record has the current one. */
+    uint64_t timeout_ns; /* The timeout at the open. Agents read the current one from the record. */
     uint64_t timer_scale;
     struct muster_detail_channel *channels;
     struct muster_wire_record *records;
     struct muster_wire_liveness *liveness;
     const uint32_t *verdict;
-    const struct muster_wire_reductions *reductions; /* By parity. Null on one host. */
+    /* What the daemon reduced across hosts, by the generation's parity. Null on one host. */
+    const struct muster_wire_reductions *reductions;
     uint64_t *own_inbox[MUSTER_DETAIL_ROUTES];
     uint64_t *inbox_of[MUSTER_WIRE_SEATS_MAX]; /* By seat. Null for a host rank. */
     uint8_t route[MUSTER_WIRE_SEATS_MAX];
-    void *assert_text; /* Only for the library's own kernels. */
+    void *assert_text; /* A struct assert_text. Only the library's own kernels use it. */
 };
 
 /* A label for use in kernels, from muster_gpu_label(). */
@@ -119,10 +122,10 @@ typedef struct muster_device {
     struct muster_detail_channel *state;
     struct muster_wire_record *record;
     struct muster_wire_entry *journal;
-    uint64_t *inboxes;     /* Seat 0's, if all seats have one route. Else null. */
+    uint64_t *inboxes;     /* Seat 0's inbox, if all seats have the same route. Else null. */
     uint64_t inbox_stride; /* Words from one seat's inbox to the next. */
     uint32_t job_rank;     /* The rank as users know it. On one host it equals the seat. */
-    uint32_t job_ranks;    /* 0 on one host. */
+    uint32_t job_ranks;    /* How many ranks the barrier has, if it spans hosts. Else 0. */
     uint64_t reserved[2];
 } muster_device;
 

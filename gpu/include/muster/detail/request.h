@@ -15,12 +15,14 @@ constexpr uint64_t no_limit = ~0ULL;
 enum reduction {
     reduce_none,
     reduce_sum,
-    reduce_max,   /* Of each word xor the operand, which also gives minimums and signed orders. */
+    /* The largest word ^ operand. The choice of operand also gives minimums and signed orders. */
+    reduce_max,
     reduce_pick,  /* The word of the seat that the operand names. */
     reduce_ballot /* A bit for each seat whose word equals the operand. */
 };
 
-/* Nearly always constant where the agent is inlined, so what is not asked for costs nothing. */
+/* What a caller asks of an agent. The fields are nearly always constants where the agent is
+ * inlined, so the compiler removes the code for what is not asked. */
 struct request {
     bool arrives = true;
     bool awaits = true;
@@ -29,7 +31,7 @@ struct request {
     bool wants_result = false;
     bool checks_verdict = false;
     bool is_step = false;     /* From a kernel of the library's, which is never inside a hold. */
-    bool keeps_lock = false;  /* For a hold. Only if the wait ends on the fast path. */
+    bool keeps_lock = false;  /* For a hold: do not unlock, if the wait ends on the fast path. */
     bool can_conflict = true; /* The launch has other units, which might want the lock too. */
 
     uint32_t call = MUSTER_WIRE_WAIT;
@@ -38,7 +40,8 @@ struct request {
     uint64_t operand = 0;
     uint64_t token = 0; /* The muster_token to await. 0: the pending arrival, if there is one. */
     uint64_t limit_ns = no_limit;
-    uint64_t timeout_ms = 0; /* 0: the rank's, read only once the wait gets long. */
+    /* 0: use the rank's timeout, which is read only once the wait gets long. */
+    uint64_t timeout_ms = 0;
     uint64_t *words = nullptr;
     uint64_t *arrivals = nullptr;
     uint64_t *served = nullptr; /* Where a stream step tells the host that it has got the lock. */
@@ -48,14 +51,15 @@ typedef muster_detail_outcome outcome;
 
 /* What an agent got with the channel lock, and the arrival that it made from that. */
 struct alignas(16) channel_lock {
-    /* The generation that this agent works on, and the channel's flags. TAKEN: the lock was
-     * refused. */
+    /* The generation that this agent works on, and the channel's flags. MUSTER_DETAIL_TAKEN if the
+     * lock was refused. */
     uint64_t generation_word;
-    uint64_t stamp;      /* With its flags. */
-    uint64_t release;    /* Of the generation before. If the lock was refused, the code. */
-    uint64_t time_ns;    /* On the host's clock. */
-    uint64_t arrived_ns; /* On the GPU's own clock, which never jumps. */
-    uint64_t steps;      /* If not 0, what a stream step has yet to store in asked.served. */
+    uint64_t stamp; /* This arrival's stamp, with its flags. */
+    /* The previous generation's release. If the lock was refused, the muster_code that says why. */
+    uint64_t release;
+    uint64_t time_ns;    /* The time of the arrival, on the host's clock. */
+    uint64_t arrived_ns; /* The same time on the GPU's clock, which never jumps. */
+    uint64_t steps;      /* If not 0, the count that a step has yet to store at request::served. */
 
     MUSTER_DEVICE bool is_held() const
     {
@@ -79,8 +83,9 @@ struct wait_result {
     bool is_in_inbox; /* Each lane found its stamp in the inbox, on the fast path. */
 };
 
-/* Timing a sync costs half as much as the sync, so agents time one in 64. The choice is scrambled,
- * so that it does not beat with a period in the job. Generation 1 is among them. */
+/* Timing a wait costs half as much as the wait, so agents time one generation in 64. A hash picks
+ * them, so that the sample does not fall in step with a period in the job. Generation 1 is always
+ * timed. */
 MUSTER_DEVICE bool is_sampled(uint64_t generation)
 {
     return ((uint32_t)generation - 1) * 0x9e3779b9U >> 26 == 0;
@@ -123,7 +128,7 @@ MUSTER_DEVICE muster_wire_payload *inbox_payload(uint64_t *inbox, uint32_t seats
     return (muster_wire_payload *)(inbox + 2 * row) + ((uint32_t)(generation & 1) * row + seat);
 }
 
-/* The checksum shows whether all has landed, so these accesses need no order. */
+/* A payload's loads and stores need no order: its checksum shows whether all words have landed. */
 MUSTER_DEVICE muster_wire_payload payload_load(const muster_wire_payload *payload)
 {
     return { load(&payload->label), load(&payload->word), load(&payload->checksum), 0 };
@@ -141,8 +146,9 @@ MUSTER_DEVICE bool payload_fits(const muster_wire_payload &payload, uint64_t sta
     return payload.checksum == muster_wire_checksum(stamp, payload.label, payload.word);
 }
 
-/* Each half of the lock is one atomic word, and only an agent that has both stores new values. So
- * two halves that are taken together belong together, and relaxed is enough. */
+/* Unlocks by storing the channel's new state. Each of the lock's two words is atomic, and only an
+ * agent that has taken both stores new values. So an agent that gets both has a matching pair, and
+ * relaxed is enough. */
 MUSTER_DEVICE void unlock_if(bool does, muster_detail_channel *state, uint64_t generation_word,
                              uint64_t release)
 {

@@ -16,15 +16,17 @@ namespace muster_detail
  * an arrival goes unseen. */
 constexpr uint64_t check_every_ns = 16000;
 
-/* Every rank may check every other. If all those checks took longer than the time between them, the
- * checking ranks would pass late, and make the others check at the next generation. */
+/* The time between checks grows with the square of the seats, since every rank may check every
+ * other. If all those checks took longer than the time between them, the checking ranks would pass
+ * late, and make the others check at the next generation. */
 MUSTER_DEVICE uint64_t check_period_ns(uint32_t seats)
 {
     const uint32_t warps = (seats + 31) / 32;
     return check_every_ns * warps * warps;
 }
 
-/* The rank, channel and generation of one wait. Arrivals at it lie above the threshold. */
+/* The rank, channel and generation of one wait. A stamp above the threshold is an arrival at that
+ * generation. */
 struct wait_context {
     muster_detail_rank *shared;
     uint32_t channel;
@@ -43,14 +45,15 @@ struct wait_context {
     {
         return timer_ns(shared->timer_scale);
     }
-    /* Written by an earlier agent's drops_note(), which fenced before that agent unlocked. */
+    /* An earlier agent's drops_note() wrote the bit, and fenced before that agent unlocked. */
     MUSTER_DEVICE bool has_dropped(uint32_t seat) const
     {
         return load_device(&state()->dropped[seat / 64]) >> (seat % 64) & 1;
     }
 };
 
-/* An arrival's stores to the inboxes, where seats are many or have different routes. */
+/* Stores an arrival in the inboxes of every step-th seat from `first` on, which it looks up in
+ * inbox_of. For barriers whose seats are many or have different routes. */
 MUSTER_DEVICE_COLD void push_by_table(wait_context at, uint32_t first, uint32_t step,
                                       uint64_t stamp, uint64_t label, uint64_t word)
 {
@@ -122,8 +125,8 @@ MUSTER_DEVICE bool is_broken(const muster_detail_rank *shared)
 /* The timeout lies in host memory, so only a wait that lasts this long reads it. */
 constexpr uint64_t first_deadline_ns = 1000000;
 
-/* How long to wait for two ticks. The service thread ticks five times in this, unless its process
- * is stopped. */
+/* How long deadline_renew() waits for two ticks of the service thread. That thread ticks five times
+ * in this time, unless its process is stopped. */
 constexpr uint64_t tick_timeout_ns = 100000000;
 
 MUSTER_DEVICE uint64_t timeout_now_ms(const muster_detail_rank *shared)
@@ -142,7 +145,8 @@ MUSTER_DEVICE_COLD uint64_t deadline_renew(muster_detail_rank *shared, uint32_t 
     uint64_t deadline_ns = since_ns + timeout_ms * 1000000;
     if (asked_ns < deadline_ns)
         return deadline_ns;
-    /* The first tick may have been under way when the process was stopped. */
+    /* Waits for two ticks: the first may have begun before the process was stopped, and then does
+     * not report that pause. */
     const uint32_t *ticks = &shared->records[shared->seat].ticks;
     for (const uint32_t first = load(ticks); load(ticks) - first < 2;) {
         if (liveness_read(shared, shared->seat) != MUSTER_OK)
@@ -177,7 +181,8 @@ MUSTER_DEVICE void device_error_end(const wait_context &at, muster_code cause)
     }
 }
 
-/* Called by the agent that has the lock, so that the generation is exact. */
+/* Breaks the barrier for a conflict. The agent that has the lock calls this, since it knows the
+ * exact generation. */
 MUSTER_DEVICE_COLD void conflict_fail(const wait_context &at)
 {
     if (device_error_begin(at)) {
@@ -191,12 +196,13 @@ MUSTER_DEVICE bool is_taken(const muster_detail_channel *state)
     return load_device(&state->generation_word) == MUSTER_DETAIL_TAKEN;
 }
 
-/* Fails with this rank as the missing one: it cannot make its next arrival, through no fault of
- * another. */
+/* Reports a device error that names this rank as missing. For a rank that cannot make its next
+ * arrival, through no fault of another. */
 MUSTER_DEVICE_COLD void blame_self(muster_detail_rank *shared, uint32_t channel, muster_code cause)
 {
     wait_context at = { shared, channel, 0, 0 };
-    /* The channel may be locked, so the record tells the generation. Only this GPU writes it. */
+    /* The channel may be locked, so the generation is also read from the rank's record, which only
+     * this GPU writes. */
     const muster_wire_slot *slot = at.record(shared->seat)->slot;
     uint64_t generation_word = load_device(&at.state()->generation_word);
     at.generation = 1 + larger(larger(load(&slot[0].generation), load(&slot[1].generation)),
@@ -210,8 +216,8 @@ MUSTER_DEVICE_COLD void blame_self(muster_detail_rank *shared, uint32_t channel,
     }
 }
 
-/* One thread checks every seat a last time. False: the wait can still succeed. True: it cannot, and
- * this rank has reported a device error. */
+/* Checks every seat a last time, in one thread. Gives false if the wait can still succeed. Else it
+ * gives true, and this rank has reported a device error. `has_arrived` is about this rank. */
 MUSTER_DEVICE_COLD bool give_up(const wait_context &at, bool is_overdue, bool has_arrived)
 {
     const muster_detail_rank *shared = at.shared;
@@ -234,7 +240,7 @@ MUSTER_DEVICE_COLD bool give_up(const wait_context &at, bool is_overdue, bool ha
         missing[seat / 64] |= 1ULL << (seat % 64);
         is_anyone_missing = true;
         was_broken |= liveness == MUSTER_E_BROKEN;
-        /* Assigning the result instead costs the kernels up to four registers. */
+        /* Assigning the call's result to `gone` would cost the kernels up to four registers. */
         if (muster_wire_first_cause(gone, liveness) == liveness)
             gone = liveness;
     }
@@ -275,7 +281,7 @@ struct progress {
     uint64_t value;
     uint64_t label;
     uint32_t call;
-    bool disagrees; /* On the label or the call. */
+    bool disagrees; /* Two of this lane's arrivals differ in the label or the call. */
     bool has_drops;
 };
 
@@ -312,8 +318,8 @@ MUSTER_DEVICE_COLD bool advance(progress &lane, bool reads_records)
     return true;
 }
 
-/* A quick check for failures. Each call checks another of the lane's seats, so that a late rank
- * hides no dead one. */
+/* A quick check for failures: false if the wait may have to give up. Each call checks another of
+ * the lane's seats, so that a late rank does not hide a dead one. */
 MUSTER_DEVICE_COLD bool can_wait(progress &lane)
 {
     const muster_detail_rank *shared = lane.at.shared;
@@ -346,12 +352,12 @@ MUSTER_DEVICE_COLD void drops_note(const wait_context &at)
     release();
 }
 
-/* As deadline_renew(), with the wait's own timeout. By the first lane. */
+/* As deadline_renew(), with the wait's own timeout. Only the first lane calls it. */
 MUSTER_DEVICE_COLD uint64_t waiter_deadline_renew(const progress &lane)
 {
     const uint64_t timeout_ms =
         lane.asked.timeout_ms ? lane.asked.timeout_ms : timeout_now_ms(lane.at.shared);
-    /* For the verdict's text. device_error_end() publishes it. */
+    /* The verdict's text names this timeout. device_error_end() publishes the store. */
     store(&lane.at.record(lane.at.shared->seat)->failed_after_ms, timeout_ms);
     return deadline_renew(lane.at.shared, lane.at.channel, lane.lock.arrived_ns, timeout_ms);
 }
@@ -405,7 +411,7 @@ MUSTER_DEVICE_COLD wait_result unlock_no_pass(Team team, muster_detail_channel *
     return { 0, 0, MUSTER_OK, false };
 }
 
-/* Only the host reads these counters. */
+/* Adds a timed wait to the metrics. Only the host reads these counters. */
 MUSTER_DEVICE_COLD void cost_note(uint32_t lane, muster_wire_costs *costs, uint64_t cost_ns)
 {
     if (lane == 0) {
@@ -428,8 +434,8 @@ MUSTER_DEVICE muster_code arrivals_compare(const Team &team, const progress &lan
     return MUSTER_E_BROKEN;
 }
 
-/* Across hosts the daemon has reduced all words. The proxy's stamp, which a lane has acquired,
- * publishes the results. */
+/* Gives the reduction of all ranks' words. Across hosts the daemon has worked it out, and the
+ * proxy's stamp, which a lane has acquired, makes that result visible. */
 template <class Team> MUSTER_DEVICE uint64_t words_reduce(const Team &team, const progress &lane)
 {
     const wait_request &asked = lane.asked;
@@ -440,7 +446,7 @@ template <class Team> MUSTER_DEVICE uint64_t words_reduce(const Team &team, cons
                                   : muster_wire_largest(reductions, asked.operand);
 }
 
-/* await_and_unlock() for every case. */
+/* The general form of await_and_unlock(), for all cases that the fast waits do not finish. */
 template <class Team>
 MUSTER_DEVICE_COLD wait_result await_and_unlock_slow(Team team, muster_detail_rank *shared,
                                                      uint32_t channel, channel_lock lock,
@@ -489,8 +495,8 @@ MUSTER_DEVICE_COLD wait_result await_and_unlock_slow(Team team, muster_detail_ra
 
 /* Taking the lock, where one swap of each word was not enough */
 
-/* How long to wait for the lock. Its holder is itself bound by a timeout, so twice the longest is
- * enough. A hold gets no longer. */
+/* How long to wait for the lock. The agent that has it is bound by its own timeout, so twice the
+ * rank's longest timeout is enough. A hold has no such bound, but is not waited for any longer. */
 MUSTER_DEVICE uint64_t lock_timeout_ms(const muster_detail_rank *shared)
 {
     return 2 * load(&shared->records[shared->seat].longest_timeout_ms) + 1000;
@@ -513,8 +519,9 @@ struct lock_words {
     uint64_t release;
 };
 
-/* Two agents want the lock at once, and each may have got one of its words. The generation word
- * decides who goes first. A refusal is TAKEN with a code in `release`. */
+/* Waits for the lock. If two agents want it at once, each may have got one of its words: the one
+ * with the generation word goes first, and the other gives the release word back. If the lock is
+ * refused, this gives TAKEN in `generation` and the code in `release`. */
 MUSTER_DEVICE lock_words lock_wait(const wait_context &at, lock_words got, bool is_step)
 {
     muster_detail_channel *state = at.state();
@@ -542,7 +549,8 @@ MUSTER_DEVICE lock_words lock_wait(const wait_context &at, lock_words got, bool 
             deadline_ns =
                 deadline_renew(at.shared, at.channel, started_ns, lock_timeout_ms(at.shared));
         const bool is_hopeless = load_device(&at.shared->has_failed) || !deadline_ns;
-        /* A hold may be the caller's own, and then never ends. */
+        /* A user's kernel does not wait for a hold: the hold may be the caller's own, and would
+         * then never end. */
         if (is_hopeless || (!is_step && load_device(&state->is_held))) {
             if (got.generation != MUSTER_DETAIL_TAKEN)
                 store_device(&state->generation_word, got.generation);
@@ -565,8 +573,9 @@ MUSTER_DEVICE_COLD void count_publish_newest(const uint64_t *count, uint64_t *to
     }
 }
 
-/* On a broken barrier, a step that was counted later may have got the lock first. Gives what this
- * step still has to store in `served`, or 0. */
+/* Reads the count of steps again after lock_take_slow(), since on a broken barrier a step that was
+ * counted later may have got the lock first. Gives the count that this step still has to store in
+ * `served`, or 0. If the lock was refused, it stores the count itself. */
 MUSTER_DEVICE_COLD uint64_t steps_recount(const muster_detail_channel *state, uint64_t *served,
                                           uint64_t generation_word)
 {
@@ -603,7 +612,8 @@ MUSTER_DEVICE_COLD lock_words lock_take_slow(muster_detail_rank *shared, uint32_
     } else if (!arrives) {
         if (has_arrived && (!awaited || awaited == generation))
             return got;
-        /* Nothing is left to await, unless the arrival failed to get the lock. */
+        /* With no arrival pending, an await without a token succeeds, unless the rank has failed:
+         * its arrival may then have been refused the lock. */
         if (!has_arrived && !awaited)
             code = load_device(&shared->has_failed) ? MUSTER_E_BROKEN : MUSTER_OK;
     } else if (!has_arrived && !(got.generation & MUSTER_DETAIL_DROPPED)) {

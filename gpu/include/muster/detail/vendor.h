@@ -1,8 +1,8 @@
 /* All that differs between NVIDIA's and AMD's device code. Not for direct use.
  *
- * Loads and stores here are relaxed atomics, so order comes from the fences alone. Those named
- * "device" have device scope, and the others system scope. Those that end in "if" take no branch on
- * NVIDIA's cards. */
+ * Loads and stores here are relaxed atomics, so order comes from the fences alone. Functions with
+ * "device" in their name have device scope, and the others system scope. Functions that end in
+ * "_if" take no branch on NVIDIA's cards. */
 #ifndef MUSTER_DETAIL_VENDOR_H
 #define MUSTER_DETAIL_VENDOR_H
 
@@ -15,7 +15,7 @@
 #include <muster/types.h>
 
 #define MUSTER_DEVICE __device__ inline __attribute__((always_inline))
-/* Keeps what is rare out of users' loops, and out of their registers. */
+/* For rare paths. Not inlining them keeps their code out of users' loops, and saves registers. */
 #define MUSTER_DEVICE_COLD static __device__ __attribute__((noinline, unused))
 
 #define MUSTER_RARELY(condition) __builtin_expect(!!(condition), 0)
@@ -108,7 +108,8 @@ MUSTER_DEVICE void acquire_polled()
 
 MUSTER_DEVICE uint64_t timer_ticks()
 {
-#ifdef __HIP_DEVICE_COMPILE__ /* ROCm 5 does not declare it for the host's pass. */
+/* ROCm 5 does not declare wall_clock64() in the compiler's pass for the host. */
+#ifdef __HIP_DEVICE_COMPILE__
     return (uint64_t)wall_clock64();
 #else
     return 0;
@@ -122,7 +123,7 @@ MUSTER_DEVICE uint64_t timer_ns(uint64_t scale)
     return __umul64hi(ticks, scale) << 32 | (ticks * scale) >> 32;
 }
 
-/* Differs between launches that run at once. */
+/* An id of this kernel launch, which differs from that of any launch running beside it. */
 MUSTER_DEVICE uint64_t launch_id()
 {
     return (uint64_t)__builtin_amdgcn_kernarg_segment_ptr();
@@ -133,7 +134,7 @@ MUSTER_DEVICE void trap()
     __builtin_trap();
 }
 
-/* A wave's lanes run in step, so only the compiler needs telling. */
+/* AMD's warps run in lockstep, so this only keeps the compiler from moving accesses. */
 MUSTER_DEVICE void warp_sync()
 {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
@@ -250,7 +251,8 @@ MUSTER_DEVICE uint64_t swap_device(uint64_t *word, uint64_t value)
     return before;
 }
 
-/* One-way fences came with Hopper and CUDA 12.8. Their acquire half is nearly free. */
+/* Fences that only acquire or only release came with Hopper and CUDA 12.8. The acquire fence is
+ * nearly free. */
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 &&                                              \
     __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
 #define MUSTER_DETAIL_HAS_ONE_WAY_FENCES 1
@@ -311,7 +313,7 @@ MUSTER_DEVICE uint64_t timer_ns(uint64_t)
     return timer_ticks();
 }
 
-/* Differs between launches that run at once. */
+/* An id of this kernel launch, which differs from that of any launch running beside it. */
 MUSTER_DEVICE uint64_t launch_id()
 {
     uint64_t id;
@@ -342,7 +344,7 @@ MUSTER_DEVICE uint64_t warp_read(uint64_t value, uint32_t lane)
 
 constexpr uint32_t widest_warp = 32;
 
-/* A constant for every NVIDIA target, which warpSize is not to the compiler. */
+/* 32 on every NVIDIA card. The compiler does not treat warpSize as a constant. */
 MUSTER_DEVICE uint32_t warp_size()
 {
     return 32;
@@ -361,8 +363,9 @@ MUSTER_DEVICE void stream_order_keep()
 #endif
 }
 
-/* Always 0, but the compiler cannot tell. For an atomic on an address that all lanes share, it adds
- * a dozen instructions to combine them. Adding this to the address prevents that. */
+/* Always 0, but the compiler cannot tell. Where all lanes use one address for an atomic, the
+ * compiler adds a dozen instructions to combine their operations. Adding this value to the address
+ * prevents that. */
 MUSTER_DEVICE uint32_t unknown_zero()
 {
     return threadIdx.x >> 16;
