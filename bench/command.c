@@ -17,7 +17,7 @@ const struct suite suites[] = {
     { "jacobi", SETTING_GPU, 0, 15, { 2, 4, 8 } },
     { "gpu-open", SETTING_GPU, 0, 11, { 8 } },
     { "scale", SETTING_HOST, SUITE_ONLY_IF_NAMED, 11, { 32, 64, 128, 256 } },
-    { "gpu-scale", SETTING_GPU, NAMED_AND_FIXED, 9, { 8 } }, /* Processes, each with many ranks. */
+    { "gpu-scale", SETTING_GPU, NAMED_AND_FIXED, 9, { 8 } }, /* 8 processes, many ranks each. */
     { "crowded", SETTING_HOST, NAMED_AND_FIXED, 21, { SUITE_CROWD } },
     { "death", SETTING_OWN_DAEMON, NAMED_AND_FIXED, 11, { 4 } },
     { "idle", SETTING_OWN_DAEMON, NAMED_AND_FIXED, 3, { 2 } },
@@ -30,9 +30,9 @@ const struct suite suites[] = {
 #define ROUNDS_MAX 100000
 
 struct bench_options {
-    const char *only;             /* NULL: the suites that need not be named. */
-    int ranks[SUITE_RANK_COUNTS]; /* Up to the first 0. None: each suite's own. */
-    int rounds;                   /* 0: each suite's own. */
+    const char *only;             /* --only. NULL: all suites without SUITE_ONLY_IF_NAMED. */
+    int ranks[SUITE_RANK_COUNTS]; /* --ranks, ended by a 0. Empty: each suite's own. */
+    int rounds;                   /* --rounds. 0: each suite's own. */
     bool as_json;
 };
 
@@ -50,8 +50,8 @@ static bool runs_at(const struct bench_options *chosen, const struct suite *suit
     return false;
 }
 
-/* Puts all suites of this setting and size into one run, since starting GPU ranks takes longer than
- * most suites do. */
+/* Puts all chosen suites with this setting and rank count into one run, since starting GPU ranks
+ * takes longer than most suites do. */
 static struct run plan(const struct bench_options *chosen, enum setting setting, int ranks)
 {
     struct run run = { .setting = setting, .ranks = ranks, .rounds = chosen->rounds };

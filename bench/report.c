@@ -38,8 +38,8 @@ static double quantile(const double *sorted, size_t count, double share)
     return sorted[below] + (place - (double)below) * (sorted[above] - sorted[below]);
 }
 
-/* The result for one line of a worker, or NULL if the line has no samples. A form may have more
- * ranks than its run has processes. */
+/* The report's result for one JSON line from a worker, or NULL if the line has no samples. The
+ * line's own rank count wins over `processes`, since one process may run several ranks. */
 static json_t *summarize(const json_t *line, int processes)
 {
     int ranks = json_object_get(line, "ranks") ? (int)report_number(line, "ranks") : processes;
@@ -64,7 +64,8 @@ static json_t *summarize(const json_t *line, int processes)
     return result;
 }
 
-/* A peer that did not run, for example because it is not installed, gives no ratio. */
+/* Adds the ratio of the result's median to that of each form named in `against`. A form that is not
+ * in `run`, such as a peer that is not installed, gives no ratio. */
 static void add_ratios(json_t *result, const json_t *against, const json_t *run)
 {
     for (size_t i = 0; i < json_array_size(against); i++) {
@@ -88,7 +89,7 @@ size_t report_add_run(json_t *report, FILE *output, int ranks, bool is_under_mps
     json_t *run = json_array(), *lines = json_array();
     json_t *place = json_pack("{s:s, s:i, s:b}", "hardware", "", "cards", 0, "mps", is_under_mps);
     char *text = NULL;
-    /* Peers print on stdout too, so a line that is no JSON is passed over. */
+    /* Libraries under comparison print on stdout too, so a line that is not JSON is skipped. */
     for (size_t room = 0; getline(&text, &room, output) > 0;) {
         json_t *line = json_loads(text, 0, NULL), *result = summarize(line, ranks);
         json_object_update_existing(place, line);

@@ -1,5 +1,5 @@
 /* Starts the ranks of a worker program for one run, under mpirun or MPS where that is needed, and
- * reads what they print. Only for the supervisor: see cli/lib/launch.h. */
+ * reads what they print. Call these functions only in the supervisor: see cli/lib/launch.h. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,7 +27,7 @@ struct invocation {
     bool hides_failures; /* The launcher exits with 0 whatever its ranks do. */
 };
 
-/* Adds words to the end of a launcher or env. They are not copied. */
+/* Appends strings to an invocation's `launcher` or `env`. The strings are not copied. */
 #define WORDS_ADD(words, ...) words_add(words, (const char *[]){ __VA_ARGS__, NULL })
 static void words_add(const char *words[WORDS_MAX], const char *const *more)
 {
@@ -152,7 +152,8 @@ static void leave_ranks_to_mpirun(struct invocation *invocation, const char *ran
     invocation->starts_own_ranks = true;
 }
 
-/* For a worker that starts its own ranks and daemon. musterd_is is room for one variable. */
+/* Sets up the invocation of a worker that starts its own ranks and daemon. Returns false if musterd
+ * is missing. musterd_is gets a NAME=VALUE string, and must outlive the invocation. */
 static bool leave_ranks_to_worker(struct invocation *invocation, const char *ranks_is,
                                   char musterd_is[PATH_IS_SIZE])
 {
@@ -201,7 +202,8 @@ static void look_for_gpu(struct runner *runner)
         runner->cards = worker_count_cards("bench/gpu/muster-bench-hip", runner->gpu);
 }
 
-/* share_is is room for one variable. */
+/* Makes the invocation's ranks join the private MPS, which is started at first use. Returns
+ * OUTCOME_RAN on success. share_is gets a NAME=VALUE string, and must outlive the invocation. */
 static enum outcome join_mps(struct runner *runner, const struct run *run,
                              struct invocation *invocation, char share_is[64])
 {
@@ -223,7 +225,9 @@ static enum outcome join_mps(struct runner *runner, const struct run *run,
     return OUTCOME_RAN;
 }
 
-/* Only the suite "jacobi" has a form with MPI. module_is is room for one variable. */
+/* Has mpirun start the GPU ranks, if the run includes "jacobi", the only GPU suite with an MPI
+ * form, and Open MPI can be used. module_is gets a NAME=VALUE string, and must outlive the
+ * invocation. */
 static void offer_mpi(const struct run *run, struct invocation *invocation, const char *ranks,
                       char module_is[PATH_IS_SIZE])
 {
@@ -231,7 +235,7 @@ static void offer_mpi(const struct run *run, struct invocation *invocation, cons
     if (!bench_list_has(run->suite_names, "jacobi") || run->ranks > cores_allowed())
         return;
     /* When a rank fails, mpirun kills the rest, which under MPS can hang the card.
-     * --enable-recovery stops that, but versions after 4 lack it. */
+     * --enable-recovery stops that, but Open MPI 5 and later lack the option. */
     int version = find_open_mpi(path);
     if (!version || (invocation->is_under_mps && version > 4) ||
         !program_find("bench/muster-bench-mpi.so", path))

@@ -8,12 +8,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define BENCH_EXIT_CANNOT_RUN 77 /* With one line on stderr that says why. */
+#define BENCH_EXIT_CANNOT_RUN 77 /* An exit status. One line on stderr says why. */
 
-#define BENCH_DAEMON_VARIABLE "MUSTER_BENCH_DAEMON" /* For a worker that starts its own. */
-#define BENCH_MPI_VARIABLE "MUSTER_BENCH_MPI"       /* The module's path, for ranks of mpirun. */
+/* Holds musterd's path, for a worker that starts a daemon of its own. */
+#define BENCH_DAEMON_VARIABLE "MUSTER_BENCH_DAEMON"
+/* Holds the path of mpi_peers.c's module, for GPU workers that mpirun starts. */
+#define BENCH_MPI_VARIABLE "MUSTER_BENCH_MPI"
 
-/* The list has commas between its suites. */
+/* Whether the suite is in the comma-separated list. */
 static inline bool bench_list_has(const char *list, const char *suite)
 {
     for (const char *at = list; *at; at += *at == ',') {
@@ -47,7 +49,9 @@ struct bench_form {
      * or, having said why on stderr, a negative number. */
     double (*batch)(void *context);
     void *context;
-    const char *against[BENCH_AGAINST_MAX]; /* Forms of the same suite, to give ratios to. */
+    /* The names of forms in the same suite. The report gives this form's cost as a ratio to
+     * each. */
+    const char *against[BENCH_AGAINST_MAX];
 };
 
 static inline int bench_number(const char *text, int otherwise)
@@ -100,7 +104,8 @@ static inline void bench_print_text(const char *before, const char *text)
     putchar('"');
 }
 
-/* Call it before the first form is printed. cards is how many the ranks use in all. */
+/* Rank 0 prints the CPU's or card's name as one JSON line. Call it before bench_print_form(), since
+ * the line applies to the forms after it. cards is how many cards the ranks use in all. */
 static inline void bench_print_hardware(const struct bench *bench, const char *hardware, int cards)
 {
     if (bench->rank != 0)
@@ -122,7 +127,7 @@ static inline void bench_print_version(const struct bench *bench, const char *so
     fflush(stdout);
 }
 
-/* unit is NULL for nanoseconds. */
+/* Rank 0 prints the form's samples as one JSON line. unit is NULL for nanoseconds. */
 static inline void bench_print_form(const struct bench *bench, const struct bench_form *form,
                                     const char *unit, const double *samples, int count)
 {
@@ -172,13 +177,13 @@ static inline bool bench_run(const struct bench *bench, const struct bench_form 
     return succeeded;
 }
 
-/* MPI's calls, as peers. The host worker links mpi_peers.c, and the GPU workers load it as a
- * module. Each call gives whether it succeeded. */
+/* The MPI calls that Muster is compared with. The host worker links mpi_peers.c, and the GPU
+ * workers load it as a module. Each call returns whether it succeeded. */
 struct mpi_peers {
     bool (*start)(const struct bench *bench);
     bool (*barrier)(void *unused);
     bool (*allreduce)(void *unused); /* Sums one 64-bit word. */
-    bool (*finish)(void);            /* Waits for the other ranks, so not after a failure. */
+    bool (*finish)(void);            /* Waits for all ranks, so skip it after a failure. */
 };
 
 extern const struct mpi_peers mpi_peers;

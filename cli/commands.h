@@ -1,4 +1,5 @@
-/* The commands of `muster`. To add one, give it a file, and list it here and in main.c. */
+/* The commands of `muster`. To add one, give it a file, and list it here, in main.c and in
+ * meson.build. */
 #ifndef CLI_COMMANDS_H
 #define CLI_COMMANDS_H
 
@@ -9,8 +10,9 @@ extern const struct command abort_command, demo_command, doctor_command, history
     wait_command, why_command;
 extern const struct command bench_command; /* In bench/command.c. */
 
-/* The table of `muster status`, which the demo shows too: a row for each barrier, and then a line
- * for each verdict, skewed clock and set of channels. */
+/* Prints the table of `muster status`, which the demo shows too. It has a row for each barrier.
+ * Below it comes a line for each verdict, each skewed clock and each barrier with several
+ * channels. */
 void status_print_table(const struct response *response);
 
 #endif

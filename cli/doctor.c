@@ -308,7 +308,8 @@ static bool check_by_worker(struct findings *findings, const char *check, const 
     return result.status == TEST_PASSED;
 }
 
-/* If there is no card, adds a finding that says why. It is a failure only if the vendor's driver is
+/* Finds the vendor's worker, and returns how many cards it can use. If that is 0, adds a finding
+ * that says why. The finding is a failure only if both the worker and the vendor's driver are
  * there. */
 static int cards_count(struct findings *findings, const struct vendor *vendor,
                        char worker[PATH_MAX])
@@ -387,8 +388,8 @@ static int check_barriers(void *context)
     return findings_finish(&doctor->findings);
 }
 
-/* For when no daemon answers: starts one in a temporary folder, since the usual folder may be what
- * is wrong. */
+/* Runs check_barriers() when no daemon answers. It has a daemon started in a temporary folder,
+ * since the usual socket's folder may be what is wrong. */
 static int check_barriers_privately(struct doctor *doctor)
 {
     char folder[TEMP_DIR_SIZE], socket[PATH_MAX];

@@ -38,7 +38,8 @@ static muster_stamp row_release(const Muster__History *history, size_t row)
     return release;
 }
 
-/* The ranks that give a label give the same one, so the first is taken. */
+/* The generation's label, or "". All ranks that give a label give the same, so any rank's will
+ * do. */
 static const char *row_label(const Muster__History *history, size_t row)
 {
     const char *label = "";
@@ -173,7 +174,7 @@ static json_t *row_json(const struct analysis *analysis, size_t index)
     object_set_number(object, "cost_ns", row->cost_ns);
     object_set(object, "arrivals", stamps);
     object_set(object, "lateness_ns", cells_json(timings, analysis->generations.behind_ns, index));
-    if (timings->barrier->spans_hosts) /* On one host, a rank's bound is the same in every row. */
+    if (timings->barrier->spans_hosts) /* On one host, a rank's error is the same in every row. */
         object_set(object, "clock_error_ns", cells_json(timings, timings->error_ns, index));
     return object;
 }

@@ -1,5 +1,6 @@
-/* muster report: one HTML page that runs no script and loads nothing. The first half draws its two
- * charts as inline SVG. Both show one channel, with a lane for each rank. */
+/* muster report: one HTML page that runs no script and loads nothing. The first half of this file
+ * draws the timeline and the heat map as inline SVG. Both show one channel, with a horizontal band,
+ * a "lane", for each rank. */
 #include <inttypes.h>
 #include <string.h>
 #include <sys/param.h>
@@ -8,7 +9,7 @@
 #include "cli/lib/analysis.h"
 
 #define WIDTH 1000.0
-#define LEFT 64.0 /* For the ranks' names. */
+#define LEFT 64.0 /* The left margin, for the ranks' names. */
 #define PLOT (WIDTH - LEFT)
 #define AXIS 20.0
 #define TICKS 5
@@ -18,7 +19,7 @@
 #define UNFINISHED_WIDTH 240.0
 #define SHADES 5
 
-/* One barrier's section. */
+/* What is needed to write one barrier's section of the page. */
 struct page {
     FILE *out;
     const Muster__Barrier *barrier;
@@ -29,14 +30,15 @@ struct page {
 
 struct chart {
     const struct page *page;
-    size_t row[HEAT_ROWS]; /* Oldest first. */
+    size_t row[HEAT_ROWS]; /* The rows of the history that are drawn, oldest first. */
     size_t count;
     double lane;
     uint64_t from_ns, to_ns; /* The timeline's scale. */
     double scale_width;
 };
 
-/* Writes users' text so that it stays text, in an element or in a quoted attribute. */
+/* Writes users' text with HTML escapes, so that it is safe in an element or in a quoted
+ * attribute. */
 static void page_text(FILE *out, const char *text)
 {
     char escaped[TEXT_ESCAPED_SIZE(sizeof(struct string))];
@@ -48,8 +50,8 @@ static void page_text(FILE *out, const char *text)
     }
 }
 
-/* Takes up to `most` of the newest rows, all of the newest row's channel. With is_unbroken, it
- * stops at a lost generation. */
+/* A chart of up to `most` of the history's newest rows, from the channel of the newest row. With
+ * is_unbroken, the chart goes back no further than the newest lost generation. */
 static struct chart chart_of(const struct page *page, size_t most, bool is_unbroken)
 {
     const Muster__History *history = page->history;
@@ -173,7 +175,7 @@ static void lane_draw(const struct chart *chart, rank_id rank)
 }
 
 /* Draws the wait that did not complete. It may have lasted a million times as long as the others,
- * so it stands beside the time scale. */
+ * so it gets a box of fixed width to the right of the time scale. */
 static void unfinished_draw(const struct chart *chart, const struct wait_node *node)
 {
     const double x = WIDTH - UNFINISHED_WIDTH;
@@ -227,8 +229,9 @@ static void page_timeline(const struct page *page)
     fprintf(page->out, "<span>The last %zu complete generations.</span></p>\n", chart.count);
 }
 
-/* Each shade starts at twice the one before. The darkest starts at or below the wait's p99, so one
- * long pause does not make all else pale. */
+/* The lateness at which the heat map's darkest shade starts. Each lighter shade starts at half the
+ * next one's. The scale follows the waits' p99 and not their maximum, so that one long pause does
+ * not make all other cells pale. */
 static uint64_t darkest_from_ns(const struct lateness *generations)
 {
     uint64_t from_ns = 1000;

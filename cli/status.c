@@ -105,7 +105,7 @@ static void print_rank_table(const Muster__Barrier *barrier)
             table_add(&table, COLOUR_NONE, "%s", seat->host);
         table_add(&table, COLOUR_NONE, "%u", rank);
         table_add(&table, is_gone ? COLOUR_RED : COLOUR_NONE, "%s", rank_state_name(seat));
-        table_add(&table, COLOUR_NONE, "%.0u", seat->pid); /* Nothing for 0. */
+        table_add(&table, COLOUR_NONE, "%.0u", seat->pid); /* %.0u prints nothing for pid 0. */
         table_add(&table, COLOUR_NONE, "%s", mode_name((muster_mode)seat->mode));
         table_add(&table, COLOUR_NONE, "%s", seat->gpu_pci);
         add_stamp(&table, arrival ? arrival->stamp : 0);

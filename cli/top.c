@@ -35,7 +35,7 @@ static bool screen_is_terminal(void)
     return terminal && strcmp(terminal, "dumb") != 0 && isatty(STDOUT_FILENO);
 }
 
-/* Without a terminal there is no limit. */
+/* If stdout is not a terminal, both sizes are SIZE_MAX. */
 static struct screen_size screen_size(void)
 {
     struct winsize size;
@@ -83,7 +83,8 @@ static struct screen_size screen_begin_frame(void)
     return room;
 }
 
-/* Shows the frame until the time is up, or a key or a new size comes. False: the user quits. */
+/* Shows the frame until the time is up, a key is pressed or the terminal is resized. Returns false
+ * if the command should end. */
 static bool screen_await(int limit_ms)
 {
     struct pollfd events[] = { { signals, POLLIN, 0 }, { keys, POLLIN, 0 } };
@@ -108,7 +109,7 @@ static bool screen_await(int limit_ms)
 
 #define GENERATIONS_USED 1000
 #define BAR_WIDTH 10
-#define RANKS_FROM_LINES 5 /* With fewer lines than this, all go to the barriers. */
+#define RANKS_FROM_LINES 5 /* With fewer lines, the table of barriers may take them all. */
 
 struct entry {
     struct barrier_info info;
@@ -126,7 +127,8 @@ struct frame {
     size_t count;
 };
 
-/* Late and broken barriers come first. Waiting and idle change too fast to sort by. */
+/* Late and broken barriers come first. Waiting and idle ones are not told apart, since a barrier
+ * changes between those states too fast for a steady order. */
 static int entry_compare(const void *left, const void *right)
 {
     const Muster__Barrier *a = ((const struct entry *)left)->info.barrier,
@@ -137,7 +139,7 @@ static int entry_compare(const void *left, const void *right)
     return order ? order : strcmp(a->name, b->name);
 }
 
-/* A job that makes marks but never waits is compared at its marks. */
+/* The barrier's generations, or if it has none, its marks: some jobs make marks but never wait. */
 static struct timings timings_to_show(const Muster__Barrier *barrier)
 {
     struct timings generations = timings_of_generations(barrier);

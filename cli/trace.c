@@ -1,12 +1,13 @@
-/* muster trace: the Trace Event Format of Chrome, which Perfetto opens. A barrier is a process
- * there, and a rank a thread. */
+/* muster trace: writes Chrome's Trace Event Format, which Perfetto opens. In that format each
+ * barrier appears as a process, and each rank as a thread, which Perfetto draws as a track. */
 #include <stdlib.h>
 #include <sys/param.h>
 
 #include "cli/commands.h"
 #include "cli/lib/analysis.h"
 
-/* Perfetto shows a track's id after its name. Ids are chosen so that rank 3's ends in 003. */
+/* Perfetto shows a track's id after its name. So each barrier's ids start at a multiple of this,
+ * and rank 3's id ends in 003. */
 #define NUMBER_BLOCK 1000
 
 struct trace {
@@ -17,7 +18,8 @@ struct trace {
     const struct barrier_info *info;
     const Muster__Barrier *barrier;
     json_int_t process;
-    uint64_t *track_end_ns; /* [channel][rank]. 0: the track has no name yet. */
+    /* [channel][rank]: when the track's last slice ended. 0: the track has no name yet. */
+    uint64_t *track_end_ns;
 };
 
 static double microseconds(uint64_t from_ns, uint64_t to_ns)
@@ -67,7 +69,8 @@ static json_int_t track_of(struct trace *trace, uint32_t channel, rank_id rank)
     return (json_int_t)index + 1;
 }
 
-/* Slices of one track must not overlap, whatever the clocks did. */
+/* Writes a span of time on a track. Slices of one track must not overlap, so if the clocks say that
+ * they do, this one starts where the last one ended. */
 static void slice_write(struct trace *trace, json_int_t track, const char *kind, const char *name,
                         struct span span, json_t *details)
 {

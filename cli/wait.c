@@ -20,7 +20,7 @@ static void print_result(const muster_result *result)
                          wide_json(result->arrival), "waited_ns", (json_int_t)result->waited_ns));
 }
 
-/* The script, and the processes through which it started this one. */
+/* The script, and the wrappers and subshells between it and this process. */
 static struct {
     pid_t ancestor[DEPTH_MAX + 1]; /* This process first, and the script at `depth`. */
     uint32_t depth;
@@ -38,7 +38,8 @@ static size_t command_line_read(pid_t pid, char line[LINE_SIZE])
     return length;
 }
 
-/* Wrappers such as timeout and sudo end their command line with this program's arguments. */
+/* Whether the process is a wrapper, such as timeout or sudo. A wrapper's command line ends with
+ * this program's arguments. */
 static bool is_wrapper(pid_t pid)
 {
     char own[LINE_SIZE], line[LINE_SIZE];
@@ -48,8 +49,8 @@ static bool is_wrapper(pid_t pid)
 }
 
 /* Whether pid is a subshell of its parent, as for $(...) or a pipe. A subshell in the background
- * does not count, since it is a rank of its own. Such a one has its own process group, or else
- * ignores SIGINT. */
+ * does not count, since it is a rank of its own. It differs from its parent in having its own
+ * process group, or in ignoring SIGINT. */
 static bool is_subshell(pid_t pid, pid_t parent)
 {
     char line[LINE_SIZE], parents[LINE_SIZE];
@@ -86,8 +87,8 @@ static void on_parent_gone(int number)
     muster_cancel(__atomic_load_n(&script.barrier, __ATOMIC_RELAXED));
 }
 
-/* Waits, but aborts if the script ends. Otherwise this process would stand in for the rank when the
- * job is started again. */
+/* Waits at the barrier, but aborts it if the script ends. Otherwise this process would stay behind,
+ * and count as the rank's arrival when the job is started again. */
 static muster_code wait_for_script(muster_barrier *barrier, const char *label,
                                    muster_result *result)
 {

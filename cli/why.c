@@ -84,8 +84,8 @@ static void print_latecomers(const Muster__Barrier *latecomers)
                string_ranks(&late).text, string_time(latecomers->opened_ns).text);
 }
 
-/* A barrier that was a node of an earlier graph is explained already, so only its first line is
- * printed. */
+/* Prints the wait graph of selection->infos[index], and sets is_explained for each barrier in it.
+ * If an earlier graph has explained this barrier already, prints only the graph's first line. */
 static void print_graph(const struct selection *selection, size_t index,
                         const struct wait_graph *graph, bool lists_all, bool *is_explained)
 {
@@ -130,12 +130,13 @@ static void print_all_is_well(const struct selection *selection)
                    selection->infos[0].barrier->job);
 }
 
-/* Within a job, the first break is the likeliest cause of the rest. */
+/* Orders a job's barriers by when they broke, since the first break is the likeliest cause of the
+ * rest. */
 static int break_compare(const void *left, const void *right)
 {
     const Muster__Barrier *a = ((const struct barrier_info *)left)->barrier,
                           *b = ((const struct barrier_info *)right)->barrier;
-    /* An unbroken barrier has 0, which wraps around and so comes last. */
+    /* An unbroken barrier's broken_ns is 0, which wraps around here and so comes last. */
     uint64_t first = a->broken_ns - 1, second = b->broken_ns - 1;
     int order = strcmp(a->job, b->job);
     order = order ? order : COMPARE(first, second);

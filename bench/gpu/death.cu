@@ -12,8 +12,8 @@ constexpr size_t device_bytes = 2ULL << 30; /* Every rank holds this much on the
 
 static __global__ void wait_and_report(muster_device d, uint32_t *has_returned)
 {
-    [[maybe_unused]] const muster_code code =
-        muster_sync_block(d); /* The host checks the barrier. */
+    /* The code is ignored, since kernel_wait() gets it from muster_check(). */
+    [[maybe_unused]] const muster_code code = muster_sync_block(d);
     muster_detail::store(has_returned, 1U);
 }
 
@@ -43,13 +43,14 @@ static muster_code kernel_wait(muster_barrier *barrier)
     *has_returned = 0;
     wait_and_report<<<1, 128>>>(d, has_returned);
     must(cudaGetLastError());
-    /* Pairs with nothing: the word is all that is read. */
+    /* Pairs with nothing: the host reads nothing else that the kernel wrote. */
     while (!__atomic_load_n(has_returned, __ATOMIC_RELAXED))
         continue;
     return muster_check(barrier);
 }
 
-/* Done by a child process, since a process that has used the card cannot fork ranks. */
+/* Prints the card's name from a child process, since a process that has used the card cannot fork
+ * ranks that use it. */
 static void print_card(const struct bench &bench)
 {
     const pid_t child = fork();

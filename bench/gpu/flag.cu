@@ -1,5 +1,6 @@
-/* The floor for a barrier that makes writes visible: each lane raises this rank's flag at one peer,
- * and waits for that peer's. It has no stamps, keeps no record, and names nobody. */
+/* The form "bare flag": the least that a barrier can cost if it makes writes visible. Each lane
+ * raises this rank's flag in one other rank's memory, and waits for that rank's flag. It has no
+ * stamps, keeps no record, and cannot say who is missing. */
 #include <muster/device.h>
 
 #include "bench/gpu/gpu.h"
@@ -47,7 +48,8 @@ static __global__ void flags_in_kernel(flags all, uint64_t first)
         flags_sync(lane, generation);
 }
 
-/* A graph replays its arguments, so the rank's flag at itself counts the generations. */
+/* A graph replays with the same arguments, so the generation cannot be one. It is kept in the
+ * rank's flag in its own memory, which no other rank uses. */
 static __global__ void flags_on_stream(flags all)
 {
     const lane_flags lane = lane_flags_of(all);

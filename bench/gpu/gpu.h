@@ -36,7 +36,7 @@ struct job {
     int devices;
 };
 
-/* Ranks take the devices in turn. */
+/* Opens the host barrier for set-up, and selects this rank's card. Ranks take the cards in turn. */
 inline job job_join(uint64_t timeout_ms)
 {
     job own;
@@ -54,7 +54,8 @@ inline job job_join(uint64_t timeout_ms)
     return own;
 }
 
-/* Every rank's value, a word at a time. */
+/* Returns every rank's `value`, by rank. The values travel over the host barrier, a word at a
+ * time. */
 template <class T> std::vector<T> job_gather(const job &own, const T &value)
 {
     static_assert(sizeof(T) % sizeof(uint64_t) == 0, "only whole words can be carried");
@@ -70,7 +71,8 @@ template <class T> std::vector<T> job_gather(const job &own, const T &value)
     return all;
 }
 
-/* Allocates zeroed device memory on every rank, and gives all of it by rank. It is never freed. */
+/* Allocates zeroed device memory on every rank, and returns a pointer to each rank's, by rank. The
+ * memory is never freed. */
 template <class T> std::vector<T *> job_share(const job &own, size_t count)
 {
     std::vector<T *> memory(own.ranks);
@@ -92,11 +94,13 @@ template <class T> std::vector<T *> job_share(const job &own, size_t count)
     return memory;
 }
 
-/* Every wait in a worker is bounded by this, so none ever has to be killed. */
+/* The timeout of a worker's GPU barriers. Waits end by themselves, so no worker has to be
+ * killed. */
 constexpr uint64_t worker_timeout_ms = 15000;
 
-/* MPI has no timeout, so SIGALRM ends a rank that waits there in vain. Hold one only where no
- * kernel waits, since a rank under MPS must not die while its kernels run. */
+/* MPI has no timeout, so while an mpi_deadline exists, SIGALRM ends a rank that waits too long. Use
+ * one only where no kernel waits at a barrier, since a rank under MPS must not die while its
+ * kernels run. */
 struct mpi_deadline {
     mpi_deadline()
     {
@@ -117,29 +121,32 @@ struct worker {
     std::vector<bench_form> forms;
     std::deque<std::function<double()>> batches;
 
-    /* A barrier on this rank's card, connected, and closed at the end. */
+    /* Opens a barrier on this rank's card, and waits there once to connect the ranks. run() closes
+     * it. If d is not null, *d gets the handle for kernels. */
     muster_barrier *open(const char *name, muster_mode mode, muster_device *d = NULL);
 
-    /* A form whose batch gives its own cost. */
+    /* Adds a form whose batch times itself, and returns the mean cost of one barrier in ns. */
     void add(const char *suite, const char *name, bench_role role, std::function<double()> batch,
              std::vector<const char *> against = {});
 
-    /* A form whose batch enqueues `count` barriers on the stream, and is timed until they have run.
-     * All ranks start together, and the sample is the slowest rank's. */
+    /* Adds a form whose batch enqueues `count` barriers on the stream, and is timed until they have
+     * run. All ranks start together, and the sample is the slowest rank's. */
     void add_timed(const char *suite, const char *name, bench_role role, int count,
                    std::function<void()> enqueue, std::vector<const char *> against = {});
 
-    /* One batch of such a form. */
+    /* Runs one batch as add_timed() describes, and returns the mean cost of one barrier in ns. */
     double time_batch(int count, const std::function<void()> &enqueue);
 
-    /* A form that replays a graph of what `enqueue` puts on the stream. */
+    /* Adds a form to the suite "graph", which replays a graph of what `enqueue` puts on the
+     * stream. */
     void add_graph(const char *name, bench_role role, int count, std::function<void()> enqueue,
                    std::vector<const char *> against = {});
 
-    /* The longest that any rank has taken since its own start. It is a barrier, too. */
+    /* The longest time that any rank has taken since its own started_ns. It waits for all ranks. */
     double slowest_ns(uint64_t started_ns);
 
-    /* Runs and prints the forms, closes the barriers, and forgets both. Exits if a batch fails. */
+    /* Runs and prints the forms, closes the barriers, and clears both lists. Exits if a batch
+     * fails. */
     void run();
 
     std::vector<muster_barrier *> barriers;
@@ -161,7 +168,7 @@ template <class T> T *device_copy(const std::vector<T> &values)
     return copy;
 }
 
-/* The work between barriers, in the forms that have some. */
+/* Launches an empty kernel. It stands for the work between barriers in the "+ kernel" forms. */
 void small_kernel_launch(cudaStream_t stream);
 
 void flag_forms_add(worker &w);
@@ -170,14 +177,16 @@ void grid_suite_add(worker &w);
 void stream_suites_add(worker &w);
 void jacobi_suite_add(worker &w);
 
-/* These run by themselves, and need all other GPU barriers closed. */
+/* These two suites measure at once, instead of adding forms for main() to interleave. Call them
+ * with all other GPU barriers closed. */
 void open_suite_run(worker &w);
 void scale_suite_run(worker &w);
 
 /* This suite forks its own ranks. False: it failed, and has said why. */
 bool death_suite_run(const struct bench &bench);
 
-/* In a worker that is built without NVSHMEM, these do nothing and the function is empty. */
+/* In a worker built without NVSHMEM, these do nothing, and nvshmem_barrier_on() returns an empty
+ * std::function. */
 void nvshmem_forms_add(worker &w);
 std::function<void()> nvshmem_barrier_on(cudaStream_t stream);
 void nvshmem_finish();

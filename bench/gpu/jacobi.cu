@@ -9,8 +9,9 @@
 
 constexpr int jacobi_block = 256;
 
-/* A thread loads a whole tile before it stores any of it. That keeps the memory busy even with the
- * few threads of a resident grid. */
+/* A tile is the block of cells that one thread updates at a time. The thread loads all of it before
+ * it stores any. That keeps the memory busy even with the few threads of a grid that must fit on
+ * the card at once. */
 constexpr int tile_rows = 4;
 constexpr int tile_columns = 4;
 
@@ -68,7 +69,7 @@ inline strip strip_of(const job &own, int size, const std::vector<float *> &memo
     return s;
 }
 
-/* A rough start, so that every cell changes at every step. */
+/* Fills the strip with pseudo-random values, so that every cell changes at every step. */
 static __global__ void jacobi_start(strip s)
 {
     for (int cell = blockIdx.x * blockDim.x + threadIdx.x; cell < (s.rows + 2) * s.width;
@@ -133,8 +134,8 @@ static __global__ void jacobi_step(strip s, int step)
     jacobi_relax(s, step);
 }
 
-/* All steps, in one kernel that stays on the card. The bounds leave room for four blocks on a
- * multiprocessor, at the cost of the barrier's rare paths. */
+/* All steps, in one kernel that stays on the card. The launch bounds limit registers so that four
+ * blocks fit on a multiprocessor, which slows the barrier's rare paths. */
 static __global__ void __launch_bounds__(jacobi_block, 4)
     jacobi_steps(muster_device d, strip s, int steps)
 {
@@ -168,10 +169,12 @@ static unsigned jacobi_blocks(const worker &w, const strip &s, bool is_resident)
     uint64_t most = UINT32_MAX;
     if (is_resident) {
         must(muster::largest_grid(w.job.device, jacobi_steps, jacobi_block, 0, &most));
-        /* MPS has divided the card already where it was told each rank's share. */
+        /* If MPS was told each rank's share of the card, `most` is for that share already.
+         * Otherwise divide it among the card's ranks. */
         if (!getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"))
             most /= (w.job.ranks + w.job.devices - 1) / w.job.devices;
-        /* The shares that MPS gives overlap, so grids that fill theirs do not all fit. */
+        /* The ranks' shares under MPS overlap, so if each grid filled its share, they would not all
+         * fit on the card at once. */
         if (w.job.ranks > w.job.devices)
             most /= 2;
     }

@@ -51,7 +51,8 @@ static __global__ void unfused_grid_syncs(muster_device d)
     cooperative_groups::grid_group grid = cooperative_groups::this_grid();
     for (int i = 0; i < batch_in_kernel; i++) {
         grid.sync();
-        if (grid.thread_rank() == 0) { /* After a failure, the rest fail at once. */
+        /* The code is ignored, since after a failure all later waits fail at once. */
+        if (grid.thread_rank() == 0) {
             [[maybe_unused]] const muster_code code = muster_sync_thread(d);
         }
         grid.sync();

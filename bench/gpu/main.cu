@@ -10,7 +10,8 @@ muster_options worker_options(const char *name, muster_mode mode)
     options.name = name;
     options.mode = mode;
     options.timeout_ms = worker_timeout_ms;
-    options.recover = 1; /* Under MPS, a fault would take other programs on the card with it. */
+    /* A failed stream wait must not fault: under MPS, that ends other programs on the card. */
+    options.recover = 1;
     return options;
 }
 
@@ -127,7 +128,8 @@ static bool find_peer_access(const job &own)
     return reaches;
 }
 
-/* MPI comes as a module, so that one worker serves with it and without. */
+/* Loads and starts MPI, or returns NULL if mpirun did not start this rank. MPI is a module, so that
+ * one build of the worker runs with it and without. */
 static const struct mpi_peers *mpi_start(const struct bench &bench)
 {
     const char *path = getenv(BENCH_MPI_VARIABLE);

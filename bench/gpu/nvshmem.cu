@@ -49,12 +49,13 @@ static void settings_choose(const job &own)
     setenv("NVSHMEM_REMOTE_TRANSPORT", "none", 0);
     setenv("NVSHMEM_DISABLE_NCCL", "1", 0);
     setenv("NVSHMEM_SYMMETRIC_SIZE", "64M", 0);
-    /* One round for its thread and warp barriers, as its block barriers have. By default they take
-     * log2(ranks). */
+    /* Makes NVSHMEM's thread and warp barriers take one round of messages, as its block barriers
+     * do. By default they take log2(ranks) rounds. */
     setenv("NVSHMEM_BARRIER_TG_DISSEM_KVAL", std::to_string(std::max(2, own.ranks)).c_str(), 0);
 }
 
-/* NVSHMEM mostly exits by itself when it cannot start. `muster bench` then goes on without it. */
+/* An atexit() handler, since NVSHMEM mostly calls exit() when it cannot start. It changes the
+ * status to BENCH_EXIT_CANNOT_RUN, so that `muster bench` goes on without NVSHMEM. */
 static void exit_as_cannot_run()
 {
     if (!is_starting)

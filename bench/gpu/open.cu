@@ -5,7 +5,8 @@
 #include "bench/gpu/gpu.h"
 #include "common/util/clock.h"
 
-/* The slowest rank's times. The first wait maps the peers' inboxes. */
+/* How long the slowest rank took over each part of a barrier's life. The first wait is slow, since
+ * it maps the peers' inboxes. */
 struct lifetime {
     double open_ns;
     double wait_ns;
@@ -21,7 +22,8 @@ static lifetime lifetime_measure(worker &w, int serial, bool waits)
     must(muster_wait(w.job.host, "open", NULL));
     const uint64_t started_ns = clock_monotonic_ns();
     must(muster_gpu_open(&options, w.job.device, &barrier));
-    /* The host barriers that divide the parts take microseconds, and the parts milliseconds. */
+    /* Each slowest_ns() adds a host barrier. That takes microseconds, and the parts
+     * milliseconds. */
     const double opened_ns = w.slowest_ns(started_ns);
     if (waits)
         must(muster_wait(barrier, NULL, NULL));
@@ -46,8 +48,8 @@ void open_suite_run(worker &w)
     if (!bench_wants(&w.bench, "gpu-open"))
         return;
     int serial = 0;
-    const lifetime first =
-        lifetime_measure(w, serial++, true); /* It loads the library's kernels. */
+    /* The first open is reported apart, since it also loads the library's kernels. */
+    const lifetime first = lifetime_measure(w, serial++, true);
     std::vector<lifetime> unused;
     std::vector<lifetime> used;
     for (int round = 0; round < w.bench.rounds; round++) {

@@ -15,7 +15,8 @@ constexpr int flag_polls = 20000000; /* Some ten seconds. */
 constexpr int batch_on_device = 1000;
 constexpr int pinned_arrivals = 12800; /* In a batch, by all ranks together. */
 
-/* The bounds leave room for the handle, which is in registers here. */
+/* Each block is one rank. Its handle is not a kernel argument here, and so takes registers. The
+ * launch bounds leave enough registers for that. */
 static __global__ void __launch_bounds__(block_threads, 5)
     block_syncs(const muster_device *handles, int count)
 {
@@ -25,7 +26,8 @@ static __global__ void __launch_bounds__(block_threads, 5)
             return;
 }
 
-/* The bare flag of the suite "kernel", where each lane of a rank's warp has several peers. */
+/* The bare flag of flag.cu, for more ranks than a warp has lanes. Each rank is one warp, in which
+ * each lane serves several peers. */
 static __global__ void wide_flags(uint64_t *const *flags_of_process, uint32_t process,
                                   uint32_t ranks, uint64_t first)
 {
@@ -132,7 +134,8 @@ void scale_suite_run(worker &w)
     uint64_t generation = 1;
 
     /* In mode peer each rank maps every other's inbox, so twice the ranks may take four times as
-     * long to open. The mode is left out from where that could exceed a second for each round. */
+     * long to open. Mode peer is skipped once that estimate exceeds one second for each of
+     * --rounds. */
     double peer_open_ns = 0;
     for (int ranks = 32; ranks <= most_ranks; ranks *= 2) {
         w.bench.ranks = ranks / processes * processes;

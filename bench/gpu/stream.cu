@@ -1,7 +1,9 @@
 /* Barriers between kernels: the suites "stream", "graph" and "shared". */
 #include "bench/gpu/gpu.h"
 
-constexpr int batch_in_turns = 20; /* Where a spinning wait costs milliseconds. */
+/* The batch of the suite "shared". It is small because processes take turns on the card there, so
+ * that a spinning wait costs milliseconds. */
+constexpr int batch_in_turns = 20;
 
 static __global__ void small_kernel()
 {

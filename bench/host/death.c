@@ -1,5 +1,6 @@
-/* The suite "death": from SIGKILL until the last sleeping waiter has returned. The peer is the
- * moment at which the victim's parent learns of it, which is when a pidfd or a socket would. */
+/* The suite "death": the time from SIGKILL of one rank, the victim, until the last sleeping waiter
+ * has returned. It is compared with the time until waitpid() returns in the victim's parent, which
+ * is also when a pidfd or a socket would tell of the death. */
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -10,7 +11,7 @@
 #include "proto/limit.h"
 
 #define LARGE_BYTES (2ULL << 30)
-#define SETTLE_NS (150 * NS_PER_MS) /* By then the waiters' sleeps have their full length. */
+#define SETTLE_NS (150 * NS_PER_MS) /* Time for the waiters' sleeps to reach full length. */
 #define JITTER_NS (20 * NS_PER_MS)  /* So that the kill comes anywhere in a sleep. */
 
 struct scenario {
@@ -52,7 +53,7 @@ static int rank_main(const struct death_ranks *kind, const struct scenario *scen
     return code != MUSTER_E_DIED;
 }
 
-/* Returns whether all are ready. */
+/* Forks the ranks. Returns whether all of them passed their first wait. */
 static bool start_ranks(const struct death_ranks *kind, const struct scenario *scenario,
                         const char *socket, int ranks, pid_t *pids, uint64_t *returned_ns)
 {
@@ -101,7 +102,7 @@ static bool scenario_run(const struct death_ranks *kind, const struct scenario *
     return succeeded;
 }
 
-/* samples has a row of rounds for each scenario, and then one for each scenario's peer. */
+/* samples is [2 * SCENARIOS][rounds]: Muster's times in each scenario, and then waitpid()'s. */
 static void print_scenarios(const struct bench *bench, const char *suite, const double *samples)
 {
     size_t rounds = (size_t)bench->rounds;

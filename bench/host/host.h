@@ -1,5 +1,5 @@
-/* The host worker's suites, and what they share. A suite returns false, having said why.
- * Valid as C and C++, since the GPU worker uses the death suite. */
+/* The host worker's suites, and what they share. A suite that fails prints why, and returns false.
+ * This header is valid as C and C++, since the GPU worker uses the death suite. */
 #ifndef BENCH_HOST_HOST_H
 #define BENCH_HOST_HOST_H
 
@@ -18,7 +18,8 @@ bool suite_death(const struct bench *bench);
 bool suite_idle(const struct bench *bench);
 bool suite_watch(const struct bench *bench);
 
-/* How the ranks of a death suite open, and wait for the victim. The GPU worker has its own. */
+/* How the ranks of a death suite open their barrier, and how they wait for the rank that is killed.
+ * The host worker and the GPU worker each supply one. */
 struct death_ranks {
     const char *suite;
     muster_barrier *(*open)(const char *socket, const char *name, int rank, int ranks);
@@ -30,10 +31,11 @@ bool suite_death_of(const struct bench *bench, const struct death_ranks *kind);
 /* Whether the code is MUSTER_OK. If not, prints the library's error. */
 bool is_ok(muster_code code);
 
-/* Opens one rank, with the default options. socket may be NULL. Returns NULL, having said why. */
+/* Opens one rank of a host barrier. socket may be NULL. On failure, prints why and returns NULL. */
 muster_barrier *rank_open(const char *socket, const char *name, int rank, int ranks);
 
-/* Does what mpirun's "--bind-to hwthread" does, and changes nothing where that was done. */
+/* Pins this thread to one of its allowed hardware threads, chosen by rank, as mpirun's "--bind-to
+ * hwthread" does. If mpirun has pinned it already, nothing changes. */
 void bind_to_core(int rank);
 
 /* fork(), for a child that does not outlive this process. Exits if it cannot. */

@@ -150,7 +150,8 @@ bool suite_host(const struct bench *bench, const struct mpi_peers *peers)
         { "host", "muster_sum", BENCH_MUSTER, batch, &sum, { ALLREDUCE, "muster" } },
         { "host", "muster_mark", BENCH_MUSTER, batch, &mark, { "muster" } },
         { "host", PTHREAD, BENCH_PEER, batch, &pthread, { 0 } },
-        { "host", MPI, BENCH_PEER, batch, &mpi, { 0 } }, /* The MPI_FORMS stay last. */
+        /* Keep the MPI forms last: without MPI, the last MPI_FORMS entries are left out. */
+        { "host", MPI, BENCH_PEER, batch, &mpi, { 0 } },
         { "host", ALLREDUCE, BENCH_PEER, batch, &allreduce, { 0 } },
     };
     bool succeeded =
@@ -195,7 +196,8 @@ bool suite_crowded(const struct bench *bench)
         return false;
     bool succeeded = run_crowd(bench, &barriers, "crowded", SLEEPING_BATCH, "muster", PTHREAD);
 
-    /* Every fourth rank starts a busy process, which makes one for each core. */
+    /* There are four ranks to a core, so a busy process from every fourth rank makes one for each
+     * core. */
     pid_t neighbour = bench->rank % 4 == 0 ? child_fork() : -1;
     if (neighbour == 0)
         spin();

@@ -47,7 +47,8 @@ static double percent_since(clockid_t clock, uint64_t start_ns)
     return 100.0 * (double)(clock_read_ns(clock) - start_ns) / (IDLE_MS * NS_PER_MS);
 }
 
-/* This process opens both ranks, and only one arrives. The service thread is counted too. */
+/* Measures the CPU time of a long wait, in the waiter and in the daemon. This process opens both
+ * ranks, and only one arrives meanwhile. The waiter's time includes the service thread's. */
 static bool measure_wait(const struct test_daemon *daemon, double figures[FIGURES])
 {
     clockid_t daemon_clock;
@@ -112,7 +113,7 @@ bool suite_idle(const struct bench *bench)
 
 /* The suite "watch": what the daemon's watching and history cost the ranks, and the daemon. */
 
-#define BATCH_NS (300 * NS_PER_MS) /* The daemon reads the journals three times in it. */
+#define BATCH_NS (300 * NS_PER_MS) /* The daemon reads the journals three times in a batch. */
 #define PACED_RANKS 8
 #define PACED_BARRIERS 1000
 #define PACE_NS NS_PER_MS
@@ -122,7 +123,7 @@ bool suite_idle(const struct bench *bench)
 struct full_speed {
     muster_barrier *barrier;
     pid_t daemon;
-    int signal; /* For the daemon, before the batch. */
+    int signal; /* Sent to the daemon before the batch: SIGSTOP or SIGCONT. */
 };
 
 static double batch(void *context)

@@ -73,7 +73,7 @@ bool test_daemon_start(struct test_daemon *daemon)
     if (!temp_dir_create(daemon->folder))
         return false;
     snprintf(daemon->socket, sizeof daemon->socket, "%s/muster.sock", daemon->folder);
-    /* A service manager's variables are meant for another daemon. */
+    /* Unset systemd's variables, which are meant for whatever service started the benchmark. */
     daemon->pid = child_start(&(struct child_setup){
         .argv = (const char *[]){ musterd ? musterd : "musterd", "--socket", daemon->socket, NULL },
         .env = { (const char *[]){ "NOTIFY_SOCKET", "LISTEN_FDS", "JOURNAL_STREAM", NULL } },

@@ -1,8 +1,9 @@
 /* Finding out what happened at a barrier, for status, why, top, history, trace and report. All of
  * it works on the daemon's description of a barrier, the message Barrier in proto/muster.proto.
- * Despite their names, its `seats` and `n_seats` go by the job's ranks.
+ * Despite its name, that message's `seats` is indexed by rank, and `n_seats` counts the ranks of
+ * all hosts.
  *
- * Each file below calls only those above it. */
+ * Each section below is one .c file, which calls only the files of earlier sections. */
 #ifndef CLI_LIB_ANALYSIS_H
 #define CLI_LIB_ANALYSIS_H
 
@@ -10,8 +11,8 @@
 
 /* barrier.c: reading a description */
 
-/* Whether every list has the length, and every index the range, that the schema promises. All files
- * after barrier.c rely on this. */
+/* Whether every list has the length, and every index the range, that proto/muster.proto promises.
+ * The other files of this header index by those values without checking again. */
 bool barrier_is_valid(const Muster__Barrier *barrier);
 bool history_is_valid(const Muster__History *history, size_t ranks);
 bool stall_is_valid(const Muster__Stall *stall, size_t ranks);
@@ -19,7 +20,7 @@ bool stall_is_valid(const Muster__Stall *stall, size_t ranks);
 /* The rank's arrival at the current generation, or NULL. */
 const Muster__Arrival *barrier_arrival(const Muster__Barrier *barrier, rank_id rank);
 
-/* Never NULL: what is unknown reads as empty. */
+/* Neither returns NULL: a missing history or an unknown site comes back as an empty message. */
 const Muster__History *barrier_history(const Muster__Barrier *barrier);
 const Muster__Site *history_site(const Muster__History *history, uint32_t site);
 
@@ -33,7 +34,7 @@ const char *rank_state_name(const Muster__Seat *seat);
 /* "rank 3", or across hosts "rank 3 on node2". */
 struct string barrier_rank_string(const Muster__Barrier *barrier, rank_id rank);
 
-/* The name lasts until the next call. */
+/* The user's name, or else the uid as text. The string is valid until the next call. */
 const char *user_name(uint32_t uid);
 
 json_t *barrier_name_json(const Muster__Barrier *barrier); /* An object with its job and name. */
@@ -43,25 +44,30 @@ json_t *verdict_json(const Muster__Verdict *verdict);
  * nothing. */
 struct barrier_info {
     const Muster__Barrier *barrier;
-    Muster__Barrier *const *related; /* Where its missing ranks may wait. May include `barrier`. */
+    /* Barriers at which this one's missing ranks may wait. The list may include `barrier`
+     * itself. */
+    Muster__Barrier *const *related;
     size_t related_count;
     const char *path; /* Of the incident file, or NULL. */
     bool is_open;
     const struct remote_result *remote; /* NULL on one host. */
-    /* The next incarnation, if only ranks that came too late for this one opened it. Or NULL. */
+    /* The next incarnation, if only ranks that came too late for this one opened it. Otherwise
+     * NULL. */
     const Muster__Barrier *latecomers;
 };
 
-/* Whether the barrier is broken, or open with a rank waiting. Only then has it a wait graph. */
+/* Whether the barrier is broken, or open with a rank waiting. Only such a barrier has a wait
+ * graph. */
 bool info_is_blocked(const struct barrier_info *info);
 
-/* Whether the rank is on a silent host: see remote.c. */
+/* Whether the rank's host sent no part, so that the rank's times and call sites are unknown. */
 bool info_rank_is_silent(const struct barrier_info *info, rank_id rank);
 
 /* "ended" for a barrier that ended without breaking, else barrier_state_name(). */
 const char *info_state_name(const struct barrier_info *info);
 
-/* lateness.c: who is late. Every figure is the least that the clocks' errors allow. */
+/* lateness.c: who is late. Clocks have errors, so each lateness is a lower bound: the least that
+ * the error bounds allow. */
 
 /* Physical times, with a column for each rank and a row for each point that the ranks pass: a
  * generation, or a mark that each of them made. */
@@ -69,17 +75,20 @@ struct timings {
     const Muster__Barrier *barrier;
     size_t rows;
     size_t ranks;
-    size_t channels;    /* Among the rows. One late rank makes a late row in each channel. */
-    uint64_t *time_ns;  /* [row][rank]. 0: none, or the rank's clock is off. */
+    /* How many channels the rows come from. One delay of a rank can make it late in a row of
+     * each. */
+    size_t channels;
+    uint64_t *time_ns;  /* [row][rank]. 0: no time is known, or the rank's clock is off. */
     uint64_t *error_ns; /* [row][rank]: the bound on that time's error. */
-    bool *is_skewed;    /* [rank]: its clock is off. */
+    bool *is_skewed;    /* [rank]: whether the rank's clock is off. */
     bool is_sample;     /* Some rows were overwritten before the daemon could copy them. */
 };
 
-/* The rows are those of the barrier's History. */
+/* Timings with one row for each row of the barrier's History. */
 struct timings timings_of_generations(const Muster__Barrier *barrier);
 
-/* A row holds each rank's nth mark with one label. `generations` tells whose clocks are off. */
+/* Timings in which a row holds each rank's nth mark with one label. `generations`, from
+ * timings_of_generations(), tells whose clocks are off. */
 struct timings timings_of_marks(const Muster__Barrier *barrier, const struct timings *generations);
 
 /* The median of a rank's error bounds, which differ from row to row only across hosts. */
@@ -90,23 +99,23 @@ void timings_free(struct timings *timings);
 struct row_lateness {
     uint64_t first_ns; /* The times of the first and the last arrival, or 0 if there is none. */
     uint64_t last_ns;
-    uint64_t wait_ns;  /* The largest lateness. */
-    rank_id last_rank; /* NO_RANK if it is too close to call. */
-    uint64_t cost_ns;  /* How long all the others waited for that rank alone. */
+    uint64_t wait_ns;  /* How long after the first arrival the last one came. */
+    rank_id last_rank; /* Who came last. NO_RANK: clock errors leave that in doubt. */
+    uint64_t cost_ns;  /* How long all the others waited for last_rank alone. */
 };
 
 struct rank_lateness {
-    size_t count; /* The rows in which the rank has a time. */
-    uint64_t p50_ns, p99_ns;
-    size_t last_count;
-    uint64_t cost_ns;
-    size_t slow_count; /* Not 0: the rank is a straggler, and was late in this many rows, */
-    uint64_t slow_ns;  /* typically by this much behind the median rank. */
+    size_t count;            /* The rows in which the rank has a time. */
+    uint64_t p50_ns, p99_ns; /* Of its behind_ns in those rows. */
+    size_t last_count;       /* The rows in which it is last_rank. */
+    uint64_t cost_ns;        /* The sum of cost_ns over the rows in which it is last_rank. */
+    size_t slow_count;       /* For a straggler, the rows in which it was late. Otherwise 0. */
+    uint64_t slow_ns;        /* How far it typically was behind the median rank when late. */
 };
 
 struct lateness {
     struct timings timings;
-    uint64_t *behind_ns;        /* [row][rank]: how long after the row's first the rank came. */
+    uint64_t *behind_ns;        /* [row][rank]: the time since the row's first arrival. */
     struct row_lateness *row;   /* [row] */
     struct rank_lateness *rank; /* [rank] */
     uint64_t wait_p50_ns, wait_p99_ns;
@@ -116,14 +125,14 @@ struct lateness {
 struct lateness lateness_of(struct timings timings);
 void lateness_free(struct lateness *lateness);
 
-/* One sentence that names the stragglers, or says that there is none. `what` is "generations" or
- * "marks". Returns whether there is a straggler. */
+/* Puts one sentence into *out that names the stragglers, or says that there is none. `what` is its
+ * word for the rows, "generations" or "marks". Returns whether there is a straggler. */
 bool lateness_summary(const struct lateness *lateness, const char *what, struct string *out);
 
-/* One sentence on which generations the figures come from. */
+/* One sentence that says whether the figures come from all generations, the newest or a sample. */
 struct string lateness_basis(const Muster__History *history);
 
-/* Generations a second on one channel, from the first row to until_ns. */
+/* Generations a second, averaged over the channels, from the history's first row to until_ns. */
 double lateness_rate(const struct lateness *generations, const Muster__History *history,
                      uint64_t until_ns);
 
@@ -131,19 +140,20 @@ struct span {
     uint64_t from_ns, to_ns; /* to_ns is 0 where there is nothing to draw. */
 };
 
-/* From a rank's arrival in that row to the last arrival. Empty if the rank's clock is off. */
+/* The rank's wait in that row, from its own arrival to the last arrival. If the rank's clock is
+ * off, the span has no length, and lies at the last arrival. */
 struct span lateness_wait_span(const struct lateness *generations, const Muster__History *history,
                                size_t row, rank_id rank);
 
 /* Adds the figures of all ranks to the object, and returns the object. */
 json_t *lateness_json(json_t *object, const struct lateness *lateness);
 
-/* wait_graph.c: who keeps a barrier waiting. A node is the wait at one barrier, and an edge is a
- * rank that is missing there because it waits at another. */
+/* wait_graph.c: who keeps a barrier waiting. A node is the wait at one barrier. An edge is a rank
+ * that is missing at one barrier because it waits at another. */
 
 #define WAIT_GRAPH_NODES_MAX 16
 
-/* The order matters: wait_graph.c compares these. */
+/* Why a rank is missing. Keep the order: missing_rank_of() compares these with <= and >. */
 enum missing_state {
     MISSING_DEAD,
     MISSING_LEFT,
@@ -152,39 +162,41 @@ enum missing_state {
     MISSING_WAITING_ELSEWHERE,
     MISSING_ENQUEUED,
     MISSING_NOT_ENQUEUED,
-    MISSING_NOT_ARRIVED /* A host rank that runs. */
+    MISSING_NOT_ARRIVED /* A host rank that is running. */
 };
 
 struct missing_rank {
     rank_id rank;
     enum missing_state state;
-    const Muster__Barrier *elsewhere; /* Where its process waits, or NULL. */
+    const Muster__Barrier *elsewhere; /* The barrier at which the rank's process waits, or NULL. */
 };
 
-/* The present wait, or the one at the time when the first node's barrier broke. */
+/* The wait at one barrier: as it is now, or, if the barrier asked about is broken, as it was when
+ * that barrier broke. */
 struct wait_node {
     const Muster__Barrier *barrier;
     uint32_t channel;
     uint64_t generation;
-    uint64_t since_ns; /* 0: nobody waited. */
+    uint64_t since_ns; /* When the wait began. 0: nobody waited. */
     struct missing_rank *missing;
     size_t count; /* Of missing. */
 };
 
 struct cycle_step {
     const Muster__Barrier *barrier;
-    rank_id rank; /* Is missing there, and waits at the next step's barrier. */
+    rank_id rank; /* It is missing at `barrier`, and waits at the next step's barrier. */
 };
 
 struct wait_graph {
-    uint64_t since_error_ns; /* Of the first node's since_ns, if that is by another host's clock. */
+    /* The error bound on nodes[0].since_ns, if that time came from another host's clock. */
+    uint64_t since_error_ns;
     struct wait_node nodes[WAIT_GRAPH_NODES_MAX]; /* Depth first, from the barrier asked about. */
     size_t count;
-    struct cycle_step cycle[WAIT_GRAPH_NODES_MAX]; /* The first that was found. */
+    struct cycle_step cycle[WAIT_GRAPH_NODES_MAX]; /* The first cycle of waits that was found. */
     size_t cycle_length;
 };
 
-/* For a barrier that info_is_blocked(). The caller ends with wait_graph_free(). */
+/* Call it only if info_is_blocked(). The caller frees the graph with wait_graph_free(). */
 void wait_graph_build(struct wait_graph *graph, const struct barrier_info *info);
 void wait_graph_free(struct wait_graph *graph);
 
@@ -194,8 +206,8 @@ const Muster__Arrival *wait_node_arrival(const struct wait_node *node, rank_id r
 const char *missing_state_name(enum missing_state state); /* For JSON. */
 const char *missing_state_text(enum missing_state state); /* For people. */
 
-/* An array of lines, which the caller owns. The first says what is wrong. Unless lists_all, many
- * ranks in one state fold into one line. */
+/* The graph in words, as a JSON array of lines that the caller owns. The first line says what is
+ * wrong. Many missing ranks in the same state share one line, unless lists_all is set. */
 json_t *wait_graph_explain(const struct wait_graph *graph, bool lists_all);
 
 /* incidents.c: incident files */
@@ -205,7 +217,7 @@ struct incident {
     char *path;
 };
 
-/* Starts zeroed. */
+/* The incident files that have been read. Zero it before use. */
 struct incidents {
     struct incident *all;
     size_t count;
@@ -218,26 +230,28 @@ void incidents_add_state(struct incidents *incidents, const char *state_dir, con
 
 void incidents_free(struct incidents *incidents);
 
-/* merge.c: a barrier that spans hosts, from one part for each host. Messages move from the parts
- * into the barrier, and are then freed with the barrier. */
+/* merge.c: completing the description of a barrier that spans hosts, from each host's part. Merging
+ * moves messages out of the parts and into the description, which then owns them. */
 
 struct parts {
     const Muster__Barrier *barrier;
-    /* Owned. Each has passed part_is_valid() in remote.c, and no two have a rank in common. */
+    /* The parts, which this struct owns. Each has passed part_is_valid() in remote.c, and no two
+     * have a rank in common. */
     Muster__Part **all;
     size_t count;
-    struct rank_set ranks; /* Of all those parts. */
+    struct rank_set ranks; /* The ranks of all the parts together. */
 };
 
 /* Merges the ranks' states, the current generation and the last stall. Returns the error bound on
  * when the wait began. */
 uint64_t parts_merge_state(Muster__Barrier *barrier, struct parts *parts);
 
-/* Merges at most as much history as was asked for. A rank without a part has no times. */
+/* Merges the parts' histories, up to the generations and marks that `asked` allows. A rank whose
+ * host sent no part gets no times. */
 void parts_merge_history(Muster__Barrier *barrier, struct parts *parts,
                          const Muster__Canvass *asked);
 
-/* remote.c: fetching those parts. A host from which none comes is silent. */
+/* remote.c: fetching the other hosts' parts. A host that sends none is a silent host. */
 
 /* How the fetch went for one barrier. */
 struct remote_result {
@@ -248,28 +262,31 @@ struct remote_result {
     struct rank_set silent;  /* The ranks of the silent hosts. */
 };
 
-/* Set the first four fields, and leave the rest zero. */
+/* The caller sets `socket`, `no_daemon_reason`, `incidents` and `history`, and zeroes the rest. */
 struct remote_fetcher {
     const char *socket;
-    const char *no_daemon_reason;      /* Not NULL: no daemon is asked, and users are told this. */
+    /* If not NULL, no daemon is asked, and users get this text as the reason for missing parts. */
+    const char *no_daemon_reason;
     const struct incidents *incidents; /* Where parts are looked for first, or NULL. */
     uint32_t history;                  /* The most generations, and marks of a rank, to ask for. */
 
-    json_t *silent_hosts; /* Its keys are the hosts that were silent last time. */
+    json_t *silent_hosts; /* An object whose keys are the hosts that were silent last time. */
     struct remote_result *done;
 };
 
-/* Fetches the parts, and merges them into the barrier, which must be valid and stays so. NULL for a
- * barrier on one host. The result lasts until remote_fetcher_clear(), and a second call only gives
- * it again. */
+/* Fetches the parts and merges them into the barrier, which must pass barrier_is_valid() and still
+ * does afterwards. Returns NULL for a barrier on one host. The result is valid until
+ * remote_fetcher_clear(). Until then, another call for that barrier returns it and fetches
+ * nothing. */
 const struct remote_result *remote_fetch(struct remote_fetcher *fetcher, Muster__Barrier *barrier,
                                          bool with_history);
 
-/* Call it when the barriers are freed. The fetcher still knows which hosts were silent. */
+/* Frees the results. Call it when their barriers are freed, since results are found by the
+ * barrier's address. The fetcher still knows which hosts were silent. */
 void remote_fetcher_clear(struct remote_fetcher *fetcher);
 void remote_fetcher_free(struct remote_fetcher *fetcher);
 
-/* One sentence that names the silent hosts. Empty if there is none, or for NULL. */
+/* One sentence that names the silent hosts. Empty if there is none, or if `remote` is NULL. */
 struct string remote_silent_text(const struct remote_result *remote);
 
 /* The silent hosts, each with its ranks. */
@@ -288,14 +305,14 @@ json_t *remote_silent_json(const struct remote_result *remote);
     "  --state-dir DIR  look for incident files in this state folder\n"                            \
     "  --socket PATH    ask the daemon there\n"
 
-/* Starts zeroed, but for `history`. */
+/* The caller sets `history`, and zeroes the rest. */
 struct selection {
     const char *job, *name, *state_dir, *socket;
     const char **files; /* Of --incident. */
     size_t file_count;
     uint32_t history; /* The most generations, and marks of a rank, to ask for. */
 
-    struct barrier_info *infos; /* The result, by job and name. */
+    struct barrier_info *infos; /* The selected barriers, sorted by job and name. */
     size_t count;
 
     /* These own what the infos point to. */
@@ -304,20 +321,21 @@ struct selection {
     struct remote_fetcher fetcher;
 };
 
-/* Takes the option if it is one of SELECTION_OPTIONS. */
+/* Stores an option from command_option() if it is one of SELECTION_OPTIONS, and ignores others. */
 void selection_option(struct selection *selection, int option);
 
-/* Takes the job from the arguments after the options. Selects the jobs that are open, or else the
- * one that ended last. Returns EXIT_OK, or another status having said why. The caller always ends
- * with selection_free(). */
+/* Reads the optional job name after the options, and fills in `infos` with the barriers of the jobs
+ * that are open, or else of the job that ended last. Returns EXIT_OK, or prints an error and
+ * returns another status. Either way, the caller calls selection_free(). */
 int selection_load(struct selection *selection, int argc, char **argv);
 void selection_free(struct selection *selection);
 
-/* Whether the ranks that never joined the barrier were meanwhile in another of the same name, only
- * because they were started apart: see `struct family`. */
+/* Whether ranks that never joined this barrier were meanwhile in another with the same job and
+ * name, but of another family. That happens when one job's ranks are started separately: see
+ * `struct family`. */
 bool selection_has_split_job(const struct selection *selection, const Muster__Barrier *barrier);
 
-/* "No barrier is open, ...", for when none was selected. It lasts until the next call. */
+/* "No barrier is open, ...", for an empty selection. The string is valid until the next call. */
 const char *selection_empty_text(const struct selection *selection);
 
 /* The fields that a barrier starts with in the JSON of why, top and history. */

@@ -38,37 +38,42 @@ struct command {
 /* Runs the command, and remembers it for --help and for usage errors. */
 int command_run(const struct command *command, int argc, char **argv);
 
-/* getopt_long() that deals with --help and with wrong options, by exiting. `letters` starts with
- * ":", or with "+:" to stop at the first argument. `options` includes COMMAND_HELP_OPTION. */
+/* The entry for --help in a command's table of long options. */
 #define COMMAND_HELP_OPTION                                                                        \
     {                                                                                              \
         "help", no_argument, NULL, 'h'                                                             \
     }
+
+/* getopt_long(), except that it exits on --help and on a wrong option. `letters` starts with ":",
+ * or with "+:" to stop at the first argument. `options` must include COMMAND_HELP_OPTION. */
 int command_option(int argc, char **argv, const char *letters, const struct option *options);
 
 /* Exits with EXIT_USAGE, saying what is wrong and where the help is. */
 __attribute__((format(printf, 1, 2), noreturn)) void command_usage_error(const char *format, ...);
 
-/* The whole number that `option` was given. Any other text is a usage error. */
+/* Parses `text`, the value of `option`, as a whole number from `least` to `most`. Any other text is
+ * a usage error. */
 int command_number(const char *option, const char *text, int least, int most);
 
-/* The same for a duration, as in "10m". `range` gives the limits in words. */
+/* As command_number(), for a duration such as "10m". `range` gives the limits in words, for the
+ * error message. */
 uint64_t command_duration_ms(const char *option, const char *text, uint64_t least_ms,
                              uint64_t most_ms, const char *range);
 
 /* The next argument after the options, or NULL. */
 char *command_argument(int argc, char **argv);
 
-/* Makes any argument that is left a usage error. */
+/* Exits with a usage error if an argument is left that command_argument() has not taken. */
 void command_end(int argc, char **argv);
 
-/* output.c: memory. A command that runs out of it says so and exits, so none gives NULL. */
+/* output.c: memory. These never return NULL: if memory runs out, they say so and exit. */
 
-__attribute__((returns_nonnull)) void *allocated(void *memory); /* Checks another call's result. */
+__attribute__((returns_nonnull)) void *allocated(void *memory); /* Wraps strdup() and the like. */
 __attribute__((returns_nonnull)) void *allocate(size_t count, size_t size); /* Zeroed. */
 __attribute__((returns_nonnull)) void *reallocate(void *array, size_t count, size_t size);
 
-/* output.c: lines. Text is escaped here, so callers pass it as it came. */
+/* output.c: lines. These functions escape control characters, so callers pass users' text as it
+ * is. */
 
 #define PRINT_LINE_SIZE 4096
 
@@ -86,10 +91,10 @@ __attribute__((format(printf, 1, 2))) void print_stderr(const char *format, ...)
 /* One line on stdout. Only a terminal gets the colour. */
 __attribute__((format(printf, 2, 3))) void print_line(enum colour colour, const char *format, ...);
 
-/* The same, cut to that width. */
+/* As print_line(), but cuts the text to `width` terminal columns. */
 void print_line_within(enum colour colour, size_t width, const char *text);
 
-/* Text that is already escaped, with no line end. */
+/* Prints text that the caller has escaped already on stdout, and adds no line end. */
 void print_coloured(enum colour colour, const char *escaped);
 
 /* Flushes stdout. Returns status, or EXIT_FAILED if output was lost. */
@@ -100,7 +105,7 @@ int print_finish(int status);
 /* Prints the document on stdout, and frees it. */
 void print_json(json_t *document);
 
-/* A string that is exact where the text is UTF-8, and escaped where it is not. */
+/* A JSON string of the text. Text that is not UTF-8 is escaped first, since JSON cannot hold it. */
 json_t *text_json(const char *text);
 
 /* A 64-bit number as a decimal string, since many readers keep only 53 bits. 0 is null. */
@@ -109,7 +114,7 @@ json_t *wide_json(uint64_t number);
 json_t *number_or_null_json(bool is_known, uint64_t number);
 json_t *ranks_json(const uint32_t *ranks, size_t count);
 
-/* The object takes over the value. */
+/* Sets the key. The object then owns `value`. */
 void object_set(json_t *object, const char *key, json_t *value);
 void object_set_number(json_t *object, const char *key, uint64_t number);
 void object_set_text(json_t *object, const char *key, const char *text); /* "" is null. */
@@ -132,7 +137,8 @@ struct string string_time(uint64_t ns);
 /* rank_set_phrase(): "rank 3" or "ranks 0-5,7". */
 struct string string_ranks(const struct rank_set *ranks);
 
-/* A label and its call site, or the one that is known: "save" at train.c:12 */
+/* A label with its file and line, as in "save" at train.c:12. An empty label or file is left
+ * out. */
 struct string string_site(const char *label, const char *file, uint32_t line);
 
 /* "12%", but "<1%" or ">99%" where rounding would mislead. */
@@ -157,8 +163,9 @@ __attribute__((format(printf, 3, 4))) void table_add(struct table *table, enum c
 /* Prints the table on stdout, and frees its cells. */
 void table_finish(struct table *table);
 
-/* The same within a width and a number of lines. To fit, the first column is cut, and the last
- * columns and rows are left out. A line counts such rows. Returns the lines used. */
+/* As table_finish(), within `width` terminal columns and `lines` lines. To fit, it cuts the first
+ * column's text, leaves out the last columns, and puts "and N more" in place of the last rows.
+ * Returns how many lines it printed. */
 size_t table_finish_within(struct table *table, size_t width, size_t lines);
 
 /* request.c: requests to the daemon */
@@ -173,7 +180,7 @@ size_t table_finish_within(struct table *table, size_t width, size_t lines);
 /* All replies to one request. */
 struct response {
     size_t count;
-    Muster__Barrier **barriers; /* By job, name and age. */
+    Muster__Barrier **barriers; /* Sorted by job, name and incarnation. */
     char state_dir[PATH_MAX];
     char *metrics;
     char error[SOCKET_ERROR_SIZE]; /* The last reply's message, or why there was no reply. */

@@ -10,7 +10,8 @@
 #include "cli/lib/analysis.h"
 #include "common/ipc/incident.h"
 
-/* Reads to the end, so that a pipe serves too. Returns 0 or an errno. The caller frees *bytes. */
+/* Reads until end of file instead of asking for the size, so that the path may be a pipe. Returns 0
+ * or an errno. The caller frees *bytes. */
 static int file_read_all(const char *path, uint8_t **bytes, size_t *size)
 {
     FILE *file = fopen(path, "re");
@@ -35,8 +36,8 @@ static bool incident_is_valid(const Muster__Incident *incident)
     return barrier_is_valid(incident->barrier) && incident->barrier->verdict;
 }
 
-/* NULL, having said why, if the file is no valid incident. With may_be_gone a missing file is
- * passed over in silence: the daemon may have removed it since the folder was listed. */
+/* Prints an error and returns NULL if the file is not a valid incident. With may_be_gone, a missing
+ * file prints nothing: the daemon may have removed it since the folder was listed. */
 static Muster__Incident *incident_read(const char *path, bool may_be_gone)
 {
     uint8_t *bytes = NULL;
@@ -69,8 +70,8 @@ bool incidents_add_file(struct incidents *incidents, const char *path)
     return incident;
 }
 
-/* False for anything but a plain file, which could block the reader, and for a file whose first
- * bytes show that it is of another job. */
+/* Returns false if the path is not a regular file, since reading a FIFO or a device could block.
+ * Also returns false if the file's first bytes show that it belongs to another job. */
 static bool is_worth_reading(const char *path, const char *job)
 {
     uint8_t start[INCIDENT_START_BYTES];

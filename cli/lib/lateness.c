@@ -7,7 +7,8 @@
 
 #include "cli/lib/analysis.h"
 
-/* No real time or error is larger, and a sum of a few such values cannot overflow. */
+/* Caps times and errors from a description. No real one is larger, and a sum of a few capped values
+ * cannot overflow. */
 #define TIME_MASK MUSTER_WIRE_STAMP_MASK
 
 static int value_compare(const void *left, const void *right)
@@ -83,10 +84,10 @@ static void skewed_times_clear(struct timings *timings)
             timings->time_ns[i] = 0;
 }
 
-/* Finds clocks that are off, from two successive rows of one channel. Every arrival at one
- * generation really comes before every arrival at the next. So a rank whose times contradict that,
- * against half of the ranks, has a bad clock. If a time runs backwards, the host's clock was set
- * back, and no rank is blamed. */
+/* Sets is_skewed for ranks whose clocks are off. `before` and `after` are successive rows of one
+ * channel. In real time, every arrival in `before` precedes every arrival in `after`, so a rank
+ * whose times contradict that against half of the ranks has a bad clock. If any rank's own time
+ * runs backwards, the host's clock was set back, and no rank is blamed. */
 static void skew_detect(struct timings *timings, const uint64_t *before, const uint64_t *after,
                         uint64_t *scratch)
 {
@@ -150,9 +151,10 @@ struct keyed_mark {
     bool is_by_number;
 };
 
-/* Orders marks so that those of one row are adjacent. A mark's key is its label, and its count
- * among the rank's marks with that label. Where the daemon has lost that count, the key is the
- * count among all of the rank's marks. */
+/* Orders marks by key, so that the marks of one row are adjacent. The key is the label and
+ * `occurrence`, which counts the rank's marks with that label. If the daemon has lost either
+ * (is_by_number), the key is `number`, which counts all marks of the rank's host side or of its
+ * GPU. */
 static int key_compare(const void *left, const void *right)
 {
     const struct keyed_mark *a = left, *b = right;
@@ -185,8 +187,8 @@ static struct keyed_mark *marks_sorted(const Muster__History *history, size_t *c
     return all;
 }
 
-/* Keys that count all marks can only be trusted if all ranks make the same marks in the same order.
- * Two labels under one key show that they do not. */
+/* Whether marks may be matched by `number`. That works only if all ranks make the same marks in the
+ * same order, and two labels under one key show that they do not. */
 static bool numbers_match(const struct keyed_mark *all, size_t count)
 {
     for (size_t i = 1; i < count; i++)
@@ -231,15 +233,18 @@ struct timings timings_of_marks(const Muster__Barrier *barrier, const struct tim
  *
  * A rank is late in a row if it is behind the median rank by more than a threshold. It is a
  * straggler if, for some threshold, it is late in at least one row of 50, three times as often as
- * the typical other rank, and more often than that rank by three standard deviations. Rows are
- * counted and not summed, because one long pause of the machine would outweigh any sum. The lowest
- * threshold is above the time that Linux takes to wake ranks, which it does in much the same order
- * each time. */
+ * the typical other rank, and more often than that rank by three standard deviations.
+ *
+ * The test counts late rows instead of summing their delays, because one long pause of the machine
+ * would dominate a sum. The lowest threshold is above the time that Linux takes to wake the ranks.
+ * It wakes them in much the same order each time, so the last would look like a straggler. */
 #define THRESHOLD_MIN_NS (100 * NS_PER_US)
 #define ONE_IN 50
 #define TIMES_AS_OFTEN 3
 #define DEVIATIONS 3
-#define NOISE_WEIGHT 3 /* A busy machine does not spread its delays evenly over the ranks. */
+/* Weighs the typical rank's late rows in the variance, since a busy machine does not spread its
+ * delays evenly over the ranks. */
+#define NOISE_WEIGHT 3
 
 #define STRAGGLERS_DESCRIBED 3
 
@@ -248,8 +253,9 @@ static uint64_t excess(uint64_t a, uint64_t b)
     return a > b ? a - b : 0;
 }
 
-/* Fills in the row, and how far each rank was behind the first and behind the median. Each rank's
- * earliest possible time is compared with the others' latest, so clock errors blame nobody. */
+/* Fills in lateness->row[index], and how far each rank was behind the first arrival (behind_ns) and
+ * behind the median arrival (past_median_ns). Each rank's earliest possible time is compared with
+ * the others' latest, so that a clock's error never makes a rank look late. */
 static void row_compute(struct lateness *lateness, size_t index, uint64_t *past_median_ns,
                         uint64_t *scratch)
 {
@@ -314,8 +320,8 @@ static struct late_rows late_rows_count(const struct timings *timings,
 
 struct threshold {
     uint64_t ns;
-    /* One delay makes many rows late if it lasts, or hits several channels. The variance grows by
-     * this factor. */
+    /* How many late rows one delay causes. It is above 1 if delays last for several generations, or
+     * hit several channels. The variance of a count of late rows grows by this factor. */
     uint64_t rows_per_event;
 };
 
@@ -334,7 +340,8 @@ static int late_rows_compare(const void *left, const void *right)
     return COMPARE(a->count, b->count);
 }
 
-/* Notes the stragglers at this threshold. Returns whether a higher one could still find any. */
+/* Sets slow_count and slow_ns of each rank that first proves a straggler at this threshold. Returns
+ * whether a higher threshold could still find one. */
 static bool stragglers_find(struct lateness *lateness, const uint64_t *past_median_ns,
                             struct threshold *threshold, uint64_t *scratch)
 {
@@ -347,7 +354,7 @@ static bool stragglers_find(struct lateness *lateness, const uint64_t *past_medi
                 late_rows_count(timings, past_median_ns, rank, threshold->ns, scratch);
     qsort(by_rank, judged, sizeof *by_rank, late_rows_compare);
     uint64_t highest = by_rank[excess(judged, 1)].count;
-    /* The median of all ranks but the highest. */
+    /* The typical rank has the median count of late rows, leaving out the rank with the most. */
     struct late_rows typical = by_rank[excess(judged, 2) / 2];
     free(by_rank);
     threshold->rows_per_event =
@@ -459,7 +466,8 @@ double lateness_rate(const struct lateness *generations, const Muster__History *
 {
     if (!history->n_generations || !generations->row[0].last_ns)
         return 0;
-    /* Goes by generation numbers, so lost rows count too. The rows' channels stand for all. */
+    /* Counts by generation numbers, so that lost rows count too. Channels with no row are left out
+     * of the average. */
     uint64_t previous[LIMIT_CHANNELS] = { 0 }, count = 0;
     for (size_t row = 0; row < history->n_generations; row++) {
         uint64_t *before = &previous[history->channels[row] % LIMIT_CHANNELS];

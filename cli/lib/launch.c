@@ -18,7 +18,7 @@
 
 /* Orphans are processes that ranks start and leave behind. */
 struct orphans {
-    pid_t earlier_children[8]; /* Not orphans: from before the ranks, as a daemon is. */
+    pid_t earlier_children[8]; /* Children from before the ranks, such as a daemon. Not orphans. */
     size_t earlier_count;
 };
 
@@ -30,7 +30,8 @@ static void orphans_adopt(struct orphans *orphans)
     prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 
-/* Returns whether there were any orphans. */
+/* Sends the signal to each orphan, and reaps any child that has ended. Returns whether orphans may
+ * be left. */
 static bool orphans_signal(const struct orphans *orphans, int number)
 {
     pid_t children[ORPHANS_AT_A_TIME];
@@ -47,7 +48,8 @@ static bool orphans_signal(const struct orphans *orphans, int number)
     return found;
 }
 
-/* Sends `first` once, and then `again` until no orphan is left. Returns false at the timeout. */
+/* Sends the orphans the signal `first` once, and then `again` until none is left. Signal 0 only
+ * checks for them. Returns false at the timeout. */
 static bool orphans_end(const struct orphans *orphans, int first, int again, uint64_t timeout_ns)
 {
     uint64_t deadline_ns = clock_monotonic_ns() + timeout_ns;
@@ -59,7 +61,7 @@ static bool orphans_end(const struct orphans *orphans, int first, int again, uin
     return true;
 }
 
-/* Stops adopting. With may_kill, first ends all orphans. */
+/* Stops adopting orphans. With may_kill, first ends those that there are. */
 static void orphans_finish(const struct orphans *orphans, bool may_kill)
 {
     /* First a short wait with no signal, in which a `tee` on a rank's output can finish. */
@@ -75,10 +77,10 @@ static void orphans_finish(const struct orphans *orphans, bool may_kill)
 #define KILL_AFTER_NS (5 * NS_PER_S)
 #define NEVER UINT64_MAX
 
-/* After a failure, ranks that wait learn of it from their barrier and end by themselves. These
- * steps are for those that do not. */
+/* After a rank fails, those that wait at a barrier learn of it there and end by themselves. These
+ * steps, in order, end the ranks that do not. */
 enum next_step {
-    ABORT_BARRIERS, /* Halfway through the grace, in case the failed rank never joined. */
+    ABORT_BARRIERS, /* Halfway through grace_ns, in case the failed rank never joined. */
     SEND_SIGTERM,
     SEND_SIGKILL
 };
@@ -167,8 +169,9 @@ static void note_failure(struct ranks *ranks, int rank, int wait_status)
         snprintf(what, sizeof what, "rank %d exited with status %d", rank,
                  WEXITSTATUS(wait_status));
 
-    /* The first failure's status is reported, except that any other replaces a 1. A 1 usually means
-     * that the rank only saw another fail, and such a rank can still be the first to end. */
+    /* The launch's status is that of the first failure, but a later failure's status replaces a 1.
+     * A 1 usually means that the rank only saw another fail, and such a rank can still be the first
+     * to end. */
     int status = child_status(wait_status);
     bool is_first = ranks->status == 0;
     if (!is_first && (ranks->status != 1 || status == 1 || ranks->were_signalled))
@@ -257,8 +260,8 @@ int launch_run(const struct launch *launch)
 
 bool mps_may_be_on(void)
 {
-    /* The MPS daemon's socket, in its default folder. If that folder is closed to this user, MPS
-     * may be on too. */
+    /* /tmp/nvidia-mps/control is the default socket of the MPS daemon. If this user may not look
+     * into that folder, assume that MPS is on. */
     return getenv("CUDA_MPS_PIPE_DIRECTORY") || access("/tmp/nvidia-mps/control", F_OK) == 0 ||
            errno == EACCES;
 }

@@ -8,7 +8,8 @@
 
 /* system.c: files */
 
-/* Short enough that a socket's path inside the folder still fits. */
+/* Room for a temporary folder's path. It is small, so that the path of a socket in that folder
+ * stays within the limit for Unix sockets. */
 #define TEMP_DIR_SIZE 72
 
 /* Makes a fresh 0700 folder, or says on stderr why not. */
@@ -17,7 +18,7 @@ bool temp_dir_create(char folder[TEMP_DIR_SIZE]);
 /* Removes the folder with all that is in it. Follows no links. */
 void temp_dir_remove(const char *folder);
 
-/* Read the start of a file as text, which is empty after an error. Return text. */
+/* Both read the start of a file into `text`, and return `text`. It is empty after an error. */
 char *file_read_start(int fd, char *text, size_t size);
 char *path_read_start(const char *path, char *text, size_t size);
 
@@ -26,14 +27,16 @@ char *first_line(char *text);
 
 /* system.c: child processes */
 
-#define CHILD_DEV_NULL (-1) /* As a stream. */
+#define CHILD_DEV_NULL (-1) /* In child_setup.streams: /dev/null. */
 
 struct child_setup {
     const char *const *argv;
-    const char *const *env[2]; /* Changes, in order: "NAME=VALUE" sets, "NAME" unsets. Or NULL. */
-    int streams[3];            /* Its stdin, stdout and stderr. */
-    pid_t group;               /* The process group to join. 0: the caller's. */
-    bool is_detached;          /* In a session of its own, with no other descriptors. */
+    /* Two lists of changes to the environment, applied in order. "NAME=VALUE" sets a variable, and
+     * "NAME" unsets it. Each list ends with NULL, or is NULL. */
+    const char *const *env[2];
+    int streams[3];   /* Descriptors for the child's stdin, stdout and stderr. */
+    pid_t group;      /* The process group to join. 0: the caller's. */
+    bool is_detached; /* The child gets a new session, and inherits only `streams`. */
     bool dies_with_parent;
 };
 
@@ -47,8 +50,8 @@ int child_status(int wait_status);
  * child_status() gives it. Returns false at the deadline. */
 bool child_await(pid_t pid, uint64_t deadline_ns, int *status);
 
-/* Runs a short program on the given input, and keeps the start of its stdout and stderr. Returns
- * its status, or -errno. */
+/* Runs a short-lived program with `input` as its stdin, and stores the start of its stdout and
+ * stderr in `output`. Returns its status as child_status() gives it, or -errno. */
 int child_capture(const char *const *argv, const char *const *env, const char *input, char *output,
                   size_t size);
 
@@ -63,10 +66,11 @@ int cores_allowed(void);
 
 bool program_find(const char *built, char path[PATH_MAX]);
 
-/* The same, but says so on stderr if the program is not there. */
+/* As program_find(), but prints an error on stderr if the program is not there. */
 bool program_require(const char *built, char path[PATH_MAX]);
 
-/* Finds a worker, and asks how many cards it can use. -1: it is not there, or does not load. */
+/* Finds a worker as program_find() does, and runs it to ask how many cards it can use. Returns -1
+ * if the worker is not there, or fails to run. */
 int worker_count_cards(const char *built, char path[PATH_MAX]);
 
 /* supervisor.c: lets a command clean up however it is ended, even by SIGKILL.
@@ -75,12 +79,13 @@ int worker_count_cards(const char *built, char path[PATH_MAX]);
  * The work runs in the child, the supervisor, which has a process group of its own and blocks all
  * signals. */
 
-/* Runs work() in the supervisor, with a daemon at $MUSTER_SOCKET, which is started if none runs.
- * Returns work()'s exit status. Only work() may call the next three functions and launch_run(). */
+/* Runs work() in the supervisor, and returns its exit status. Meanwhile $MUSTER_SOCKET names a
+ * running daemon, which is started if there is none. Only work() may call launch_run() and the
+ * other supervisor_*() functions. */
 int supervisor_run(int (*work)(void *context), void *context);
 
 struct forwarded_signal {
-    int number;              /* 0: none. SIGKILL: the parent is gone. */
+    int number;              /* 0: no signal. SIGKILL: the parent is gone. */
     bool is_for_whole_group; /* From the terminal, so ranks in the parent's group got it too. */
 };
 
@@ -90,9 +95,10 @@ struct forwarded_signal supervisor_wait(uint64_t deadline_ns);
 /* The signal that asked the command to end, or 0. */
 int supervisor_stop_signal(void);
 
-/* The process group for ranks to join: the parent's, which may use the terminal. 0 without a
- * terminal: then the parent's group is usually orphaned, and if a rank ended in it, Linux would
- * send SIGHUP to its stopped members. */
+/* The process group for ranks to join: the parent's, so that they may use the terminal. Without a
+ * terminal it is 0, and ranks stay in the supervisor's group. The parent's group is then usually an
+ * orphaned process group, and if a rank ended in it, Linux would send SIGHUP to its stopped
+ * members. */
 pid_t supervisor_terminal_group(void);
 
 /* launch.c: the ranks of one job */
@@ -108,8 +114,8 @@ struct launch {
     int out_fd;
     int error_fd;
     uint64_t grace_ns; /* How long ranks may go on after one has failed. UINT64_MAX: forever. */
-    bool is_under_mps; /* No rank gets a signal, whatever happens: a kill can hang the card. */
-    bool is_quiet;     /* Failed ranks are not reported. */
+    bool is_under_mps; /* Never signal a rank, since a kill under MPS can hang the card. */
+    bool is_quiet;     /* Print nothing about ranks that fail. */
     /* Called often while ranks run, unless NULL. A rank that has ended has pid 0. */
     void (*watch)(void *context, const pid_t *pids);
     void *context;
@@ -121,7 +127,8 @@ struct launch launch_of(const char *const *argv, const char *job, int ranks);
 /* Makes a job name that starts with `stem` and that no other job has. Returns job. */
 char *launch_name_job(const char *stem, char job[LAUNCH_JOB_SIZE]);
 
-/* Returns once the ranks, and all that they started, have ended: 0, or a failed rank's status. */
+/* Starts the ranks, and waits for them to end. Then it ends their orphans, except under MPS.
+ * Returns 0, or the exit status of a rank that failed. */
 int launch_run(const struct launch *launch);
 
 /* launch.c: NVIDIA's Multi-Process Service, which lets processes on one card run kernels at once */
@@ -130,15 +137,15 @@ int launch_run(const struct launch *launch);
 
 struct mps {
     char folder[TEMP_DIR_SIZE];
-    char pipe_is[TEMP_DIR_SIZE + 32]; /* The variables for its clients, as NAME=VALUE. */
+    char pipe_is[TEMP_DIR_SIZE + 32]; /* For processes that join this MPS, as NAME=VALUE. */
     char log_is[TEMP_DIR_SIZE + 32];
 };
 
 /* Whether CUDA processes that start now might join someone's MPS. If so, never kill them. */
 bool mps_may_be_on(void);
 
-/* Starts a private MPS. Returns 0, and the caller must call mps_stop(); or -ENOENT if MPS is not
- * installed; or another error, having said why. */
+/* Starts an MPS that only this command uses. Returns 0, after which the caller must call
+ * mps_stop(). Returns -ENOENT if MPS is not installed, and -EIO after printing any other error. */
 int mps_start(struct mps *mps);
 void mps_stop(const struct mps *mps);
 

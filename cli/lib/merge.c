@@ -11,7 +11,8 @@ struct bounded_time {
     uint64_t ns, error_ns;
 };
 
-/* Converts a time from the clock of the part's host. */
+/* Converts a time from the clock of the part's host to that of the host that described the
+ * barrier. */
 static struct bounded_time local_time(const Muster__Barrier *barrier, const Muster__Part *part,
                                       uint64_t time_ns)
 {
@@ -30,8 +31,8 @@ static struct bounded_time earlier(struct bounded_time a, struct bounded_time b)
     return !b.ns || (a.ns && a.ns + a.error_ns <= b.ns + b.error_ns) ? a : b;
 }
 
-/* Swaps in the part's Seat for one rank. In a broken barrier, the rank keeps the state and the last
- * call site that it had at the break. */
+/* Replaces the barrier's Seat for one rank with the part's. In a broken barrier, the rank keeps the
+ * state and the last call site that it had at the break. */
 static void seat_merge(Muster__Barrier *barrier, Muster__Part *part, size_t index)
 {
     Muster__Seat *known = barrier->seats[part->ranks[index]], *theirs = part->seats[index];
@@ -63,8 +64,8 @@ static void arrival_merge(Muster__Barrier *barrier, Muster__Part *part, size_t i
     part->arrivals[index] = known;
 }
 
-/* A rank counts as missing by its host's last heartbeat. Its host's part is newer, and may show
- * that it has arrived. */
+/* Takes ranks that have arrived off the list of missing ones. The daemon made that list from each
+ * host's last heartbeat, and the parts are newer. */
 static void missing_update(Muster__Generation *current)
 {
     size_t kept = 0;
@@ -74,7 +75,8 @@ static void missing_update(Muster__Generation *current)
     current->n_missing = kept;
 }
 
-/* Works out when the current wait began on any host, and whether any host finds it late. */
+/* Returns when the first rank of any host began the current wait, and sets waited_ms from that.
+ * Makes the barrier late if any host finds it late. */
 static struct bounded_time wait_merge(Muster__Barrier *barrier, const struct parts *parts)
 {
     struct bounded_time since = { 0 };
@@ -100,8 +102,9 @@ static void list_append(uint32_t **list, size_t *count, const uint32_t *more, si
         (*list)[(*count)++] = more[i];
 }
 
-/* Joins the hosts' Stalls, and gives when the stall began. Each host lists only its own ranks as
- * waiting or enqueued, and a host whose ranks were all missing has no Stall. */
+/* Merges the hosts' Stalls into the barrier's, and returns when the stall began. Each host lists
+ * only its own ranks as waiting or enqueued, and a host whose ranks were all missing has no
+ * Stall. */
 static struct bounded_time stall_merge(Muster__Barrier *barrier, const struct parts *parts)
 {
     const Muster__Stall *own = barrier->stall;
@@ -166,7 +169,8 @@ static size_t row_find(const Muster__History *history, uint64_t generation)
     return low < history->n_generations && history->generations[low] == generation ? low : NO_ROW;
 }
 
-/* The history of the first host that stays to the end, or else of the one that stays longest. */
+/* The history of the first host whose ranks have not all dropped, or else of the host whose ranks
+ * dropped last. NULL if no part has a history. */
 static const Muster__History *longest_history(const struct parts *parts)
 {
     const Muster__Part *best = NULL;
@@ -179,7 +183,8 @@ static const Muster__History *longest_history(const struct parts *parts)
     return best ? best->history : NULL;
 }
 
-/* Hosts copy their journals at different moments, and so may have lost different generations. */
+/* Whether every host that has rows, and had not yet dropped out, has a row for the generation.
+ * Hosts copy their journals at different moments, and so may have lost different generations. */
 static bool all_have(const struct parts *parts, uint64_t generation)
 {
     for (size_t i = 0; i < parts->count; i++) {
@@ -192,7 +197,8 @@ static bool all_have(const struct parts *parts, uint64_t generation)
     return true;
 }
 
-/* Keeps the generations that all hosts have. Those left out between two kept ones count as lost. */
+/* Gives `merged` those of the newest `most` rows of `longest` that all hosts have. A generation
+ * that is left out between two kept ones counts as lost. */
 static void rows_choose(Muster__History *merged, const Muster__History *longest,
                         const struct parts *parts, size_t most)
 {

@@ -233,7 +233,8 @@ void table_add(struct table *table, enum colour colour, const char *format, ...)
         (struct table_cell){ allocated(strdup(escaped)), width_on_terminal(escaped), colour };
 }
 
-/* Cuts escaped text at a character, and marks the cut. Returns the width that is left. */
+/* If escaped text is wider than `width` terminal columns, cuts it between characters and ends it
+ * with "~". Returns the text's width afterwards. */
 static size_t cut_to(char *text, size_t width)
 {
     size_t whole = width_on_terminal(text), used = 0;
@@ -260,7 +261,8 @@ void print_line_within(enum colour colour, size_t width, const char *text)
     putchar('\n');
 }
 
-/* Narrows the first column, but leaves it a third of the room. Returns how many columns fit. */
+/* Returns how many columns fit into `width`. To fit more, it narrows the first column, but not
+ * below a third of `width`. */
 static size_t columns_fit(size_t *widths, size_t columns, size_t width)
 {
     size_t least = MIN(widths[0], MAX(width / 3, 1)), others = 0, count = 1;

@@ -1,5 +1,6 @@
 /* Fetches what other hosts know of a barrier that spans hosts: one Muster__Part from each. Parts
- * come from incident files or through the daemon, and neither has checked them. */
+ * come from incident files or through the daemon. Either way they come unchecked, so this file
+ * validates them. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -9,7 +10,7 @@
 
 /* Checking and keeping parts */
 
-/* Well above what a daemon keeps. */
+/* The most sites in a part, and marks of a rank. Both are well above what a daemon keeps. */
 #define SITES_MAX 4096
 #define MARKS_MAX 16384
 
@@ -45,8 +46,9 @@ static bool part_is_valid(const Muster__Part *part, const Muster__Barrier *barri
            (!part->history || part_history_is_valid(part->history, count));
 }
 
-/* Adds the part's ranks to the known ones, unless one is known already or belongs to another host.
- * That happens if a job has a host too many, which uses another's rank numbers. */
+/* Adds the part's ranks to parts->ranks. Adds none and returns false if one is out of range, is
+ * there already, or belongs to another host. That happens if a job has one host too many, which
+ * uses another host's rank numbers. */
 static bool ranks_claim(struct parts *parts, const Muster__Part *part)
 {
     struct rank_set claimed = parts->ranks;
@@ -114,12 +116,14 @@ struct query {
     struct string error;
 };
 
-/* One request. The caller frees the reply. NULL after a failure, with query->error set. */
+/* Sends one request and returns its reply, which the caller frees. After a failure, sets
+ * query->error and returns NULL. */
 static Muster__Reply *query_call(struct query *query, Muster__Request *request)
 {
     uint64_t deadline_ns = clock_monotonic_ns() + PIECE_TIMEOUT_NS;
     Muster__Reply *reply;
-    socket_send(query->fd, request, -1, deadline_ns); /* If it fails, a refusal can be read. */
+    /* A daemon that refuses a client says why and hangs up, so read even if the send fails. */
+    socket_send(query->fd, request, -1, deadline_ns);
     int err = socket_receive(query->fd, &reply, NULL, deadline_ns);
     if (err < 0) {
         query->error = string_format("musterd did not answer: %s", strerror(-err));
@@ -132,7 +136,8 @@ static Muster__Reply *query_call(struct query *query, Muster__Request *request)
     return NULL;
 }
 
-/* NULL: there are more senders than ranks. */
+/* Finds the sender's unfinished part, or starts one. NULL if that would make more senders than the
+ * barrier has ranks. */
 static struct partial *partial_of(struct query *query, uint64_t sender)
 {
     for (size_t i = 0; i < query->count; i++)
@@ -145,7 +150,8 @@ static struct partial *partial_of(struct query *query, uint64_t sender)
     return &query->partials[query->count++];
 }
 
-/* Appends a piece to its sender's part. If one was lost, that sender's later pieces are ignored. */
+/* Appends a piece to its sender's part, and adds the part to query->parts once it is whole. If a
+ * piece was lost, that sender's later pieces are ignored. */
 static void piece_add(struct query *query, const Muster__Piece *piece)
 {
     size_t length = piece->data.len;
@@ -164,8 +170,8 @@ static void piece_add(struct query *query, const Muster__Piece *piece)
     *partial = query->partials[--query->count];
 }
 
-/* How long to wait for the next piece: hardly at all if only hosts that were silent last time are
- * missing, and 0 if none is. */
+/* How long to wait for the next piece. It is 0 if no host's part is missing, and short if the only
+ * hosts missing are in `silent`, the hosts that were silent last time. */
 static uint64_t parts_timeout_ns(const struct parts *parts, const json_t *silent)
 {
     uint64_t timeout_ns = 0;
@@ -215,8 +221,8 @@ static void silent_hosts_update(const struct parts *parts, json_t *silent)
             json_object_set_new_nocheck(silent, parts->barrier->seats[rank]->host, json_true());
 }
 
-/* Adds the parts that come in time, and updates `silent`. Gives the error that kept the daemon from
- * asking, if any. */
+/* Asks the other hosts through the daemon, adds the parts that come in time, and updates `silent`.
+ * Returns why the daemon could not ask, or an empty string. */
 static struct string parts_query(const char *socket, Muster__Canvass *asked, struct parts *parts,
                                  json_t *silent)
 {
@@ -242,8 +248,8 @@ static struct string parts_query(const char *socket, Muster__Canvass *asked, str
 
 /* Fetching */
 
-/* The most arrivals and marks to ask for, of all ranks together. So a large job's parts stay within
- * LIMIT_CANVASS_BYTES. */
+/* The most arrivals and marks to ask for, over all ranks together. They keep a large job's parts
+ * within LIMIT_CANVASS_BYTES. */
 #define ARRIVALS_ASKED (1U << 19)
 #define MARKS_ASKED (1U << 18)
 
@@ -269,7 +275,8 @@ static void parts_from_files(const struct incidents *incidents, struct parts *pa
 {
     for (size_t i = 0; i < incidents->count; i++)
         parts_add(parts, incidents->all[i].message->barrier->part);
-    /* A related barrier's part has no history, so it is only the second choice. */
+    /* An incident's related barriers have parts too, but without history. Use those only if this
+     * host's own part has none either. */
     for (size_t i = 0; i < incidents->count && !parts->barrier->part->history; i++)
         for (size_t j = 0; j < incidents->all[i].message->n_related; j++)
             parts_add(parts, incidents->all[i].message->related[j]->part);
@@ -332,7 +339,7 @@ void remote_fetcher_free(struct remote_fetcher *fetcher)
     json_decref(fetcher->silent_hosts);
 }
 
-/* An object with each silent host's ranks. Its keys are the hosts' names, not escaped. */
+/* A JSON object that maps each silent host's name, not escaped, to an array of its ranks. */
 static json_t *silent_ranks_by_host(const struct remote_result *remote)
 {
     json_t *hosts = allocated(json_object());

@@ -61,8 +61,8 @@ static int sources_read(struct selection *selection)
     if (selection->state_dir && access(selection->state_dir, F_OK) < 0)
         command_usage_error("there is no folder %s", selection->state_dir);
 
-    /* A wait graph may lead through other jobs, so ask for all jobs unless history makes that
-     * costly. */
+    /* A wait graph may lead through other jobs, so ask for all jobs. A command that wants history
+     * asks only for its own job, since histories are large. */
     Muster__Status status = MUSTER__STATUS__INIT;
     status.job = selection->history ? (char *)selection->job : "";
     status.history = selection->history;
@@ -96,15 +96,15 @@ static int name_compare(const Muster__Barrier *a, const Muster__Barrier *b)
     return order ? order : strcmp(a->name, b->name);
 }
 
-/* Which description of one incarnation to prefer. An incident file with a verdict is best, since it
- * shows the ranks as they were at the break. A file with only an ending may be out of date, so the
- * daemon's description beats it. */
+/* Ranks the descriptions of one incarnation, and higher is better. An incident file with a real
+ * verdict is best, since it shows the ranks as they were at the break. A file with only a
+ * postmortem (is_ending) may be out of date, so the daemon's description beats it. */
 static int source_preference(const struct barrier_info *info)
 {
     return !info->path ? 1 : info->barrier->verdict->is_ending ? 0 : 2;
 }
 
-/* By job, name and age. Of the descriptions of one incarnation, the best comes last. */
+/* Orders by job, name and incarnation. Of one incarnation's descriptions, the best comes last. */
 static int info_compare(const void *left, const void *right)
 {
     const struct barrier_info *a = left, *b = right;
@@ -120,8 +120,8 @@ static bool is_asked_for(const struct selection *selection, const Muster__Barrie
            (!selection->name || strcmp(selection->name, barrier->name) == 0);
 }
 
-/* Whether this is another host's description of a barrier that is listed already. If so, only its
- * part is used. */
+/* Whether this is another host's description of a barrier that `infos` has already. Such a
+ * description is not listed again, and remote_fetch() uses only its part. */
 static bool is_listed_by_other_host(const struct selection *selection,
                                     const Muster__Barrier *barrier)
 {
@@ -187,7 +187,8 @@ static bool is_same_family(const Muster__Barrier *a, const Muster__Barrier *b)
     return family_admits(family_of(a->family, a->n_family), family_of(b->family, b->n_family));
 }
 
-/* Whether the two are of one size, and no rank has joined both. */
+/* Whether the two barriers have as many ranks, and no rank has joined both. Always false if `a`
+ * spans hosts. */
 static bool have_disjoint_ranks(const Muster__Barrier *a, const Muster__Barrier *b)
 {
     bool have = a->n_seats == b->n_seats && !a->spans_hosts;
@@ -197,8 +198,8 @@ static bool have_disjoint_ranks(const Muster__Barrier *a, const Muster__Barrier 
     return have;
 }
 
-/* Ranks that come after the others have given up start an incarnation of their own, in which the
- * ranks that were on time look missing. */
+/* Whether `later` holds only latecomers of `first`. Ranks that come after the others have given up
+ * start an incarnation of their own, in which the ranks that were on time look missing. */
 static bool has_only_latecomers(const struct barrier_info *first, const struct barrier_info *later)
 {
     return first->barrier->verdict && info_is_blocked(later) &&
@@ -233,8 +234,9 @@ static uint64_t last_time_ns(const struct barrier_info *info)
     return barrier_time_ns(info->latecomers ? info->latecomers : info->barrier);
 }
 
-/* Users may give two runs one job name. Unless the name is known to be of one launch, an incident
- * only belongs to the other barrier's run if it came after that barrier was opened. */
+/* Whether the two barriers belong to one run of a job. Users may give two runs the same job name.
+ * So unless the name is known to be of one launch, an incident counts only if it came after `other`
+ * was opened. */
 static bool is_of_same_run(const struct barrier_info *info, const struct barrier_info *other)
 {
     return job_compare(info->barrier, other->barrier) == 0 &&

@@ -54,8 +54,8 @@ static bool daemon_start(const char *musterd, const char *socket, char output[SO
     return status == 0;
 }
 
-/* Starts a daemon at `socket`. If that fails, starts one in a temporary folder, which only this
- * command's ranks will know, and changes `socket`. */
+/* Starts a daemon at `socket`. If that fails, starts one in a temporary folder and stores its path
+ * in `socket`. Only this command's ranks will find that daemon by themselves. */
 static bool daemon_start_somewhere(char socket[SOCKET_PATH_SIZE])
 {
     char musterd[PATH_MAX], output[SOCKET_ERROR_SIZE], second_output[SOCKET_ERROR_SIZE];
@@ -80,8 +80,8 @@ static bool daemon_start_somewhere(char socket[SOCKET_PATH_SIZE])
 }
 
 /* Connects to the daemon. If none runs, one is started where clients look: at $MUSTER_SOCKET, or
- * else at the user's own socket. Returns an exit status. After EXIT_OK, the daemon stays while *fd
- * is open. */
+ * else at the user's own socket. Returns an exit status. After EXIT_OK the caller closes *fd, and
+ * until then the daemon does not exit for being idle. */
 static int autostart_connect(int *fd, char socket[SOCKET_PATH_SIZE])
 {
     struct response response = { 0 };
@@ -105,7 +105,8 @@ static int autostart_connect(int *fd, char socket[SOCKET_PATH_SIZE])
 
 /* The parent and the supervisor */
 
-static int from_parent = -1; /* A pipe of struct forwarded_signal, until the parent is gone. */
+/* A pipe on which the parent sends each struct forwarded_signal. -1 once the parent is gone. */
+static int from_parent = -1;
 static int child_events = -1;
 static int stop_signal;
 static pid_t terminal_group;
@@ -174,8 +175,9 @@ static int parent_main(pid_t supervisor, int to_supervisor, const sigset_t *awai
     return status;
 }
 
-/* Gives ranks /dev/null for a stream that was closed, so that none of their files gets its number.
- * Such a stream has the placeholder of descriptor_reserve_streams(). */
+/* Opens /dev/null on each standard stream that was closed when the command started, so that no file
+ * of a rank gets that stream's number. Such a stream now holds the O_PATH placeholder from
+ * descriptor_reserve_streams(), which ranks would not inherit. */
 static void fill_closed_streams(void)
 {
     int null = open("/dev/null", O_RDWR | O_CLOEXEC);

@@ -113,7 +113,7 @@ static void child_exec(const struct child_setup *setup, pid_t parent)
 
 pid_t child_start(const struct child_setup *setup)
 {
-    int report[2]; /* Carries errno, or is closed by a successful exec. */
+    int report[2]; /* A pipe for the child's errno. A successful exec closes it. */
     if (pipe2(report, O_CLOEXEC) < 0)
         return -errno;
     pid_t parent = getpid(), pid = fork();
@@ -136,7 +136,7 @@ int child_status(int wait_status)
                                     : WEXITSTATUS(wait_status);
 }
 
-/* True of a zombie too. */
+/* A zombie counts as ended. */
 static bool has_ended(pid_t pid)
 {
     return process_state((struct process){ .pid = pid }) == PROCESS_GONE;

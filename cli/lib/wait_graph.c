@@ -55,8 +55,8 @@ static const Muster__Stall *stall_at_break(const Muster__Barrier *barrier)
                                                                                           : NULL;
 }
 
-/* Whether the rank waits at the other barrier: now, or if the graph's root is broken, at the time
- * of the break. */
+/* Whether the rank waits at `other` now. If `root`, the barrier asked about, is broken: whether the
+ * rank waited at `other` when `root` broke. */
 static bool is_waiting(const Muster__Barrier *root, const Muster__Barrier *other, rank_id rank)
 {
     if (root->verdict) {
@@ -74,7 +74,7 @@ static bool is_waiting(const Muster__Barrier *root, const Muster__Barrier *other
            (barrier_arrival(other, rank) || now->total_count == other->n_seats);
 }
 
-/* How many of the barrier's ranks the process has. Stores the last one. */
+/* Counts the barrier's ranks that are in this process. If there are any, *last gets the highest. */
 static size_t ranks_of_process(const Muster__Barrier *barrier, uint64_t process, rank_id *last)
 {
     size_t count = 0;
@@ -97,8 +97,9 @@ static const Muster__Barrier *elsewhere_find(const struct barrier_info *info,
         const Muster__Barrier *other = i ? info->related[i - 1] : info->barrier;
         if (other->incarnation == barrier->incarnation || other->uid != barrier->uid)
             continue;
-        /* With one rank in each barrier, the process is the rank. With several, it has a thread or
-         * a stream for each, and they are matched by their numbers. */
+        /* If the process has one rank in each barrier, the two are the same participant, whatever
+         * their numbers. If it has several, each is a thread or a stream, and equal numbers are
+         * taken to be the same one. */
         size_t ranks_here = ranks_of_process(barrier, process, &there);
         size_t ranks_there = ranks_of_process(other, process, &there);
         if (ranks_here > 1 || ranks_there > 1)
@@ -137,8 +138,9 @@ static struct missing_rank missing_rank_of(const struct barrier_info *info,
         stall ? list_has(stall->enqueued, stall->n_enqueued, rank) : seat->is_enqueued;
     struct missing_rank missing = { rank, missing_state_of(seat, is_enqueued), NULL };
 
-    /* Had the rank died or left during the wait, the verdict would say so. If it does not, the rank
-     * went later, and may have waited elsewhere at the break. */
+    /* If the rank had died or left during the wait, the verdict's code would say so. With another
+     * code, the rank went only after the break, and may have been waiting at another barrier
+     * then. */
     const Muster__Verdict *verdict = info->barrier->verdict;
     bool went_later = missing.state <= MISSING_LEFT && verdict && verdict->code != MUSTER_E_DIED &&
                       verdict->code != MUSTER_E_LEFT;
@@ -285,7 +287,7 @@ static void explain_headline(json_t *lines, const struct wait_node *node, uint64
         waited = string_format("; the wait began at %s", since.text);
     line_add(lines, "  broken since %s%s", string_time(barrier->broken_ns).text, waited.text);
     const Muster__Departure *first = barrier->first_to_go;
-    if (first && !barrier->verdict->is_ending) /* An ending's text says this already. */
+    if (first && !barrier->verdict->is_ending) /* A postmortem's text says this already. */
         line_add(lines, "  %s went first%s%s", barrier_rank_string(barrier, first->rank).text,
                  *first->how ? ", with " : "", first->how);
 }

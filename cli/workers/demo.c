@@ -1,5 +1,5 @@
-/* One rank of `muster demo`: on the host, or with ON_GPU, on a stream of either vendor's card.
- * Its argument is the rank that stalls. */
+/* One rank of `muster demo`. It waits on the host, or if built with ON_GPU, on a stream of either
+ * vendor's card. The program's argument is the number of the rank that stalls. */
 #include <muster.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -65,7 +65,8 @@ int main(int argc, char **argv)
     options.name = "step";
     options.rank = (int32_t)strtol(rank_text, NULL, 10);
     options.timeout_ms = TIMEOUT_S * 1000;
-    options.recover = 1; /* Under MPS, a fault would take other programs on the card with it. */
+    /* A failed stream wait must not fault: under MPS, that ends other programs on the card. */
+    options.recover = 1;
     muster_barrier *barrier;
     muster_code code = open_barrier(&options, &barrier);
     for (int step = 1; code == MUSTER_OK && step <= DEMO_STEPS; step++) {

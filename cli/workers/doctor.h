@@ -1,5 +1,5 @@
-/* What the doctor's host worker and GPU workers share, from doctor_rounds.c. A test prints its
- * one line, and gives a test_status. */
+/* What the doctor's host worker and GPU workers share, from doctor_rounds.c. Each test prints one
+ * line for `muster doctor` to show, and returns a test_status. */
 #ifndef CLI_WORKERS_DOCTOR_H
 #define CLI_WORKERS_DOCTOR_H
 
@@ -14,8 +14,8 @@
 struct ranks {
     int count;
     muster_barrier *barrier[TEST_RANKS_MAX];
-    /* NULL for host ranks. Writes the round's number on the rank's stream, waits there, and tells
-     * whether the rank then saw its neighbours' writes. */
+    /* One round on the rank's stream, or NULL for host ranks. It writes the round's number, waits
+     * at the barrier, and sets *is_visible to whether the rank then saw its neighbours' writes. */
     muster_code (*stream_round)(muster_barrier *barrier, int rank, int round, bool *is_visible);
 };
 
@@ -28,7 +28,7 @@ int test_error(muster_code code);
 /* Says that the program is not for users to run, and gives the exit status for that. */
 int test_usage(void);
 
-/* The correctness test: runs the ranks as threads, with another of them late in each round. */
+/* The correctness test. It runs the ranks as threads, and delays a different rank in each round. */
 int rounds_test(const struct ranks *ranks);
 
 void ranks_close(const struct ranks *ranks);

@@ -20,7 +20,7 @@
 
 extern const char doctor_kernels_image[];
 
-/* One rank's. It is only freed with the process: after a failure, freeing could hang. */
+/* One rank's kernels and stream. They are never freed, since after a failure that could hang. */
 struct kernels {
     struct vendor_card card;
     void *functions[KERNEL_COUNT];
@@ -38,8 +38,9 @@ static muster_code pinned_allocate(size_t size, void **host)
     return vendor_pin(*host, size);
 }
 
-/* Leaves the card entered, for later calls of the vendor layer. Call it while no wait is queued:
- * the driver may wait for the whole card. */
+/* Loads the kernels on the card, and leaves the card as the thread's current device, for later
+ * calls of the vendor layer. Call it while no wait is queued: the driver may wait for all work on
+ * the card. */
 static muster_code kernels_open(struct kernels *kernels, int device)
 {
     static const char *const names[] = { KERNEL_NAMES };
@@ -101,7 +102,8 @@ static muster_code visibility_round(struct kernels *kernels, muster_barrier *bar
 
 static struct kernels ring[TEST_RANKS_MAX]; /* By rank. */
 
-/* Ranks take the cards in turn, from first_card. Connecting them also probes their peer writes. */
+/* Opens all ranks, on `cards` cards in turn from first_card. Then muster_gpu_device() connects each
+ * rank to its peers, which for mode peer also runs the probe. */
 static muster_code ranks_open(struct ranks *ranks, muster_mode mode, int first_card, int cards)
 {
     muster_options options = test_options();
@@ -188,8 +190,9 @@ static muster_code reading_take(struct kernels *kernels, struct reading *best)
     return code;
 }
 
-/* Checks the rate of the card's timer. The library corrects stamps for drift, but deadlines go by
- * the timer alone. Right after the open, clock_error_ns covers the timer's resolution. */
+/* Checks that the card's timer runs at the rate of the host's clock. The library corrects stamps
+ * for drift, but deadlines go by the timer alone. The test allows for the timer's resolution by
+ * adding info.clock_error_ns, which covers that resolution right after the open. */
 static int rate_test(muster_barrier *barrier, int card)
 {
     struct kernels kernels;
@@ -263,10 +266,10 @@ static int card_test(int card)
 struct pair {
     int rank;
     int card[2];
-    muster_barrier *host; /* For set-up, and for what the ranks have found. */
+    muster_barrier *host; /* A host barrier, for set-up and for exchanging results. */
     muster_barrier *barrier;
     struct kernels kernels;
-    char fault[256]; /* The first that was found, or empty. The same in both ranks. */
+    char fault[256]; /* The first write that was not seen, or empty. The same in both ranks. */
 };
 
 static muster_code pair_open(struct pair *pair)
@@ -315,8 +318,8 @@ static muster_code areas_share(struct pair *pair, muster_code (*allocate)(size_t
     return code == MUSTER_OK ? vendor_share_open(handle, (void **)&arguments->others) : code;
 }
 
-/* The ranks exchange what their kernels found: 0 for nothing, 1 for a stale read, 2 for a lost
- * write. */
+/* Exchanges what the two ranks' kernels found, and describes the first fault in pair->fault. Each
+ * rank sends 0 for no fault, 1 for has_stale_read, or 2 for has_lost_write. */
 static muster_code faults_exchange(struct pair *pair, const char *memory, const char *place)
 {
     const struct kernel_report *report = pair->kernels.report;
@@ -350,7 +353,8 @@ static muster_code memory_test(struct pair *pair, muster_code (*allocate)(size_t
     return code == MUSTER_OK ? faults_exchange(pair, memory, "in a kernel") : code;
 }
 
-/* HIP does not promise that its ordinary memory is coherent, but programs rely on it. */
+/* Tests coherent memory, and on AMD cards also hipMalloc's. HIP does not promise that the latter is
+ * coherent between cards, but programs rely on it. */
 static muster_code memories_test(struct pair *pair)
 {
     muster_code code = memory_test(pair, vendor_allocate_coherent, "memory");
@@ -376,7 +380,7 @@ static int pair_report(const struct pair *pair, const muster_info *info, bool ha
     return is_slow ? TEST_UNSUPPORTED : TEST_PASSED;
 }
 
-/* Rank 0 prints the line, unless only rank 1 knows of a failure. */
+/* Rank 0 prints the result. Rank 1 prints only the error of a call that has failed. */
 static int pair_test(int first_card, int second_card)
 {
     struct pair pair = { .card = { first_card, second_card } };

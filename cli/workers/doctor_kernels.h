@@ -10,8 +10,8 @@
 enum kernel_id {
     KERNEL_WRITE,
     KERNEL_CHECK,
-    KERNEL_ROUNDS,  /* Both, with waits between them, from `round` on. */
-    KERNEL_LATENCY, /* Reports the time of one wait. */
+    KERNEL_ROUNDS,  /* Writes and checks `count` rounds from `round` on, waiting between. */
+    KERNEL_LATENCY, /* Reports the mean time of `count` waits. */
     KERNEL_TIMER,   /* Reports the card's own time. */
     KERNEL_COUNT
 };
@@ -19,16 +19,17 @@ enum kernel_id {
 #define KERNEL_NAMES                                                                               \
     "doctor_write", "doctor_check", "doctor_rounds", "doctor_latency", "doctor_timer"
 
-/* Two ranks share each area, and write the round's number into every word of their half. */
+/* Memory for testing that writes are visible after a wait. Its owner and one other rank each write
+ * the round's number into every word of their half. */
 struct visibility_area {
     uint32_t by_owner[VISIBILITY_WORDS];
     uint32_t by_other[VISIBILITY_WORDS];
 };
 
-/* In pinned memory. */
+/* What a rank's kernels tell the host. It is in pinned memory. */
 struct kernel_report {
-    uint32_t has_stale_read; /* This rank did not see a write to the other's area. */
-    uint32_t has_lost_write; /* It did not see the other's write to its own area. */
+    uint32_t has_stale_read; /* This rank did not see others->by_owner written. */
+    uint32_t has_lost_write; /* This rank did not see own->by_other written. */
     uint64_t ns;
 };
 

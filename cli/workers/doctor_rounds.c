@@ -15,7 +15,7 @@
 
 struct test {
     const struct ranks *ranks;
-    int entered[TEST_RANKS_MAX]; /* The round at whose host wait each rank is about to arrive. */
+    int entered[TEST_RANKS_MAX]; /* Each rank stores the round here just before its host wait. */
     muster_result results[ROUNDS + 1][TEST_RANKS_MAX]; /* Rounds count from 1. */
     bool has_failed;
 };
@@ -31,7 +31,8 @@ muster_options test_options(void)
     muster_options options = MUSTER_OPTIONS_INIT;
     options.name = "test";
     options.timeout_ms = WAIT_TIMEOUT_MS;
-    options.recover = 1; /* Under MPS, a fault would take other programs on the card with it. */
+    /* A failed stream wait must not fault: under MPS, that ends other programs on the card. */
+    options.recover = 1;
     return options;
 }
 
@@ -53,7 +54,8 @@ void ranks_close(const struct ranks *ranks)
         muster_close(ranks->barrier[rank]);
 }
 
-/* Prints only the first cause, and frees the other ranks from their waits. Returns false. */
+/* Fails the test. Only the first call prints its cause, and aborts the barrier so that the other
+ * ranks stop waiting. Always returns false. */
 __attribute__((format(printf, 2, 3))) static bool test_fail(struct test *test, const char *format,
                                                             ...)
 {

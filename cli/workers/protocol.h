@@ -21,9 +21,9 @@
 enum test_status {
     TEST_PASSED = 0,
     TEST_FAILED = 1,
-    TEST_UNSUPPORTED = 77 /* This cannot work here, or only slowly. */
+    TEST_UNSUPPORTED = 77 /* What was tested cannot work on this host, or only slowly. */
 };
 
-#define TEST_TIMEOUT_S 120 /* After that a worker ends by SIGALRM, in case a driver hangs. */
+#define TEST_TIMEOUT_S 120 /* Then SIGALRM ends the worker, in case a driver hangs. */
 
 #endif
