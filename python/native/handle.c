@@ -189,6 +189,7 @@ static PyObject *handle_open(struct handle *self, PyObject *arguments)
 static PyObject *handle_close(struct handle *self, PyObject *unused)
 {
     (void)unused;
+    self->close_was_called = true;
     open_set(self, false);
     barrier_close_if_unused(self);
     Py_RETURN_NONE;
@@ -244,11 +245,15 @@ static PyObject *handle_reset(struct handle *self, PyObject *arguments)
     /* Nothing may overlap a reset, so other threads find the barrier closed meanwhile. */
     muster_barrier *barrier = self->barrier;
     open_set(self, false);
+    self->close_was_called = false;
     self->users++;
     muster_code code = WITHOUT_GIL(muster_reset(&barrier, rank, ranks));
     self->users--;
     barrier_adopt(self, barrier, self->is_on_gpu);
-    return code == MUSTER_OK ? Py_NewRef(Py_None) : error_raise(code, NULL, 0);
+    PyObject *result = code == MUSTER_OK ? Py_NewRef(Py_None) : error_raise(code, NULL, 0);
+    open_set(self, !self->close_was_called);
+    barrier_close_if_unused(self);
+    return result;
 }
 
 /* A new handle of the same class, which is not open. */

@@ -98,7 +98,8 @@ struct handle {
     /* The fields below are used only in a barrier's own handle, and not in those of its
      * channels. */
     muster_barrier *barrier;
-    bool is_open; /* Atomic, for waiters to read without the GIL. */
+    bool is_open;          /* Atomic, for waiters to read without the GIL. */
+    bool close_was_called; /* Tells a reset that another thread closed the barrier meanwhile. */
     bool is_on_gpu;
     bool has_wait_timeouts; /* Some wait has had a timeout of its own. */
     unsigned users; /* Calls under way. The last one closes the barrier if is_open is false. */

@@ -90,6 +90,25 @@ def test_split_channels_and_reset(seats, pool):
     assert side.wait().generation == 1
 
 
+def test_a_close_during_a_reset_holds(daemon, seats, pool):
+    (barrier,) = seats(1)
+    daemon.stop()
+    resetting = pool.submit(barrier.reset)
+
+    def has_begun():
+        try:
+            barrier.check()
+        except muster.InvalidError:
+            return True
+
+    wait_until(has_begun)
+    barrier.close()
+    daemon.resume()
+    resetting.result()
+    with pytest.raises(muster.InvalidError, match="closed"):
+        barrier.wait()
+
+
 def test_marks_can_be_waited_for(seats, pool):
     waiter, marker = seats(2)
     assert waiter.wait_for_mark("saved", timeout=0) is None
