@@ -237,7 +237,7 @@ static uint64_t incident_folder_sweep(const struct config *config)
 }
 
 #define WAITING_BYTES_PER_USER (16U << 20)
-#define WAITING_BYTES_LEAST (4U << 10) /* Charged for each queued incident, besides its size. */
+#define WAITING_BYTES_EXTRA (4U << 10) /* Charged for each queued incident, besides its size. */
 
 struct incident_job {
     STAILQ_ENTRY(incident_job) link;
@@ -334,7 +334,7 @@ bool incident_writer_has_room(const struct incident_writer *writer, uid_t uid)
     size_t bytes = 0;
     for (const struct incident_job *job = STAILQ_FIRST(&writer->waiting); job;
          job = STAILQ_NEXT(job, link))
-        bytes += job->file.uid == uid ? WAITING_BYTES_LEAST + job->file.size : 0;
+        bytes += job->file.uid == uid ? WAITING_BYTES_EXTRA + job->file.size : 0;
     if (bytes >= WAITING_BYTES_PER_USER)
         log_error("uid %u: an incident is not kept, since the disk of %s is too far behind", uid,
                   writer->config->state_dir);

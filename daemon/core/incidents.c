@@ -182,6 +182,8 @@ void incident_record_postmortem(struct barrier *barrier)
     if (has_failed) {
         progress_sample(barrier);
         file.bytes = incident_describe(barrier, &postmortem, &file.size);
+        if (!file.bytes) /* The writer would take that as a request to remove the last file. */
+            return;
     }
     incident_writer_add(&barrier->core->incident_writer, file);
 }
