@@ -70,7 +70,7 @@ class Status:
 
 @dataclass(frozen=True)
 class Metrics:
-    """The count is exact. Costs are those of the sample, which is one sync in eight."""
+    """The count is exact. Costs are those of the sample, one sync in 8 (on a GPU, in 64)."""
 
     count: int
     sampled: int

@@ -26,7 +26,7 @@ def torchrun_on(hosts, *program, meeting=None):
 def test_the_example_trains_under_torchrun_with_two_nodes(start_hosts, store):
     output = torchrun_on(start_hosts(2), ROOT / "examples/train.py", "--steps=10")
     assert output.count("finished step 10") == 4
-    assert ":run:" in store.call("KEYS", "*:run:*")
+    assert ":merge:" in store.call("KEYS", "*:merge:*")
 
 
 def test_two_nodes_in_containers_share_one_daemon(start_hosts):
