@@ -50,6 +50,7 @@ endif
 subdir('gpu')
 subdir('cli/lib')
 subdir('bench')
+subdir('adapters')
 subdir('cli')
 subdir('systemd')
 if get_option('manual')

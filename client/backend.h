@@ -9,6 +9,13 @@
 #include "common/ipc/socket.h"
 #include "common/shm/shm.h"
 
+/* Who a watched process is in its job. */
+struct watch_settings {
+    rank_id rank;
+    uint32_t ranks;
+    uint64_t monitor; /* The id of its `muster exec`, or 0. */
+};
+
 /* A caller's options, checked and with nothing left unset. */
 struct settings {
     char job[LIMIT_NAME + 1];
@@ -30,6 +37,7 @@ struct settings {
     uint64_t after_incarnation;
     int32_t group;
     int32_t groups;
+    struct watch_settings watch; /* Only with shape.is_watch. */
 };
 
 /* A seat's connection to the daemon. No wait uses it. */

@@ -108,7 +108,7 @@ bool connection_tend(struct connection *connection, struct settings *settings,
 
 /* Asks the daemon at `socket`, which may be NULL, for the pid of this process's nearest ancestor
  * whose name contains `program`. 0: the daemon sees no such ancestor. -1: it does not answer. */
-pid_t connection_find_ancestor(const char *socket, const char *program);
+pid_t connection_find_ancestor(const char *socket, const char *program, uint64_t timeout_ms);
 
 /* service_thread.c */
 

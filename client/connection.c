@@ -43,6 +43,16 @@ static int open_send(int fd, struct settings *settings, uint64_t incarnation, in
     open.is_one_launch = settings->is_one_launch;
     open.script_depth = settings->script_depth;
 
+    Muster__Watch watch = MUSTER__WATCH__INIT;
+    if (settings->shape.is_watch) {
+        watch.rank = settings->watch.rank;
+        watch.ranks = settings->watch.ranks;
+        watch.monitor = settings->watch.monitor;
+        watch.pid = (uint32_t)getpid();
+        watch.pid_namespace = process_namespace("pid");
+        open.watch = &watch;
+    }
+
     Muster__Request request = MUSTER__REQUEST__INIT;
     request.body_case = MUSTER__REQUEST__BODY_OPEN;
     request.open = &open;
@@ -94,10 +104,18 @@ static muster_code opened_take(struct connection *connection, struct settings *s
     return MUSTER_OK;
 }
 
-/* As socket_receive(), but waits long enough for a daemon that is paused. */
+/* How long an open waits for a daemon that is paused. Watching must not hold a job up. */
+static uint64_t reply_timeout_ms(const struct settings *settings)
+{
+    if (settings->shape.is_watch)
+        return settings->timeout_ms;
+    return settings->timeout_ms ? MAX(settings->timeout_ms, PAUSE_LEAST_MS) : HELD_MS;
+}
+
+/* As socket_receive(), but the timeout leaves out pauses of this process. */
 static int reply_await(int fd, uint64_t timeout_ms, Muster__Reply **reply, int *passed_fd)
 {
-    uint64_t until_ms = uptime_ms() + (timeout_ms ? MAX(timeout_ms, PAUSE_LEAST_MS) : HELD_MS);
+    uint64_t until_ms = uptime_ms() + timeout_ms;
     while (poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, UPTIME_READ_EVERY_MS) <= 0)
         if (uptime_ms() > until_ms)
             return -ETIMEDOUT;
@@ -112,7 +130,7 @@ static muster_code open_try(struct connection *connection, struct settings *sett
     Muster__Reply *reply;
     /* A daemon that refuses the connection says why and hangs up, so read even if sending fails. */
     open_send(connection->fd, settings, 0, -1, clock_monotonic_ns() + REPLY_NS);
-    int err = reply_await(connection->fd, settings->timeout_ms, &reply, segment_fd);
+    int err = reply_await(connection->fd, reply_timeout_ms(settings), &reply, segment_fd);
     if (err == -ECONNRESET) {
         close(connection->fd);
         connection->fd = -1;
@@ -217,7 +235,7 @@ void connection_withdraw(struct connection *connection)
     connection_close(connection);
 }
 
-pid_t connection_find_ancestor(const char *socket, const char *program)
+pid_t connection_find_ancestor(const char *socket, const char *program, uint64_t timeout_ms)
 {
     char path[SOCKET_PATH_SIZE], error[SOCKET_ERROR_SIZE];
     Muster__Ancestor ancestor = MUSTER__ANCESTOR__INIT;
@@ -231,7 +249,7 @@ pid_t connection_find_ancestor(const char *socket, const char *program)
     if (socket_connect(socket, deadline_ns, &fd, path, error) != MUSTER_OK)
         return -1;
     if (socket_send(fd, &request, -1, deadline_ns) == 0)
-        reply_await(fd, 0, &reply, NULL);
+        reply_await(fd, timeout_ms ? timeout_ms : HELD_MS, &reply, NULL);
     close(fd);
     if (!reply)
         return -1;

@@ -7,7 +7,6 @@
 #include <string.h>
 #include <sys/param.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "client/binding.h"
@@ -87,12 +86,6 @@ static uint64_t hash_text(uint64_t hash, const char *text)
     return hash;
 }
 
-static uint64_t namespace_id(const char *path)
-{
-    struct stat about;
-    return stat(path, &about) == 0 ? about.st_ino : 0;
-}
-
 /* The launchers */
 
 /* Finds host_ranks in Slurm's list of each node's task count, whose runs are folded: "2(x3),1". */
@@ -145,7 +138,7 @@ static bool is_master_here(void)
  * their own loopback. */
 static uint64_t network_id(void)
 {
-    return hash_number(HASH_START, namespace_id("/proc/self/ns/net"));
+    return hash_number(HASH_START, process_namespace("net"));
 }
 
 /* Adds MASTER_PORT to a hash. Programs that never bind the port can have the same one, so the
@@ -247,7 +240,7 @@ static void name_by_proxy(const struct launch *launch, const char *socket, struc
     out->is_shared = false;
     if (out->name[0])
         return;
-    pid_t proxy = connection_find_ancestor(socket, PROXY_PROGRAM);
+    pid_t proxy = connection_find_ancestor(socket, PROXY_PROGRAM, launch->daemon_timeout_ms);
     out->lacks_daemon = proxy < 0;
     if (proxy > 0)
         snprintf(out->name, sizeof out->name, "mpich-%d", proxy);
@@ -258,8 +251,7 @@ static void name_by_proxy(const struct launch *launch, const char *socket, struc
                &(socklen_t){ sizeof peer });
     proxy = process_ancestor(getpid(), PROXY_PROGRAM, peer.pid);
     if (proxy)
-        snprintf(out->name, sizeof out->name, "mpich-%d-%" PRIx64, proxy,
-                 namespace_id("/proc/self/ns/pid"));
+        snprintf(out->name, sizeof out->name, "mpich-%d-%" PRIx64, proxy, process_namespace("pid"));
     else
         snprintf(out->error, sizeof out->error,
                  "PMI_RANK is set, but neither this process nor musterd can see MPICH's proxy");
@@ -429,8 +421,9 @@ static bool row_is_set_inside(const struct launcher *row)
 
 static muster_code row_read(const struct launcher *row, struct launch *out)
 {
-    *out =
-        (struct launch){ row, row->name_job ? row : NULL, -1, -1, -1, -1, -1, -1, -1, NULL, { 0 } };
+    *out = (struct launch){
+        row, row->name_job ? row : NULL, -1, -1, -1, -1, -1, -1, -1, NULL, { 0 }, 0
+    };
     const char *variables[] = { row->rank,       row->ranks, row->host_rank,
                                 row->host_ranks, row->node,  row->nodes };
     int32_t *numbers[] = { &out->rank,       &out->ranks, &out->host_rank,
@@ -539,7 +532,7 @@ muster_code launcher_read(struct launch *out)
     size_t count;
     muster_code code = launches_read(launches, &count);
     *out = count ? launches[0]
-                 : (struct launch){ NULL, NULL, -1, -1, -1, -1, -1, -1, -1, NULL, { 0 } };
+                 : (struct launch){ NULL, NULL, -1, -1, -1, -1, -1, -1, -1, NULL, { 0 }, 0 };
     if (code != MUSTER_OK || !count || !is_set_inside("MUSTER_HOST_RANKS"))
         return code;
     out->multi_host_hint = NULL;
@@ -673,7 +666,7 @@ struct family launcher_family_by_parent(void)
     for (size_t i = 0; i < FAMILY_SIZE && pids[i]; i++) {
         /* Pid 1 adopts unrelated processes, so its children count as one family only within a
          * session. */
-        uint64_t hash = hash_number(HASH_START, namespace_id("/proc/self/ns/pid"));
+        uint64_t hash = hash_number(HASH_START, process_namespace("pid"));
         hash = hash_number(hash, (uint64_t)pids[i]);
         family.id[i] = hash_number(hash, pids[i] == 1 ? (uint64_t)getsid(0) : 0) | 1;
     }

@@ -27,6 +27,7 @@ struct launch {
     int32_t job_source_ranks;
     const char *multi_host_hint; /* A variable which suggests that some ranks are on other hosts. */
     const char *conflict[2];     /* Variables that give this process different ranks, or NULL. */
+    uint64_t daemon_timeout_ms;  /* Not 0: how long launcher_job() may wait for the daemon. */
 };
 
 static inline bool launch_spans_hosts(const struct launch *launch)

@@ -16,6 +16,7 @@ endforeach
 libmuster = shared_library('muster',
   files(
     'barrier.c',
+    'collectives.c',
     'connection.c',
     'failure.c',
     'launcher.c',
@@ -34,7 +35,7 @@ libmuster = shared_library('muster',
     'words.c',
   ),
   include_directories: client_include,
-  dependencies: [common, nvtx],
+  dependencies: [common, nvtx, cc.find_library('dl', required: false)],
   gnu_symbol_visibility: 'hidden',
   # The library's thread and fork handlers must outlive a dlclose().
   link_args: ['-Wl,--version-script=' + meson.current_build_dir() / 'libmuster.map',
@@ -47,6 +48,7 @@ muster_dep = declare_dependency(link_with: libmuster,
   include_directories: [client_include, proto_include])
 
 install_headers('include/muster.h')
+install_headers('include/muster/collectives.h', subdir: 'muster')
 pkgconfig.generate(name: 'muster', filebase: 'muster',
   description: 'A barrier that never hangs in silence and says who is late',
   libraries: ['-L${libdir}', '-lmuster'])

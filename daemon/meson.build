@@ -12,6 +12,8 @@ daemon_core = declare_dependency(
     'core/history.c',
     'core/incident_files.c',
     'core/incidents.c',
+    'core/job_report.c',
+    'core/jobs.c',
     'core/log.c',
     'core/postmortem.c',
     'core/progress.c',

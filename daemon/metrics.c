@@ -6,6 +6,7 @@
 #include <sys/param.h>
 
 #include "common/util/clock.h"
+#include "daemon/core/jobs.h"
 #include "daemon/core/log.h"
 #include "daemon/server.h"
 
@@ -55,6 +56,8 @@ static void barrier_count(const struct barrier *barrier, uint64_t now_ns,
         totals->ranks += is_member;
         totals->skewed_ranks += is_member && barrier->seat[seat].clock_skew_ns;
     }
+    if (barrier->watched) /* job_count() counts its job. */
+        return;
     if (barrier_is_recovering(barrier)) {
         totals->recovering++;
     } else if (barrier->linger_until_ns) {
@@ -77,6 +80,21 @@ static void barrier_count(const struct barrier *barrier, uint64_t now_ns,
     }
 }
 
+/* A watched job counts as one barrier. */
+static void job_count(const struct job *job, uint64_t now_ns, struct barrier_totals *totals)
+{
+    uint64_t since_ns =
+        !job->waiting_since_ns && job->is_found_late ? job->moved_ns : job->waiting_since_ns;
+    if (job->is_late || job->is_found_late)
+        totals->late++;
+    else if (since_ns)
+        totals->waiting++;
+    else
+        totals->idle++;
+    if (since_ns)
+        totals->longest_wait_ns = MAX(totals->longest_wait_ns, now_ns - since_ns);
+}
+
 static void barriers_write(FILE *out, const struct core *core)
 {
     struct barrier_totals totals = { 0 };
@@ -84,6 +102,8 @@ static void barriers_write(FILE *out, const struct core *core)
     for (const struct barrier *barrier = TAILQ_FIRST(&core->barriers); barrier;
          barrier = TAILQ_NEXT(barrier, in_registry))
         barrier_count(barrier, now_ns, &totals);
+    for (const struct job *job = TAILQ_FIRST(&core->jobs); job; job = TAILQ_NEXT(job, link))
+        job_count(job, now_ns, &totals);
     family_write(out, "barriers", "gauge", "Barriers that are open.", "state",
                  (struct labelled[]){ { "idle", totals.idle },
                                       { "waiting", totals.waiting },

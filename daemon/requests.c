@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "daemon/core/jobs.h"
 #include "daemon/server.h"
 
 /* A Status in progress. It sends one barrier at a time, as fast as the client reads. */
@@ -13,7 +14,9 @@ struct listing {
     struct cursor cursor;
     struct process newest; /* process_newest() at the start, for registry_sample(). */
     bool is_of_all_users;
+    bool with_watched, with_stacks;
     uint32_t history;
+    uint64_t last_job;   /* The incarnation of the last watched job that was sent. */
     uint64_t last_ended; /* The number of the last ended barrier that was sent. */
     char job[LIMIT_NAME + 1];
 };
@@ -24,10 +27,11 @@ static bool listing_includes(const struct listing *listing, uid_t uid, const cha
            (!listing->job[0] || strcmp(listing->job, job) == 0);
 }
 
-/* Sends one barrier. NULL means that memory ran out, and ends the listing with an error. */
-static void listing_send(struct listing *listing, Muster__Barrier *barrier)
+/* Sends a barrier or a watched job. Neither means that memory ran out, and ends the listing with an
+ * error. */
+static void listing_send(struct listing *listing, Muster__Barrier *barrier, Muster__WatchedJob *job)
 {
-    if (!barrier) {
+    if (!barrier && !job) {
         struct outcome outcome;
         refuse_for_memory(&outcome);
         cursor_close(&listing->cursor);
@@ -36,21 +40,24 @@ static void listing_send(struct listing *listing, Muster__Barrier *barrier)
     }
     Muster__Reply reply = MUSTER__REPLY__INIT;
     reply.more = true;
-    reply.body_case = MUSTER__REPLY__BODY_BARRIER;
-    reply.barrier = barrier;
+    reply.body_case = job ? MUSTER__REPLY__BODY_WATCHED_JOB : MUSTER__REPLY__BODY_BARRIER;
+    if (job)
+        reply.watched_job = job;
+    else
+        reply.barrier = barrier;
     connection_reply(listing->connection, &reply, -1);
 }
 
 static bool listing_send_open(struct listing *listing)
 {
     for (struct barrier *barrier; (barrier = cursor_next(&listing->cursor));) {
-        if (!listing_includes(listing, barrier->id->uid, barrier->id->job) ||
+        if (barrier->watched || !listing_includes(listing, barrier->id->uid, barrier->id->job) ||
             !registry_sample(barrier, &listing->newest) || barrier_is_recovering(barrier))
             continue;
         Muster__Barrier *report = report_new(barrier, listing->history, NULL);
         if (report)
             report->is_being_fetched = barrier->proxy && barrier->core->hooks->refresh(barrier);
-        listing_send(listing, report);
+        listing_send(listing, report, NULL);
         if (report)
             report_free(report);
         return true;
@@ -58,15 +65,41 @@ static bool listing_send_open(struct listing *listing)
     return false;
 }
 
+static bool listing_send_job(struct listing *listing)
+{
+    struct job *job;
+    do {
+        job =
+            listing->with_watched ? jobs_after(listing->connection->core, listing->last_job) : NULL;
+        if (!job)
+            return false;
+        listing->last_job = job->incarnation;
+    } while (!listing_includes(listing, job->uid, job->name));
+    if (listing->with_stacks)
+        job_want_stacks(job);
+    Muster__WatchedJob *report = job_report_new(job, listing->history);
+    listing_send(listing, NULL, report);
+    if (report)
+        job_report_free(report);
+    return true;
+}
+
 static bool listing_send_ended(struct listing *listing)
 {
     const struct ended_barrier *entry =
         ended_after(&listing->connection->core->ended, listing->last_ended);
-    while (entry && !listing_includes(listing, entry->uid, entry->job))
+    while (entry && (!listing_includes(listing, entry->uid, entry->job) ||
+                     (entry->is_job && !listing->with_watched)))
         entry = TAILQ_NEXT(entry, link);
     if (!entry)
         return false;
     listing->last_ended = entry->number;
+    if (entry->is_job) {
+        Muster__WatchedJob *job = job_report_of_ended(entry, listing->history);
+        listing_send(listing, NULL, job);
+        muster__watched_job__free_unpacked(job, NULL);
+        return true;
+    }
     Muster__Barrier *barrier = muster__barrier__unpack(NULL, entry->size, entry->packed);
     if (barrier && !listing->history) {
         muster__history__free_unpacked(barrier->history, NULL);
@@ -76,14 +109,14 @@ static bool listing_send_ended(struct listing *listing)
             barrier->part->history = NULL;
         }
     }
-    listing_send(listing, barrier);
+    listing_send(listing, barrier, NULL);
     muster__barrier__free_unpacked(barrier, NULL);
     return true;
 }
 
 static void listing_resume(struct listing *listing)
 {
-    if (listing_send_open(listing) || listing_send_ended(listing))
+    if (listing_send_open(listing) || listing_send_job(listing) || listing_send_ended(listing))
         return;
     Muster__Reply reply = MUSTER__REPLY__INIT;
     reply.state_dir = (char *)listing->connection->core->config->state_dir;
@@ -96,9 +129,13 @@ static void listing_start(struct listing *listing, struct connection *connection
     *listing = (struct listing){ .connection = connection,
                                  .newest = process_newest(),
                                  .is_of_all_users = is_of_all_users,
+                                 .with_watched = status->with_watched,
+                                 .with_stacks = status->with_stacks,
                                  .history = status->history,
                                  .last_ended = status->with_ended ? 0 : UINT64_MAX };
     snprintf(listing->job, sizeof listing->job, "%s", status->job);
+    if (status->with_watched)
+        jobs_sample(connection->core);
     cursor_open(&listing->cursor, connection->core);
     listing_resume(listing);
 }
@@ -113,6 +150,7 @@ struct session {
     bool owes_opened, has_segment;
     struct canvass *canvass; /* Or NULL. */
     struct listing listing;
+    struct monitor monitor;
 };
 
 /* All users or groups that the daemon's user namespace does not map appear under one id. Returns
@@ -194,12 +232,16 @@ static bool serve_open(struct session *session, const Muster__Open *open, struct
     struct requester requester = { .account = connection->account,
                                    .process = process_identify(session->peer.pid),
                                    .ref = &session->ref };
-    if (!admission_open(core, &requester, open, &connection->reader.fd, outcome))
+    if (!admission_open(core, &requester, open, &connection->reader.fd, outcome)) {
+        if (open->watch)
+            monitor_hear_refusal(core, session->peer.uid, open->watch->monitor, outcome->message);
         return false;
+    }
     uint64_t timeout_ms = admission_timeout_ms(core, open);
     struct segment *segment = &session->ref.barrier->segment;
-    const char *reason =
-        script_ranks_record(core, session->peer.uid, requester.process, open, timeout_ms);
+    const char *reason = open->watch ? NULL
+                                     : script_ranks_record(core, session->peer.uid,
+                                                           requester.process, open, timeout_ms);
     if (reason)
         verdict_abort(segment, verdict_daemon(segment), reason);
     registry_wake(core);
@@ -214,7 +256,7 @@ static bool serve_open(struct session *session, const Muster__Open *open, struct
      * the segment. */
     session->saving.done = on_saved;
     session->owes_opened =
-        state_files_await(&core->state_files, session->peer.uid, &session->saving);
+        !open->watch && state_files_await(&core->state_files, session->peer.uid, &session->saving);
     if (session->owes_opened)
         connection_pause(connection);
     else
@@ -311,7 +353,8 @@ static bool serve_abort(struct session *session, const Muster__Abort *abort,
     struct cursor cursor;
     cursor_open(&cursor, core);
     for (struct barrier *barrier; (barrier = cursor_next(&cursor));) {
-        if (barrier->id->uid != uid || strcmp(barrier->id->job, abort->job) != 0 ||
+        if (barrier->watched || barrier->id->uid != uid ||
+            strcmp(barrier->id->job, abort->job) != 0 ||
             (abort->name[0] && strcmp(barrier->id->name, abort->name) != 0))
             continue;
         has_found = true;
@@ -385,6 +428,20 @@ static bool serve_collect(struct session *session, struct outcome *outcome)
     return true;
 }
 
+static bool serve_monitor(struct session *session, const Muster__Monitor *monitor,
+                          struct outcome *outcome)
+{
+    Muster__Reply reply = MUSTER__REPLY__INIT;
+    reply.body_case = MUSTER__REPLY__BODY_MONITORED;
+    reply.monitored =
+        monitor_serve(session->connection.core, &session->monitor, session->peer.uid, monitor);
+    if (!reply.monitored)
+        return refuse_for_memory(outcome);
+    connection_reply(&session->connection, &reply, -1);
+    free(reply.monitored);
+    return true;
+}
+
 static bool serve(struct session *session, const Muster__Request *request, struct outcome *outcome)
 {
     if (request->version != PROTOCOL_VERSION)
@@ -415,6 +472,11 @@ static bool serve(struct session *session, const Muster__Request *request, struc
         return serve_canvass(session, request->canvass, outcome);
     case MUSTER__REQUEST__BODY_COLLECT:
         return serve_collect(session, outcome);
+    case MUSTER__REQUEST__BODY_MONITOR:
+        return serve_monitor(session, request->monitor, outcome);
+    case MUSTER__REQUEST__BODY_STACK:
+        jobs_take_stack(session->connection.core, session->peer.uid, request->stack);
+        return false;
     default:
         return refuse(outcome, MUSTER_E_UNSUPPORTED,
                       "musterd " MUSTER_VERSION " does not know this request; upgrade it");
@@ -445,6 +507,7 @@ static void on_closed(struct connection *connection)
     if (session->canvass)
         connection->core->hooks->canvass_close(session->canvass);
     write_waiter_cancel(&session->saving);
+    monitor_close(&session->monitor);
     if (barrier) {
         postmortem_record_hang_up(barrier, session->ref.seat, connection->socket);
         barrier_unseat(&session->ref);

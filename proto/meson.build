@@ -6,7 +6,8 @@ text_schema = custom_target('text-schema',
   input: 'muster.proto',
   output: 'muster.proto',
   capture: true,
-  command: [find_program('sed'), '/ bytes data /!s/^ *bytes /  string /', '@INPUT@'])
+  command: [find_program('sed'), '-e', '/ bytes data /!s/^ *bytes /  string /',
+            '-e', 's/repeated bytes /repeated string /', '@INPUT@'])
 
 schema = custom_target('schema',
   input: text_schema,

@@ -42,7 +42,7 @@ struct segment_shape {
     uint32_t channels;
     uint64_t first_generation;
     uint32_t job_ranks; /* The ranks of all hosts, or 0 for a barrier on one host. */
-    uint32_t unused;
+    uint32_t is_watch;  /* 1: the segment of one watched rank, with one seat and a segment_watch. */
 };
 
 struct segment_header {
@@ -201,6 +201,45 @@ struct segment_cluster {
     char host[LIMIT_HOST_NAME + 1];
     char cause[SEGMENT_CAUSE_TEXT_SIZE]; /* The text of a verdict that the proxy proposed. */
     uint32_t rank_plus_one[LIMIT_SEATS]; /* Each seat's rank plus one. 0 until the seat is taken. */
+};
+
+/* The rest is only in the segment of a watched rank. Nobody waits there. The rank logs the
+ * collectives that it calls, and the daemon reads the logs. Only the rank writes these words. */
+
+#define WATCH_GROUPS 64
+#define WATCH_LOG_LENGTH 4096
+#define WATCH_NOTICES 4
+#define WATCH_COUNT_SHIFT 16 /* In a watch_entry's or a transfer's `call`, above the site's id. */
+
+struct watch_entry {
+    uint64_t time_ns; /* When the rank entered the collective, or when its GPU started it. */
+    uint64_t call;    /* The count that all members must agree on, and the site. */
+};
+
+/* One communicator or process group. Its collectives are numbered from 1, and each counter holds
+ * the newest number for which its step has happened. */
+struct watch_group {
+    _Alignas(64) uint64_t id; /* The same in all members. 0 while the rest is rewritten. */
+    uint64_t entered;         /* The host has called it. This publishes its entry in the log. */
+    uint64_t started;         /* The GPU has got to it. Equal to `entered` if no GPU is watched. */
+    uint64_t finished;
+    uint64_t unseen_end; /* The rank will not report when this one finishes. */
+    uint32_t size;
+    uint32_t is_closed;
+    uint64_t has_members;
+    char name[LIMIT_LABEL + 1];
+    struct rank_set members;
+};
+
+struct segment_watch {
+    uint64_t failed_ns; /* When the rank gave a reason for failing, or 0. */
+    /* The newest send or receive. Its `call` has the peer's rank plus one, or 0, and the site. */
+    struct watch_entry transfer;
+    uint64_t transfers_begun, transfers_ended;
+    uint64_t notice_count;                        /* Publishes the notices below that count. */
+    char notice[WATCH_NOTICES][LIMIT_REASON + 1]; /* What the rank cannot watch, and why. */
+    struct watch_group group[WATCH_GROUPS];
+    struct watch_entry log[WATCH_GROUPS][WATCH_LOG_LENGTH]; /* Number n lies at n % length. */
 };
 
 #endif

@@ -23,6 +23,7 @@ ALLOWED = {
     "daemon/core/": [*BASE, "config/"],
     "daemon/cluster/": [*BASE, "config/", "daemon/core/"],
     "daemon/": [*BASE, "config/", "daemon/"],
+    "adapters/": BASE,
     "python/": [*BASE, "client/binding.h"],
     "cli/lib/": [*BASE, "config/", "client/binding.h"],
     "cli/workers/": [*BASE, "gpu/vendor.h", "gpu/timer.h"],

@@ -46,6 +46,10 @@ static Muster__Incident *incident_read(const char *path, bool may_be_gone)
     int err = file_read_all(path, &bytes, &size);
     Muster__Incident *incident = err ? NULL : incident_unpack(bytes, size, &error);
     free(bytes);
+    if (incident && incident->watched_job) {
+        muster__incident__free_unpacked(incident, NULL);
+        return NULL;
+    }
     if (incident && incident_is_valid(incident))
         return incident;
     if (!err)

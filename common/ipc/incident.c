@@ -43,12 +43,14 @@ void incident_take_ending(Muster__Barrier *barrier)
     barrier->broken_ns = barrier->ended_ns ? barrier->ended_ns : barrier->described_ns;
 }
 
-/* Steps over the key and the length of protobuf field 1, and returns the start of its contents.
- * NULL unless a length-delimited field 1 starts at `at`. */
+/* Steps over the key and the length of a message's first field, and returns the start of its
+ * contents. NULL unless a length-delimited field 1 starts at `at`, or field 3, as
+ * Incident.watched_job. */
 static const uint8_t *first_field_enter(const uint8_t *at, const uint8_t *end, size_t *length)
 {
-    if (!at || at >= end || *at++ != (1 << 3 | 2))
+    if (!at || at >= end || (*at != (1 << 3 | 2) && *at != (3 << 3 | 2)))
         return NULL;
+    at++;
     *length = 0;
     for (int shift = 0; at < end && shift < 35; shift += 7) {
         *length |= (size_t)(*at & 0x7f) << shift;
@@ -58,8 +60,8 @@ static const uint8_t *first_field_enter(const uint8_t *at, const uint8_t *end, s
     return NULL;
 }
 
-/* Fields are packed in the order of their numbers, so the body starts with Incident.barrier, and
- * that with Barrier.job. */
+/* Fields are packed in the order of their numbers, so the body starts with Incident.barrier or
+ * Incident.watched_job, and that with the job's name. */
 bool incident_is_of_other_job(const uint8_t *start, size_t size, const char *job)
 {
     size_t length = 0;

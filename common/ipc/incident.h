@@ -11,7 +11,8 @@
 #define INCIDENT_SYSTEM_STATE "/var/lib/muster"
 #define INCIDENT_FOLDER "incidents"
 #define INCIDENT_SUFFIX ".incident"
-#define INCIDENT_ENDING_SUFFIX ".ending" INCIDENT_SUFFIX /* Of a barrier that has no verdict. */
+#define INCIDENT_ENDING_SUFFIX ".ending" INCIDENT_SUFFIX   /* Of a barrier that has no verdict. */
+#define INCIDENT_SUMMARY_SUFFIX ".summary" INCIDENT_SUFFIX /* Of a watched job that ended well. */
 #define INCIDENT_BYTES_MAX (64U << 20)
 
 /* The state folder of the user's own daemon. False: the user has no home. */

@@ -7,8 +7,10 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 #include <sys/types.h>
 
+#include "common/util/hash.h"
 #include "proto/muster.pb-c.h"
 
 /* socket.c: the client's side, for the library and the command. Calls block until their deadline
@@ -127,6 +129,12 @@ static inline bool family_narrow(struct family *family, const struct family *oth
 static inline bool family_admits(struct family family, struct family other)
 {
     return family_narrow(&family, &other);
+}
+
+/* What a Canvass calls a watched job. */
+static inline uint64_t job_hash_of(const char *job)
+{
+    return hash_bytes(job, strlen(job));
 }
 
 #endif

@@ -62,13 +62,15 @@ void segment_view(struct segment *s, void *base, const struct segment_shape *sha
         s->missing_ranks = take(base, &used, seats + 1, sizeof *s->missing_ranks);
         s->lookups = take(base, &used, seats * SEGMENT_LOOKUPS, sizeof *s->lookups);
     }
+    if (shape->is_watch)
+        s->watch = take(base, &used, 1, sizeof *s->watch);
     s->size = (used + SIZE_ALIGNMENT - 1) / SIZE_ALIGNMENT * SIZE_ALIGNMENT;
 }
 
 bool segment_shapes_agree(const struct segment_shape *a, const struct segment_shape *b)
 {
     return a->seats == b->seats && a->channels == b->channels && a->job_ranks == b->job_ranks &&
-           a->first_generation == b->first_generation;
+           a->first_generation == b->first_generation && a->is_watch == b->is_watch;
 }
 
 size_t segment_size(const struct segment_shape *shape)
@@ -79,6 +81,8 @@ size_t segment_size(const struct segment_shape *shape)
         return 0;
     if (shape->job_ranks && (shape->job_ranks > LIMIT_RANKS || shape->seats < 2 ||
                              shape->seats > shape->job_ranks || shape->channels > 1))
+        return 0;
+    if (shape->is_watch && (shape->seats > 1 || shape->channels > 1))
         return 0;
     struct segment measured;
     segment_view(&measured, NULL, shape);

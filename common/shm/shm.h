@@ -40,6 +40,8 @@ struct segment {
     struct segment_remote_rank *remote; /* [rank] */
     struct rank_set *missing_ranks; /* [proposer]: its proposal's missing ranks, on all hosts. */
     struct mark_lookup *lookups;    /* [seat][SEGMENT_LOOKUPS] */
+
+    struct segment_watch *watch; /* NULL unless the segment is a watched rank's. */
 };
 
 bool segment_shapes_agree(const struct segment_shape *a, const struct segment_shape *b);

@@ -106,6 +106,14 @@ bool process_ignores(pid_t pid, int signal_number)
     return stat_read(pid, &stat) && (stat.ignored_signals >> (signal_number - 1) & 1);
 }
 
+uint64_t process_namespace(const char *kind)
+{
+    char path[32];
+    struct stat about;
+    snprintf(path, sizeof path, "/proc/self/ns/%s", kind);
+    return stat(path, &about) == 0 ? about.st_ino : 0;
+}
+
 pid_t process_parent(pid_t pid)
 {
     struct process_stat stat = { 0 };

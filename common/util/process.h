@@ -28,6 +28,9 @@ bool process_is_same(struct process a, struct process b);
 
 enum process_state process_state(struct process process);
 
+/* The inode number of this process's namespace of a kind, such as "pid". 0: unknown. */
+uint64_t process_namespace(const char *kind);
+
 bool process_ignores(pid_t pid, int signal_number);
 
 /* 0 if the process is gone or hidden, or its parent is outside the caller's pid namespace. */

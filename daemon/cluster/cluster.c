@@ -16,6 +16,7 @@
 
 #define TICK_MS 20
 #define LINGER_TICK_MS 1000
+#define TIME_EVERY_NS NS_PER_S
 
 /* Whether every older incarnation of the same barrier on this host has joined its group. They must
  * join in order, or two hosts could pair their incarnations crosswise. */
@@ -360,13 +361,48 @@ static void on_linger_tick(uv_timer_t *timer)
         uv_timer_stop(timer);
 }
 
+/* Other hosts may ask about an ended barrier or job for as long as the core keeps it. */
+static void linger_start(struct cluster *cluster)
+{
+    cluster->linger_until_ns = clock_monotonic_ns() + ENDED_KEEP_NS;
+    if (!uv_is_active((uv_handle_t *)&cluster->linger))
+        uv_timer_start(&cluster->linger, on_linger_tick, LINGER_TICK_MS, LINGER_TICK_MS);
+}
+
+static void on_store_time(redisAsyncContext *context, void *raw, void *data)
+{
+    struct cluster *cluster = data;
+    const redisReply *reply = store_any_reply(context, raw);
+    cluster->awaits_time = false;
+    if (!reply || reply->type != REDIS_REPLY_ARRAY || reply->elements != 2 ||
+        reply->element[0]->type != REDIS_REPLY_STRING ||
+        reply->element[1]->type != REDIS_REPLY_STRING)
+        return;
+    clock_offset_update(
+        &cluster->core->store_clock,
+        reply_clock_offset(reply, 0, cluster->time_sent_ns, cluster->time_sent_wall_ns));
+}
+
+static void keep_store(struct cluster *cluster)
+{
+    uint64_t now_ns = clock_monotonic_ns();
+    uptime_ms(); /* The store's timeouts need it read often. */
+    store_poll(&cluster->store);
+    linger_start(cluster);
+    if (cluster->awaits_time || now_ns - cluster->time_sent_ns < TIME_EVERY_NS ||
+        !store_is_ready(&cluster->store))
+        return;
+    struct store_call call = { 0 };
+    store_call_text(&call, "TIME");
+    cluster->time_sent_ns = now_ns;
+    cluster->time_sent_wall_ns = clock_wall_ns();
+    cluster->awaits_time = store_send(&cluster->store, &call, on_store_time, cluster);
+}
+
 static void on_detach(struct barrier *barrier)
 {
-    struct cluster *cluster = barrier->proxy->cluster;
     barrier->proxy->detached_ns = clock_monotonic_ns();
-    /* Other hosts may ask for the Part of an ended barrier for as long as the core keeps it. */
-    cluster->linger_until_ns = clock_monotonic_ns() + ENDED_KEEP_NS;
-    uv_timer_start(&cluster->linger, on_linger_tick, LINGER_TICK_MS, LINGER_TICK_MS);
+    linger_start(barrier->proxy->cluster);
 }
 
 static bool has_proxies(const struct cluster *cluster)
@@ -394,6 +430,7 @@ static const struct cluster_hooks hooks = {
     .first_loss = first_loss,
     .detach = on_detach,
     .has_proxies = has_proxies,
+    .keep_store = keep_store,
     .probe = on_probe,
     .canvass_open = canvass_open,
     .canvass_collect = canvass_collect,

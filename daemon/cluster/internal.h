@@ -165,11 +165,11 @@ struct proxy {
     LIST_HEAD(, subscription) subscriptions;
 };
 
-#define PART_JOBS 256
+#define PART_TASKS 256
 #define CANVASS_PAUSE_SLOTS 64
 
 /* Another host's request for the Part of one local incarnation. */
-struct part_job {
+struct part_task {
     uint64_t id; /* The id of the request. */
     Muster__Canvass asked;
     uint64_t incarnation;
@@ -178,12 +178,12 @@ struct part_job {
 
 /* Answers other hosts' requests for parts, one at a time. */
 struct responder {
-    struct part_job jobs[PART_JOBS]; /* A ring, of which the first job is being answered. */
+    struct part_task tasks[PART_TASKS]; /* A ring, of which the first task is being answered. */
     size_t first, count;
-    uint8_t *part; /* The first job's packed Part, or NULL. */
+    uint8_t *part; /* The first task's packed Part, or NULL. */
     size_t size, sent;
-    uv_timer_t timer;       /* Starts the next job. */
-    uint64_t rest_until_ns; /* No job starts before this time. */
+    uv_timer_t timer;       /* Starts the next task. */
+    uint64_t rest_until_ns; /* No task starts before this time. */
 };
 
 struct cluster {
@@ -195,6 +195,8 @@ struct cluster {
     uv_async_t wakeup; /* Has the loop serve the proxies at once. Any thread may send it. */
     uv_timer_t linger; /* Keeps the store connected after the last proxy has gone. */
     uint64_t linger_until_ns;
+    uint64_t time_sent_ns, time_sent_wall_ns; /* When the store was last asked for its time. */
+    bool awaits_time;
     unsigned subscription_count; /* The mark subscriptions of all proxies together. */
     LIST_HEAD(, canvass) canvasses;
     /* When each user last asked for parts, indexed by uid % CANVASS_PAUSE_SLOTS. */
@@ -400,6 +402,10 @@ bool proxy_send_timed(struct proxy *proxy, struct store_call *call, redisCallbac
 /* Measures the clock offset from the reply to proxy_send_timed(). The reply has the store's time:
  * seconds at `item`, and microseconds in the next item. */
 void proxy_clock_take(struct proxy *proxy, const redisReply *reply, size_t item);
+
+/* The same for any call that was sent at these monotonic and wall times. */
+struct clock_offset reply_clock_offset(const redisReply *reply, size_t item, uint64_t sent_ns,
+                                       uint64_t sent_wall_ns);
 
 /* group.c */
 

@@ -202,12 +202,21 @@ bool proxy_send_timed(struct proxy *proxy, struct store_call *call, redisCallbac
 
 /* The store read its clock between the sending of the call and now. The midpoint is the best guess,
  * and half the round trip bounds the error. */
-void proxy_clock_take(struct proxy *proxy, const redisReply *reply, size_t item)
+struct clock_offset reply_clock_offset(const redisReply *reply, size_t item, uint64_t sent_ns,
+                                       uint64_t sent_wall_ns)
 {
     uint64_t store_ns =
         reply_number(reply, item) * NS_PER_S + reply_number(reply, item + 1) * NS_PER_US;
-    proxy->clock_error_ns = (clock_monotonic_ns() - proxy->sent_ns) / 2;
-    proxy->clock_offset_ns = (int64_t)(proxy->sent_wall_ns + proxy->clock_error_ns - store_ns);
+    uint64_t now_ns = clock_monotonic_ns(), error_ns = (now_ns - sent_ns) / 2;
+    return (struct clock_offset){ (int64_t)(sent_wall_ns + error_ns - store_ns), error_ns, now_ns };
+}
+
+void proxy_clock_take(struct proxy *proxy, const redisReply *reply, size_t item)
+{
+    struct clock_offset clock =
+        reply_clock_offset(reply, item, proxy->sent_ns, proxy->sent_wall_ns);
+    proxy->clock_offset_ns = clock.offset_ns;
+    proxy->clock_error_ns = clock.error_ns;
 }
 
 void proxy_step_take(struct proxy *proxy, const redisReply *reply)

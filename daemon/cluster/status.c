@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "daemon/cluster/internal.h"
+#include "daemon/core/jobs.h"
 
 #define REFRESH_FRESH_NS (250 * NS_PER_MS) /* For this long, one refresh serves all clients. */
 /* After this long without a host's answer, its state is read from the store. */
@@ -17,7 +18,7 @@
 /* The least time between one user's requests for parts, since every daemon receives each. */
 #define CANVASS_PAUSE_NS (5 * NS_PER_MS)
 
-#define PART_JOBS_PER_USER 64
+#define PART_TASKS_PER_USER 64
 #define REST_PER_WORK 10 /* Keeps the packing of parts to about a tenth of a core. */
 
 /* Asking where remote ranks stand. Heartbeats read a host's state when a rank there opens, drops,
@@ -300,59 +301,93 @@ static uint8_t *part_pack(Muster__Part part, const Muster__Canvass *asked, size_
     return bytes;
 }
 
-/* Packs the Part of the incarnation that `job` names, whether that is still open or has ended. The
+static const struct ended_barrier *ended_find(struct core *core, const struct part_task *task)
+{
+    const struct ended_barrier *entry = ended_after(&core->ended, 0);
+    while (entry && (entry->incarnation != task->incarnation || entry->uid != task->asked.uid ||
+                     entry->is_job != (task->asked.job_hash != 0)))
+        entry = TAILQ_NEXT(entry, link);
+    return entry;
+}
+
+/* Packs the Part of the incarnation that `task` names, whether that is still open or has ended. The
  * caller frees the bytes. NULL if the incarnation is no longer known, or for lack of memory. */
-static uint8_t *part_make(struct core *core, const struct part_job *job, size_t *size)
+static uint8_t *part_make(struct core *core, const struct part_task *task, size_t *size)
 {
     uint8_t *bytes = NULL;
     struct barrier *barrier = TAILQ_FIRST(&core->barriers);
     while (barrier &&
-           (barrier->incarnation != job->incarnation || barrier->id->uid != job->asked.uid))
+           (barrier->incarnation != task->incarnation || barrier->id->uid != task->asked.uid))
         barrier = TAILQ_NEXT(barrier, in_registry);
     if (barrier && registry_sample(barrier, NULL)) {
-        Muster__Barrier *report = report_new(barrier, job->asked.generations ? SIZE_MAX : 0, NULL);
+        Muster__Barrier *report = report_new(barrier, task->asked.generations ? SIZE_MAX : 0, NULL);
         if (report) {
-            bytes = part_pack(*report->part, &job->asked, size);
+            bytes = part_pack(*report->part, &task->asked, size);
             report_free(report);
         }
         return bytes;
     }
-    const struct ended_barrier *entry = ended_after(&core->ended, 0);
-    while (entry && (entry->incarnation != job->incarnation || entry->uid != job->asked.uid))
-        entry = TAILQ_NEXT(entry, link);
+    const struct ended_barrier *entry = ended_find(core, task);
     Muster__Barrier *ended =
         entry ? muster__barrier__unpack(NULL, entry->size, entry->packed) : NULL;
     if (ended)
-        bytes = part_pack(*ended->part, &job->asked, size);
+        bytes = part_pack(*ended->part, &task->asked, size);
     muster__barrier__free_unpacked(ended, NULL);
     return bytes;
 }
 
-static void on_job_due(uv_timer_t *timer);
+static uint8_t *watched_pack(const Muster__WatchedJob *report, size_t *size)
+{
+    uint8_t *bytes = report ? malloc(muster__watched_job__get_packed_size(report) + 1) : NULL;
+    if (bytes)
+        *size = muster__watched_job__pack(report, bytes);
+    return bytes;
+}
+
+/* As part_make(), for a watched job. */
+static uint8_t *watched_make(struct core *core, const struct part_task *task, size_t *size)
+{
+    jobs_sample(core);
+    const struct job *open = jobs_after(core, task->incarnation - 1);
+    if (open && open->incarnation == task->incarnation && open->uid == task->asked.uid) {
+        Muster__WatchedJob *report = job_report_new(open, task->asked.generations);
+        uint8_t *bytes = watched_pack(report, size);
+        if (report)
+            job_report_free(report);
+        return bytes;
+    }
+    const struct ended_barrier *entry = ended_find(core, task);
+    Muster__WatchedJob *ended = entry ? job_report_of_ended(entry, task->asked.generations) : NULL;
+    uint8_t *bytes = watched_pack(ended, size);
+    muster__watched_job__free_unpacked(ended, NULL);
+    return bytes;
+}
+
+static void on_task_due(uv_timer_t *timer);
 static void on_piece_queued(redisAsyncContext *context, void *raw, void *data);
 
-static void job_schedule(struct responder *responder)
+static void task_schedule(struct responder *responder)
 {
     uint64_t now_ns = clock_monotonic_ns();
     uint64_t rest_ns = MAX(responder->rest_until_ns, now_ns) - now_ns;
-    uv_timer_start(&responder->timer, on_job_due, rest_ns / NS_PER_MS, 0);
+    uv_timer_start(&responder->timer, on_task_due, rest_ns / NS_PER_MS, 0);
 }
 
-static void job_end(struct responder *responder)
+static void task_end(struct responder *responder)
 {
     free(responder->part);
     responder->part = NULL;
-    responder->first = (responder->first + 1) % PART_JOBS;
+    responder->first = (responder->first + 1) % PART_TASKS;
     if (--responder->count)
-        job_schedule(responder);
+        task_schedule(responder);
 }
 
 static bool piece_send(struct cluster *cluster)
 {
     struct responder *responder = &cluster->responder;
-    const struct part_job *job = &responder->jobs[responder->first];
+    const struct part_task *task = &responder->tasks[responder->first];
     Muster__Piece piece = MUSTER__PIECE__INIT;
-    piece.sender = cluster->store.daemon_id ^ job->incarnation;
+    piece.sender = cluster->store.daemon_id ^ task->incarnation;
     piece.size = (uint32_t)responder->size;
     piece.offset = (uint32_t)responder->sent;
     piece.data.data = responder->part + responder->sent;
@@ -360,7 +395,7 @@ static bool piece_send(struct cluster *cluster)
     responder->sent += piece.data.len;
 
     Muster__HostAnswer answer = MUSTER__HOST_ANSWER__INIT;
-    answer.id = job->id;
+    answer.id = task->id;
     answer.body_case = MUSTER__HOST_ANSWER__BODY_PART;
     answer.part = &piece;
     return answer_enqueue(&cluster->store, &answer, on_piece_queued, cluster);
@@ -373,42 +408,43 @@ static void on_piece_queued(redisAsyncContext *context, void *raw, void *data)
     const redisReply *reply = store_any_reply(context, raw);
     bool is_wanted = reply && reply->type == REDIS_REPLY_INTEGER && reply->integer;
     if (!is_wanted || responder->sent == responder->size || !piece_send(cluster))
-        job_end(responder);
+        task_end(responder);
 }
 
-static void on_job_due(uv_timer_t *timer)
+static void on_task_due(uv_timer_t *timer)
 {
     struct cluster *cluster = timer->data;
     struct responder *responder = &cluster->responder;
-    const struct part_job *job = &responder->jobs[responder->first];
+    const struct part_task *task = &responder->tasks[responder->first];
     uint64_t start_ns = clock_monotonic_ns(), worked_ns = clock_read_ns(CLOCK_THREAD_CPUTIME_ID);
-    if (start_ns - job->received_ns < ANSWER_QUEUE_KEEP_MS * NS_PER_MS)
-        responder->part = part_make(cluster->core, job, &responder->size);
+    if (start_ns - task->received_ns < ANSWER_QUEUE_KEEP_MS * NS_PER_MS)
+        responder->part = (task->asked.job_hash ? watched_make : part_make)(cluster->core, task,
+                                                                            &responder->size);
     responder->sent = 0;
     worked_ns = clock_read_ns(CLOCK_THREAD_CPUTIME_ID) - worked_ns;
     responder->rest_until_ns = start_ns + worked_ns * REST_PER_WORK;
     if (!responder->part || !piece_send(cluster))
-        job_end(responder);
+        task_end(responder);
 }
 
-/* Queues a part_job if the request is for this incarnation, and the user has room for one more. */
-static void job_add(struct responder *responder, const Muster__HostRequest *request, uid_t uid,
-                    uint64_t group, uint64_t incarnation)
+/* Queues a part_task if the request is for this incarnation, and the user has room for one more. */
+static void task_add(struct responder *responder, const Muster__HostRequest *request, uid_t uid,
+                     uint64_t group, uint64_t incarnation)
 {
     const Muster__Canvass *asked = request->part;
-    if (!group || group != asked->party || uid != asked->uid ||
-        incarnation == asked->known_incarnation)
+    if (!group || group != (asked->job_hash ? asked->job_hash : asked->party) ||
+        uid != asked->uid || incarnation == asked->known_incarnation)
         return;
     size_t own = 0;
     for (size_t i = 0; i < responder->count; i++)
-        own += responder->jobs[(responder->first + i) % PART_JOBS].asked.uid == uid;
-    if (responder->count == PART_JOBS || own >= PART_JOBS_PER_USER)
+        own += responder->tasks[(responder->first + i) % PART_TASKS].asked.uid == uid;
+    if (responder->count == PART_TASKS || own >= PART_TASKS_PER_USER)
         return;
-    responder->jobs[(responder->first + responder->count) % PART_JOBS] =
-        (struct part_job){ request->id, canvass_message_copy(asked), incarnation,
-                           clock_monotonic_ns() };
+    responder->tasks[(responder->first + responder->count) % PART_TASKS] =
+        (struct part_task){ request->id, canvass_message_copy(asked), incarnation,
+                            clock_monotonic_ns() };
     if (!responder->count++)
-        job_schedule(responder);
+        task_schedule(responder);
 }
 
 /* One request can match several incarnations, since containers can make one daemon serve several
@@ -416,12 +452,19 @@ static void job_add(struct responder *responder, const Muster__HostRequest *requ
 void part_request_receive(struct cluster *cluster, const Muster__HostRequest *request)
 {
     struct core *core = cluster->core;
-    for (const struct barrier *barrier = TAILQ_FIRST(&core->barriers); barrier;
+    bool is_for_job = request->part->job_hash != 0;
+    jobs_hear_canvass(core, request->part);
+    for (const struct job *job = TAILQ_FIRST(&core->jobs); job && is_for_job;
+         job = TAILQ_NEXT(job, link))
+        task_add(&cluster->responder, request, job->uid, job_hash_of(job->name), job->incarnation);
+    for (const struct barrier *barrier = TAILQ_FIRST(&core->barriers); barrier && !is_for_job;
          barrier = TAILQ_NEXT(barrier, in_registry))
         if (barrier->proxy)
-            job_add(&cluster->responder, request, barrier->id->uid, group_id(barrier->proxy),
-                    barrier->incarnation);
+            task_add(&cluster->responder, request, barrier->id->uid, group_id(barrier->proxy),
+                     barrier->incarnation);
     for (const struct ended_barrier *entry = ended_after(&core->ended, 0); entry;
          entry = TAILQ_NEXT(entry, link))
-        job_add(&cluster->responder, request, entry->uid, entry->group_id, entry->incarnation);
+        if (entry->is_job == is_for_job)
+            task_add(&cluster->responder, request, entry->uid,
+                     is_for_job ? job_hash_of(entry->job) : entry->group_id, entry->incarnation);
 }

@@ -9,8 +9,9 @@
 #include <unistd.h>
 
 #include "common/util/clock.h"
-#include "daemon/core/core.h"
+#include "daemon/core/jobs.h"
 
+#define WATCH_NODE UINT32_MAX /* Keeps watched ranks' segments apart from barriers of any name. */
 #define INCARNATION_MAX (1ULL << 63) /* Leaves room for later incarnations' numbers. */
 
 /* One Open, with its defaults filled in. */
@@ -73,6 +74,11 @@ static bool open_is_valid(const struct open_request *a, const Muster__Open *open
         return refuse(a->outcome, MUSTER_E_INVALID,
                       "rank %u is out of range for %u ranks; ranks count from 0", a->seat,
                       a->shape.seats);
+    if (open->watch &&
+        (open->watch->rank >= open->watch->ranks || open->watch->ranks > LIMIT_RANKS))
+        return refuse(a->outcome, MUSTER_E_LIMIT,
+                      "rank %u of %u is out of range; a watched job has at most %d ranks",
+                      open->watch->rank, open->watch->ranks, LIMIT_RANKS);
     if (open->job_ranks && !span_is_valid(a, open))
         return false;
     if (a->shape.first_generation > LIMIT_FIRST_GENERATION || a->timeout_ms > LIMIT_TIMEOUT_MS ||
@@ -326,12 +332,13 @@ bool admission_open(struct core *core, const struct requester *requester, const 
         .id = { .uid = requester->account->uid,
                 .job = open->job,
                 .name = open->name,
-                .node = open->node },
+                .node = open->watch ? WATCH_NODE : MIN(open->node, WATCH_NODE - 1) },
         .family = family_of(open->family, open->n_family),
         .shape = { .seats = open->ranks,
                    .channels = MAX(open->channels, 1),
                    .first_generation = MAX(open->first_generation, 1),
-                   .job_ranks = open->job_ranks },
+                   .job_ranks = open->job_ranks,
+                   .is_watch = open->watch != NULL },
         .seat = open->rank,
         .rank = open->job_ranks ? open->job_rank : open->rank,
         .timeout_ms = admission_timeout_ms(core, open),
@@ -340,9 +347,14 @@ bool admission_open(struct core *core, const struct requester *requester, const 
         return false;
     struct barrier *barrier = open->incarnation
                                   ? barrier_handed_back(&a, open->incarnation, segment_fd)
-                                  : barrier_to_join(&a, open->after_incarnation);
+                              : open->watch ? barrier_start(&a, 0)
+                                            : barrier_to_join(&a, open->after_incarnation);
     if (!barrier)
         return false;
+    if (open->watch && !jobs_admit(barrier, open)) {
+        registry_remove(barrier);
+        return refuse_for_memory(outcome);
+    }
     if (open->incarnation)
         barrier->was_deserted = false;
     /* The previous daemon may have written a postmortem as it stopped. So a barrier that is handed

@@ -108,6 +108,7 @@ struct barrier {
     uint64_t hang_ups;
     struct stall stall;
     struct history *history;
+    struct watched_rank *watched; /* Not NULL: it is a watched rank's segment. See jobs.h. */
 
     /* Only for a barrier that spans hosts. */
     struct proxy *proxy; /* NULL if an earlier daemon made the barrier. */
@@ -227,6 +228,10 @@ void postmortem_record_hang_up(struct barrier *barrier, seat_id seat, int socket
  * change the postmortem may still come. */
 bool postmortem_collect(struct barrier *barrier);
 
+/* Whether the seat's rank is known to have ended badly. *out then says how. */
+bool postmortem_seat_ended_badly(const struct barrier *barrier, seat_id seat,
+                                 struct departure *out);
+
 /* For a barrier that broke for a death or a close, and lost several ranks: finds the rank that went
  * first, and so may have brought the others down. False if no rank stands out. */
 bool postmortem_first_to_go(const struct barrier *barrier, struct departure *out);
@@ -256,10 +261,16 @@ Muster__Seat__State report_seat_state(enum seat_state observed, struct process h
 
 /* incident_files.c */
 
+enum incident_kind {
+    INCIDENT_OF_VERDICT,
+    INCIDENT_OF_ENDING, /* A barrier's postmortem, or a watched job that is late or ended badly. */
+    INCIDENT_OF_SUMMARY /* A watched job that ended well. */
+};
+
 struct incident_file {
     uid_t uid;
     uint64_t incarnation;
-    bool is_ending; /* The file is a postmortem's. Then NULL `bytes` removes it. */
+    enum incident_kind kind; /* Unless it is of a verdict, NULL for bytes removes the file. */
     /* False keeps an existing file, which an earlier daemon wrote when the barrier broke. */
     bool replaces;
     uint8_t *bytes;
@@ -312,7 +323,8 @@ struct ended_barrier {
     uint64_t incarnation, group_id;
     const char *job;
     size_t size;
-    uint8_t packed[]; /* A Barrier message. */
+    bool is_job;
+    uint8_t packed[]; /* A Barrier message, or with is_job a WatchedJob. */
 };
 
 /* Barriers that ended a short while ago. Expired ones go when the list is next used, so the list
@@ -325,6 +337,7 @@ struct ended {
 
 /* Keeps the description of a barrier that is about to be freed. */
 void ended_record(struct barrier *barrier);
+void ended_record_job(struct core *core, const Muster__WatchedJob *job);
 
 /* The first ended barrier whose number is above `number`, or NULL. The pointer lasts until the next
  * call. */
@@ -450,6 +463,10 @@ struct cluster_hooks {
     /* Whether any proxy runs, with or without its barrier. */
     bool (*has_proxies)(const struct cluster *cluster);
 
+    /* A watched job may have ranks on other hosts. Stays in touch with the store, so that those can
+     * ask about it, and updates core->store_clock. Call it at each sample. */
+    void (*keep_store)(struct cluster *cluster);
+
     /* Sets the outcome to the reply to a Probe. */
     void (*probe)(struct cluster *cluster, struct outcome *outcome);
 
@@ -469,6 +486,8 @@ struct core {
     struct state_files state_files;
     struct incident_writer incident_writer;
     struct ended ended;
+    TAILQ_HEAD(, job) jobs; /* The watched ones. */
+    LIST_HEAD(, monitor) monitors;
     LIST_HEAD(, script_rank) script_ranks; /* Newest first. */
 
     TAILQ_HEAD(, barrier) barriers; /* Oldest first. */
@@ -483,7 +502,8 @@ struct core {
     const struct cluster_hooks *hooks;
     struct cluster *cluster;
     const char *no_cluster_reason;
-    const char *host_name; /* What other hosts call this one. */
+    struct clock_offset store_clock; /* For watched jobs: see keep_store(). */
+    const char *host_name;           /* What other hosts call this one. */
 };
 
 /* Returns 0 or libuv's error. */

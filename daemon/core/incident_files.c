@@ -24,6 +24,7 @@
 #define TEMP_SUFFIX ".draft"
 #define TEMP_STALE_NS (600 * NS_PER_S) /* A younger draft may be another daemon's. */
 #define FILES_PER_USER 1000
+#define SUMMARIES_PER_USER 20
 #define FOLDER_FLAGS (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
 
 /* Opens the folder `name` in `parent`. If it is missing, makes it with exactly `mode`, whatever the
@@ -111,10 +112,12 @@ static int temp_write(int folder, const char *name, const struct incident_file *
 static int incident_folder_write(const struct config *config, const struct incident_file *file,
                                  bool *is_private)
 {
+    static const char *const suffixes[] = { [INCIDENT_OF_VERDICT] = INCIDENT_SUFFIX,
+                                            [INCIDENT_OF_ENDING] = INCIDENT_ENDING_SUFFIX,
+                                            [INCIDENT_OF_SUMMARY] = INCIDENT_SUMMARY_SUFFIX };
     char user[NAME_SIZE], name[NAME_SIZE], temp[NAME_SIZE];
     snprintf(user, sizeof user, "%u", file->uid);
-    snprintf(name, sizeof name, "%" PRIu64 "%s", file->incarnation,
-             file->is_ending ? INCIDENT_ENDING_SUFFIX : INCIDENT_SUFFIX);
+    snprintf(name, sizeof name, "%" PRIu64 "%s", file->incarnation, suffixes[file->kind]);
     if (!file->bytes) {
         char path[PATH_MAX + 3 * NAME_SIZE];
         snprintf(path, sizeof path, "%s/" INCIDENT_FOLDER "/%s/%s", config->state_dir, user, name);
@@ -146,13 +149,17 @@ static int incident_folder_write(const struct config *config, const struct incid
 struct stored_file {
     uint64_t written_ns;
     uint64_t size;
+    bool is_summary;
     char name[NAME_SIZE];
 };
 
+/* Summaries come last, so that none pushes out an incident. */
 static int newest_first(const void *left, const void *right)
 {
     const struct stored_file *a = left;
     const struct stored_file *b = right;
+    if (a->is_summary != b->is_summary)
+        return a->is_summary ? 1 : -1;
     if (a->written_ns != b->written_ns)
         return a->written_ns > b->written_ns ? -1 : 1;
     return strcmp(b->name, a->name);
@@ -179,6 +186,7 @@ static size_t files_list(DIR *folder, uint64_t now_ns, struct stored_file **file
         if (!longer)
             break;
         memcpy(file.name, entry->d_name, strlen(entry->d_name));
+        file.is_summary = strstr(file.name, INCIDENT_SUMMARY_SUFFIX) != NULL;
         *files = longer;
         longer[count++] = file;
     }
@@ -195,10 +203,12 @@ static void user_sweep(DIR *folder, const struct config_incidents *keep, uint64_
     struct stored_file *files = NULL;
     size_t count = files_list(folder, now_ns, &files);
     uint64_t bytes = 0;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0, summaries = 0; i < count; i++) {
         uint64_t expires_ns = files[i].written_ns + keep->keep_for_ms * NS_PER_MS;
         bytes += files[i].size;
-        if (expires_ns <= now_ns || i >= FILES_PER_USER || (i > 0 && bytes > keep->bytes_per_user))
+        summaries += files[i].is_summary;
+        if (expires_ns <= now_ns || i >= FILES_PER_USER || summaries > SUMMARIES_PER_USER ||
+            (i > 0 && bytes > keep->bytes_per_user))
             unlinkat(dirfd(folder), files[i].name, 0);
         else
             *next_ns = MIN(*next_ns, expires_ns - now_ns);
@@ -347,7 +357,8 @@ void incident_writer_add(struct incident_writer *writer, struct incident_file fi
         free(file.bytes);
         return;
     }
-    struct incident_job *job = file.bytes || file.is_ending ? malloc(sizeof *job) : NULL;
+    struct incident_job *job =
+        file.bytes || file.kind != INCIDENT_OF_VERDICT ? malloc(sizeof *job) : NULL;
     if (!job) {
         log_error("uid %u: an incident is not kept, for lack of memory", file.uid);
         free(file.bytes);

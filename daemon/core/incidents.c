@@ -47,25 +47,32 @@ static void user_limit_enforce(struct ended *ended, const struct ended_barrier *
     }
 }
 
-static void ended_add(struct ended *ended, const Muster__Barrier *barrier)
+/* `about` gives the entry's uid, incarnation, group_id, job and is_job. */
+static void ended_add(struct ended *ended, const struct ended_barrier *about,
+                      const ProtobufCMessage *message)
 {
-    size_t size = muster__barrier__get_packed_size(barrier);
-    size_t job_size = strlen(barrier->job) + 1;
+    size_t size = protobuf_c_message_get_packed_size(message);
+    size_t job_size = strlen(about->job) + 1;
     struct ended_barrier *entry = malloc(sizeof *entry + size + job_size);
     if (!entry)
         return;
-    *entry = (struct ended_barrier){ .number = ++ended->last_number,
-                                     .expires_ns = clock_monotonic_ns() + ENDED_KEEP_NS,
-                                     .uid = barrier->uid,
-                                     .incarnation = barrier->incarnation,
-                                     .group_id = barrier->part ? barrier->part->party : 0,
-                                     .size = size };
-    muster__barrier__pack(barrier, entry->packed);
-    entry->job = memcpy(entry->packed + size, barrier->job, job_size);
+    *entry = *about;
+    entry->number = ++ended->last_number;
+    entry->expires_ns = clock_monotonic_ns() + ENDED_KEEP_NS;
+    entry->size = protobuf_c_message_pack(message, entry->packed);
+    entry->job = memcpy(entry->packed + size, about->job, job_size);
     TAILQ_INSERT_TAIL(&ended->all, entry, link);
     ended->bytes += size;
     user_limit_enforce(ended, entry);
     oldest_drop(ended);
+}
+
+void ended_record_job(struct core *core, const Muster__WatchedJob *job)
+{
+    struct ended_barrier about = {
+        .uid = job->uid, .incarnation = job->incarnation, .job = job->job, .is_job = true
+    };
+    ended_add(&core->ended, &about, &job->base);
 }
 
 const struct ended_barrier *ended_after(struct ended *ended, uint64_t number)
@@ -175,7 +182,7 @@ void incident_record_postmortem(struct barrier *barrier)
     barrier->postmortem_digest = digest;
     struct incident_file file = { .uid = barrier->id->uid,
                                   .incarnation = barrier->incarnation,
-                                  .is_ending = true,
+                                  .kind = INCIDENT_OF_ENDING,
                                   .replaces = true };
     if (has_failed && !incident_writer_has_room(&barrier->core->incident_writer, barrier->id->uid))
         return;
@@ -190,12 +197,16 @@ void incident_record_postmortem(struct barrier *barrier)
 
 void ended_record(struct barrier *barrier)
 {
-    if (barrier_is_recovering(barrier) || !barrier->ended_ns)
+    if (barrier_is_recovering(barrier) || !barrier->ended_ns || barrier->shape.is_watch)
         return;
     progress_sample(barrier);
     Muster__Barrier *report = report_new(barrier, SIZE_MAX, NULL);
     if (report) {
-        ended_add(&barrier->core->ended, report);
+        struct ended_barrier about = { .uid = report->uid,
+                                       .incarnation = report->incarnation,
+                                       .group_id = report->part ? report->part->party : 0,
+                                       .job = report->job };
+        ended_add(&barrier->core->ended, &about, &report->base);
         report_free(report);
     }
 }

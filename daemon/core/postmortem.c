@@ -127,6 +127,11 @@ static enum end seat_end(const struct barrier *barrier, seat_id seat, struct dep
                : END_BAD;
 }
 
+bool postmortem_seat_ended_badly(const struct barrier *barrier, seat_id seat, struct departure *out)
+{
+    return seat_end(barrier, seat, out) == END_BAD;
+}
+
 static bool went_before(const struct seat_info *a, const struct seat_info *b)
 {
     return a->gone_ns != b->gone_ns ? a->gone_ns < b->gone_ns : a->hang_up - 1 < b->hang_up - 1;

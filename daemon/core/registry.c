@@ -7,7 +7,7 @@
 
 #include "common/util/clock.h"
 #include "common/util/text.h"
-#include "daemon/core/core.h"
+#include "daemon/core/jobs.h"
 #include "daemon/core/log.h"
 
 /* The incarnations of one name, oldest first. */
@@ -127,6 +127,8 @@ void registry_remove(struct barrier *barrier)
     for (struct cursor *c = LIST_FIRST(&core->cursors); c; c = LIST_NEXT(c, link))
         if (c->next == barrier)
             c->next = TAILQ_NEXT(barrier, in_registry);
+    if (barrier->watched)
+        jobs_remove(barrier);
     ended_record(barrier);
     state_drop_barrier(barrier);
     TAILQ_REMOVE(&core->barriers, barrier, in_registry);
@@ -145,7 +147,7 @@ static bool barrier_evict(struct barrier *barrier)
 {
     if (!registry_review(barrier, NULL))
         return true;
-    if (!barrier->linger_until_ns)
+    if (!barrier->linger_until_ns || barrier->watched)
         return false;
     registry_remove(barrier);
     return true;
@@ -196,6 +198,11 @@ bool registry_review(struct barrier *barrier, const struct process *newest)
     uint64_t now_ns = clock_monotonic_ns();
     if (!barrier->linger_until_ns)
         members_review(barrier, newest, now_ns);
+    /* A watched rank's log is kept until jobs_sample() ends its job. */
+    if (barrier->watched) {
+        barrier->awaits_statuses = postmortem_collect(barrier);
+        return true;
+    }
     /* The verdict is read after the members, since a rank sets its verdict before it goes. */
     if (!barrier_is_recovering(barrier)) {
         barrier->awaits_statuses = postmortem_collect(barrier);
@@ -250,7 +257,7 @@ bool registry_sample(struct barrier *barrier, const struct process *newest)
 {
     if (!registry_review(barrier, newest))
         return false;
-    if (!barrier_is_recovering(barrier))
+    if (!barrier_is_recovering(barrier) && !barrier->watched)
         progress_sample(barrier);
     return true;
 }
@@ -272,8 +279,10 @@ static void on_tick(uv_timer_t *timer)
     struct core *core = timer->data;
     uint64_t start_ns = clock_monotonic_ns();
     struct process newest = process_newest();
-    if (!core->sample_cursor.is_open)
+    if (!core->sample_cursor.is_open) {
+        jobs_sample(core);
         cursor_open(&core->sample_cursor, core);
+    }
 
     for (struct barrier *barrier; (barrier = cursor_next(&core->sample_cursor));) {
         registry_sample(barrier, &newest);
@@ -303,6 +312,7 @@ int core_init(struct core *core, uv_loop_t *loop, const struct config *config)
     *core =
         (struct core){ .loop = loop, .config = config, .sample_timer.data = core, .host_name = "" };
     TAILQ_INIT(&core->barriers);
+    TAILQ_INIT(&core->jobs);
     TAILQ_INIT(&core->ended.all);
     uv_timer_init(loop, &core->sample_timer);
     return accounts_init(&core->accounts, loop, config);
@@ -326,9 +336,10 @@ void core_start(struct core *core, int state_folder)
 void core_finish(struct core *core)
 {
     core->is_stopping = true;
+    jobs_sample(core);
     for (struct barrier *barrier = TAILQ_FIRST(&core->barriers); barrier;
          barrier = TAILQ_NEXT(barrier, in_registry)) {
-        if (barrier_is_recovering(barrier))
+        if (barrier_is_recovering(barrier) || barrier->watched)
             continue;
         if (!barrier->linger_until_ns)
             members_review(barrier, NULL, clock_monotonic_ns());

@@ -366,6 +366,8 @@ static void file_update(struct state_files *files, struct state_file *file)
 void state_save_barrier(struct barrier *barrier)
 {
     struct state_files *files = &barrier->core->state_files;
+    if (barrier->shape.is_watch) /* No other rank will look for its segment. */
+        return;
     if (!barrier->state_file)
         barrier->state_file = file_new(++files->last_number, barrier->id->uid);
     if (!barrier->state_file)

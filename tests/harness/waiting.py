@@ -1,11 +1,12 @@
 """Tests wait for conditions, never for time to pass."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 # Only a failing test waits this long, so it can be generous to a loaded machine.
-DEADLINE_S = 60.0
+DEADLINE_S = float(os.environ.get("MUSTER_TEST_DEADLINE", 60))
 
 T = TypeVar("T")
 

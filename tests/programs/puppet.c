@@ -186,6 +186,7 @@ static const struct puppet_command *command_find(const struct puppet_command *ex
                                               puppet_process_commands,
                                               puppet_run_commands,
                                               puppet_marks_commands,
+                                              puppet_collectives_commands,
                                               puppet_words_commands };
     for (size_t i = 0; i < sizeof tables / sizeof tables[0]; i++)
         for (const struct puppet_command *command = tables[i]; command && command->name; command++)

@@ -56,6 +56,7 @@ __attribute__((noreturn, format(printf, 1, 2))) void puppet_die(const char *form
 extern const struct puppet_command puppet_barrier_commands[];
 extern const struct puppet_command puppet_process_commands[];
 extern const struct puppet_command puppet_run_commands[];
+extern const struct puppet_command puppet_collectives_commands[];
 extern const struct puppet_command puppet_marks_commands[];
 extern const struct puppet_command puppet_words_commands[];
 

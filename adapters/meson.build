@@ -1,0 +1,2 @@
+# What `muster exec` loads into a job to watch its collectives. The Python package carries these too.
+adapters = []
