@@ -8,6 +8,7 @@
 #define CLI_LIB_ANALYSIS_H
 
 #include "cli/lib/cli.h"
+#include "cli/lib/jobs.h"
 
 /* barrier.c: reading a description */
 
@@ -219,8 +220,10 @@ struct incident {
 
 /* The incident files that have been read. Zero it before use. */
 struct incidents {
-    struct incident *all;
+    struct incident *all; /* Of barriers. */
     size_t count;
+    struct incident *watched; /* Of watched jobs, with their summaries. */
+    size_t watched_count;
 };
 
 bool incidents_add_file(struct incidents *incidents, const char *path);
@@ -252,6 +255,19 @@ void parts_merge_history(Muster__Barrier *barrier, struct parts *parts,
                          const Muster__Canvass *asked);
 
 /* remote.c: fetching the other hosts' parts. A host that sends none is a silent host. */
+
+/* Takes the answers to a Canvass. */
+struct canvass_reader {
+    void (*take)(void *context, const uint8_t *bytes, size_t size); /* One host's, unchecked. */
+    uint64_t (*timeout_ns)(void *context); /* How long to wait for more. 0: all have come. */
+    void *context;
+    size_t hosts_max;
+};
+
+/* Asks the other hosts through the daemon. Returns false if the daemon did not take the request.
+ * *error says what went wrong, or is empty. */
+bool canvass_run(const char *socket, Muster__Canvass *asked, const struct canvass_reader *reader,
+                 struct string *error);
 
 /* How the fetch went for one barrier. */
 struct remote_result {
@@ -292,7 +308,7 @@ struct string remote_silent_text(const struct remote_result *remote);
 /* The silent hosts, each with its ranks. */
 json_t *remote_silent_json(const struct remote_result *remote);
 
-/* selection.c: the barriers that a command is about */
+/* selection.c: the barriers and watched jobs that a command is about */
 
 #define SELECTION_OPTIONS                                                                          \
     { "name", required_argument, NULL, 'N' }, { "incident", required_argument, NULL, 'I' },        \
@@ -314,6 +330,8 @@ struct selection {
 
     struct barrier_info *infos; /* The selected barriers, sorted by job and name. */
     size_t count;
+    struct watched_jobs jobs; /* The selected watched jobs, with `history` collectives a group. */
+    struct job_fetcher job_fetcher;
 
     /* These own what the infos point to. */
     struct response response;
@@ -325,8 +343,8 @@ struct selection {
 void selection_option(struct selection *selection, int option);
 
 /* Reads the optional job name after the options, and fills in `infos` with the barriers of the jobs
- * that are open, or else of the job that ended last. Returns EXIT_OK, or prints an error and
- * returns another status. Either way, the caller calls selection_free(). */
+ * that are open, or else of the job that ended last, and `jobs` likewise. Returns EXIT_OK, or
+ * prints an error and returns another status. Either way, the caller calls selection_free(). */
 int selection_load(struct selection *selection, int argc, char **argv);
 void selection_free(struct selection *selection);
 

@@ -181,6 +181,8 @@ size_t table_finish_within(struct table *table, size_t width, size_t lines);
 struct response {
     size_t count;
     Muster__Barrier **barriers; /* Sorted by job, name and incarnation. */
+    size_t watched_count;
+    Muster__WatchedJob **watched; /* This host's parts, unchecked: see jobs_of_response(). */
     char state_dir[PATH_MAX];
     char *metrics;
     char error[SOCKET_ERROR_SIZE]; /* The last reply's message, or why there was no reply. */

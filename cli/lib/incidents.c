@@ -30,6 +30,8 @@ static int file_read_all(const char *path, uint8_t **bytes, size_t *size)
 
 static bool incident_is_valid(const Muster__Incident *incident)
 {
+    if (incident->watched_job)
+        return job_part_is_valid(incident->watched_job);
     for (size_t i = 0; i < incident->n_related; i++)
         if (!barrier_is_valid(incident->related[i]))
             return false;
@@ -46,10 +48,6 @@ static Muster__Incident *incident_read(const char *path, bool may_be_gone)
     int err = file_read_all(path, &bytes, &size);
     Muster__Incident *incident = err ? NULL : incident_unpack(bytes, size, &error);
     free(bytes);
-    if (incident && incident->watched_job) {
-        muster__incident__free_unpacked(incident, NULL);
-        return NULL;
-    }
     if (incident && incident_is_valid(incident))
         return incident;
     if (!err)
@@ -62,8 +60,15 @@ static Muster__Incident *incident_read(const char *path, bool may_be_gone)
 
 static void incident_keep(struct incidents *incidents, Muster__Incident *message, const char *path)
 {
-    incidents->all = reallocate(incidents->all, incidents->count + 1, sizeof *incidents->all);
-    incidents->all[incidents->count++] = (struct incident){ message, allocated(strdup(path)) };
+    struct incident **list = message->watched_job ? &incidents->watched : &incidents->all;
+    size_t *count = message->watched_job ? &incidents->watched_count : &incidents->count;
+    *list = reallocate(*list, *count + 1, sizeof **list);
+    (*list)[(*count)++] = (struct incident){ message, allocated(strdup(path)) };
+}
+
+static const char *incident_job(const Muster__Incident *incident)
+{
+    return incident->watched_job ? incident->watched_job->job : incident->barrier->job;
 }
 
 bool incidents_add_file(struct incidents *incidents, const char *path)
@@ -104,7 +109,7 @@ static void incidents_add_user(struct incidents *incidents, const char *folder, 
             !is_worth_reading(path, job))
             continue;
         Muster__Incident *incident = incident_read(path, true);
-        if (incident && (!*job || strcmp(job, incident->barrier->job) == 0))
+        if (incident && (!*job || strcmp(job, incident_job(incident)) == 0))
             incident_keep(incidents, incident, path);
         else
             muster__incident__free_unpacked(incident, NULL);
@@ -129,11 +134,17 @@ void incidents_add_state(struct incidents *incidents, const char *state_dir, con
     closedir(listing);
 }
 
+static void list_free(struct incident *list, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        muster__incident__free_unpacked(list[i].message, NULL);
+        free(list[i].path);
+    }
+    free(list);
+}
+
 void incidents_free(struct incidents *incidents)
 {
-    for (size_t i = 0; i < incidents->count; i++) {
-        muster__incident__free_unpacked(incidents->all[i].message, NULL);
-        free(incidents->all[i].path);
-    }
-    free(incidents->all);
+    list_free(incidents->all, incidents->count);
+    list_free(incidents->watched, incidents->watched_count);
 }

@@ -25,6 +25,8 @@ cli_lib = declare_dependency(
     'barrier.c',
     'command.c',
     'incidents.c',
+    'job_sources.c',
+    'jobs.c',
     'lateness.c',
     'launch.c',
     'merge.c',

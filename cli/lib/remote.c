@@ -109,7 +109,7 @@ struct partial {
 
 struct query {
     int fd;
-    struct parts *parts;
+    const struct canvass_reader *reader;
     struct partial *partials;
     size_t count;
     size_t bytes;
@@ -136,21 +136,21 @@ static Muster__Reply *query_call(struct query *query, Muster__Request *request)
     return NULL;
 }
 
-/* Finds the sender's unfinished part, or starts one. NULL if that would make more senders than the
- * barrier has ranks. */
+/* Finds the sender's unfinished part, or starts one. NULL if that would make more senders than
+ * there can be hosts. */
 static struct partial *partial_of(struct query *query, uint64_t sender)
 {
     for (size_t i = 0; i < query->count; i++)
         if (query->partials[i].sender == sender)
             return &query->partials[i];
-    if (query->count == query->parts->barrier->n_seats)
+    if (query->count == query->reader->hosts_max)
         return NULL;
     query->partials = reallocate(query->partials, query->count + 1, sizeof *query->partials);
     query->partials[query->count] = (struct partial){ .sender = sender };
     return &query->partials[query->count++];
 }
 
-/* Appends a piece to its sender's part, and adds the part to query->parts once it is whole. If a
+/* Appends a piece to its sender's part, and gives the part to the reader once it is whole. If a
  * piece was lost, that sender's later pieces are ignored. */
 static void piece_add(struct query *query, const Muster__Piece *piece)
 {
@@ -165,32 +165,17 @@ static void piece_add(struct query *query, const Muster__Piece *piece)
     partial->size += length;
     if (partial->size < piece->size)
         return;
-    parts_add_packed(query->parts, partial->bytes, partial->size);
+    query->reader->take(query->reader->context, partial->bytes, partial->size);
     free(partial->bytes);
     *partial = query->partials[--query->count];
 }
 
-/* How long to wait for the next piece. It is 0 if no host's part is missing, and short if the only
- * hosts missing are in `silent`, the hosts that were silent last time. */
-static uint64_t parts_timeout_ns(const struct parts *parts, const json_t *silent)
-{
-    uint64_t timeout_ns = 0;
-    for (rank_id rank = 0; rank < parts->barrier->n_seats; rank++) {
-        if (!parts_lack(parts, rank))
-            continue;
-        if (!json_object_get(silent, parts->barrier->seats[rank]->host))
-            return PIECE_TIMEOUT_NS;
-        timeout_ns = SILENT_HOST_TIMEOUT_NS;
-    }
-    return timeout_ns;
-}
-
-static void pieces_collect(struct query *query, const json_t *silent)
+static void pieces_collect(struct query *query)
 {
     Muster__Collect collect = MUSTER__COLLECT__INIT;
     Muster__Request request = REQUEST_OF(COLLECT, .collect = &collect);
     uint64_t start_ns = clock_monotonic_ns();
-    uint64_t until_ns = start_ns + parts_timeout_ns(query->parts, silent);
+    uint64_t until_ns = start_ns + query->reader->timeout_ns(query->reader->context);
     for (uint64_t now_ns = start_ns; now_ns < until_ns && now_ns - start_ns < QUERY_TIMEOUT_NS &&
                                      query->bytes < LIMIT_CANVASS_BYTES;
          now_ns = clock_monotonic_ns()) {
@@ -205,11 +190,62 @@ static void pieces_collect(struct query *query, const json_t *silent)
         for (size_t i = 0; i < pieces->n_pieces; i++)
             piece_add(query, pieces->pieces[i]);
         if (pieces->n_pieces)
-            until_ns = clock_monotonic_ns() + parts_timeout_ns(query->parts, silent);
+            until_ns = clock_monotonic_ns() + query->reader->timeout_ns(query->reader->context);
         else
             clock_sleep(POLL_EVERY_NS);
         muster__reply__free_unpacked(reply, NULL);
     }
+}
+
+bool canvass_run(const char *socket, Muster__Canvass *asked, const struct canvass_reader *reader,
+                 struct string *error)
+{
+    char path[SOCKET_PATH_SIZE];
+    struct query query = { .reader = reader };
+    if (socket_connect(socket, clock_monotonic_ns() + PIECE_TIMEOUT_NS, &query.fd, path,
+                       error->text))
+        return false;
+    Muster__Request request = REQUEST_OF(CANVASS, .canvass = asked);
+    Muster__Reply *reply = query_call(&query, &request);
+    bool is_taken = reply != NULL;
+    if (is_taken)
+        pieces_collect(&query);
+    muster__reply__free_unpacked(reply, NULL);
+    close(query.fd);
+    for (size_t i = 0; i < query.count; i++)
+        free(query.partials[i].bytes);
+    free(query.partials);
+    *error = query.error;
+    return is_taken;
+}
+
+/* Asking for a barrier's parts */
+
+struct asking {
+    struct parts *parts;
+    const json_t *silent;
+};
+
+static void asking_take(void *context, const uint8_t *bytes, size_t size)
+{
+    parts_add_packed(((struct asking *)context)->parts, bytes, size);
+}
+
+/* How long to wait for the next piece. It is 0 if no host's part is missing, and short if the only
+ * hosts missing are in `silent`, the hosts that were silent last time. */
+static uint64_t asking_timeout_ns(void *context)
+{
+    const struct parts *parts = ((struct asking *)context)->parts;
+    const json_t *silent = ((struct asking *)context)->silent;
+    uint64_t timeout_ns = 0;
+    for (rank_id rank = 0; rank < parts->barrier->n_seats; rank++) {
+        if (!parts_lack(parts, rank))
+            continue;
+        if (!json_object_get(silent, parts->barrier->seats[rank]->host))
+            return PIECE_TIMEOUT_NS;
+        timeout_ns = SILENT_HOST_TIMEOUT_NS;
+    }
+    return timeout_ns;
 }
 
 static void silent_hosts_update(const struct parts *parts, json_t *silent)
@@ -226,24 +262,13 @@ static void silent_hosts_update(const struct parts *parts, json_t *silent)
 static struct string parts_query(const char *socket, Muster__Canvass *asked, struct parts *parts,
                                  json_t *silent)
 {
-    char path[SOCKET_PATH_SIZE], error[SOCKET_ERROR_SIZE];
-    struct query query = { .parts = parts };
-    if (!parts_timeout_ns(parts, silent))
-        return query.error;
-    if (socket_connect(socket, clock_monotonic_ns() + PIECE_TIMEOUT_NS, &query.fd, path, error))
-        return string_format("%s", error);
-    Muster__Request request = REQUEST_OF(CANVASS, .canvass = asked);
-    Muster__Reply *reply = query_call(&query, &request);
-    if (reply) {
-        pieces_collect(&query, silent);
+    struct string error = { "" };
+    struct asking asking = { parts, silent };
+    struct canvass_reader reader = { asking_take, asking_timeout_ns, &asking,
+                                     parts->barrier->n_seats };
+    if (asking_timeout_ns(&asking) && canvass_run(socket, asked, &reader, &error))
         silent_hosts_update(parts, silent);
-    }
-    muster__reply__free_unpacked(reply, NULL);
-    close(query.fd);
-    for (size_t i = 0; i < query.count; i++)
-        free(query.partials[i].bytes);
-    free(query.partials);
-    return query.error;
+    return error;
 }
 
 /* Fetching */

@@ -27,6 +27,15 @@ static void keep_barrier(struct response *response, Muster__Reply *reply)
     reply->body_case = MUSTER__REPLY__BODY__NOT_SET; /* So that the barrier outlives the reply. */
 }
 
+static void keep_watched_job(struct response *response, Muster__Reply *reply)
+{
+    if (reply->body_case != MUSTER__REPLY__BODY_WATCHED_JOB)
+        return;
+    response->watched = reallocate(response->watched, response->watched_count + 1, sizeof(void *));
+    response->watched[response->watched_count++] = reply->watched_job;
+    reply->body_case = MUSTER__REPLY__BODY__NOT_SET;
+}
+
 static muster_code request_send(const char *socket, Muster__Request *request,
                                 struct response *response)
 {
@@ -58,6 +67,7 @@ static muster_code request_send(const char *socket, Muster__Request *request,
         snprintf(response->error, sizeof response->error, "%s", reply->message);
         snprintf(response->state_dir, sizeof response->state_dir, "%s", reply->state_dir);
         keep_barrier(response, reply);
+        keep_watched_job(response, reply);
         if (reply->body_case == MUSTER__REPLY__BODY_METRICS && !response->metrics)
             response->metrics = allocated(strdup(reply->metrics));
         muster__reply__free_unpacked(reply, NULL);
@@ -82,6 +92,7 @@ muster_code request_status(const char *socket, const char *job, struct response 
 {
     Muster__Status status = MUSTER__STATUS__INIT;
     status.job = (char *)job;
+    status.with_watched = true;
     return request_barriers(socket, &status, response);
 }
 
@@ -142,6 +153,11 @@ void response_free(struct response *response)
     free(response->barriers);
     response->barriers = NULL;
     response->count = 0;
+    for (size_t i = 0; i < response->watched_count; i++)
+        muster__watched_job__free_unpacked(response->watched[i], NULL);
+    free(response->watched);
+    response->watched = NULL;
+    response->watched_count = 0;
 }
 
 int response_fail(const struct response *response, muster_code code)

@@ -1,8 +1,9 @@
-/* Selects the barriers that why, history, trace and report are about, from the daemon and from
- * incident files. */
+/* Selects the barriers and watched jobs that why, history, trace and report are about, from the
+ * daemon and from incident files. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "cli/lib/analysis.h"
@@ -66,13 +67,13 @@ static int sources_read(struct selection *selection)
     Muster__Status status = MUSTER__STATUS__INIT;
     status.job = selection->history ? (char *)selection->job : "";
     status.history = selection->history;
-    status.with_ended = true;
+    status.with_ended = status.with_watched = true;
     muster_code code = request_barriers(selection->socket, &status, &selection->response);
     if (code == MUSTER_OK || code == MUSTER_E_NO_DAEMON)
         state_dirs_read(selection, code == MUSTER_OK);
     if (code != MUSTER_OK)
         selection->fetcher.no_daemon_reason = "there is no daemon here to ask through";
-    if (code != MUSTER_OK && !selection->incidents.count)
+    if (code != MUSTER_OK && !selection->incidents.count && !selection->incidents.watched_count)
         return response_fail(&selection->response, code);
     for (size_t i = 0; i < selection->response.count; i++) {
         incident_take_ending(selection->response.barriers[i]);
@@ -286,6 +287,81 @@ static void keep_current_run(struct selection *selection)
     selection->count = count;
 }
 
+/* Watched jobs */
+
+static bool part_is_asked_for(const struct selection *selection, const Muster__WatchedJob *part)
+{
+    bool has_name = !selection->name;
+    for (size_t i = 0; i < part->n_ranks && !has_name; i++)
+        for (size_t group = 0; group < part->ranks[i]->n_groups; group++)
+            has_name |= strcmp(selection->name, part->ranks[i]->groups[group]->name) == 0;
+    return has_name && (!*selection->job || strcmp(selection->job, part->job) == 0);
+}
+
+/* Whether a watched job had this barrier too. */
+static bool has_barrier(const struct job_source *source, const struct barrier_info *info)
+{
+    const Muster__Barrier *barrier = info->barrier;
+    return barrier->uid == source->part->uid && strcmp(barrier->job, source->part->job) == 0 &&
+           barrier->opened_ns <= job_source_time_ns(source) &&
+           source->part->opened_ns <= (info->is_open ? UINT64_MAX : last_time_ns(info));
+}
+
+/* Drops the selected barriers, which have all ended, unless they belong to a selected job. */
+static void keep_barriers_of_jobs(struct selection *selection)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < selection->count; i++) {
+        bool belongs = false;
+        for (size_t job = 0; job < selection->jobs.count; job++) {
+            struct job_source own = { .part = selection->jobs.all[job].hosts->part };
+            belongs |= has_barrier(&own, &selection->infos[i]);
+        }
+        if (belongs)
+            selection->infos[kept++] = selection->infos[i];
+    }
+    selection->count = kept;
+}
+
+/* Applies the rule of keep_current_run() to barriers and watched jobs together. */
+static void jobs_select(struct selection *selection)
+{
+    struct job_fetcher *fetcher = &selection->job_fetcher;
+    *fetcher = (struct job_fetcher){ .socket = selection->socket,
+                                     .no_daemon_reason = selection->fetcher.no_daemon_reason,
+                                     .incidents = &selection->incidents,
+                                     .history = selection->history };
+    struct job_source *all;
+    size_t count = job_sources_list(fetcher, &selection->response, &all);
+    bool barrier_is_open = false;
+    uint64_t last_ns = 0;
+    for (size_t i = 0; i < selection->count; i++) {
+        barrier_is_open |= selection->infos[i].is_open;
+        last_ns = MAX(last_ns, last_time_ns(&selection->infos[i]));
+    }
+    const struct job_source *last = NULL;
+    for (const struct job_source *source = all; source < all + count; source++) {
+        if (!part_is_asked_for(selection, source->part))
+            continue;
+        if (job_source_is_open(source))
+            jobs_add(&selection->jobs, fetcher, source, all, count);
+        if (job_source_time_ns(source) > last_ns) {
+            last = source;
+            last_ns = job_source_time_ns(source);
+        }
+    }
+    if (last && !barrier_is_open && !selection->jobs.count)
+        jobs_add(&selection->jobs, fetcher, last, all, count);
+    if (selection->jobs.count && !barrier_is_open)
+        keep_barriers_of_jobs(selection);
+    for (const struct job_source *source = all; source < all + count; source++)
+        for (size_t i = 0; i < selection->count; i++)
+            if (part_is_asked_for(selection, source->part) &&
+                has_barrier(source, &selection->infos[i]))
+                jobs_add(&selection->jobs, fetcher, source, all, count);
+    free(all);
+}
+
 /* The casts are safe: the barriers belong to the selection, and are const only for the commands. */
 static void fetch_from_other_hosts(struct selection *selection)
 {
@@ -323,6 +399,7 @@ int selection_load(struct selection *selection, int argc, char **argv)
     keep_best_source(selection);
     keep_newest_incarnation(selection);
     keep_current_run(selection);
+    jobs_select(selection);
     fetch_from_other_hosts(selection);
     return EXIT_OK;
 }
@@ -330,6 +407,8 @@ int selection_load(struct selection *selection, int argc, char **argv)
 void selection_free(struct selection *selection)
 {
     remote_fetcher_free(&selection->fetcher);
+    job_fetcher_free(&selection->job_fetcher);
+    jobs_free(&selection->jobs);
     free(selection->files);
     free(selection->infos);
     response_free(&selection->response);
@@ -365,7 +444,7 @@ json_t *info_json(const struct barrier_info *info)
 static int export_write(const struct export_format *format, const struct selection *selection,
                         const char *path)
 {
-    if (!selection->count) {
+    if (!selection->count && !selection->jobs.count) {
         print_stderr("%s", selection_empty_text(selection));
         return EXIT_FAILED;
     }
@@ -374,6 +453,11 @@ static int export_write(const struct export_format *format, const struct selecti
         struct string silent = remote_silent_text(info->remote);
         if (*silent.text)
             print_stderr("%s/%s: %s", info->barrier->job, info->barrier->name, silent.text);
+    }
+    for (size_t i = 0; i < selection->jobs.count; i++) {
+        struct string unseen = job_unseen_text(&selection->jobs.all[i]);
+        if (*unseen.text)
+            print_stderr("%s: %s", selection->jobs.all[i].name, unseen.text);
     }
     if (strcmp(path, "-") == 0) {
         format->write(stdout, selection);
@@ -387,8 +471,14 @@ static int export_write(const struct export_format *format, const struct selecti
         print_stderr("cannot write %s: %s; choose another file with -o", path, strerror(errno));
         return EXIT_FAILED;
     }
-    print_line(COLOUR_NONE, "Wrote %s, with %zu barrier%s. %s", path, selection->count,
-               selection->count == 1 ? "" : "s", format->how_to_open);
+    size_t barriers = selection->count, jobs = selection->jobs.count;
+    struct string contents = { "" };
+    if (barriers)
+        STRING_APPEND(&contents, "%zu barrier%s%s", barriers, barriers == 1 ? "" : "s",
+                      jobs ? " and " : "");
+    if (jobs)
+        STRING_APPEND(&contents, "%zu watched job%s", jobs, jobs == 1 ? "" : "s");
+    print_line(COLOUR_NONE, "Wrote %s, with %s. %s", path, contents.text, format->how_to_open);
     return EXIT_OK;
 }
 
