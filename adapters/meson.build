@@ -1,2 +1,22 @@
 # What `muster exec` loads into a job to watch its collectives. The Python package carries these too.
 adapters = []
+
+# Only MPI's header is used. The adapter finds the library in the process that it is loaded into.
+mpi_of_adapter = open_mpi.found() ? open_mpi : dependency('mpich', include_type: 'system',
+                                                          required: get_option('mpi'))
+adapter_sources = {'nccl': [files('nccl.c'), []]}
+if mpi_of_adapter.found()
+  adapter_sources += {'mpi': [files('mpi_calls.c', 'mpi_symbols.c', 'mpi_watch.c'),
+                              mpi_of_adapter.partial_dependency(compile_args: true, includes: true)]}
+endif
+
+foreach name, parts : adapter_sources
+  adapters += shared_library('muster-' + name, parts[0],
+    include_directories: root_include,
+    dependencies: [muster_dep, threads, cc.find_library('dl', required: false), parts[1]],
+    gnu_symbol_visibility: 'hidden',
+    link_args: '-Wl,-z,nodelete', # NCCL unloads its plugin with the last communicator.
+    install: true,
+    install_dir: libexec_dir,
+    install_rpath: worker_rpath)
+endforeach

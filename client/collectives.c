@@ -258,6 +258,16 @@ static bool is_usable(const muster_group *group)
     return group && !group->member->is_forked;
 }
 
+void muster_group_rename(muster_group *group, const char *name)
+{
+    if (!is_usable(group) || !name)
+        return;
+    /* A reader may see parts of both names once, which does no harm. */
+    char fresh[sizeof group->shared->name] = "";
+    snprintf(fresh, sizeof fresh, "%s", name);
+    shm_copy_in(group->shared->name, fresh, sizeof fresh);
+}
+
 void muster_group_close(muster_group *group)
 {
     if (!is_usable(group))

@@ -34,6 +34,8 @@ typedef struct muster_group muster_group;
 muster_group *muster_group_open(uint64_t id, const char *name, int32_t size,
                                 const int32_t *members);
 
+void muster_group_rename(muster_group *group, const char *name);
+
 /* The group must not be used afterwards. What it has recorded stays until its place is needed. */
 void muster_group_close(muster_group *group);
 
