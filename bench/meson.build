@@ -33,6 +33,11 @@ foreach name, peers : host_workers
   cli_workers += name == 'host' ? worker : []
 endforeach
 
+executable('adapter-cost', 'adapter_cost.c',
+  c_args: open_mpi.found() ? '-DWITH_MPI' : [],
+  include_directories: root_include,
+  dependencies: [muster_dep, open_mpi, cc.find_library('dl', required: false)])
+
 if not get_option('emulator') # Its times would mean nothing.
   subdir('gpu')
 endif

@@ -18,6 +18,8 @@ puppet_dep = declare_dependency(
   dependencies: puppet_deps)
 
 executable('puppet', 'puppet_main.c', dependencies: puppet_dep)
+executable('nccl_puppet', 'nccl_puppet.c', include_directories: root_include,
+  dependencies: puppet_dep)
 executable('counting_puppet', 'counting_puppet.c',
   c_args: get_option('b_sanitize') == 'none' ? [] : ['-DHAS_SANITIZER'],
   dependencies: puppet_dep)
@@ -33,4 +35,10 @@ shared_module('stuck_lookup', 'stuck_lookup.c', name_prefix: '')
 
 if nvtx.found()
   shared_module('nvtx_logger', 'nvtx_logger.c', name_prefix: '', dependencies: nvtx)
+endif
+
+if open_mpi.found()
+  executable('mpi_job', 'mpi_job.c', dependencies: [open_mpi, threads])
+  shared_module('mpi_job_module', 'mpi_job.c', name_prefix: '', dependencies: [open_mpi, threads])
+  shared_module('mpi_tool', 'mpi_tool.c', name_prefix: '', dependencies: open_mpi)
 endif

@@ -35,9 +35,9 @@ class Install:
         run("meson", "install", "-C", BUILD, "--no-rebuild", "--destdir", stage)
         self.stage = stage
         prefix = Path(options["prefix"])
-        self.bin, self.lib, self.include = (
+        self.bin, self.lib, self.libexec, self.include = (
             stage / (prefix / options[key]).relative_to("/")
-            for key in ("bindir", "libdir", "includedir")
+            for key in ("bindir", "libdir", "libexecdir", "includedir")
         )
 
     @property
@@ -84,6 +84,15 @@ def test_the_installed_cli_finds_its_workers_also_through_a_link(install, folder
     assert "MUSTER_E_DIED" in muster("demo", "--host", program=linked, status=0).stdout
     done = muster("bench", "--only", "open", "--rounds", 1, program=linked, status=0)
     assert "open and close" in done.stdout
+
+
+@pytest.mark.parametrize("name", ["nccl", "mpi"])
+def test_an_installed_adapter_finds_its_library_and_needs_no_other(install, name):
+    if not (BUILD / f"adapters/libmuster-{name}.so").exists():
+        pytest.skip(f"built without {name}")
+    loaded = run("ldd", "-r", install.libexec / f"muster/libmuster-{name}.so")
+    assert re.search(rf"libmuster\.so\.0 => {re.escape(str(install.stage))}", loaded)
+    assert not re.search(r"libmpi|libnccl|not found|undefined", loaded)
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
