@@ -7,9 +7,9 @@
 #include "common/util/process.h"
 
 static const struct command *const commands[] = {
-    &run_command,     &wait_command,  &status_command, &why_command,   &top_command,
-    &history_command, &trace_command, &report_command, &abort_command, &metrics_command,
-    &doctor_command,  &demo_command,  &bench_command,  NULL,
+    &run_command,     &exec_command,    &wait_command,  &status_command, &why_command,
+    &top_command,     &history_command, &trace_command, &report_command, &abort_command,
+    &metrics_command, &doctor_command,  &demo_command,  &bench_command,  NULL,
 };
 
 static void print_help(FILE *to)

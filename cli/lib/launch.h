@@ -1,7 +1,8 @@
-/* Running ranks and other programs, for run, demo, doctor and bench. */
+/* Running ranks and other programs, for run, exec, demo, doctor and bench. */
 #ifndef CLI_LIB_LAUNCH_H
 #define CLI_LIB_LAUNCH_H
 
+#include <signal.h>
 #include <sys/types.h>
 
 #include "cli/lib/cli.h"
@@ -38,6 +39,7 @@ struct child_setup {
     pid_t group;      /* The process group to join. 0: the caller's. */
     bool is_detached; /* The child gets a new session, and inherits only `streams`. */
     bool dies_with_parent;
+    const sigset_t *blocked; /* The child's signal mask. NULL: it blocks none. */
 };
 
 /* Returns the pid, or -errno if the program could not be started. */
@@ -58,6 +60,10 @@ int child_capture(const char *const *argv, const char *const *env, const char *i
 /* Stores up to `room` of this process's living children. Returns how many it stored. */
 size_t children_list(pid_t *children, size_t room);
 
+/* Closes every descriptor but stderr and those that are `kept`. Stdin and stdout become
+ * /dev/null. */
+void descriptors_let_go(const int *kept, size_t count);
+
 /* How many hardware threads this process may run on. */
 int cores_allowed(void);
 
@@ -65,6 +71,9 @@ int cores_allowed(void);
  * install can be moved. `built` is a path in the build folder, such as "daemon/musterd". */
 
 bool program_find(const char *built, char path[PATH_MAX]);
+
+/* As program_find(), for a library or a folder. The path has no link or ".." in it. */
+bool installed_find(const char *built, bool is_folder, char path[PATH_MAX]);
 
 /* As program_find(), but prints an error on stderr if the program is not there. */
 bool program_require(const char *built, char path[PATH_MAX]);
@@ -78,6 +87,12 @@ int worker_count_cards(const char *built, char path[PATH_MAX]);
  * The process that the user started forks, and as the parent only forwards signals through a pipe.
  * The work runs in the child, the supervisor, which has a process group of its own and blocks all
  * signals. */
+
+/* Connects to the daemon. If none runs, one is started where clients look: at $MUSTER_SOCKET, or
+ * else at the user's own socket. If that fails, may_move allows a temporary folder. After MUSTER_OK
+ * the caller closes *fd, and until then the daemon does not exit for being idle. */
+muster_code daemon_get(bool may_move, int *fd, char socket[SOCKET_PATH_SIZE],
+                       char error[SOCKET_ERROR_SIZE]);
 
 /* Runs work() in the supervisor, and returns its exit status. Meanwhile $MUSTER_SOCKET names a
  * running daemon, which is started if there is none. Only work() may call launch_run() and the

@@ -54,18 +54,22 @@ static bool daemon_start(const char *musterd, const char *socket, char output[SO
     return status == 0;
 }
 
-/* Starts a daemon at `socket`. If that fails, starts one in a temporary folder and stores its path
- * in `socket`. Only this command's ranks will find that daemon by themselves. */
-static bool daemon_start_somewhere(char socket[SOCKET_PATH_SIZE])
+/* Starts a daemon at `socket`. If that fails and it may move, starts one in a temporary folder and
+ * stores its path in `socket`. Only this command's ranks will find that daemon by themselves. */
+static bool daemon_start_somewhere(bool may_move, char socket[SOCKET_PATH_SIZE],
+                                   char error[SOCKET_ERROR_SIZE])
 {
     char musterd[PATH_MAX], output[SOCKET_ERROR_SIZE], second_output[SOCKET_ERROR_SIZE];
     char folder[TEMP_DIR_SIZE], usual[SOCKET_PATH_SIZE];
-    if (!program_require("daemon/musterd", musterd))
+    if (!program_find("daemon/musterd", musterd)) {
+        snprintf(error, SOCKET_ERROR_SIZE,
+                 "cannot find musterd near this program; build or install all of Muster");
         return false;
+    }
     if (daemon_start(musterd, socket, output))
         return true;
     memcpy(usual, socket, sizeof usual);
-    if (temp_dir_create(folder)) {
+    if (may_move && temp_dir_create(folder)) {
         snprintf(socket, SOCKET_PATH_SIZE, "%s/muster.sock", folder);
         if (daemon_start(musterd, socket, second_output)) {
             print_stderr(
@@ -75,18 +79,15 @@ static bool daemon_start_somewhere(char socket[SOCKET_PATH_SIZE])
         }
         temp_dir_remove(folder);
     }
-    print_stderr("cannot start %s: %s", musterd, output);
+    snprintf(error, SOCKET_ERROR_SIZE, "cannot start %.400s: %.600s", musterd, output);
     return false;
 }
 
-/* Connects to the daemon. If none runs, one is started where clients look: at $MUSTER_SOCKET, or
- * else at the user's own socket. Returns an exit status. After EXIT_OK the caller closes *fd, and
- * until then the daemon does not exit for being idle. */
-static int autostart_connect(int *fd, char socket[SOCKET_PATH_SIZE])
+muster_code daemon_get(bool may_move, int *fd, char socket[SOCKET_PATH_SIZE],
+                       char error[SOCKET_ERROR_SIZE])
 {
-    struct response response = { 0 };
     const char *named = getenv("MUSTER_SOCKET");
-    muster_code code = daemon_connect(NULL, fd, socket, response.error);
+    muster_code code = daemon_connect(NULL, fd, socket, error);
     /* Another user may have taken the name of this user's socket folder. That must not stop the
      * job. */
     if (code == MUSTER_E_DENIED && !(named && *named))
@@ -96,11 +97,11 @@ static int autostart_connect(int *fd, char socket[SOCKET_PATH_SIZE])
             snprintf(socket, SOCKET_PATH_SIZE, "%s", named);
         else
             socket_user_path(socket);
-        if (!daemon_start_somewhere(socket))
-            return EXIT_NO_DAEMON;
-        code = daemon_connect(socket, fd, socket, response.error);
+        if (!daemon_start_somewhere(may_move, socket, error))
+            return MUSTER_E_NO_DAEMON;
+        code = daemon_connect(socket, fd, socket, error);
     }
-    return code == MUSTER_OK ? EXIT_OK : response_fail(&response, code);
+    return code;
 }
 
 /* The parent and the supervisor */
@@ -140,12 +141,13 @@ static int supervisor_main(int (*work)(void *), void *context)
 
     int connection;
     char socket[SOCKET_PATH_SIZE];
-    int status = autostart_connect(&connection, socket);
-    if (status == EXIT_OK) {
-        setenv("MUSTER_SOCKET", socket, 1);
-        status = work(context);
-        close(connection);
-    }
+    struct response response = { 0 };
+    muster_code code = daemon_get(true, &connection, socket, response.error);
+    if (code != MUSTER_OK)
+        return response_fail(&response, code);
+    setenv("MUSTER_SOCKET", socket, 1);
+    int status = work(context);
+    close(connection);
     return print_finish(status);
 }
 

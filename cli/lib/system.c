@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -107,7 +108,7 @@ static void child_exec(const struct child_setup *setup, pid_t parent)
     }
     sigset_t none;
     sigemptyset(&none);
-    sigprocmask(SIG_SETMASK, &none, NULL);
+    sigprocmask(SIG_SETMASK, setup->blocked ? setup->blocked : &none, NULL);
     execvp(setup->argv[0], (char *const *)setup->argv);
 }
 
@@ -199,6 +200,25 @@ size_t children_list(pid_t *children, size_t room)
     return count;
 }
 
+void descriptors_let_go(const int *kept, size_t count)
+{
+    int null = open("/dev/null", O_RDWR | O_CLOEXEC);
+    dup2(null, STDIN_FILENO);
+    dup2(null, STDOUT_FILENO);
+    DIR *descriptors = opendir("/proc/self/fd");
+    if (!descriptors)
+        return;
+    for (const struct dirent *entry; (entry = readdir(descriptors));) {
+        int fd = (int)strtol(entry->d_name, NULL, 10);
+        bool is_kept = fd <= STDERR_FILENO || fd == dirfd(descriptors);
+        for (size_t i = 0; i < count; i++)
+            is_kept |= fd == kept[i];
+        if (!is_kept)
+            close(fd);
+    }
+    closedir(descriptors);
+}
+
 int cores_allowed(void)
 {
     cpu_set_t allowed;
@@ -209,8 +229,9 @@ int cores_allowed(void)
 
 /* Muster's other programs */
 
-bool program_find(const char *built, char path[PATH_MAX])
+static bool file_find(const char *built, mode_t type, int use, char path[PATH_MAX])
 {
+    struct stat about;
     char folder[PATH_MAX];
     if (!realpath("/proc/self/exe", folder))
         return false;
@@ -222,10 +243,21 @@ bool program_find(const char *built, char path[PATH_MAX])
     for (size_t i = 0; i < sizeof places / sizeof *places; i++) {
         const char *start = places[i][0][0] == '/' ? "" : folder;
         snprintf(path, PATH_MAX, "%s/%s/%s", start, places[i][0], places[i][1]);
-        if (access(path, X_OK) == 0)
+        if (stat(path, &about) == 0 && (about.st_mode & S_IFMT) == type && access(path, use) == 0)
             return true;
     }
     return false;
+}
+
+bool program_find(const char *built, char path[PATH_MAX])
+{
+    return file_find(built, S_IFREG, X_OK, path);
+}
+
+bool installed_find(const char *built, bool is_folder, char path[PATH_MAX])
+{
+    char found[PATH_MAX];
+    return file_find(built, is_folder ? S_IFDIR : S_IFREG, R_OK, found) && realpath(found, path);
 }
 
 bool program_require(const char *built, char path[PATH_MAX])
