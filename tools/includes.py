@@ -28,7 +28,7 @@ ALLOWED = {
     "cli/lib/": [*BASE, "config/", "client/binding.h"],
     "cli/workers/": [*BASE, "gpu/vendor.h", "gpu/timer.h"],
     "cli/": [*BASE, "config/", "client/binding.h", "cli/"],
-    "bench/": [*BASE, "cli/lib/", "bench/"],
+    "bench/": [*BASE, "cli/lib/", "bench/", "adapters/nccl_profiler.h"],
     "examples/": [],
     "tests/": [""],
 }

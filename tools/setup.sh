@@ -14,7 +14,7 @@
         libopenmpi-dev openmpi-bin redis-tools libfaketime iproute2 openssl
         clang cmake groff-base libboost-context-dev libclang-rt-dev protobuf-compiler spin strace
     )
-    DEB_PACKAGES=(build-essential debhelper fakeroot systemd)
+    DEB_PACKAGES=(build-essential debhelper fakeroot libopenmpi-dev systemd)
     GUEST_PACKAGES=(debootstrap e2fsprogs qemu-system-x86)
     CI_PACKAGES=(
         clang-format clang-tidy git python3-matplotlib python3-venv shellcheck

@@ -24,7 +24,7 @@ Job = list["subprocess.Popen[str]"]
 
 
 def serve(meeting: str) -> None:
-    """One rank. For each line "TASK COUNT", it prints the seconds of one run: all, and the host's."""
+    """One rank. For each line "TASK COUNT", it prints a run's seconds: all, and the host's."""
     import torch
     import torch.distributed as dist
 

@@ -190,5 +190,7 @@ def test_a_clone_builds_a_debian_package_that_runs_the_demo(install, folder):
     assert "MUSTER_E_DIED" in muster("demo", program=files / "usr/bin/muster", status=0).stdout
     names = {path.name for path in files.rglob("*")}
     assert {"musterd.socket", "musterd.yaml", "alerts.yaml", "muster.1.gz", "muster.pc"} <= names
+    assert {"libmuster-nccl.so", "libmuster-mpi.so", "collectives.h"} <= names
+    assert "mpi" not in run("dpkg-deb", "--field", package, "Depends")
     version = muster("--version").stdout.split()[1]
     assert run("dpkg-deb", "--field", package, "Version").strip() == version
