@@ -1,4 +1,4 @@
-/* muster history: recent generations, and how late each rank was. See lib/lateness.c. */
+/* muster history: recent generations, and how late each rank was. See lib/figures.c. */
 #include <inttypes.h>
 #include <muster.h>
 #include <sys/param.h>
@@ -11,16 +11,16 @@
 struct analysis {
     const struct barrier_info *info;
     const Muster__History *history;
-    struct lateness generations, marks;
+    const struct barrier_figures *figures;
     uint64_t mark_count, lost_mark_count;
     size_t first_shown;
 };
 
-static struct analysis analysis_of(const struct barrier_info *info, size_t shown)
+static struct analysis analysis_of(const struct barrier_figures *figures, size_t shown)
 {
-    struct analysis analysis = { .info = info, .history = barrier_history(info->barrier) };
-    analysis.generations = lateness_of(timings_of_generations(info->barrier));
-    analysis.marks = lateness_of(timings_of_marks(info->barrier, &analysis.generations.timings));
+    struct analysis analysis = { .info = figures->info,
+                                 .history = barrier_history(figures->info->barrier),
+                                 .figures = figures };
     analysis.first_shown =
         analysis.history->n_generations - MIN(shown, analysis.history->n_generations);
     for (rank_id rank = 0; rank < analysis.history->n_tracks; rank++) {
@@ -58,7 +58,7 @@ static void print_rows(const struct analysis *analysis)
     struct table table;
     table_init(&table, titles + !has_channels);
     for (size_t i = analysis->first_shown; i < history->n_generations; i++) {
-        const struct row_lateness *row = &analysis->generations.row[i];
+        const struct row_lateness *row = &analysis->figures->generations.row[i];
         bool has_last = row->last_rank != NO_RANK;
         char stamp[MUSTER_STAMP_TEXT_SIZE];
         if (has_channels)
@@ -67,7 +67,10 @@ static void print_rows(const struct analysis *analysis)
         table_add(&table, COLOUR_NONE, "%s", muster_stamp_text(row_release(history, i), stamp));
         table_add(&table, COLOUR_NONE, "%s", string_duration(row->wait_ns).text);
         table_add(&table, COLOUR_NONE, "%s",
-                  has_last ? string_format("%u", row->last_rank).text : "");
+                  has_last ? string_format(
+                                 "%u", barrier_rank_number(analysis->info->barrier, row->last_rank))
+                                 .text
+                           : "");
         table_add(&table, COLOUR_NONE, "%s", has_last ? string_duration(row->cost_ns).text : "");
         table_add(&table, COLOUR_NONE, "%s", row_label(history, i));
     }
@@ -75,8 +78,7 @@ static void print_rows(const struct analysis *analysis)
     table_finish(&table);
 }
 
-static void print_ranks(const struct barrier_info *info, const struct lateness *lateness,
-                        const char *what)
+static void print_ranks(const struct barrier_info *info, const struct lateness *lateness)
 {
     bool spans_hosts = info->barrier->spans_hosts;
     const char *titles[] = {
@@ -86,11 +88,11 @@ static void print_ranks(const struct barrier_info *info, const struct lateness *
     table_init(&table, titles + !spans_hosts);
     for (rank_id rank = 0; rank < lateness->timings.ranks; rank++) {
         const struct rank_lateness *own = &lateness->rank[rank];
-        enum colour colour = own->slow_count ? COLOUR_YELLOW : COLOUR_NONE;
+        enum colour colour = own->is_straggler ? COLOUR_YELLOW : COLOUR_NONE;
         uint64_t error_ns = timings_median_error_ns(&lateness->timings, rank);
         if (spans_hosts)
             table_add(&table, colour, "%s", info->barrier->seats[rank]->host);
-        table_add(&table, colour, "%u", rank);
+        table_add(&table, colour, "%u", barrier_rank_number(info->barrier, rank));
         table_add(&table, colour, "%s", own->count ? string_duration(own->p50_ns).text : "");
         table_add(&table, colour, "%s", own->count ? string_duration(own->p99_ns).text : "");
         table_add(&table, colour, "%s",
@@ -106,14 +108,18 @@ static void print_ranks(const struct barrier_info *info, const struct lateness *
     }
     putchar('\n');
     table_finish(&table);
-    struct string summary;
-    bool names_someone = lateness_summary(lateness, what, &summary);
-    print_line(names_someone ? COLOUR_YELLOW : COLOUR_NONE, "%s", summary.text);
+}
+
+static void print_verdict(const struct stragglers *stragglers, const char *what)
+{
+    if (stragglers)
+        print_line(stragglers->count ? COLOUR_YELLOW : COLOUR_NONE, "%s",
+                   stragglers_summary(stragglers, what, false).text);
 }
 
 static void print_marks(const struct analysis *analysis)
 {
-    size_t rows = analysis->marks.timings.rows;
+    size_t rows = analysis->figures->marks.timings.rows;
     struct string lost = { "" };
     if (analysis->lost_mark_count)
         lost = string_format(" They are a sample: %" PRIu64 " went by unseen.",
@@ -122,8 +128,13 @@ static void print_marks(const struct analysis *analysis)
     print_line(COLOUR_NONE,
                "Marks: %" PRIu64 " in all. The ranks are compared at %zu that each made.%s",
                analysis->mark_count, rows, lost.text);
-    if (rows)
-        print_ranks(analysis->info, &analysis->marks, "marks");
+    if (rows) {
+        print_ranks(analysis->info, &analysis->figures->marks);
+        print_verdict(&analysis->figures->at_marks, "marks");
+    }
+    struct string unequal = marks_unequal_text(analysis->info->barrier);
+    if (*unequal.text)
+        print_line(COLOUR_YELLOW, "%s", unequal.text);
 }
 
 static void print_analysis(const struct analysis *analysis)
@@ -137,13 +148,15 @@ static void print_analysis(const struct analysis *analysis)
     if (*silent.text)
         print_line(COLOUR_YELLOW, "%s", silent.text);
     if (analysis->history->complete_count)
-        print_line(COLOUR_NONE, "%s", lateness_basis(analysis->history).text);
-    else
+        print_line(COLOUR_NONE, "%s", lateness_basis(barrier).text);
+    else if (!barrier->only_marks)
         print_line(COLOUR_NONE, "No generation is complete.");
     if (analysis->first_shown < analysis->history->n_generations)
         print_rows(analysis);
-    if (analysis->history->n_generations)
-        print_ranks(analysis->info, &analysis->generations, "generations");
+    if (analysis->history->n_generations) {
+        print_ranks(analysis->info, &analysis->figures->generations);
+        print_verdict(figures_own_verdict(analysis->figures), barrier_rows_name(barrier));
+    }
     if (analysis->mark_count)
         print_marks(analysis);
 }
@@ -160,8 +173,8 @@ static json_t *cells_json(const struct timings *timings, const uint64_t *table, 
 static json_t *row_json(const struct analysis *analysis, size_t index)
 {
     const Muster__History *history = analysis->history;
-    const struct timings *timings = &analysis->generations.timings;
-    const struct row_lateness *row = &analysis->generations.row[index];
+    const struct timings *timings = &analysis->figures->generations.timings;
+    const struct row_lateness *row = &analysis->figures->generations.row[index];
     json_t *object = json_object(), *stamps = json_array();
     for (rank_id rank = 0; rank < history->n_tracks; rank++)
         json_array_append_new(stamps, wide_json(history->tracks[rank]->stamps[index]));
@@ -170,10 +183,14 @@ static json_t *row_json(const struct analysis *analysis, size_t index)
     object_set(object, "release", wide_json(row_release(history, index)));
     object_set_text(object, "label", row_label(history, index));
     object_set_number(object, "wait_ns", row->wait_ns);
-    object_set(object, "last", number_or_null_json(row->last_rank != NO_RANK, row->last_rank));
+    object_set(object, "last",
+               row->last_rank == NO_RANK
+                   ? json_null()
+                   : json_integer(barrier_rank_number(timings->barrier, row->last_rank)));
     object_set_number(object, "cost_ns", row->cost_ns);
     object_set(object, "arrivals", stamps);
-    object_set(object, "lateness_ns", cells_json(timings, analysis->generations.behind_ns, index));
+    object_set(object, "lateness_ns",
+               cells_json(timings, analysis->figures->generations.behind_ns, index));
     if (timings->barrier->spans_hosts) /* On one host, a rank's error is the same in every row. */
         object_set(object, "clock_error_ns", cells_json(timings, timings->error_ns, index));
     return object;
@@ -187,32 +204,43 @@ static json_t *analysis_json(const struct analysis *analysis)
         json_array_append_new(rows, row_json(analysis, i));
     object_set_number(marks, "count", analysis->mark_count);
     object_set_number(marks, "lost_count", analysis->lost_mark_count);
+    object_set_text(marks, "unequal_counts", marks_unequal_text(analysis->info->barrier).text);
     object_set_number(object, "count", history->complete_count);
     object_set_number(object, "lost_count", history->lost_count);
-    lateness_json(object, &analysis->generations);
+    lateness_json(object, &analysis->figures->generations);
     object_set(object, "generations", rows);
-    object_set(object, "marks", lateness_json(marks, &analysis->marks));
+    object_set(object, "marks", lateness_json(marks, &analysis->figures->marks));
     return object;
 }
 
 static void print_barriers(const struct selection *selection, size_t shown, bool as_json)
 {
+    struct figures figures = figures_of(selection->infos, selection->count);
     json_t *barriers = as_json ? json_array() : NULL;
-    for (size_t i = 0; i < selection->count; i++) {
-        struct analysis analysis = analysis_of(&selection->infos[i], shown);
+    for (size_t i = 0; i < figures.count; i++) {
+        struct analysis analysis = analysis_of(&figures.barriers[i], shown);
         if (as_json) {
             json_array_append_new(barriers, analysis_json(&analysis));
         } else {
             fputs(i ? "\n" : "", stdout);
             print_analysis(&analysis);
         }
-        lateness_free(&analysis.generations);
-        lateness_free(&analysis.marks);
+    }
+    for (size_t i = 0; i < figures.job_count && !as_json; i++) {
+        const struct job_figures *job = &figures.jobs[i];
+        if (job->joined_count < 2)
+            continue;
+        putchar('\n');
+        print_line(COLOUR_BOLD, "%s as a whole", job->barrier->job);
+        print_line(job->verdict->count ? COLOUR_YELLOW : COLOUR_NONE, "%s",
+                   job_figures_summary(job).text);
     }
     if (as_json)
-        print_json(json_pack("{s:o}", "barriers", barriers));
+        print_json(
+            json_pack("{s:o,s:o}", "barriers", barriers, "jobs", figures_jobs_json(&figures)));
     else if (!selection->count)
         print_line(COLOUR_NONE, "%s", selection_empty_text(selection));
+    figures_free(&figures);
 }
 
 static int history_main(int argc, char **argv)
@@ -244,7 +272,7 @@ const struct command history_command = {
     .summary = "Show recent generations, and which rank is slow",
     .help = "Usage: muster history [JOB] [OPTION...]\n\n"
             "Shows recent generations, how late each rank was at them and at marks, and the time\n"
-            "that it cost the others. Names a rank that is late too often for chance. With no job\n"
+            "that it cost the others. Names a rank or a host that slows the job down. With no job\n"
             "open, it shows the one that ended last.\n\n"
             "  -n, --last N     list N generations (10); the figures use all that are kept\n"
             "  --json           print everything as JSON\n" SELECTION_HELP "\n"

@@ -2,6 +2,7 @@
  * draws the timeline and the heat map as inline SVG. Both show one channel, with a horizontal band,
  * a "lane", for each rank. */
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -24,8 +25,9 @@ struct page {
     FILE *out;
     const Muster__Barrier *barrier;
     const Muster__History *history;
-    const struct lateness *generations;
-    const struct wait_node *node; /* The unfinished wait, or NULL. */
+    const struct lateness *generations; /* Of the rows of `history`. */
+    bool shows_marks;                   /* Those rows are marks, for want of generations. */
+    const struct wait_node *node;       /* The unfinished wait, or NULL. */
 };
 
 struct chart {
@@ -48,6 +50,13 @@ static void page_text(FILE *out, const char *text)
         else
             fputc(*at, out);
     }
+}
+
+static const char *row_name(const struct page *page)
+{
+    if (page->shows_marks)
+        return "mark";
+    return page->barrier->is_watched ? "collective" : "generation";
 }
 
 /* A chart of up to `most` of the history's newest rows, from the channel of the newest row. With
@@ -90,7 +99,8 @@ static void chart_begin(const struct chart *chart, const char *title)
     for (rank_id rank = 0; rank < page->barrier->n_seats; rank += every)
         fprintf(page->out, "<text x=\"0\" y=\"%.1f\"%s>rank %u</text>\n",
                 chart->lane * (double)rank + 12,
-                page->generations->rank[rank].slow_count ? " class=\"named\"" : "", rank);
+                page->generations->rank[rank].is_straggler ? " class=\"named\"" : "",
+                barrier_rank_number(page->barrier, rank));
 }
 
 static void tick_draw(const struct chart *chart, double x, const char *text)
@@ -114,9 +124,9 @@ static struct string cell_tip(const struct page *page, size_t row, rank_id rank)
 {
     size_t cell = row * page->barrier->n_seats + rank;
     const char *label = history_site(page->history, page->history->tracks[rank]->sites[row])->label;
-    struct string tip = string_format(
-        "%s, generation %" PRIu64 "%s%s: ", barrier_rank_string(page->barrier, rank).text,
-        page->history->generations[row], *label ? " " : "", label);
+    struct string tip =
+        string_format("%s, %s %" PRIu64 "%s%s: ", barrier_rank_string(page->barrier, rank).text,
+                      row_name(page), page->history->generations[row], *label ? " " : "", label);
     if (page->generations->timings.time_ns[cell])
         STRING_APPEND(&tip, "%s late", string_duration(page->generations->behind_ns[cell]).text);
     else
@@ -181,18 +191,20 @@ static void unfinished_draw(const struct chart *chart, const struct wait_node *n
     const double x = WIDTH - UNFINISHED_WIDTH;
     for (rank_id rank = 0; rank < node->barrier->n_seats; rank++)
         box_draw(chart, wait_node_arrival(node, rank) ? "wait" : "lane", rank, x, UNFINISHED_WIDTH,
-                 string_format("rank %u", rank).text);
+                 barrier_rank_string(node->barrier, rank).text);
     for (size_t i = 0; i < node->count; i++) {
         const struct missing_rank *missing = &node->missing[i];
         const char *words = missing_state_text(missing->state);
-        box_draw(chart, "missing", missing->rank, x, UNFINISHED_WIDTH,
-                 string_format("rank %u: %s", missing->rank, words).text);
+        box_draw(
+            chart, "missing", missing->rank, x, UNFINISHED_WIDTH,
+            string_format("%s: %s", barrier_rank_string(node->barrier, missing->rank).text, words)
+                .text);
         if (chart->lane >= 14)
             fprintf(chart->page->out, "<text class=\"inside\" x=\"%.0f\" y=\"%.1f\">%.*s</text>\n",
                     x + 6, chart->lane * missing->rank + 12, (int)strcspn(words, ","), words);
     }
     uint64_t end_ns = barrier_time_ns(node->barrier);
-    struct string text = string_format("generation %" PRIu64, node->generation);
+    struct string text = string_format("%s %" PRIu64, row_name(chart->page), node->generation);
     if (node->since_ns && node->since_ns < end_ns)
         STRING_APPEND(&text, ", for %s", string_duration(end_ns - node->since_ns).text);
     tick_draw(chart, WIDTH, text.text);
@@ -221,12 +233,13 @@ static void page_timeline(const struct page *page)
         unfinished_draw(&chart, page->node);
     fputs("</svg>\n<p class=\"key\">", page->out);
     key_draw(page->out, "lane", "at work");
-    key_draw(page->out, "wait", "waiting");
+    key_draw(page->out, "wait", page->shows_marks ? "ahead of the last" : "waiting");
     key_draw(page->out, "last", "last to arrive");
     key_draw(page->out, "mark", "mark");
     if (page->node)
         key_draw(page->out, "missing", "missing");
-    fprintf(page->out, "<span>The last %zu complete generations.</span></p>\n", chart.count);
+    fprintf(page->out, "<span>The last %zu complete %ss.</span></p>\n", chart.count,
+            row_name(page));
 }
 
 /* The lateness at which the heat map's darkest shade starts. Each lighter shade starts at half the
@@ -259,7 +272,7 @@ static void page_heat_map(const struct page *page)
     uint64_t darkest_ns = darkest_from_ns(page->generations);
     double width = MIN(PLOT / (double)chart.count, 40);
     size_t ticks_every = (size_t)(130 / width) + 1;
-    chart_begin(&chart, "Lateness by rank and generation");
+    chart_begin(&chart, string_format("Lateness by rank and %s", row_name(page)).text);
     for (size_t i = 0; i < chart.count; i++) {
         size_t row = chart.row[i];
         double x = LEFT + width * (double)i;
@@ -337,14 +350,15 @@ static void explanation_write(FILE *out, const struct wait_graph *graph)
     json_decref(lines);
 }
 
-static void summary_write(FILE *out, const struct lateness *lateness, const char *what)
+static void summary_write(FILE *out, const struct lateness *lateness,
+                          const struct stragglers *stragglers, const char *what)
 {
-    struct string summary;
-    bool names_someone = lateness_summary(lateness, what, &summary);
+    if (!lateness->timings.rows || !stragglers)
+        return;
+    struct string summary = stragglers_summary(stragglers, what, false);
     if (lateness->timings.is_sample)
         STRING_APPEND(&summary, " This is from a sample.");
-    if (lateness->timings.rows)
-        element_write(out, "p", names_someone ? "named" : NULL, summary.text);
+    element_write(out, "p", stragglers->count ? "named" : NULL, summary.text);
 }
 
 static void host_write(const struct page *page, const struct barrier_info *info, rank_id rank)
@@ -362,7 +376,8 @@ static void rank_write(const struct page *page, const struct barrier_info *info,
     FILE *out = page->out;
     const Muster__Seat *seat = page->barrier->seats[rank];
     const struct rank_lateness *own = &page->generations->rank[rank];
-    fprintf(out, "<tr%s><td>%u</td>", own->slow_count ? " class=named" : "", rank);
+    fprintf(out, "<tr%s><td>%u</td>", own->is_straggler ? " class=named" : "",
+            barrier_rank_number(page->barrier, rank));
     if (page->barrier->spans_hosts)
         host_write(page, info, rank);
     if (own->count)
@@ -384,7 +399,11 @@ static void rank_write(const struct page *page, const struct barrier_info *info,
 static void ranks_write(const struct page *page, const struct barrier_info *info)
 {
     fputs("<h3>Ranks</h3>\n", page->out);
-    element_write(page->out, "p", "soft", lateness_basis(page->history).text);
+    struct string basis = lateness_basis(page->barrier);
+    if (page->shows_marks)
+        basis = string_format("Figures come from %zu marks that each rank made.",
+                              page->history->n_generations);
+    element_write(page->out, "p", "soft", basis.text);
     fprintf(page->out,
             "<div class=wide><table>\n<tr><th>Rank</th>%s<th>Late, p50</th><th>Late, p99</th>"
             "<th>Last</th><th>Cost to the others</th><th>Pid</th><th>GPU</th></tr>\n",
@@ -394,12 +413,53 @@ static void ranks_write(const struct page *page, const struct barrier_info *info
     fputs("</table></div>\n", page->out);
 }
 
-static void section_write(FILE *out, const struct barrier_info *info)
+/* A History in which each row of marks is a generation, for the charts. It shares the barrier's
+ * sites. */
+static Muster__History marks_as_history(const struct timings *marks)
 {
+    const Muster__History *real = barrier_history(marks->barrier);
+    Muster__History history = *real;
+    uint64_t newest = UINT64_MAX;
+    history.n_generations = marks->rows;
+    history.generations = allocate(marks->rows, sizeof *history.generations);
+    history.channels = marks->channel;
+    history.tracks = allocate(marks->ranks, sizeof(void *));
+    for (rank_id rank = 0; rank < marks->ranks; rank++) {
+        Muster__Track *track = history.tracks[rank] = allocate(1, sizeof *track);
+        track->stamps = track->times_ns = allocate(marks->rows, sizeof *track->times_ns);
+        track->sites = marks->site;
+        for (size_t row = 0; row < marks->rows; row++)
+            track->times_ns[row] = marks->time_ns[row * marks->ranks + rank];
+        if (real->tracks[rank]->n_marks)
+            newest = MIN(newest, real->tracks[rank]->mark_count);
+    }
+    for (size_t row = 0; row < marks->rows; row++)
+        history.generations[row] = MAX(newest, marks->rows) - marks->rows + 1 + row;
+    return history;
+}
+
+static void marks_history_free(Muster__History *history)
+{
+    for (rank_id rank = 0; rank < history->n_tracks; rank++) {
+        free(history->tracks[rank]->times_ns);
+        free(history->tracks[rank]);
+    }
+    free(history->tracks);
+    free(history->generations);
+}
+
+static void section_write(FILE *out, const struct barrier_figures *figures)
+{
+    const struct barrier_info *info = figures->info;
     const Muster__Barrier *barrier = info->barrier;
-    struct lateness generations = lateness_of(timings_of_generations(barrier));
-    struct lateness marks = lateness_of(timings_of_marks(barrier, &generations.timings));
-    struct page page = { out, barrier, barrier_history(barrier), &generations, NULL };
+    struct page page = {
+        out, barrier, barrier_history(barrier), &figures->generations, false, NULL
+    };
+    Muster__History of_marks = MUSTER__HISTORY__INIT;
+    if (!figures->generations.timings.rows && figures->marks.timings.rows) {
+        of_marks = marks_as_history(&figures->marks.timings);
+        page = (struct page){ out, barrier, &of_marks, &figures->marks, true, NULL };
+    }
     struct wait_graph graph = { 0 };
 
     fputs("<section>\n<h2>", out);
@@ -417,16 +477,27 @@ static void section_write(FILE *out, const struct barrier_info *info)
     struct string silent = remote_silent_text(info->remote);
     if (*silent.text)
         element_write(out, "p", "named", silent.text);
-    summary_write(out, &generations, "generations");
-    summary_write(out, &marks, "marks");
+    summary_write(out, &figures->generations, figures_own_verdict(figures),
+                  barrier_rows_name(barrier));
+    summary_write(out, &figures->marks, &figures->at_marks, "marks");
+    struct string unequal = marks_unequal_text(barrier);
+    if (*unequal.text)
+        element_write(out, "p", "named", unequal.text);
     page_timeline(&page);
     page_heat_map(&page);
     ranks_write(&page, info);
     fputs("</section>\n", out);
 
     wait_graph_free(&graph);
-    lateness_free(&marks);
-    lateness_free(&generations);
+    marks_history_free(&of_marks);
+}
+
+static void job_write(FILE *out, const struct job_figures *job)
+{
+    fputs("<section>\n", out);
+    element_write(out, "h2", NULL, job->barrier->job);
+    element_write(out, "p", job->verdict->count ? "named" : NULL, job_figures_summary(job).text);
+    fputs("</section>\n", out);
 }
 
 static void page_write(FILE *out, const struct selection *selection)
@@ -434,8 +505,13 @@ static void page_write(FILE *out, const struct selection *selection)
     fputs(head, out);
     element_write(out, "h1", NULL,
                   string_format("Muster report of %s", string_time(clock_wall_ns()).text).text);
-    for (size_t i = 0; i < selection->count; i++)
-        section_write(out, &selection->infos[i]);
+    struct figures figures = figures_of(selection->infos, selection->count);
+    for (size_t i = 0; i < figures.job_count; i++)
+        if (figures.jobs[i].joined_count > 1)
+            job_write(out, &figures.jobs[i]);
+    for (size_t i = 0; i < figures.count; i++)
+        section_write(out, &figures.barriers[i]);
+    figures_free(&figures);
     fputs("</html>\n", out);
 }
 

@@ -113,7 +113,7 @@ static bool screen_await(int limit_ms)
 
 struct entry {
     struct barrier_info info;
-    struct lateness lateness;
+    const struct lateness *lateness; /* Of its generations, or if it has none, of its marks. */
     double rate;
 };
 
@@ -123,6 +123,8 @@ struct rank_row {
 };
 
 struct frame {
+    struct barrier_info *infos;
+    struct figures figures;
     struct entry *entries;
     size_t count;
 };
@@ -139,32 +141,27 @@ static int entry_compare(const void *left, const void *right)
     return order ? order : strcmp(a->name, b->name);
 }
 
-/* The barrier's generations, or if it has none, its marks: some jobs make marks but never wait. */
-static struct timings timings_to_show(const Muster__Barrier *barrier)
-{
-    struct timings generations = timings_of_generations(barrier);
-    if (generations.rows)
-        return generations;
-    struct timings marks = timings_of_marks(barrier, &generations);
-    timings_free(&generations);
-    return marks;
-}
-
 static struct frame frame_of(const struct response *response, struct remote_fetcher *fetcher)
 {
     remote_fetcher_clear(fetcher);
-    struct frame frame = { allocate(response->count, sizeof *frame.entries), 0 };
+    struct frame frame = { .infos = allocate(response->count, sizeof *frame.infos) };
     for (size_t i = 0; i < response->count; i++) {
         Muster__Barrier *barrier = response->barriers[i];
-        if (barrier->ended_ns || !barrier_is_valid(barrier))
-            continue;
-        struct entry *entry = &frame.entries[frame.count++];
-        entry->info = (struct barrier_info){ .barrier = barrier,
-                                             .is_open = true,
-                                             .remote = remote_fetch(fetcher, barrier, true) };
-        entry->lateness = lateness_of(timings_to_show(barrier));
-        entry->rate =
-            lateness_rate(&entry->lateness, barrier_history(barrier), barrier->described_ns);
+        if (!barrier->ended_ns && barrier_is_valid(barrier))
+            frame.infos[frame.count++] = (struct barrier_info){
+                .barrier = barrier, .is_open = true, .remote = remote_fetch(fetcher, barrier, true)
+            };
+    }
+    frame.figures = figures_of(frame.infos, frame.count);
+    frame.entries = allocate(frame.count, sizeof *frame.entries);
+    for (size_t i = 0; i < frame.count; i++) {
+        const struct barrier_figures *own = &frame.figures.barriers[i];
+        const Muster__Barrier *barrier = own->info->barrier;
+        const struct lateness *lateness =
+            own->generations.timings.rows ? &own->generations : &own->marks;
+        frame.entries[i] = (struct entry){ *own->info, lateness,
+                                           lateness_rate(lateness, barrier_history(barrier),
+                                                         barrier->described_ns) };
     }
     qsort(frame.entries, frame.count, sizeof *frame.entries, entry_compare);
     return frame;
@@ -172,8 +169,8 @@ static struct frame frame_of(const struct response *response, struct remote_fetc
 
 static void frame_free(struct frame *frame)
 {
-    for (size_t i = 0; i < frame->count; i++)
-        lateness_free(&frame->entries[i].lateness);
+    figures_free(&frame->figures);
+    free(frame->infos);
     free(frame->entries);
 }
 
@@ -189,9 +186,9 @@ static struct string rate_string(double rate)
 static struct string missing_string(const Muster__Barrier *barrier)
 {
     const Muster__Generation *now = barrier->current;
-    if (barrier->verdict || now->waited_ms < 1000)
+    if (barrier->verdict || now->waited_ms < 1000 || !now->n_missing)
         return string_format("%s", "");
-    struct rank_set missing = rank_set_of_list(now->missing, now->n_missing);
+    struct rank_set missing = barrier_rank_numbers(barrier, now->missing, now->n_missing);
     return string_format("%s for %s", string_ranks(&missing).text,
                          string_duration(now->waited_ms * NS_PER_MS).text);
 }
@@ -204,13 +201,13 @@ static size_t print_barriers(const struct frame *frame, struct screen_size room)
     for (const struct entry *entry = frame->entries; entry < frame->entries + frame->count;
          entry++) {
         const Muster__Barrier *barrier = entry->info.barrier;
-        const char *star = entry->lateness.timings.is_sample ? "*" : "";
+        const char *star = entry->lateness->timings.is_sample ? "*" : "";
         table_add(&table, COLOUR_NONE, "%s/%s", barrier->job, barrier->name);
         table_add(&table, barrier_state_colour(barrier), "%s", barrier_state_name(barrier));
         table_add(&table, COLOUR_NONE, "%s", rate_string(entry->rate).text);
-        table_add(&table, COLOUR_NONE, "%s%s", string_duration(entry->lateness.wait_p50_ns).text,
+        table_add(&table, COLOUR_NONE, "%s%s", string_duration(entry->lateness->wait_p50_ns).text,
                   star);
-        table_add(&table, COLOUR_NONE, "%s%s", string_duration(entry->lateness.wait_p99_ns).text,
+        table_add(&table, COLOUR_NONE, "%s%s", string_duration(entry->lateness->wait_p99_ns).text,
                   star);
         table_add(&table, COLOUR_NONE, "%" PRIu64, barrier->current->generation);
         table_add(&table, COLOUR_NONE, "%zu", barrier->n_seats);
@@ -223,21 +220,22 @@ static size_t print_barriers(const struct frame *frame, struct screen_size room)
 static int rank_row_compare(const void *left, const void *right)
 {
     const struct rank_row *x = left, *y = right;
-    const struct rank_lateness *a = &x->entry->lateness.rank[x->rank],
-                               *b = &y->entry->lateness.rank[y->rank];
-    int order = !!b->slow_count - !!a->slow_count;
+    const struct rank_lateness *a = &x->entry->lateness->rank[x->rank],
+                               *b = &y->entry->lateness->rank[y->rank];
+    int order = b->is_straggler - a->is_straggler;
     return order ? order : COMPARE(b->cost_ns, a->cost_ns);
 }
 
 static void add_rank_row(struct table *table, const struct rank_row *rank_row)
 {
-    const struct lateness *lateness = &rank_row->entry->lateness;
+    const struct lateness *lateness = rank_row->entry->lateness;
     const Muster__Barrier *barrier = rank_row->entry->info.barrier;
     const struct rank_lateness *own = &lateness->rank[rank_row->rank];
-    enum colour colour = own->slow_count ? COLOUR_YELLOW : COLOUR_NONE;
+    enum colour colour = own->is_straggler ? COLOUR_YELLOW : COLOUR_NONE;
     int filled = (int)((own->last_count * BAR_WIDTH + own->count / 2) / own->count);
     table_add(table, colour, "%s/%s", barrier->job, barrier->name);
-    table_add(table, colour, "%u%s", rank_row->rank, own->slow_count ? " slow" : "");
+    table_add(table, colour, "%u%s", barrier_rank_number(barrier, rank_row->rank),
+              own->is_straggler ? " slow" : "");
     table_add(table, colour, "%s%s", string_percent(own->last_count, own->count).text,
               lateness->timings.is_sample ? "*" : "");
     table_add(table, colour, "%s", string_duration(own->cost_ns).text);
@@ -252,10 +250,10 @@ static void print_ranks(const struct frame *frame, struct screen_size room)
     size_t count = 0;
     for (const struct entry *entry = frame->entries; entry < frame->entries + frame->count;
          entry++) {
-        size_t ranks = entry->lateness.timings.ranks;
+        size_t ranks = entry->lateness->timings.ranks;
         all = reallocate(all, count + ranks, sizeof *all);
         for (rank_id rank = 0; rank < ranks; rank++)
-            if (entry->lateness.rank[rank].last_count)
+            if (entry->lateness->rank[rank].last_count)
                 all[count++] = (struct rank_row){ entry, rank };
     }
     if (count) {
@@ -276,7 +274,7 @@ static void print_frame(const struct frame *frame, struct screen_size room, bool
     bool has_sample = false;
     struct string silent = { "" };
     for (size_t i = 0; i < frame->count; i++) {
-        has_sample |= frame->entries[i].lateness.timings.is_sample;
+        has_sample |= frame->entries[i].lateness->timings.is_sample;
         if (!*silent.text)
             silent = remote_silent_text(frame->entries[i].info.remote);
     }
@@ -307,9 +305,9 @@ static json_t *frame_json(const struct frame *frame)
         json_t *object = info_json(&entry->info);
         object_set_number(object, "generation", entry->info.barrier->current->generation);
         object_set(object, "rate_per_s", json_real(entry->rate));
-        json_array_append_new(barriers, lateness_json(object, &entry->lateness));
+        json_array_append_new(barriers, lateness_json(object, entry->lateness));
     }
-    return json_pack("{s:o}", "barriers", barriers);
+    return json_pack("{s:o,s:o}", "barriers", barriers, "jobs", figures_jobs_json(&frame->figures));
 }
 
 /* Goes on after a failed request, since the daemon may only be restarting. */

@@ -30,7 +30,16 @@ uint64_t barrier_time_ns(const Muster__Barrier *barrier);
 
 const char *barrier_state_name(const Muster__Barrier *barrier);
 enum colour barrier_state_colour(const Muster__Barrier *barrier);
+const char *barrier_rows_name(const Muster__Barrier *barrier); /* "generations" or "collectives". */
 const char *rank_state_name(const Muster__Seat *seat);
+
+/* The number that users know the rank by. In a watched group, it is the rank's number in the job.
+ */
+rank_id barrier_rank_number(const Muster__Barrier *barrier, rank_id rank);
+
+/* The same for a list of ranks. */
+struct rank_set barrier_rank_numbers(const Muster__Barrier *barrier, const uint32_t *ranks,
+                                     size_t count);
 
 /* "rank 3", or across hosts "rank 3 on node2". */
 struct string barrier_rank_string(const Muster__Barrier *barrier, rank_id rank);
@@ -76,13 +85,15 @@ struct timings {
     const Muster__Barrier *barrier;
     size_t rows;
     size_t ranks;
-    /* How many channels the rows come from. One delay of a rank can make it late in a row of
-     * each. */
-    size_t channels;
+    size_t channels;    /* How many channels the rows come from. */
+    uint32_t *channel;  /* [row] */
+    uint32_t *site;     /* [row]: the History's site of the first rank that has a time. */
     uint64_t *time_ns;  /* [row][rank]. 0: no time is known, or the rank's clock is off. */
     uint64_t *error_ns; /* [row][rank]: the bound on that time's error. */
     bool *is_skewed;    /* [rank]: whether the rank's clock is off. */
     bool is_sample;     /* Some rows were overwritten before the daemon could copy them. */
+    bool lacks_start;   /* There were rows before the first. */
+    bool may_not_wait;  /* Ranks may pass a row before all have come. */
 };
 
 /* Timings with one row for each row of the barrier's History. */
@@ -91,6 +102,9 @@ struct timings timings_of_generations(const Muster__Barrier *barrier);
 /* Timings in which a row holds each rank's nth mark with one label. `generations`, from
  * timings_of_generations(), tells whose clocks are off. */
 struct timings timings_of_marks(const Muster__Barrier *barrier, const struct timings *generations);
+
+/* A sentence about a rank that has made more or fewer marks than the others, or "". */
+struct string marks_unequal_text(const Muster__Barrier *barrier);
 
 /* The median of a rank's error bounds, which differ from row to row only across hosts. */
 uint64_t timings_median_error_ns(const struct timings *timings, rank_id rank);
@@ -110,8 +124,7 @@ struct rank_lateness {
     uint64_t p50_ns, p99_ns; /* Of its behind_ns in those rows. */
     size_t last_count;       /* The rows in which it is last_rank. */
     uint64_t cost_ns;        /* The sum of cost_ns over the rows in which it is last_rank. */
-    size_t slow_count;       /* For a straggler, the rows in which it was late. Otherwise 0. */
-    uint64_t slow_ns;        /* How far it typically was behind the median rank when late. */
+    bool is_straggler;       /* stragglers_find() sets it. */
 };
 
 struct lateness {
@@ -126,12 +139,8 @@ struct lateness {
 struct lateness lateness_of(struct timings timings);
 void lateness_free(struct lateness *lateness);
 
-/* Puts one sentence into *out that names the stragglers, or says that there is none. `what` is its
- * word for the rows, "generations" or "marks". Returns whether there is a straggler. */
-bool lateness_summary(const struct lateness *lateness, const char *what, struct string *out);
-
 /* One sentence that says whether the figures come from all generations, the newest or a sample. */
-struct string lateness_basis(const Muster__History *history);
+struct string lateness_basis(const Muster__Barrier *barrier);
 
 /* Generations a second, averaged over the channels, from the history's first row to until_ns. */
 double lateness_rate(const struct lateness *generations, const Muster__History *history,
@@ -148,6 +157,73 @@ struct span lateness_wait_span(const struct lateness *generations, const Muster_
 
 /* Adds the figures of all ranks to the object, and returns the object. */
 json_t *lateness_json(json_t *object, const struct lateness *lateness);
+
+/* stragglers.c: which ranks slow a job down */
+
+struct straggler {
+    struct rank_set ranks; /* One rank, or all ranks of a host. */
+    const char *host;      /* "" for a job on one host. */
+    bool is_whole_host;
+    const Muster__Barrier *barrier; /* Where most of its lateness arose. */
+    size_t step_count, late_count; /* The steps that were judged, and those in which it was late. */
+    uint64_t step_ns, late_ns;     /* The median of each. */
+    uint64_t elapsed_ns, cost_ns;  /* The sum of each, with the longest three cut short. */
+};
+
+struct stragglers {
+    bool is_judged;        /* False: there are too few rows or ranks. */
+    struct straggler *all; /* Costliest first. The caller frees it. */
+    size_t count;
+};
+
+struct straggler_table {
+    struct lateness *lateness;
+    rank_id *ranks; /* The job's rank of each column. No two are equal. */
+};
+
+/* Judges the tables together, so that a rank's wait in one explains its lateness in another. */
+struct stragglers stragglers_find(const struct straggler_table *tables, size_t count);
+
+double straggler_share(const struct straggler *straggler); /* Of the elapsed time, from 0 to 1. */
+bool straggler_is_late_in_each_step(const struct straggler *straggler);
+
+/* figures.c: the figures and verdicts of the barriers that a command shows */
+
+struct job_figures {
+    const Muster__Barrier *barrier; /* Any of its barriers. */
+    size_t joined_count;            /* The barriers that were judged together. */
+    struct stragglers at_generations;
+    const struct stragglers *verdict; /* at_generations, or if they are too few, one of marks. */
+    const char *what;                 /* The verdict's word for its rows, such as "marks". */
+};
+
+struct barrier_figures {
+    const struct barrier_info *info;
+    const struct job_figures *job;
+    struct lateness generations, marks;
+    bool is_joined; /* Its generations were judged with the job's, and not in at_generations. */
+    struct stragglers at_generations, at_marks;
+};
+
+struct figures {
+    struct barrier_figures *barriers; /* In the order of the infos, which must outlive them. */
+    size_t count;
+    struct job_figures *jobs;
+    size_t job_count;
+};
+
+struct figures figures_of(const struct barrier_info *infos, size_t count);
+void figures_free(struct figures *figures);
+
+/* The verdict on this barrier's generations, or NULL if it is about other barriers too. */
+const struct stragglers *figures_own_verdict(const struct barrier_figures *figures);
+
+/* One sentence that names the stragglers, or says that there is none. */
+struct string stragglers_summary(const struct stragglers *stragglers, const char *what,
+                                 bool with_places);
+struct string job_figures_summary(const struct job_figures *job);
+
+json_t *figures_jobs_json(const struct figures *figures); /* An array with each job's verdict. */
 
 /* wait_graph.c: who keeps a barrier waiting. A node is the wait at one barrier. An edge is a rank
  * that is missing at one barrier because it waits at another. */

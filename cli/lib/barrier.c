@@ -15,6 +15,11 @@ const char *barrier_state_name(const Muster__Barrier *barrier)
     return state < sizeof names / sizeof *names ? names[state] : "unknown";
 }
 
+const char *barrier_rows_name(const Muster__Barrier *barrier)
+{
+    return barrier->is_watched ? "collectives" : "generations";
+}
+
 const char *rank_state_name(const Muster__Seat *seat)
 {
     static const char *const names[] = {
@@ -113,18 +118,35 @@ bool barrier_is_valid(const Muster__Barrier *barrier)
     const Muster__Generation *current = barrier->current;
     const Muster__Verdict *verdict = barrier->verdict;
     const Muster__Stall *stall = barrier->stall;
-    return ranks && ranks <= LIMIT_RANKS && current->n_arrivals == ranks &&
-           all_below(current->missing, current->n_missing, ranks) &&
+    /* Only the command itself describes watched groups, and it does not check its own work. */
+    return !barrier->is_watched && !barrier->n_members && ranks && ranks <= LIMIT_RANKS &&
+           current->n_arrivals == ranks && all_below(current->missing, current->n_missing, ranks) &&
            (!verdict || all_below(verdict->missing, verdict->n_missing, ranks)) &&
            (!barrier->first_to_go || barrier->first_to_go->rank < ranks) &&
            (!stall || stall_is_valid(stall, ranks)) &&
            (!barrier->history || history_is_valid(barrier->history, ranks));
 }
 
+rank_id barrier_rank_number(const Muster__Barrier *barrier, rank_id rank)
+{
+    return barrier->n_members ? barrier->members[rank] : rank;
+}
+
+struct rank_set barrier_rank_numbers(const Muster__Barrier *barrier, const uint32_t *ranks,
+                                     size_t count)
+{
+    struct rank_set numbers = { 0 };
+    for (size_t i = 0; i < count; i++)
+        if (ranks[i] < barrier->n_seats)
+            rank_set_put(&numbers, barrier_rank_number(barrier, ranks[i]), true);
+    return numbers;
+}
+
 struct string barrier_rank_string(const Muster__Barrier *barrier, rank_id rank)
 {
     const char *host = barrier->seats[rank]->host;
-    return string_format("rank %u%s%s", rank, *host ? " on " : "", host);
+    return string_format("rank %u%s%s", barrier_rank_number(barrier, rank), *host ? " on " : "",
+                         host);
 }
 
 bool info_rank_is_silent(const struct barrier_info *info, rank_id rank)

@@ -1,5 +1,5 @@
-/* Who is late, by how much, and who is late too often for chance. It has three steps: a table of
- * times from a barrier's history, the figures from that table, and their text and JSON. */
+/* Who is late, and by how much. It has three steps: a table of times from a barrier's history, the
+ * figures from that table, and their text and JSON. stragglers.c judges them. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -35,6 +35,8 @@ static struct timings timings_new(const Muster__Barrier *barrier, size_t most_ro
         .barrier = barrier,
         .ranks = ranks,
         .channels = 1,
+        .channel = allocate(most_rows, sizeof(uint32_t)),
+        .site = allocate(most_rows, sizeof(uint32_t)),
         .time_ns = allocate(most_rows, ranks * sizeof(uint64_t)),
         .error_ns = allocate(most_rows, ranks * sizeof(uint64_t)),
         .is_skewed = allocate(ranks, sizeof(bool)),
@@ -72,6 +74,8 @@ uint64_t timings_median_error_ns(const struct timings *timings, rank_id rank)
 
 void timings_free(struct timings *timings)
 {
+    free(timings->channel);
+    free(timings->site);
     free(timings->time_ns);
     free(timings->error_ns);
     free(timings->is_skewed);
@@ -120,11 +124,16 @@ struct timings timings_of_generations(const Muster__Barrier *barrier)
     size_t ranks = timings.ranks;
     timings.rows = history->n_generations;
     timings.is_sample = history->lost_count != 0;
-    for (rank_id rank = 0; rank < history->n_tracks; rank++) {
+    timings.lacks_start = history->complete_count > timings.rows;
+    timings.may_not_wait = barrier->has_unseen_ends;
+    for (rank_id rank = history->n_tracks; rank--;) {
         const Muster__Track *track = history->tracks[rank];
-        for (size_t row = 0; row < timings.rows; row++)
+        for (size_t row = 0; row < timings.rows; row++) {
             cell_fill(&timings, row, rank, track->times_ns[row],
                       row < track->n_clock_errors_us ? track->clock_errors_us[row] : 0);
+            timings.channel[row] = history->channels[row];
+            timings.site[row] = track->times_ns[row] ? track->sites[row] : timings.site[row];
+        }
     }
     skewed_times_clear(&timings);
 
@@ -133,7 +142,8 @@ struct timings timings_of_generations(const Muster__Barrier *barrier)
     size_t channels = 0;
     for (size_t row = 0; row < timings.rows; row++) {
         const uint64_t **before = &previous[history->channels[row] % LIMIT_CHANNELS];
-        if (*before)
+        /* A watched rank may enter a collective before the last one is complete. */
+        if (*before && !barrier->is_watched)
             skew_detect(&timings, *before, &timings.time_ns[row * ranks], scratch);
         channels += !*before;
         *before = &timings.time_ns[row * ranks];
@@ -198,6 +208,19 @@ static bool numbers_match(const struct keyed_mark *all, size_t count)
     return true;
 }
 
+/* The marks of one row, which are adjacent among the sorted marks. */
+struct mark_row {
+    const struct keyed_mark *marks;
+    size_t count;
+    uint64_t last_ns;
+};
+
+static int mark_row_compare(const void *left, const void *right)
+{
+    const struct mark_row *a = left, *b = right;
+    return a->last_ns != b->last_ns ? COMPARE(a->last_ns, b->last_ns) : COMPARE(a->marks, b->marks);
+}
+
 struct timings timings_of_marks(const Muster__Barrier *barrier, const struct timings *generations)
 {
     const Muster__History *history = barrier_history(barrier);
@@ -213,51 +236,79 @@ struct timings timings_of_marks(const Muster__Barrier *barrier, const struct tim
     timings.is_sample = is_sample;
     memcpy(timings.is_skewed, generations->is_skewed, timings.ranks * sizeof(bool));
 
+    timings.may_not_wait = true;
+    struct mark_row *rows = allocate(count / marking_ranks, sizeof *rows);
     bool trusts_numbers = numbers_match(all, count);
     for (size_t start = 0, end = 0; start < count; start = end) {
-        while (end < count && key_compare(&all[start], &all[end]) == 0)
-            end++;
-        if (end - start < marking_ranks || (all[start].is_by_number && !trusts_numbers))
-            continue;
-        for (size_t i = start; i < end; i++)
-            cell_fill(&timings, timings.rows, all[i].rank, all[i].mark->time_ns,
-                      all[i].mark->clock_error_us);
-        timings.rows++;
+        uint64_t last_ns = 0;
+        for (; end < count && key_compare(&all[start], &all[end]) == 0; end++)
+            last_ns = MAX(last_ns, all[end].mark->time_ns);
+        if (end - start >= marking_ranks && (trusts_numbers || !all[start].is_by_number))
+            rows[timings.rows++] = (struct mark_row){ &all[start], end - start, last_ns };
     }
+    qsort(rows, timings.rows, sizeof *rows, mark_row_compare);
+    for (size_t row = 0; row < timings.rows; row++) {
+        rank_id lowest = NO_RANK;
+        for (const struct keyed_mark *own = rows[row].marks;
+             own < rows[row].marks + rows[row].count; own++) {
+            cell_fill(&timings, row, own->rank, own->mark->time_ns, own->mark->clock_error_us);
+            timings.site[row] = own->rank < lowest ? own->mark->site : timings.site[row];
+            lowest = MIN(lowest, own->rank);
+        }
+    }
+    free(rows);
     free(all);
     skewed_times_clear(&timings);
     return timings;
 }
 
-/* The figures.
- *
- * A rank is late in a row if it is behind the median rank by more than a threshold. It is a
- * straggler if, for some threshold, it is late in at least one row of 50, three times as often as
- * the typical other rank, and more often than that rank by three standard deviations.
- *
- * The test counts late rows instead of summing their delays, because one long pause of the machine
- * would dominate a sum. The lowest threshold is above the time that Linux takes to wake the ranks.
- * It wakes them in much the same order each time, so the last would look like a straggler. */
-#define THRESHOLD_MIN_NS (100 * NS_PER_US)
-#define ONE_IN 50
-#define TIMES_AS_OFTEN 3
-#define DEVIATIONS 3
-/* Weighs the typical rank's late rows in the variance, since a busy machine does not spread its
- * delays evenly over the ranks. */
-#define NOISE_WEIGHT 3
+/* How many marks with this label the rank has made, or 0 if that is unknown. */
+static uint64_t occurrences_of(const Muster__History *history, rank_id rank, const char *label)
+{
+    const Muster__Track *track = history->tracks[rank];
+    for (size_t i = track->lost_mark_count ? 0 : track->n_marks; i--;)
+        if (strcmp(history_site(history, track->marks[i]->site)->label, label) == 0)
+            return track->marks[i]->occurrence;
+    return 0;
+}
 
-#define STRAGGLERS_DESCRIBED 3
+struct string marks_unequal_text(const Muster__Barrier *barrier)
+{
+    const Muster__History *history = barrier_history(barrier);
+    uint64_t *counts = allocate(2 * history->n_tracks, sizeof *counts);
+    uint64_t *sorted = counts + history->n_tracks;
+    struct string out = { "" };
+    for (size_t site = 0; site < MIN(history->n_sites, SEGMENT_SITES) && !*out.text; site++) {
+        const char *label = history->sites[site]->label;
+        size_t marking = 0;
+        for (rank_id rank = 0; rank < history->n_tracks; rank++)
+            if ((counts[rank] = occurrences_of(history, rank, label)))
+                sorted[marking++] = counts[rank];
+        /* A difference of one is a rank that is a moment ahead. */
+        uint64_t usual = percentile(sorted, marking, 50);
+        for (rank_id rank = 0; rank < history->n_tracks && !*out.text; rank++)
+            if (counts[rank] && MAX(counts[rank], usual) - MIN(counts[rank], usual) > 1)
+                out = string_format(
+                    "The counts of the mark \"%s\" are unequal: %s has made %" PRIu64
+                    ", and others %" PRIu64 ". Each rank's nth is compared with the others' nth, "
+                    "so make every rank mark the same steps.",
+                    label, barrier_rank_string(barrier, rank).text, counts[rank], usual);
+    }
+    free(counts);
+    return out;
+}
+
+/* The figures */
 
 static uint64_t excess(uint64_t a, uint64_t b)
 {
     return a > b ? a - b : 0;
 }
 
-/* Fills in lateness->row[index], and how far each rank was behind the first arrival (behind_ns) and
- * behind the median arrival (past_median_ns). Each rank's earliest possible time is compared with
+/* Fills in lateness->row[index], and how far each rank was behind the first arrival (behind_ns).
+ * Each rank's earliest possible time is compared with
  * the others' latest, so that a clock's error never makes a rank look late. */
-static void row_compute(struct lateness *lateness, size_t index, uint64_t *past_median_ns,
-                        uint64_t *scratch)
+static void row_compute(struct lateness *lateness, size_t index, uint64_t *scratch)
 {
     const struct timings *timings = &lateness->timings;
     size_t ranks = timings->ranks, count = 0;
@@ -272,12 +323,11 @@ static void row_compute(struct lateness *lateness, size_t index, uint64_t *past_
         row->last_ns = MAX(row->last_ns, time_ns[rank]);
         scratch[count++] = time_ns[rank] + error_ns[rank];
     }
-    uint64_t median_ns = percentile(scratch, count, 50);
+    qsort(scratch, count, sizeof *scratch, value_compare);
     for (rank_id rank = 0; rank < ranks && count > 1; rank++) {
         uint64_t earliest_ns = excess(time_ns[rank], error_ns[rank]);
         uint64_t behind_ns = excess(earliest_ns, scratch[0]);
         lateness->behind_ns[index * ranks + rank] = behind_ns;
-        past_median_ns[index * ranks + rank] = excess(earliest_ns, median_ns);
         row->wait_ns = MAX(row->wait_ns, behind_ns);
         if (earliest_ns > scratch[count - 2]) {
             row->last_rank = rank;
@@ -299,78 +349,6 @@ static void rank_compute(struct lateness *lateness, rank_id rank, uint64_t *scra
     own->p99_ns = percentile(scratch, own->count, 99);
 }
 
-/* In how many rows a rank was late, and in how many runs of successive rows. */
-struct late_rows {
-    uint64_t count, runs;
-};
-
-static struct late_rows late_rows_count(const struct timings *timings,
-                                        const uint64_t *past_median_ns, rank_id rank,
-                                        uint64_t threshold_ns, uint64_t *found)
-{
-    struct late_rows late = { 0 };
-    for (size_t i = rank; i < timings->rows * timings->ranks; i += timings->ranks) {
-        if (past_median_ns[i] <= threshold_ns)
-            continue;
-        found[late.count++] = past_median_ns[i];
-        late.runs += i == rank || past_median_ns[i - timings->ranks] <= threshold_ns;
-    }
-    return late;
-}
-
-struct threshold {
-    uint64_t ns;
-    /* How many late rows one delay causes. It is above 1 if delays last for several generations, or
-     * hit several channels. The variance of a count of late rows grows by this factor. */
-    uint64_t rows_per_event;
-};
-
-static bool is_significant(const struct timings *timings, const struct threshold *threshold,
-                           uint64_t own, uint64_t typical)
-{
-    uint64_t lead = excess(own, typical);
-    uint64_t variance = (own + NOISE_WEIGHT * typical) * threshold->rows_per_event;
-    return own && own * ONE_IN >= timings->rows && own >= TIMES_AS_OFTEN * typical &&
-           lead * lead >= DEVIATIONS * DEVIATIONS * variance;
-}
-
-static int late_rows_compare(const void *left, const void *right)
-{
-    const struct late_rows *a = left, *b = right;
-    return COMPARE(a->count, b->count);
-}
-
-/* Sets slow_count and slow_ns of each rank that first proves a straggler at this threshold. Returns
- * whether a higher threshold could still find one. */
-static bool stragglers_find(struct lateness *lateness, const uint64_t *past_median_ns,
-                            struct threshold *threshold, uint64_t *scratch)
-{
-    const struct timings *timings = &lateness->timings;
-    struct late_rows *by_rank = allocate(timings->ranks, sizeof *by_rank);
-    size_t judged = 0;
-    for (rank_id rank = 0; rank < timings->ranks; rank++)
-        if (lateness->rank[rank].count)
-            by_rank[judged++] =
-                late_rows_count(timings, past_median_ns, rank, threshold->ns, scratch);
-    qsort(by_rank, judged, sizeof *by_rank, late_rows_compare);
-    uint64_t highest = by_rank[excess(judged, 1)].count;
-    /* The typical rank has the median count of late rows, leaving out the rank with the most. */
-    struct late_rows typical = by_rank[excess(judged, 2) / 2];
-    free(by_rank);
-    threshold->rows_per_event =
-        MAX(threshold->rows_per_event, typical.count / MAX(typical.runs, 1));
-
-    for (rank_id rank = 0; rank < timings->ranks; rank++) {
-        struct rank_lateness *own = &lateness->rank[rank];
-        size_t count = late_rows_count(timings, past_median_ns, rank, threshold->ns, scratch).count;
-        if (!own->slow_count && is_significant(timings, threshold, count, typical.count)) {
-            own->slow_count = count;
-            own->slow_ns = percentile(scratch, count, 50);
-        }
-    }
-    return is_significant(timings, threshold, highest, 0);
-}
-
 struct lateness lateness_of(struct timings timings)
 {
     size_t rows = timings.rows, ranks = timings.ranks;
@@ -380,22 +358,17 @@ struct lateness lateness_of(struct timings timings)
         .row = allocate(rows, sizeof *lateness.row),
         .rank = allocate(ranks, sizeof *lateness.rank),
     };
-    uint64_t *past_median_ns = allocate(rows * ranks, sizeof *past_median_ns);
     uint64_t *scratch = allocate(MAX(rows, ranks), sizeof *scratch);
     for (size_t row = 0; row < rows; row++)
-        row_compute(&lateness, row, past_median_ns, scratch);
+        row_compute(&lateness, row, scratch);
     for (rank_id rank = 0; rank < ranks; rank++)
         rank_compute(&lateness, rank, scratch);
-    struct threshold threshold = { THRESHOLD_MIN_NS, timings.channels };
-    while (stragglers_find(&lateness, past_median_ns, &threshold, scratch))
-        threshold.ns += threshold.ns / 4;
 
     for (size_t row = 0; row < rows; row++)
         scratch[row] = lateness.row[row].wait_ns;
     lateness.wait_p50_ns = percentile(scratch, rows, 50);
     lateness.wait_p99_ns = percentile(scratch, rows, 99);
     free(scratch);
-    free(past_median_ns);
     return lateness;
 }
 
@@ -409,44 +382,20 @@ void lateness_free(struct lateness *lateness)
 
 /* Text and JSON */
 
-bool lateness_summary(const struct lateness *lateness, const char *what, struct string *out)
+struct string lateness_basis(const Muster__Barrier *barrier)
 {
-    struct rank_set slow = { 0 };
-    for (rank_id rank = 0; rank < lateness->timings.ranks; rank++)
-        rank_set_put(&slow, rank, lateness->rank[rank].slow_count);
-    uint32_t count = rank_set_count(&slow);
-
-    *out = string_format("%s", count == 1 ? "Straggler: " : "Stragglers: ");
-    if (count == 0) {
-        *out = string_format("No rank stands out in these %s", what);
-    } else if (count > STRAGGLERS_DESCRIBED) {
-        STRING_APPEND(out, "%s", string_ranks(&slow).text);
-    } else {
-        RANK_SET_FOR_EACH (rank, &slow) {
-            const struct rank_lateness *own = &lateness->rank[rank];
-            STRING_APPEND(out, "%s%s is about %s late in %s of the %s, and cost the others %s",
-                          rank == rank_set_next(&slow, 0) ? "" : "; ",
-                          barrier_rank_string(lateness->timings.barrier, rank).text,
-                          string_duration(own->slow_ns).text,
-                          string_percent(own->slow_count, own->count).text, what,
-                          string_duration(own->cost_ns).text);
-        }
-    }
-    STRING_APPEND(out, ".");
-    return count;
-}
-
-struct string lateness_basis(const Muster__History *history)
-{
+    const Muster__History *history = barrier_history(barrier);
+    const char *what = barrier_rows_name(barrier);
     size_t rows = history->n_generations;
     if (history->lost_count)
-        return string_format("Figures come from a sample: %zu of %" PRIu64 " generations. %" PRIu64
+        return string_format("Figures come from a sample: %zu of %" PRIu64 " %s. %" PRIu64
                              " went by unseen.",
-                             rows, history->complete_count, history->lost_count);
+                             rows, history->complete_count, what, history->lost_count);
     if (rows < history->complete_count)
-        return string_format("Figures come from the last %zu of %" PRIu64 " generations.", rows,
-                             history->complete_count);
-    return string_format("Figures come from all %zu generation%s.", rows, rows == 1 ? "" : "s");
+        return string_format("Figures come from the last %zu of %" PRIu64 " %s.", rows,
+                             history->complete_count, what);
+    return string_format("Figures come from all %zu %.*s.", rows, (int)strlen(what) - (rows == 1),
+                         what);
 }
 
 struct span lateness_wait_span(const struct lateness *generations, const Muster__History *history,
@@ -464,11 +413,12 @@ struct span lateness_wait_span(const struct lateness *generations, const Muster_
 double lateness_rate(const struct lateness *generations, const Muster__History *history,
                      uint64_t until_ns)
 {
-    if (!history->n_generations || !generations->row[0].last_ns)
+    if (!generations->timings.rows || !generations->row[0].last_ns)
         return 0;
     /* Counts by generation numbers, so that lost rows count too. Channels with no row are left out
      * of the average. */
-    uint64_t previous[LIMIT_CHANNELS] = { 0 }, count = 0;
+    uint64_t previous[LIMIT_CHANNELS] = { 0 };
+    uint64_t count = history->n_generations ? 0 : generations->timings.rows - 1; /* Of marks. */
     for (size_t row = 0; row < history->n_generations; row++) {
         uint64_t *before = &previous[history->channels[row] % LIMIT_CHANNELS];
         count += *before ? excess(history->generations[row], *before) : 0;
@@ -485,14 +435,14 @@ static json_t *rank_json(const struct lateness *lateness, rank_id rank)
     const struct rank_lateness *own = &lateness->rank[rank];
     const char *host = lateness->timings.barrier->seats[rank]->host;
     json_t *object = json_object();
-    object_set_number(object, "rank", rank);
+    object_set_number(object, "rank", barrier_rank_number(lateness->timings.barrier, rank));
     if (*host)
         object_set_text(object, "host", host);
     object_set(object, "lateness_p50_ns", number_or_null_json(own->count, own->p50_ns));
     object_set(object, "lateness_p99_ns", number_or_null_json(own->count, own->p99_ns));
     object_set(object, "last_count", number_or_null_json(own->count, own->last_count));
     object_set(object, "cost_ns", number_or_null_json(own->count, own->cost_ns));
-    object_set(object, "is_straggler", json_boolean(own->slow_count));
+    object_set(object, "is_straggler", json_boolean(own->is_straggler));
     object_set_number(object, "clock_error_ns", timings_median_error_ns(&lateness->timings, rank));
     object_set(object, "clock_is_off", json_boolean(lateness->timings.is_skewed[rank]));
     return object;
@@ -503,8 +453,9 @@ json_t *lateness_json(json_t *object, const struct lateness *lateness)
     json_t *ranks = json_array(), *stragglers = json_array();
     for (rank_id rank = 0; rank < lateness->timings.ranks; rank++) {
         json_array_append_new(ranks, rank_json(lateness, rank));
-        if (lateness->rank[rank].slow_count)
-            json_array_append_new(stragglers, json_integer(rank));
+        if (lateness->rank[rank].is_straggler)
+            json_array_append_new(
+                stragglers, json_integer(barrier_rank_number(lateness->timings.barrier, rank)));
     }
     object_set_number(object, "compared_count", lateness->timings.rows);
     object_set(object, "is_sample", json_boolean(lateness->timings.is_sample));
