@@ -144,7 +144,8 @@ static void print_analysis(const struct analysis *analysis)
                info_state_name(analysis->info), barrier->n_seats, barrier->n_seats == 1 ? "" : "s");
     if (barrier->verdict)
         print_line(COLOUR_RED, "%s", barrier->verdict->text);
-    struct string silent = remote_silent_text(analysis->info->remote);
+    struct string silent = analysis->info->job ? job_unseen_text(analysis->info->job)
+                                               : remote_silent_text(analysis->info->remote);
     if (*silent.text)
         print_line(COLOUR_YELLOW, "%s", silent.text);
     if (analysis->history->complete_count)
@@ -215,9 +216,11 @@ static json_t *analysis_json(const struct analysis *analysis)
 
 static void print_barriers(const struct selection *selection, size_t shown, bool as_json)
 {
-    struct figures figures = figures_of(selection->infos, selection->count);
+    struct view view =
+        view_of(selection->infos, selection->count, &selection->jobs, selection->name);
+    struct figures figures = figures_of(view.infos, view.count);
     json_t *barriers = as_json ? json_array() : NULL;
-    for (size_t i = 0; i < figures.count; i++) {
+    for (size_t i = 0; i < view.shown_count; i++) {
         struct analysis analysis = analysis_of(&figures.barriers[i], shown);
         if (as_json) {
             json_array_append_new(barriers, analysis_json(&analysis));
@@ -238,9 +241,10 @@ static void print_barriers(const struct selection *selection, size_t shown, bool
     if (as_json)
         print_json(
             json_pack("{s:o,s:o}", "barriers", barriers, "jobs", figures_jobs_json(&figures)));
-    else if (!selection->count)
+    else if (!view.shown_count)
         print_line(COLOUR_NONE, "%s", selection_empty_text(selection));
     figures_free(&figures);
+    view_free(&view);
 }
 
 static int history_main(int argc, char **argv)

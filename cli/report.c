@@ -472,9 +472,11 @@ static void section_write(FILE *out, const struct barrier_figures *figures)
     if (info_is_blocked(info)) {
         wait_graph_build(&graph, info);
         page.node = &graph.nodes[0];
-        explanation_write(out, &graph);
+        if (!info->job)
+            explanation_write(out, &graph);
     }
-    struct string silent = remote_silent_text(info->remote);
+    struct string silent =
+        info->job ? job_unseen_text(info->job) : remote_silent_text(info->remote);
     if (*silent.text)
         element_write(out, "p", "named", silent.text);
     summary_write(out, &figures->generations, figures_own_verdict(figures),
@@ -505,13 +507,16 @@ static void page_write(FILE *out, const struct selection *selection)
     fputs(head, out);
     element_write(out, "h1", NULL,
                   string_format("Muster report of %s", string_time(clock_wall_ns()).text).text);
-    struct figures figures = figures_of(selection->infos, selection->count);
+    struct view view =
+        view_of(selection->infos, selection->count, &selection->jobs, selection->name);
+    struct figures figures = figures_of(view.infos, view.count);
     for (size_t i = 0; i < figures.job_count; i++)
         if (figures.jobs[i].joined_count > 1)
             job_write(out, &figures.jobs[i]);
-    for (size_t i = 0; i < figures.count; i++)
+    for (size_t i = 0; i < view.shown_count; i++)
         section_write(out, &figures.barriers[i]);
     figures_free(&figures);
+    view_free(&view);
     fputs("</html>\n", out);
 }
 

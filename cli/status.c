@@ -1,20 +1,28 @@
-/* muster status: the open barriers, as tables or as JSON.
+/* muster status: the open barriers and watched groups, as tables or as JSON.
  *
  * To add a field, give it a title and a cell in status_print_table() or print_rank_table(), and a
  * key in barrier_json() or rank_json(). The values come from the message Barrier in
  * proto/muster.proto. */
 #include <inttypes.h>
 #include <muster.h>
+#include <stdlib.h>
 
 #include "cli/commands.h"
 #include "cli/lib/analysis.h"
 
 #define GENERATION_TITLES "GENERATION", "ARRIVED", "MISSING", "WAITED"
 
-static void add_generation(struct table *table, const Muster__Generation *generation)
+static const char *barrier_mode_name(const Muster__Barrier *barrier, uint32_t mode)
+{
+    return barrier->is_watched ? "watched" : mode_name((muster_mode)mode);
+}
+
+static void add_generation(struct table *table, const Muster__Barrier *barrier,
+                           const Muster__Generation *generation)
 {
     char ranks[RANK_SET_TEXT_SIZE], waited[TEXT_DURATION_SIZE] = "";
-    struct rank_set missing = rank_set_of_list(generation->missing, generation->n_missing);
+    struct rank_set missing =
+        barrier_rank_numbers(barrier, generation->missing, generation->n_missing);
     if (generation->waited_ms)
         text_duration(generation->waited_ms * NS_PER_MS, waited);
     table_add(table, COLOUR_NONE, "%" PRIu64, generation->generation);
@@ -75,8 +83,8 @@ void status_print_table(const struct response *response)
         table_add(&table, COLOUR_NONE, "%s", barrier->name);
         table_add(&table, COLOUR_NONE, "%s", user_name(barrier->uid));
         table_add(&table, barrier_state_colour(barrier), "%s", barrier_state_name(barrier));
-        table_add(&table, COLOUR_NONE, "%s", mode_name((muster_mode)barrier->mode));
-        add_generation(&table, barrier->current);
+        table_add(&table, COLOUR_NONE, "%s", barrier_mode_name(barrier, barrier->mode));
+        add_generation(&table, barrier, barrier->current);
         add_stamp(&table, newest_stamp(barrier->current));
     }
     table_finish(&table);
@@ -103,10 +111,10 @@ static void print_rank_table(const Muster__Barrier *barrier)
         bool is_gone = seat->state == MUSTER__SEAT__STATE__DEAD;
         if (barrier->spans_hosts)
             table_add(&table, COLOUR_NONE, "%s", seat->host);
-        table_add(&table, COLOUR_NONE, "%u", rank);
+        table_add(&table, COLOUR_NONE, "%u", barrier_rank_number(barrier, rank));
         table_add(&table, is_gone ? COLOUR_RED : COLOUR_NONE, "%s", rank_state_name(seat));
         table_add(&table, COLOUR_NONE, "%.0u", seat->pid); /* %.0u prints nothing for pid 0. */
-        table_add(&table, COLOUR_NONE, "%s", mode_name((muster_mode)seat->mode));
+        table_add(&table, COLOUR_NONE, "%s", barrier_mode_name(barrier, seat->mode));
         table_add(&table, COLOUR_NONE, "%s", seat->gpu_pci);
         add_stamp(&table, arrival ? arrival->stamp : 0);
         table_add(&table, COLOUR_NONE, "%s", arrival ? arrival->label : "");
@@ -125,18 +133,24 @@ static void print_channel_table(const Muster__Barrier *barrier)
     table_init(&table, (const char *[]){ "CHANNEL", GENERATION_TITLES, NULL });
     for (size_t i = 0; i < barrier->n_channels; i++) {
         table_add(&table, COLOUR_NONE, "%u", barrier->channels[i]->channel);
-        add_generation(&table, barrier->channels[i]);
+        add_generation(&table, barrier, barrier->channels[i]);
     }
     table_finish(&table);
 }
 
-static json_t *with_generation(json_t *object, const Muster__Generation *generation)
+static json_t *with_generation(json_t *object, const Muster__Barrier *barrier,
+                               const Muster__Generation *generation)
 {
+    json_t *missing = json_array();
+    struct rank_set numbers =
+        barrier_rank_numbers(barrier, generation->missing, generation->n_missing);
+    RANK_SET_FOR_EACH (rank, &numbers)
+        json_array_append_new(missing, json_integer(rank));
     object_set_number(object, "generation", generation->generation);
     object_set_number(object, "total_count", generation->total_count);
     object_set_number(object, "arrived_count", generation->arrived_count);
     object_set(object, "is_complete", json_boolean(generation->is_complete));
-    object_set(object, "missing", ranks_json(generation->missing, generation->n_missing));
+    object_set(object, "missing", missing);
     object_set_number(object, "waited_ms", generation->waited_ms);
     object_set_number(object, "channel", generation->channel);
     return object;
@@ -148,12 +162,12 @@ static json_t *rank_json(const Muster__Barrier *barrier, rank_id rank)
     const Muster__Arrival *arrival = barrier_arrival(barrier, rank);
     bool has_site = arrival && *arrival->file;
     json_t *object = json_object();
-    object_set_number(object, "rank", rank);
+    object_set_number(object, "rank", barrier_rank_number(barrier, rank));
     object_set_text(object, "state", rank_state_name(seat));
     object_set(object, "pid", number_or_null_json(seat->pid, seat->pid));
     if (seat->host[0])
         object_set_text(object, "host", seat->host);
-    object_set_text(object, "mode", mode_name((muster_mode)seat->mode));
+    object_set_text(object, "mode", barrier_mode_name(barrier, seat->mode));
     object_set_text(object, "note", seat->note);
     object_set_text(object, "gpu_uuid", seat->gpu_uuid);
     object_set_text(object, "gpu_pci", seat->gpu_pci);
@@ -175,16 +189,19 @@ static json_t *barrier_json(const Muster__Barrier *barrier)
         json_array_append_new(seats, rank_json(barrier, rank));
     }
     for (size_t i = 0; i < barrier->n_channels; i++)
-        json_array_append_new(channels, with_generation(json_object(), barrier->channels[i]));
+        json_array_append_new(channels,
+                              with_generation(json_object(), barrier, barrier->channels[i]));
 
     json_t *object = barrier_name_json(barrier);
     object_set_text(object, "state", barrier_state_name(barrier));
-    object_set_text(object, "mode", mode_name((muster_mode)barrier->mode));
-    with_generation(object, barrier->current);
+    object_set_text(object, "mode", barrier_mode_name(barrier, barrier->mode));
+    with_generation(object, barrier, barrier->current);
     object_set(object, "arrivals", arrivals);
     object_set_text(object, "user", user_name(barrier->uid));
     object_set_number(object, "uid", barrier->uid);
     object_set(object, "incarnation", wide_json(barrier->incarnation));
+    object_set(object, "is_watched", json_boolean(barrier->is_watched));
+    object_set(object, "only_marks", json_boolean(barrier->only_marks));
     object_set(object, "verdict", verdict_json(barrier->verdict));
     object_set(object, "seats", seats);
     object_set(object, "channels", channels);
@@ -218,6 +235,32 @@ static void print_tables(const struct response *response, bool with_ranks, bool 
     }
 }
 
+static void print_status(const struct response *response, const struct watched_jobs *jobs,
+                         const char *job, bool as_json, bool with_ranks, bool with_channels)
+{
+    struct view groups = view_of(NULL, 0, jobs, NULL);
+    struct response shown = { .barriers =
+                                  allocate(response->count + groups.count, sizeof(void *)) };
+    for (size_t i = 0; i < response->count; i++)
+        shown.barriers[shown.count++] = response->barriers[i];
+    for (size_t i = 0; i < groups.count; i++)
+        if (groups.infos[i].is_open) /* The cast is safe, since `shown` is only read. */
+            shown.barriers[shown.count++] = (Muster__Barrier *)groups.infos[i].barrier;
+    if (as_json)
+        print_json(status_json(&shown));
+    else if (shown.count)
+        print_tables(&shown, with_ranks, with_channels);
+    else
+        print_line(COLOUR_NONE, "No barrier is open%s%s.", job ? " in job " : "", job ? job : "");
+    for (size_t i = 0; i < jobs->count && !as_json; i++) {
+        struct string unseen = job_unseen_text(&jobs->all[i]);
+        if (*unseen.text)
+            print_line(COLOUR_YELLOW, "%s: %s", jobs->all[i].name, unseen.text);
+    }
+    free(shown.barriers);
+    view_free(&groups);
+}
+
 static int status_main(int argc, char **argv)
 {
     static const struct option options[] = {
@@ -241,15 +284,17 @@ static int status_main(int argc, char **argv)
     command_end(argc, argv);
 
     struct response response;
-    muster_code code = request_status(socket, job ? job : "", &response);
+    Muster__Status status = MUSTER__STATUS__INIT;
+    status.job = job ? (char *)job : "";
+    status.with_watched = true;
+    muster_code code = request_barriers(socket, &status, &response);
     if (code != MUSTER_OK)
         return response_fail(&response, code);
-    if (as_json)
-        print_json(status_json(&response));
-    else if (response.count)
-        print_tables(&response, with_ranks, with_channels);
-    else
-        print_line(COLOUR_NONE, "No barrier is open%s%s.", job ? " in job " : "", job ? job : "");
+    struct job_fetcher fetcher = { .socket = socket };
+    struct watched_jobs jobs = jobs_of_response(&fetcher, &response);
+    print_status(&response, &jobs, job, as_json, with_ranks, with_channels);
+    jobs_free(&jobs);
+    job_fetcher_free(&fetcher);
     response_free(&response);
     return EXIT_OK;
 }
@@ -258,7 +303,8 @@ const struct command status_command = {
     .name = "status",
     .summary = "Show the open barriers, and who is missing",
     .help = "Usage: muster status [JOB] [OPTION...]\n\n"
-            "Shows your open barriers, or those of one job. Administrators see everyone's.\n\n"
+            "Shows your open barriers and watched groups, or those of one job. Administrators see\n"
+            "everyone's.\n\n"
             "  --ranks        add a table of each barrier's ranks\n"
             "  --channels     add a table of each barrier's channels\n"
             "  --json         print everything as JSON\n"

@@ -122,8 +122,14 @@ struct rank_row {
     rank_id rank;
 };
 
+struct fetchers {
+    struct remote_fetcher barriers;
+    struct job_fetcher jobs;
+};
+
 struct frame {
-    struct barrier_info *infos;
+    struct watched_jobs jobs;
+    struct view view;
     struct figures figures;
     struct entry *entries;
     size_t count;
@@ -141,27 +147,35 @@ static int entry_compare(const void *left, const void *right)
     return order ? order : strcmp(a->name, b->name);
 }
 
-static struct frame frame_of(const struct response *response, struct remote_fetcher *fetcher)
+static struct frame frame_of(const struct response *response, struct fetchers *fetchers)
 {
-    remote_fetcher_clear(fetcher);
-    struct frame frame = { .infos = allocate(response->count, sizeof *frame.infos) };
+    remote_fetcher_clear(&fetchers->barriers);
+    struct barrier_info *infos = allocate(response->count, sizeof *infos);
+    size_t count = 0;
     for (size_t i = 0; i < response->count; i++) {
         Muster__Barrier *barrier = response->barriers[i];
         if (!barrier->ended_ns && barrier_is_valid(barrier))
-            frame.infos[frame.count++] = (struct barrier_info){
-                .barrier = barrier, .is_open = true, .remote = remote_fetch(fetcher, barrier, true)
-            };
+            infos[count++] =
+                (struct barrier_info){ .barrier = barrier,
+                                       .is_open = true,
+                                       .remote = remote_fetch(&fetchers->barriers, barrier, true) };
     }
-    frame.figures = figures_of(frame.infos, frame.count);
-    frame.entries = allocate(frame.count, sizeof *frame.entries);
-    for (size_t i = 0; i < frame.count; i++) {
+    struct frame frame = { .jobs = jobs_of_response(&fetchers->jobs, response) };
+    frame.view = view_of(infos, count, &frame.jobs, NULL);
+    free(infos);
+    frame.figures = figures_of(frame.view.infos, frame.view.count);
+    frame.entries = allocate(frame.view.count, sizeof *frame.entries);
+    for (size_t i = 0; i < frame.view.count; i++) {
         const struct barrier_figures *own = &frame.figures.barriers[i];
+        if (!own->info->is_open)
+            continue;
         const Muster__Barrier *barrier = own->info->barrier;
         const struct lateness *lateness =
             own->generations.timings.rows ? &own->generations : &own->marks;
-        frame.entries[i] = (struct entry){ *own->info, lateness,
-                                           lateness_rate(lateness, barrier_history(barrier),
-                                                         barrier->described_ns) };
+        frame.entries[frame.count++] =
+            (struct entry){ *own->info, lateness,
+                            lateness_rate(lateness, barrier_history(barrier),
+                                          barrier->described_ns) };
     }
     qsort(frame.entries, frame.count, sizeof *frame.entries, entry_compare);
     return frame;
@@ -170,7 +184,8 @@ static struct frame frame_of(const struct response *response, struct remote_fetc
 static void frame_free(struct frame *frame)
 {
     figures_free(&frame->figures);
-    free(frame->infos);
+    view_free(&frame->view);
+    jobs_free(&frame->jobs);
     free(frame->entries);
 }
 
@@ -275,8 +290,9 @@ static void print_frame(const struct frame *frame, struct screen_size room, bool
     struct string silent = { "" };
     for (size_t i = 0; i < frame->count; i++) {
         has_sample |= frame->entries[i].lateness->timings.is_sample;
+        const struct barrier_info *info = &frame->entries[i].info;
         if (!*silent.text)
-            silent = remote_silent_text(frame->entries[i].info.remote);
+            silent = info->job ? job_unseen_text(info->job) : remote_silent_text(info->remote);
     }
     print_line_within(
         COLOUR_NONE, room.columns,
@@ -311,13 +327,13 @@ static json_t *frame_json(const struct frame *frame)
 }
 
 /* Goes on after a failed request, since the daemon may only be restarting. */
-static void show_live(struct remote_fetcher *fetcher, Muster__Status *status, int interval_ms)
+static void show_live(struct fetchers *fetchers, Muster__Status *status, int interval_ms)
 {
     screen_enter();
     do {
         struct response response;
-        muster_code code = request_barriers(fetcher->socket, status, &response);
-        struct frame frame = frame_of(&response, fetcher);
+        muster_code code = request_barriers(fetchers->barriers.socket, status, &response);
+        struct frame frame = frame_of(&response, fetchers);
         struct screen_size room = screen_begin_frame();
         if (code == MUSTER_OK)
             print_frame(&frame, room, true);
@@ -357,12 +373,14 @@ static int top_main(int argc, char **argv)
     Muster__Status status = MUSTER__STATUS__INIT;
     status.job = job ? job : "";
     status.history = GENERATIONS_USED;
+    status.with_watched = true;
     struct response response;
     muster_code code = request_barriers(socket, &status, &response);
     if (code != MUSTER_OK)
         return response_fail(&response, code);
-    struct remote_fetcher fetcher = { .socket = socket, .history = GENERATIONS_USED };
-    struct frame frame = frame_of(&response, &fetcher);
+    struct fetchers fetchers = { { .socket = socket, .history = GENERATIONS_USED },
+                                 { .socket = socket, .history = GENERATIONS_USED } };
+    struct frame frame = frame_of(&response, &fetchers);
     if (as_json)
         print_json(frame_json(&frame));
     else if (is_once)
@@ -370,8 +388,9 @@ static int top_main(int argc, char **argv)
     frame_free(&frame);
     response_free(&response);
     if (!is_once)
-        show_live(&fetcher, &status, interval_ms);
-    remote_fetcher_free(&fetcher);
+        show_live(&fetchers, &status, interval_ms);
+    remote_fetcher_free(&fetchers.barriers);
+    job_fetcher_free(&fetchers.jobs);
     return EXIT_OK;
 }
 

@@ -51,12 +51,19 @@ static size_t channel_count(const Muster__Barrier *barrier)
     return MIN(MAX(barrier->n_channels, 1), LIMIT_CHANNELS);
 }
 
+/* One more than the highest rank number. */
+static size_t rank_limit(const Muster__Barrier *barrier)
+{
+    return barrier_rank_number(barrier, (rank_id)barrier->n_seats - 1) + 1U;
+}
+
 /* The number of a rank's track, from 1. Waits on two channels overlap, so each channel has tracks
  * of its own. Writes the track's name at its first use. */
 static json_int_t track_of(struct trace *trace, uint32_t channel, rank_id rank)
 {
     const Muster__Barrier *barrier = trace->barrier;
-    size_t index = channel % channel_count(barrier) * barrier->n_seats + rank;
+    size_t index =
+        channel % channel_count(barrier) * rank_limit(barrier) + barrier_rank_number(barrier, rank);
     if (!trace->track_end_ns[index]) {
         struct string name = barrier_rank_string(barrier, rank);
         if (info_rank_is_silent(trace->info, rank))
@@ -173,7 +180,7 @@ static void barrier_write(struct trace *trace, const struct barrier_info *info)
 {
     const Muster__Barrier *barrier = trace->barrier = info->barrier;
     trace->info = info;
-    size_t tracks = channel_count(barrier) * barrier->n_seats;
+    size_t tracks = channel_count(barrier) * rank_limit(barrier);
     trace->track_end_ns = allocate(tracks, sizeof *trace->track_end_ns);
     struct lateness lateness = lateness_of(timings_of_generations(barrier));
     name_write(trace, "process_name",
@@ -220,11 +227,14 @@ static void origin_lower(uint64_t *origin_ns, const Muster__Barrier *barrier)
 static void trace_write(FILE *out, const struct selection *selection)
 {
     struct trace trace = { .out = out, .origin_ns = UINT64_MAX, .process = NUMBER_BLOCK - 1 };
-    for (size_t i = 0; i < selection->count; i++)
-        origin_lower(&trace.origin_ns, selection->infos[i].barrier);
+    struct view view =
+        view_of(selection->infos, selection->count, &selection->jobs, selection->name);
+    for (size_t i = 0; i < view.shown_count; i++)
+        origin_lower(&trace.origin_ns, view.infos[i].barrier);
     fputs("{\"traceEvents\":[", out);
-    for (size_t i = 0; i < selection->count; i++)
-        barrier_write(&trace, &selection->infos[i]);
+    for (size_t i = 0; i < view.shown_count; i++)
+        barrier_write(&trace, &view.infos[i]);
+    view_free(&view);
     fprintf(out, "\n],\"displayTimeUnit\":\"ns\",\"otherData\":{\"origin_ns\":\"%llu\"}}\n",
             (unsigned long long)trace.origin_ns);
 }

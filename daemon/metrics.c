@@ -64,6 +64,10 @@ static void barrier_count(const struct barrier *barrier, uint64_t now_ns,
         totals->deserted++;
     } else if (barrier->verdict_seen_ns) {
         totals->broken++;
+    } else if (barrier->marking.late_since_ns) {
+        totals->late++;
+        totals->longest_wait_ns =
+            MAX(totals->longest_wait_ns, now_ns - barrier->marking.late_since_ns);
     } else {
         bool is_waiting = false;
         bool is_late = false;

@@ -64,6 +64,7 @@ struct barrier_info {
     /* The next incarnation, if only ranks that came too late for this one opened it. Otherwise
      * NULL. */
     const Muster__Barrier *latecomers;
+    const struct watched_job *job; /* For a watched group, its job. Otherwise NULL. */
 };
 
 /* Whether the barrier is broken, or open with a rank waiting. Only such a barrier has a wait
@@ -224,6 +225,22 @@ struct string stragglers_summary(const struct stragglers *stragglers, const char
 struct string job_figures_summary(const struct job_figures *job);
 
 json_t *figures_jobs_json(const struct figures *figures); /* An array with each job's verdict. */
+
+/* view.c: barriers and watched groups in one form */
+
+struct view {
+    /* Those from shown_count on are not asked for, but are needed to judge their jobs. */
+    struct barrier_info *infos;
+    size_t count, shown_count;
+    void **blocks;
+    size_t block_count;
+};
+
+/* The infos, then the jobs' groups. If `name` is not NULL, only groups of that name are shown. The
+ * view points into the infos' barriers and into the jobs. */
+struct view view_of(const struct barrier_info *infos, size_t count, const struct watched_jobs *jobs,
+                    const char *name);
+void view_free(struct view *view);
 
 /* wait_graph.c: who keeps a barrier waiting. A node is the wait at one barrier. An edge is a rank
  * that is missing at one barrier because it waits at another. */

@@ -151,6 +151,8 @@ struct string barrier_rank_string(const Muster__Barrier *barrier, rank_id rank)
 
 bool info_rank_is_silent(const struct barrier_info *info, rank_id rank)
 {
+    if (info->job)
+        return rank_set_has(&info->job->unseen, barrier_rank_number(info->barrier, rank));
     return info->remote && rank_set_has(&info->remote->silent, rank);
 }
 

@@ -457,6 +457,7 @@ json_t *lateness_json(json_t *object, const struct lateness *lateness)
             json_array_append_new(
                 stragglers, json_integer(barrier_rank_number(lateness->timings.barrier, rank)));
     }
+    object_set(object, "is_watched", json_boolean(lateness->timings.barrier->is_watched));
     object_set_number(object, "compared_count", lateness->timings.rows);
     object_set(object, "is_sample", json_boolean(lateness->timings.is_sample));
     object_set_number(object, "wait_p50_ns", lateness->wait_p50_ns);

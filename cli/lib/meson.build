@@ -42,6 +42,7 @@ cli_lib = declare_dependency(
     'stragglers.c',
     'supervisor.c',
     'system.c',
+    'view.c',
     'wait_graph.c',
     c_args: ['-DBIN_TO_LIBEXEC="@0@"'.format(way['bin_to_libexec']),
              '-DBIN_TO_SBIN="@0@"'.format(way['bin_to_sbin'])],

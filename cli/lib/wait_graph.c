@@ -95,7 +95,8 @@ static const Muster__Barrier *elsewhere_find(const struct barrier_info *info,
     rank_id there = 0;
     for (size_t i = 0; process && i <= info->related_count; i++) {
         const Muster__Barrier *other = i ? info->related[i - 1] : info->barrier;
-        if (other->incarnation == barrier->incarnation || other->uid != barrier->uid)
+        if (other->incarnation == barrier->incarnation || other->uid != barrier->uid ||
+            other->only_marks)
             continue;
         /* If the process has one rank in each barrier, the two are the same participant, whatever
          * their numbers. If it has several, each is a thread or a stream, and equal numbers are

@@ -49,10 +49,20 @@ struct seat_info {
     int pid_fd;
     int wait_status_plus_one; /* The holder's status, as wait() gives it. 0: unknown. */
     uint64_t newest_stamp;
+    /* Where ranks only mark: how many marks it has made, when the newest was first seen
+     * (monotonic), and how long that one took. */
+    uint64_t mark_count, marked_ns, mark_gap_ns;
     int64_t clock_skew_ns;
 };
 
 /* The current wait at one channel. */
+/* The progress of a barrier whose ranks only mark. */
+struct marking {
+    bool is_on;
+    uint64_t count;         /* The marks that every rank which marks has made. */
+    uint64_t late_since_ns; /* Not 0: a rank has made no mark for too long, since this time. */
+};
+
 struct channel {
     uint64_t generation; /* 0: nobody waits. */
     uint64_t since_ns;
@@ -107,6 +117,7 @@ struct barrier {
     bool awaits_statuses;       /* An exit status may still come, so the barrier is not freed. */
     uint64_t hang_ups;
     struct stall stall;
+    struct marking marking;
     struct history *history;
     struct watched_rank *watched; /* Not NULL: it is a watched rank's segment. See jobs.h. */
 

@@ -179,6 +179,70 @@ static void stall_record(struct barrier *barrier, uint32_t channel, const struct
             snapshot_missing(&barrier->segment, now->generation, &now->missing);
 }
 
+/* The barrier that Python's muster.mark() opens. Any other may yet be waited at. */
+#define MARKS_NAME "marks"
+
+static bool only_marks(const struct barrier *barrier)
+{
+    bool only = !barrier->shape.job_ranks && strcmp(barrier->id->name, MARKS_NAME) == 0;
+    for (seat_id seat = 0; seat < barrier->shape.seats && only; seat++)
+        only = !barrier->seat[seat].newest_stamp;
+    return only;
+}
+
+static void marks_lateness_log(const struct barrier *barrier, const struct seat_set *still,
+                               uint64_t still_ns)
+{
+    char phrase[RANK_SET_PHRASE_SIZE], duration[TEXT_DURATION_SIZE];
+    struct rank_set ranks = seats_to_ranks(&barrier->segment, still);
+    barrier->core->counters.late_waits++;
+    struct log_event event = {
+        "late", barrier->id->uid, barrier->id->job, barrier->id->name, barrier->marking.count + 1,
+        NULL
+    };
+    log_barrier(&event, "uid %u: %s/%s is late: no mark from %s for %s", barrier->id->uid,
+                barrier->id->job, barrier->id->name, rank_set_phrase(&ranks, phrase),
+                text_duration(still_ns, duration));
+}
+
+/* Nobody waits where ranks only mark. So such a barrier is late when a rank's next mark is overdue
+ * by warn_after, going by how long its last one took. */
+static void marking_sample(struct barrier *barrier, uint64_t now_ns)
+{
+    uint64_t warn_after_ns = barrier->core->config->warn_after_ms * NS_PER_MS;
+    uint64_t fewest = UINT64_MAX, since_ns = UINT64_MAX;
+    struct marking *marking = &barrier->marking;
+    struct seat_set still = { 0 };
+    if (!only_marks(barrier) || verdict_is_set(&barrier->segment)) {
+        *marking = (struct marking){ 0 };
+        return;
+    }
+    for (seat_id seat = 0; seat < barrier->shape.seats; seat++) {
+        struct seat_info *info = &barrier->seat[seat];
+        uint64_t count = observe_mark_count(&barrier->segment, seat, SEGMENT_MARKS_OF_HOST);
+        if (count != info->mark_count) {
+            info->mark_gap_ns = info->mark_count ? now_ns - info->marked_ns : 0;
+            info->mark_count = count;
+            info->marked_ns = now_ns;
+        }
+        if (!count || info->claim != CLAIM_MEMBER)
+            continue;
+        fewest = MIN(fewest, count);
+        if (now_ns - info->marked_ns >= warn_after_ns + info->mark_gap_ns) {
+            seat_set_add(&still, seat);
+            since_ns = MIN(since_ns, info->marked_ns);
+        }
+    }
+    if (fewest != UINT64_MAX && fewest > marking->count) {
+        barrier->core->counters.generations += MIN(fewest - marking->count, LOST_PER_SAMPLE_MAX);
+        marking->count = fewest;
+    }
+    if (since_ns != UINT64_MAX && !marking->late_since_ns)
+        marks_lateness_log(barrier, &still, now_ns - since_ns);
+    marking->is_on = true;
+    marking->late_since_ns = since_ns != UINT64_MAX ? since_ns : 0;
+}
+
 void progress_sample(struct barrier *barrier)
 {
     uint64_t warn_after_ms = barrier->core->config->warn_after_ms;
@@ -219,6 +283,7 @@ void progress_sample(struct barrier *barrier)
     for (seat_id seat = 0; seat < seats; seat++)
         if (new_time_ns[seat])
             skew_measure(barrier, seat, new_time_ns[seat]);
+    marking_sample(barrier, now_ns);
     if (barrier->proxy)
         barrier->core->hooks->sample(barrier);
     history_sample_and_count(barrier);

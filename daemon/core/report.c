@@ -255,6 +255,35 @@ static bool channel_describe(struct report *report, const struct barrier *barrie
     return is_waiting;
 }
 
+/* Describes the marks in place of channel 0, at which nobody has ever arrived. A rank is missing
+ * only while the barrier is late. */
+static void marking_describe(struct report *report, const struct barrier *barrier,
+                             struct rank_set *missing)
+{
+    const struct marking *marking = &barrier->marking;
+    Muster__Generation *out = &report->channel[0];
+    report->listed -= out->n_missing; /* That list was the last to be made. */
+    *missing = (struct rank_set){ 0 };
+    out->generation = marking->count + (marking->late_since_ns != 0);
+    out->is_complete = !marking->late_since_ns;
+    out->arrived_count = 0;
+    for (seat_id seat = 0; seat < barrier->shape.seats; seat++) {
+        const struct seat_info *info = &barrier->seat[seat];
+        bool has_arrived = info->mark_count && info->mark_count >= out->generation;
+        out->arrived_count += has_arrived;
+        if (!has_arrived || !observe_mark(&barrier->segment, seat, SEGMENT_MARKS_OF_HOST,
+                                          info->mark_count, &report->seen[seat]))
+            report->seen[seat] = (struct event){ 0 };
+        rank_set_put(missing, seat_to_rank(&barrier->segment, seat),
+                     marking->late_since_ns && info->mark_count && !has_arrived);
+    }
+    out->missing = ranks_list(report, missing, &out->n_missing);
+    if (marking->late_since_ns) {
+        out->waited_ms = (clock_monotonic_ns() - marking->late_since_ns) / NS_PER_MS;
+        report->message.state = MUSTER__BARRIER__STATE__LATE;
+    }
+}
+
 static bool verdict_describe(struct report *report, const struct barrier *barrier)
 {
     struct verdict *verdict = &report->verdict;
@@ -381,8 +410,11 @@ static void report_fill(struct report *report, const struct barrier *barrier,
             channel_describe(report, barrier, index, &now);
     bool is_waiting = channel_describe(report, barrier, current, &now);
     const struct channel *wait = &barrier->channel[current];
+    out->only_marks = barrier->marking.is_on;
     if (is_broken)
         out->state = MUSTER__BARRIER__STATE__BROKEN;
+    else if (out->only_marks && !out->ending && current == 0)
+        marking_describe(report, barrier, &now.missing);
     else if (is_waiting && wait->is_late && wait->generation == now.generation)
         out->state = MUSTER__BARRIER__STATE__LATE;
     else if (is_waiting)
