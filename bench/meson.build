@@ -33,6 +33,12 @@ foreach name, peers : host_workers
   cli_workers += name == 'host' ? worker : []
 endforeach
 
+if open_mpi.found() # trials.py runs it, and looks for its lines in stacks.
+  executable('trial-rank', 'trial_rank.c',
+    c_args: '-g',
+    dependencies: [open_mpi, cc.find_library('m', required: false)])
+endif
+
 executable('adapter-cost', 'adapter_cost.c',
   c_args: open_mpi.found() ? '-DWITH_MPI' : [],
   include_directories: root_include,

@@ -336,13 +336,15 @@ static void point_charge(struct ledger *ledger, size_t number, int64_t *scratch)
  * The points are cut into blocks, and a rank's share of a block is its charges over the block's
  * time. Its median share is judged, so the job's start and a checkpoint count for nothing, however
  * long they take. Every rank is late now and then, so the share must lead the typical other rank's,
- * by more than the others' shares vary, and in three blocks of four. */
+ * by more than the ranks' shares vary, and in three blocks of four. */
 
 #define BLOCKS_MOST 16
+/* For a rank that was late too seldom to fill more blocks. Chance fills these more easily. */
+#define BLOCKS_LEAST 8
 
 struct share {
     double usual, low; /* The median of the blocks, and the lower quartile. */
-    double noise;      /* Three blocks of four are within this of the median. */
+    double noise;      /* The mean distance from the median, without the farthest eighth. */
 };
 
 /* Of the points after `from`. */
@@ -365,7 +367,9 @@ static struct share share_of(const struct ledger *ledger, const struct rank_acco
     for (size_t block = 0; block < blocks; block++)
         shares[block] = MAX(shares[block] - share.usual, share.usual - shares[block]);
     qsort(shares, blocks, sizeof *shares, real_compare);
-    share.noise = shares[blocks * 3 / 4 - 1];
+    size_t kept = blocks - blocks / 8;
+    for (size_t block = 0; block < kept; block++)
+        share.noise += shares[block] / (double)kept;
     return share;
 }
 
@@ -375,34 +379,35 @@ static double of_others(const double *sorted, size_t place, double own)
     return own <= sorted[place] ? sorted[place + 1] : sorted[place];
 }
 
-/* Sets stands_out_from[rank] to `from` for each rank that stands out, unless it has a value. */
+struct finding {
+    size_t from, blocks; /* The rank stands out after this point. 0 blocks: it does not. */
+};
+
+/* Sets the finding of each rank that stands out, unless it has one. */
 static void outstanding_find(const struct ledger *ledger, size_t from, size_t blocks,
-                             size_t *stands_out_from)
+                             struct finding *findings)
 {
     struct share *shares = allocate(ledger->ranks, sizeof *shares);
     double *usual = allocate(ledger->ranks, sizeof *usual);
-    double *noise = allocate(ledger->ranks, sizeof *noise);
+    double noise = 0;
     size_t count = 0;
     for (size_t rank = 0; rank < ledger->ranks; rank++) {
         if (!ledger->rank[rank].entry_count)
             continue;
         shares[rank] = share_of(ledger, &ledger->rank[rank], from, blocks);
-        usual[count] = shares[rank].usual;
-        noise[count++] = shares[rank].noise;
+        usual[count++] = shares[rank].usual;
+        noise += shares[rank].noise;
     }
     qsort(usual, count, sizeof *usual, real_compare);
-    qsort(noise, count, sizeof *noise, real_compare);
-    /* About four standard errors of the median of that many blocks. */
-    double noise_weight = blocks == BLOCKS_MOST ? 1.4 : 2.5;
+    /* With these weights, equal ranks on a very busy machine are named in under 1% of jobs. */
+    double bar = MAX(SHARE_LEAST, (blocks == BLOCKS_MOST ? 2.6 : 5) * noise / (double)count);
     for (size_t rank = 0; rank < ledger->ranks; rank++) {
         const struct share *own = &shares[rank];
         double typical = of_others(usual, (count - 2) / 2, own->usual);
-        double bar = MAX(SHARE_LEAST, noise_weight * of_others(noise, (count - 1) / 2, own->noise));
-        if (ledger->rank[rank].entry_count && stands_out_from[rank] == SIZE_MAX &&
+        if (ledger->rank[rank].entry_count && !findings[rank].blocks &&
             own->usual - typical >= bar && own->low - typical >= bar / 2)
-            stands_out_from[rank] = from;
+            findings[rank] = (struct finding){ from, blocks };
     }
-    free(noise);
     free(usual);
     free(shares);
 }
@@ -412,17 +417,15 @@ static void outstanding_find(const struct ledger *ledger, size_t from, size_t bl
 #define RECENT_POINTS_LEAST 64
 #define RECENT_LEAST_NS (5 * NS_PER_S)
 
-static void outstanding_find_all(const struct ledger *ledger, size_t *stands_out_from)
+static void outstanding_find_all(const struct ledger *ledger, size_t blocks,
+                                 struct finding *findings)
 {
     size_t last = ledger->count - 1;
-    for (size_t length = last; length >= BLOCKS_MOST / 2; length /= 2) {
+    for (size_t length = last; length >= blocks; length /= 2) {
         uint64_t ns = ledger->points[last].release_ns - ledger->points[last - length].release_ns;
         if (length < last && (length < RECENT_POINTS_LEAST || ns < RECENT_LEAST_NS))
             break;
-        if (length >= BLOCKS_MOST)
-            outstanding_find(ledger, last - length, BLOCKS_MOST, stands_out_from);
-        /* Longer blocks are for a history of few steps. */
-        outstanding_find(ledger, last - length, BLOCKS_MOST / 2, stands_out_from);
+        outstanding_find(ledger, last - length, blocks, findings);
     }
 }
 
@@ -484,11 +487,12 @@ bool straggler_is_late_in_each_step(const struct straggler *straggler)
     return 3 * straggler->late_count >= 2 * straggler->step_count;
 }
 
-/* Returns false if the rank was late too seldom. Otherwise it also flags the rank in each table at
- * which a good part of its charges arose. */
-static bool straggler_describe(const struct ledger *ledger, rank_id rank, size_t from,
+/* Returns false if the count of late steps speaks against the finding. Otherwise it also flags the
+ * rank in each table at which a good part of its charges arose. */
+static bool straggler_describe(const struct ledger *ledger, rank_id rank, struct finding finding,
                                struct straggler *out)
 {
+    size_t from = finding.from;
     const struct rank_account *own = &ledger->rank[rank];
     double *charged = allocate(ledger->series_count, sizeof *charged);
     size_t most = 0;
@@ -515,7 +519,8 @@ static bool straggler_describe(const struct ledger *ledger, rank_id rank, size_t
     rank_set_put(&out->ranks, rank, true);
     out->host = own->host;
     out->barrier = timings_of(&ledger->series[most])->barrier;
-    bool is_straggler = out->late_count >= LATE_STEPS_LEAST;
+    bool is_straggler = out->late_count >= LATE_STEPS_LEAST &&
+                        (finding.blocks == BLOCKS_MOST || out->late_count < 2 * BLOCKS_MOST);
     for (size_t i = 0; i < ledger->series_count && is_straggler; i++) {
         const struct straggler_table *table = ledger->series[i].table;
         for (size_t column = 0; column < table->lateness->timings.ranks; column++)
@@ -569,17 +574,14 @@ struct stragglers stragglers_find(const struct straggler_table *tables, size_t c
     struct stragglers found = { .is_judged =
                                     ledger.count > LATE_STEPS_LEAST && ledger.judged_ranks > 1 };
     int64_t *scratch = allocate(ledger.ranks, sizeof *scratch);
-    size_t *stands_out_from = allocate(ledger.ranks, sizeof *stands_out_from);
-    for (size_t rank = 0; rank < ledger.ranks; rank++)
-        stands_out_from[rank] = SIZE_MAX;
+    struct finding *findings = allocate(ledger.ranks, sizeof *findings);
     for (size_t number = 0; number < ledger.count; number++)
         point_charge(&ledger, number, scratch);
-    if (found.is_judged)
-        outstanding_find_all(&ledger, stands_out_from);
+    for (size_t blocks = BLOCKS_MOST; blocks >= BLOCKS_LEAST && found.is_judged; blocks /= 2)
+        outstanding_find_all(&ledger, blocks, findings);
     for (rank_id rank = 0; rank < ledger.ranks; rank++) {
         struct straggler own;
-        if (stands_out_from[rank] == SIZE_MAX ||
-            !straggler_describe(&ledger, rank, stands_out_from[rank], &own))
+        if (!findings[rank].blocks || !straggler_describe(&ledger, rank, findings[rank], &own))
             continue;
         found.all = reallocate(found.all, found.count + 1, sizeof own);
         found.all[found.count++] = own;
@@ -587,7 +589,7 @@ struct stragglers stragglers_find(const struct straggler_table *tables, size_t c
     if (found.count)
         qsort(found.all, found.count, sizeof *found.all, straggler_compare);
     hosts_fold(&found, &ledger);
-    free(stands_out_from);
+    free(findings);
     free(scratch);
     ledger_free(&ledger);
     return found;

@@ -364,7 +364,7 @@ def test_the_hosts_incident_files_together_hold_the_whole_job(start_hosts, job_o
 
 def made_up_hosts(folder, late_ns, errors_us, **far):
     """The files of three hosts. The last one's rank seems late, with these bounds by row."""
-    times = [[START_NS + row * SECOND + late_ns * (r == 2) for r in range(3)] for row in range(40)]
+    times = [[START_NS + row * 10**7 + late_ns * (r == 2) for r in range(3)] for row in range(40)]
     words = []
     for rank in range(3):
         barrier = made_up(times, spans_hosts=1, incarnation=rank + 1)

@@ -50,11 +50,14 @@ def made_up(
 
 
 def write_incident(folder: Path, barrier: dict[str, Any], *related: dict[str, Any]) -> Path:
-    body = encode("Incident", {"barrier": barrier, "related": list(related)})
+    return write_message(folder / "made-up.incident", {"barrier": barrier, "related": list(related)})
+
+
+def write_message(path: Path, incident: dict[str, Any]) -> Path:
+    body = encode("Incident", incident)
     checksum = 0xCBF29CE484222325
     for byte in body:
         checksum = (checksum ^ byte) * 0x100000001B3 % 2**64
-    path = folder / "made-up.incident"
     path.write_bytes(b"MUSTERIN" + struct.pack("<IIQ", 1, len(body), checksum) + body)
     return path
 
