@@ -520,7 +520,7 @@ static bool straggler_describe(const struct ledger *ledger, rank_id rank, struct
     out->host = own->host;
     out->barrier = timings_of(&ledger->series[most])->barrier;
     bool is_straggler = out->late_count >= LATE_STEPS_LEAST &&
-                        (finding.blocks == BLOCKS_MOST || out->late_count < 2 * BLOCKS_MOST);
+                        (finding.blocks == BLOCKS_MOST || out->late_count <= BLOCKS_MOST);
     for (size_t i = 0; i < ledger->series_count && is_straggler; i++) {
         const struct straggler_table *table = ledger->series[i].table;
         for (size_t column = 0; column < table->lateness->timings.ranks; column++)
