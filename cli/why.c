@@ -1,10 +1,16 @@
 /* muster why: explains each barrier that is stuck or broken. lib/selection.c finds the barriers,
- * and lib/wait_graph.c works out who keeps them waiting. */
+ * and lib/wait_graph.c works out who keeps them waiting. For watched jobs, lib/diagnosis.c does. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "cli/commands.h"
 #include "cli/lib/analysis.h"
+#include "cli/lib/diagnosis.h"
+
+#define UNWATCHED_HINT                                                                             \
+    "No job's collectives are watched here: to find a hang in PyTorch, NCCL or MPI, start the "    \
+    "job "                                                                                         \
+    "with 'muster exec -- COMMAND'."
 
 static json_t *arrival_json(const Muster__Arrival *arrival)
 {
@@ -117,6 +123,7 @@ static void print_all_is_well(const struct selection *selection)
 {
     if (!selection->count) {
         print_line(COLOUR_NONE, "%s", selection_empty_text(selection));
+        print_line(COLOUR_NONE, UNWATCHED_HINT);
         return;
     }
     size_t open = 0;
@@ -128,6 +135,7 @@ static void print_all_is_well(const struct selection *selection)
     else
         print_line(COLOUR_GREEN, "Nothing is stuck or broken; job %s has ended.",
                    selection->infos[0].barrier->job);
+    print_line(COLOUR_NONE, "That holds only for Muster's own barriers. " UNWATCHED_HINT);
 }
 
 /* Orders a job's barriers by when they broke, since the first break is the likeliest cause of the
@@ -143,33 +151,85 @@ static int break_compare(const void *left, const void *right)
     return order ? order : strcmp(a->name, b->name);
 }
 
-static int print_barriers(const struct selection *selection, bool lists_all, bool as_json)
+/* What has been printed or gathered so far. */
+struct output {
+    bool lists_all;
+    json_t *barriers, *jobs; /* For --json. Otherwise NULL. */
+    bool has_printed, has_found_fault;
+};
+
+static void print_barriers(const struct selection *selection, struct output *output)
 {
-    json_t *barriers = as_json ? json_array() : NULL;
     bool *is_explained = allocate(selection->count, sizeof *is_explained);
-    bool is_late_or_broken = false, has_printed = false;
     for (size_t i = 0; i < selection->count; i++) {
         const struct barrier_info *info = &selection->infos[i];
         if (!info_is_blocked(info))
             continue;
         struct wait_graph graph;
         wait_graph_build(&graph, info);
-        if (as_json) {
-            json_array_append_new(barriers, graph_json(info, &graph));
+        if (output->barriers) {
+            json_array_append_new(output->barriers, graph_json(info, &graph));
         } else {
-            fputs(has_printed ? "\n" : "", stdout);
-            print_graph(selection, i, &graph, lists_all, is_explained);
+            fputs(output->has_printed ? "\n" : "", stdout);
+            print_graph(selection, i, &graph, output->lists_all, is_explained);
         }
         wait_graph_free(&graph);
-        has_printed = true;
-        is_late_or_broken |= info->barrier->state != MUSTER__BARRIER__STATE__WAITING;
+        output->has_printed = true;
+        output->has_found_fault |= info->barrier->state != MUSTER__BARRIER__STATE__WAITING;
     }
     free(is_explained);
+}
+
+/* A job that seems well costs one more look. Only one that stands still has its stacks taken. */
+static void job_examine(struct job_fetcher *fetcher, struct watched_job *job)
+{
+    fetcher->history = 0;
+    job_observe(fetcher, job);
+    /* Longer logs tell which waits are usual, and where the calls began to differ. */
+    fetcher->history = WATCH_LOG_LENGTH;
+    if (job_state_of(job) >= JOB_QUIET && job_refresh(fetcher, job) && job->is_open &&
+        job_state_of(job) >= JOB_QUIET)
+        job_get_stacks(fetcher, job, NULL, NULL);
+}
+
+static void print_job(const struct watched_job *job, struct output *output)
+{
+    struct diagnosis diagnosis = diagnosis_of(job);
+    if (output->jobs) {
+        json_array_append_new(output->jobs, diagnosis_json(&diagnosis));
+    } else {
+        bool is_well = diagnosis.state <= JOB_ENDED && job_is_fully_watched(job);
+        enum colour colour = is_well                           ? COLOUR_GREEN
+                             : diagnosis.state >= JOB_MISMATCH ? COLOUR_RED
+                                                               : COLOUR_YELLOW;
+        json_t *lines = diagnosis_explain(&diagnosis, output->lists_all);
+        fputs(output->has_printed ? "\n" : "", stdout);
+        for (size_t i = 0; i < json_array_size(lines); i++)
+            print_line(i ? COLOUR_NONE : colour, "%s", json_string_value(json_array_get(lines, i)));
+        json_decref(lines);
+        if (job->hosts->path && diagnosis.state >= JOB_LATE)
+            print_line(COLOUR_NONE, "Incident file: %s", job->hosts->path);
+    }
+    output->has_printed = true;
+    output->has_found_fault |= diagnosis.state >= JOB_LATE;
+    diagnosis_free(&diagnosis);
+}
+
+static int print_selection(struct selection *selection, bool lists_all, bool as_json)
+{
+    struct output output = { .lists_all = lists_all,
+                             .barriers = as_json ? json_array() : NULL,
+                             .jobs = as_json ? json_array() : NULL };
+    print_barriers(selection, &output);
+    for (size_t i = 0; i < selection->jobs.count; i++) {
+        job_examine(&selection->job_fetcher, &selection->jobs.all[i]);
+        print_job(&selection->jobs.all[i], &output);
+    }
     if (as_json)
-        print_json(json_pack("{s:o}", "barriers", barriers));
-    else if (!has_printed)
+        print_json(json_pack("{s:o,s:o}", "barriers", output.barriers, "jobs", output.jobs));
+    else if (!output.has_printed)
         print_all_is_well(selection);
-    return is_late_or_broken ? EXIT_FAILED : EXIT_OK;
+    return output.has_found_fault ? EXIT_FAILED : EXIT_OK;
 }
 
 static int why_main(int argc, char **argv)
@@ -190,7 +250,7 @@ static int why_main(int argc, char **argv)
     int status = selection_load(&selection, argc, argv);
     if (status == EXIT_OK) {
         qsort(selection.infos, selection.count, sizeof *selection.infos, break_compare);
-        status = print_barriers(&selection, lists_all, as_json);
+        status = print_selection(&selection, lists_all, as_json);
     }
     selection_free(&selection);
     return status;
@@ -200,10 +260,11 @@ const struct command why_command = {
     .name = "why",
     .summary = "Say why a job is stuck or broken",
     .help = "Usage: muster why [JOB] [OPTION...]\n\n"
-            "Says which barrier is stuck or broken, since when and where, and what each missing\n"
-            "rank is doing. With no job open, it tells of the one that ended last, and needs no\n"
-            "daemon for that. The exit status is 1 if a barrier is broken or late.\n\n"
-            "  --all            give every missing rank a line of its own\n"
+            "Says which barrier or watched collective is stuck or broken, since when and where,\n"
+            "and what each missing rank is doing. With no job open, it tells of the one that\n"
+            "ended last, and needs no daemon for that. The exit status is 1 if something is\n"
+            "broken or late.\n\n"
+            "  --all            give every missing rank a line of its own, and show all stacks\n"
             "  --json           print everything as JSON\n" SELECTION_HELP "\n"
             "Example:\n"
             "  muster why train-7\n",

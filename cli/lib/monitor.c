@@ -14,6 +14,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "cli/lib/diagnosis.h"
 #include "cli/lib/exec.h"
 #include "client/binding.h"
 #include "common/util/process.h"
@@ -22,7 +23,9 @@
 #define START_TIMEOUT_MS 5000
 #define REPLY_TIMEOUT_NS (4 * NS_PER_S)
 #define HURRIED_REPLY_TIMEOUT_NS (500 * NS_PER_MS) /* While the wrapper waits. */
-#define NAME_FORMAT "muster-%08" PRIx32            /* Of the process, with a part of its id. */
+#define HURRIED_HOSTS_TIMEOUT_NS (400 * NS_PER_MS)
+#define STATUS_TIMEOUT_NS (500 * NS_PER_MS) /* For the daemon to learn how a rank ended. */
+#define NAME_FORMAT "muster-%08" PRIx32     /* Of the process, with a part of its id. */
 
 #define NOTHING_WATCHED                                                                            \
     "no collective was watched on this host. Muster sees PyTorch, NCCL from 2.27 on, and MPI "     \
@@ -184,6 +187,132 @@ static bool daemon_poll(struct monitor *monitor, const char *late_job, bool clai
     return tells_ending;
 }
 
+/* Looking into the job */
+
+static struct job_fetcher fetcher_of(const struct monitor *monitor, bool is_hurried)
+{
+    return (struct job_fetcher){ .socket = *monitor->socket ? monitor->socket : NULL,
+                                 .history = WATCH_LOG_LENGTH,
+                                 .timeout_ns = is_hurried ? HURRIED_HOSTS_TIMEOUT_NS : 0 };
+}
+
+static bool stacks_serve(void *context)
+{
+    struct monitor *monitor = context;
+    daemon_poll(monitor, "", false);
+    return !monitor->end && monitor->daemon >= 0;
+}
+
+/* One write, so that the job's own output does not get between the lines. */
+static void diagnosis_print(const struct watched_job *job)
+{
+    struct diagnosis diagnosis = diagnosis_of(job);
+    json_t *lines = diagnosis_explain(&diagnosis, false);
+    size_t size = (json_array_size(lines) + 1) * (PRINT_LINE_SIZE + 16);
+    char *text = allocate(size, 1);
+    for (size_t i = 0; i < json_array_size(lines); i++)
+        text_append(text, size, "muster: %s\n", json_string_value(json_array_get(lines, i)));
+    if (diagnosis.state >= JOB_LATE) /* The job may have moved on while stacks were taken. */
+        fputs(text, stderr);
+    free(text);
+    json_decref(lines);
+    diagnosis_free(&diagnosis);
+}
+
+/* A job that was stopped as a whole, as by Ctrl-Z, is not late. */
+static bool job_is_suspended(const struct watched_job *job)
+{
+    for (rank_id rank = 0; rank < job->size; rank++)
+        if (job->ranks[rank].log &&
+            job->ranks[rank].log->seat->state == MUSTER__SEAT__STATE__RUNNING)
+            return false;
+    return true;
+}
+
+static void stall_check(struct monitor *monitor)
+{
+    struct job_fetcher fetcher = fetcher_of(monitor, false);
+    struct watched_job job;
+    bool is_there = job_request(&fetcher, monitor->job_to_check, 0, &job);
+    monitor->job_to_check[0] = '\0';
+    if (is_there && job_state_of(&job) >= JOB_LATE && !job_is_suspended(&job)) {
+        fetcher.tells_late = true;
+        daemon_poll(monitor, job.name, false);
+        job_get_stacks(&fetcher, &job, stacks_serve, monitor);
+        if (monitor->end != ORDER_ENDED_BADLY) /* Otherwise ending_check() tells more. */
+            diagnosis_print(&job);
+    }
+    if (is_there)
+        job_free(&job);
+    job_fetcher_free(&fetcher);
+}
+
+/* Whether a rank on this host has paused. If none has, the other hosts need not be asked. */
+static bool has_paused_here(const struct monitor *monitor)
+{
+    struct response response;
+    bool has = false;
+    if (request_status(fetcher_of(monitor, true).socket, monitor->job, &response) != MUSTER_OK)
+        return false;
+    for (size_t i = 0; i < response.watched_count; i++)
+        for (size_t rank = 0; rank < response.watched[i]->n_ranks; rank++)
+            has |= response.watched[i]->ranks[rank]->still_ms >= DIAGNOSIS_PAUSE_NS / NS_PER_MS;
+    response_free(&response);
+    return has;
+}
+
+/* Takes the stacks of a job that stands still, since after the SIGTERM nobody can. */
+static void termination_prepare(struct monitor *monitor)
+{
+    struct job_fetcher fetcher = fetcher_of(monitor, true);
+    struct watched_job job;
+    if (monitor->daemon >= 0 && *monitor->job && has_paused_here(monitor) &&
+        job_request(&fetcher, monitor->job, 0, &job)) {
+        if (job_state_of(&job) >= JOB_QUIET) {
+            fetcher.with_stacks = true;
+            job_refresh(&fetcher, &job);
+            daemon_poll(monitor, "", false);
+        }
+        job_free(&job);
+    }
+    job_fetcher_free(&fetcher);
+    monitor->is_terminating = false;
+    send(monitor->wrapper, "", 1, MSG_NOSIGNAL);
+}
+
+/* Whether a rank has gone of which the daemon may yet learn that it ended badly. */
+static bool may_yet_fail(const struct watched_job *job, const struct monitor *monitor)
+{
+    const Muster__WatchedJob *part = job->hosts->part;
+    for (size_t i = 0; i < part->n_ranks; i++) {
+        const Muster__WatchedRank *rank = part->ranks[i];
+        if (rank->seat->state == MUSTER__SEAT__STATE__DEAD && !rank->ended_badly &&
+            !rank->failed_ns)
+            return true;
+    }
+    return !monitor->setup.attached && job->is_open && job_state_of(job) < JOB_MISMATCH;
+}
+
+static void ending_check(struct monitor *monitor)
+{
+    struct job_fetcher fetcher = fetcher_of(monitor, true);
+    struct watched_job job;
+    if (monitor->daemon >= 0 && *monitor->job && job_request(&fetcher, monitor->job, 0, &job)) {
+        uint64_t until_ns = clock_monotonic_ns() + STATUS_TIMEOUT_NS;
+        while (may_yet_fail(&job, monitor) && clock_monotonic_ns() < until_ns) {
+            clock_sleep(20 * NS_PER_MS);
+            job_refresh(&fetcher, &job);
+        }
+        if (job_state_of(&job) >= JOB_MISMATCH && daemon_poll(monitor, "", true)) {
+            fetcher.tells_ending = true;
+            job_refresh(&fetcher, &job);
+            diagnosis_print(&job);
+        }
+        job_free(&job);
+    }
+    job_fetcher_free(&fetcher);
+}
+
 /* The monitor's life */
 
 static void nothing_watched_say(void)
@@ -226,17 +355,20 @@ static void monitor_run(struct monitor *monitor)
     /* The turn is taken now, since the ranks' monitors end at different times. */
     bool may_say_nothing_watched = monitor->setup.expects_ranks && turn_claim(NOTHING_WATCHED);
     monitor_prepare(monitor);
-    while (!monitor->end) {
-        if (monitor->is_terminating) {
-            monitor->is_terminating = false;
-            send(monitor->wrapper, "", 1, MSG_NOSIGNAL);
-        }
-        wrapper_listen(monitor, -1, POLL_EVERY_MS);
+    do {
+        if (monitor->is_terminating)
+            termination_prepare(monitor);
+        else if (*monitor->job_to_check)
+            stall_check(monitor);
+        else
+            wrapper_listen(monitor, -1, POLL_EVERY_MS);
         if (monitor->daemon < 0 && !monitor->end && !monitor->is_terminating)
             daemon_reconnect(monitor);
         daemon_poll(monitor, "", false);
-    }
-    daemon_poll(monitor, "", false);
+    } while (!monitor->end);
+    daemon_poll(monitor, "", false); /* The last may have been answered before the end. */
+    if (monitor->end == ORDER_ENDED_BADLY)
+        ending_check(monitor);
     if (may_say_nothing_watched && !*monitor->job && !monitor->has_lost_daemon &&
         !json_object_size(monitor->said) && monitor->end != ORDER_NOT_STARTED)
         nothing_watched_say();

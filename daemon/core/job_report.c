@@ -244,6 +244,9 @@ static void rank_describe(struct job_report *report, const struct watched_rank *
     /* The seat is read before the logs, so a rank that shows as gone shows all that it did. */
     muster__seat__init(message->seat = &out->seat);
     out->seat.state = report_seat_state(observe_seat(s, 0), barrier->seat[0].holder);
+    if (out->seat.state == MUSTER__SEAT__STATE__STOPPED && rank_stacks_are_due(rank) &&
+        !rank->was_stopped)
+        out->seat.state = MUSTER__SEAT__STATE__RUNNING;
     out->seat.pid = (uint32_t)barrier_seat_pid(barrier, 0);
     if (observe_seat(s, 0) >= SEAT_OPEN) {
         struct segment_profile profile;

@@ -359,6 +359,9 @@ void job_want_stacks(struct job *job)
     if (job->stacks_wanted_ns && now_ns - job->stacks_wanted_ns < STACKS_FRESH_NS &&
         job->progress == job->stacks_wanted_progress)
         return;
+    for (struct watched_rank *rank = TAILQ_FIRST(&job->ranks); rank; rank = TAILQ_NEXT(rank, link))
+        if (!rank_stacks_are_due(rank))
+            rank->was_stopped = process_state(rank->barrier->seat[0].holder) == PROCESS_STOPPED;
     job->stacks_wanted_ns = now_ns;
     job->stacks_wanted_progress = job->progress;
 }

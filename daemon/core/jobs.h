@@ -24,6 +24,7 @@ struct watched_rank {
     uint64_t moved_ns; /* When `progress` last changed. */
     uint64_t seen_ns;  /* When it was last seen alive. */
     uint64_t gone_wall_ns;
+    bool was_stopped; /* When its stacks fell due. Taking one stops it for a moment. */
     struct kept_stack stack[STACK_KINDS];
     uint64_t stacks_given_ns[STACK_KINDS]; /* When its monitor last gave each, even as an error. */
 };
