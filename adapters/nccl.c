@@ -18,7 +18,8 @@
 #define KERNELS_BY_DEFAULT true
 #define COMMUNICATOR_BITS 8
 #define COMMUNICATORS (1 << COMMUNICATOR_BITS)
-#define RUNNING 64 /* The newest collectives whose channels are counted. */
+#define RUNNING 64    /* The newest collectives whose channels are counted. */
+#define TIMES_KEPT 32 /* The GPU keeps 64 start times for each channel. This leaves a margin. */
 #define FUNCTIONS 16
 #define LABEL_SIZE 64
 
@@ -30,7 +31,11 @@ struct communicator {
     muster_group *group;  /* Atomic. NULL if it is not watched, or no longer. */
     int transfers_open;   /* Atomic. */
 
+    /* Atomic. Up to this collective, later work may have replaced the start time on the GPU. */
+    uint64_t overwritten;
+
     /* Of the thread that reports collectives. */
+    uint64_t entered;
     bool launch_is_new;
     struct {
         const char *function;
@@ -212,6 +217,9 @@ static union handle collective_enter(struct communicator *c, const struct nccl_e
     uint64_t number = muster_collective_enter(
         group_of(c), label, event->collective.count,
         is_followed ? MUSTER_COLLECTIVE_IS_ENQUEUED : MUSTER_COLLECTIVE_HAS_NO_END, NULL, 0);
+    c->entered = number;
+    if (number > __atomic_load_n(&c->overwritten, __ATOMIC_RELAXED) + TIMES_KEPT)
+        __atomic_store_n(&c->overwritten, number - TIMES_KEPT, __ATOMIC_RELAXED);
     return (union handle){ .kind = is_followed ? HANDLE_OF_COLLECTIVE : HANDLE_OF_NOTHING,
                            .is_first = is_first,
                            .channels = event->collective.channels,
@@ -224,11 +232,12 @@ static void transfer_begin(union handle transfer)
                           (int32_t)transfer.number - 1, NULL, 0);
 }
 
-static union handle transfer_enqueue(const struct communicator *c, const struct nccl_event *event)
+static union handle transfer_enqueue(struct communicator *c, const struct nccl_event *event)
 {
     bool is_send = event->transfer.function && strcmp(event->transfer.function, "Send") == 0;
     union handle transfer = { .kind = is_send ? HANDLE_OF_SEND : HANDLE_OF_RECEIVE,
                               .number = c->is_job ? (uint32_t)event->transfer.peer + 1 : 0 };
+    __atomic_store_n(&c->overwritten, c->entered, __ATOMIC_RELAXED);
     transfer_begin(transfer);
     muster_transfer_end();
     return transfer;
@@ -237,24 +246,25 @@ static union handle transfer_enqueue(const struct communicator *c, const struct 
 /* What the GPU does */
 
 /* Up to NCCL 2.30, a replay that follows a call outside the graph puts NCCL's count of kernels
- * behind the GPU's for good. It then reports old kernels as new ones, and first the same twice. */
+ * behind the GPU's for good. It then reports old kernels as new ones, so their times go back. */
 static void kernel_check(struct communicator *c, union handle work, const struct nccl_event *event)
 {
     uint64_t *newest_ns = &c->start_ns[event->kernel.channel];
-    if (work.is_first && *newest_ns == event->kernel.start_ns && follows_kernels(c)) {
+    if (work.is_first && *newest_ns && event->kernel.start_ns <= *newest_ns && follows_kernels(c)) {
         __atomic_store_n(&c->follows_kernels, false, __ATOMIC_RELAXED);
         muster_collectives_notice(
             "this NCCL reports kernels too early where graphs and other "
             "calls share a communicator, so only their enqueueing is watched");
     }
-    *newest_ns = event->kernel.start_ns;
+    if (work.number > __atomic_load_n(&c->overwritten, __ATOMIC_RELAXED))
+        *newest_ns = event->kernel.start_ns;
 }
 
 static union handle kernel_start(struct communicator *c, const struct nccl_event *event)
 {
     union handle work = { .pointer = event->parent };
-    kernel_check(c, work, event);
     if (work.kind == HANDLE_OF_COLLECTIVE) {
+        kernel_check(c, work, event);
         muster_collective_start(group_of(c), work.number);
     } else if (work.kind == HANDLE_OF_SEND || work.kind == HANDLE_OF_RECEIVE) {
         __atomic_add_fetch(&c->transfers_open, 1, __ATOMIC_RELAXED);

@@ -52,6 +52,8 @@ JOB = """
     pause("mixed")
     for _ in range(3):
         dist.all_reduce(small), torch.cuda.synchronize(), quick.replay(), torch.cuda.synchronize()
+    if torch.cuda.nccl.version() < (2, 31):
+        (folder / "miscounts").touch()
     pause("end")
     assert small[0].item() == 2**11
     del held, quick
@@ -94,6 +96,7 @@ def test_a_collective_behind_a_long_kernel_is_enqueued_but_not_started(daemon, f
         (folder / "mixed").touch()
         reach("end")
         seen = wait_for_job(daemon, lambda seen: all(r.groups[0].started == 13 for r in seen.ranks))
-        print([(counters(rank.groups[0]), rank.notices) for rank in seen.ranks])
+        for rank in seen.ranks:
+            assert ("too early" in str(rank.notices)) == (folder / "miscounts").exists()
         (folder / "end").touch()
-        print(finish(job))
+        finish(job)

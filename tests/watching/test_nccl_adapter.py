@@ -128,16 +128,26 @@ def test_events_after_the_end_touch_no_other_communicator(daemon, nccl):
     ]
 
 
-def test_kernels_are_no_longer_believed_once_nccl_reports_one_twice(daemon, nccl):
+def test_kernels_are_no_longer_believed_once_nccl_reports_an_old_one(daemon, nccl):
     comm = Communicator(nccl(0))
     for work in comm.launch(ALL_REDUCE, ALL_REDUCE):  # One kernel starts both at once.
         comm.stop(comm.kernel(work, start_ns=1000))
     assert only_rank(daemon).notices == []
-    comm.stop(comm.kernel(*comm.launch(ALL_REDUCE), start_ns=1000))
+    comm.stop(comm.kernel(*comm.launch(ALL_REDUCE), start_ns=900))
     comm.stop(comm.kernel(*comm.launch(ALL_REDUCE)))
     rank = only_rank(daemon)
     assert (*counters(rank.groups[0]), rank.groups[0].unseen_end) == (4, 4, 3, 4)
     assert "too early" in rank.notices[0]
+
+
+@pytest.mark.parametrize("later", [ALL_REDUCE, {"type": TRANSFER, "function": "Send"}])
+def test_times_may_go_back_while_nccl_catches_up_with_the_gpu(daemon, nccl, later):
+    comm = Communicator(nccl(0))
+    (first,), (second,) = comm.launch(ALL_REDUCE), comm.launch(ALL_REDUCE)
+    comm.launch(*[later] * 63)
+    comm.stop(comm.kernel(first, start_ns=1065), comm.kernel(second, start_ns=1002))
+    rank = only_rank(daemon)
+    assert (rank.notices, rank.groups[0].finished) == ([], 2)
 
 
 @pytest.mark.parametrize(("hosts", "counted"), [(4, 4), (2, 2)])
