@@ -35,7 +35,7 @@ JOB = """
             time.sleep(0.01)
 
     def held_up():
-        torch.cuda._sleep(8_000_000_000 if rank == 1 else 1)  # Four seconds at 2 GHz.
+        torch.cuda._sleep(10_000_000_000 if rank == 1 else 1)  # Five seconds at 2 GHz.
         dist.all_reduce(small)
 
     torch.cuda._sleep(1)
@@ -87,9 +87,10 @@ def test_a_collective_behind_a_long_kernel_is_enqueued_but_not_started(daemon, f
             reach(name)
             (folder / name).touch()
             wait_for_counters((number, number, number - 1), (number, number - 1, number - 1))
-            text = wait_until(lambda: "GPU" in (said := muster("why").stdout) and said)
+            text = wait_until(lambda: "enqueued" in (said := muster("why").stdout) and said)
             print(text)
-            assert "rank 1" in text.lower() and "enqueued" in text and "all_reduce" in text
+            assert "rank 1 has enqueued it, but its GPU has not got there" in text
+            assert f"all_reduce float32 (count 256), number {number} " in text
         reach("mixed")
         wait_for_counters((7, 7, 7), (7, 7, 7))
         assert not any("too early" in str(rank.notices) for rank in watched_jobs(daemon)[0].ranks)

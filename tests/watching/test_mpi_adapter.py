@@ -1,6 +1,7 @@
 """The MPI adapter, in real programs under real launchers."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -162,7 +163,7 @@ def test_a_rank_that_never_comes_to_its_row_is_named_with_its_stack(
     with started(*command, job, MPI_JOB="hang", **QUIET):
         waiter = wait_for_job(daemon, hangs).ranks[2]
         assert calls(waiter, named(waiter, "row")) == log
-        wanted = "solve_forever" if shutil.which("eu-stack") else "rank 3"
+        wanted = "solve_forever" if shutil.which("eu-stack") else "because of"
         text = wait_until(lambda: wanted in (said := muster("why").stdout) and said)
-    print(text)
-    assert "MPI_Allreduce" in text and "row" in text and "rank 3" in text.lower()
+    assert "because of rank 3" in text
+    assert re.search(r'rank 2 has waited .* in MPI_Allreduce .* "row" \(ranks 2,3\)', text)
