@@ -61,7 +61,8 @@ static void announce(int line)
     fflush(stdout);
 }
 
-static void hang_or_die(void)
+/* It returns only for a mismatch, which the caller makes. */
+static void fault_begin(void)
 {
     static volatile unsigned long spins;
     /* Each hang and its announcement share a line, which its stack must then show. */
@@ -127,7 +128,7 @@ int main(int argc, char **argv)
             char operation = operations[phase];
             int count = 16 * (1 + phase % 8);
             if (is_place && step == (int)number_of("step") && *text_of("fault")) {
-                hang_or_die();
+                fault_begin();
                 if (fault_is("skip"))
                     continue;
                 if (fault_is("operation"))

@@ -25,6 +25,17 @@ static struct stragglers judge_alone(struct lateness *lateness)
     return found;
 }
 
+/* The rank that is in this process, or NO_RANK. Of several, it is `likely` or else the first. */
+static rank_id process_find(const Muster__Barrier *barrier, uint64_t process, rank_id likely)
+{
+    if (process && likely < barrier->n_seats && barrier->seats[likely]->process == process)
+        return likely;
+    for (rank_id rank = 0; process && rank < barrier->n_seats; rank++)
+        if (barrier->seats[rank]->process == process)
+            return rank;
+    return NO_RANK;
+}
+
 /* The job's number for each rank of the barrier, or NULL if that is not known. `whole` is the job's
  * largest barrier. A smaller one numbers its ranks from 0, so they are told by their processes. */
 static rank_id *job_numbers_of(const Muster__Barrier *barrier, const Muster__Barrier *whole)
@@ -34,13 +45,8 @@ static rank_id *job_numbers_of(const Muster__Barrier *barrier, const Muster__Bar
         return numbers;
     struct rank_set taken = { 0 };
     for (rank_id rank = 0; rank < barrier->n_seats; rank++) {
-        uint64_t process = barrier->seats[rank]->process;
-        rank_id there = rank;
-        for (size_t tries = 0; tries < whole->n_seats; tries++, there++)
-            if (whole->seats[there %= whole->n_seats]->process == process)
-                break;
-        there %= whole->n_seats;
-        if (!process || whole->seats[there]->process != process || rank_set_has(&taken, there)) {
+        rank_id there = process_find(whole, barrier->seats[rank]->process, rank);
+        if (there == NO_RANK || rank_set_has(&taken, there)) {
             free(numbers);
             return NULL;
         }

@@ -50,7 +50,9 @@ def made_up(
 
 
 def write_incident(folder: Path, barrier: dict[str, Any], *related: dict[str, Any]) -> Path:
-    return write_message(folder / "made-up.incident", {"barrier": barrier, "related": list(related)})
+    return write_message(
+        folder / "made-up.incident", {"barrier": barrier, "related": list(related)}
+    )
 
 
 def write_message(path: Path, incident: dict[str, Any]) -> Path:
