@@ -487,7 +487,7 @@ bool straggler_is_late_in_each_step(const struct straggler *straggler)
     return 3 * straggler->late_count >= 2 * straggler->step_count;
 }
 
-/* Returns false if the count of late steps speaks against the finding. Otherwise it also flags the
+/* Returns false if its figures speak against the finding. Otherwise it also flags the
  * rank in each table at which a good part of its charges arose. */
 static bool straggler_describe(const struct ledger *ledger, rank_id rank, struct finding finding,
                                struct straggler *out)
@@ -520,6 +520,7 @@ static bool straggler_describe(const struct ledger *ledger, rank_id rank, struct
     out->host = own->host;
     out->barrier = timings_of(&ledger->series[most])->barrier;
     bool is_straggler = out->late_count >= LATE_STEPS_LEAST &&
+                        straggler_share(out) >= SHARE_LEAST &&
                         (finding.blocks == BLOCKS_MOST || out->late_count <= BLOCKS_MOST);
     for (size_t i = 0; i < ledger->series_count && is_straggler; i++) {
         const struct straggler_table *table = ledger->series[i].table;
