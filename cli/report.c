@@ -8,6 +8,7 @@
 
 #include "cli/commands.h"
 #include "cli/lib/analysis.h"
+#include "cli/lib/diagnosis.h"
 
 #define WIDTH 1000.0
 #define LEFT 64.0 /* The left margin, for the ranks' names. */
@@ -243,12 +244,12 @@ static void page_timeline(const struct page *page)
 }
 
 /* The lateness at which the heat map's darkest shade starts. Each lighter shade starts at half the
- * next one's. The scale follows the waits' p99 and not their maximum, so that one long pause does
- * not make all other cells pale. */
+ * next one's. The scale follows the waits' p95 and not their maximum, so that a few long pauses
+ * do not make all other cells pale. */
 static uint64_t darkest_from_ns(const struct lateness *generations)
 {
     uint64_t from_ns = 1000;
-    while (from_ns <= generations->wait_p99_ns / 2)
+    while (from_ns <= generations->wait_p95_ns / 2)
         from_ns *= 2;
     return from_ns;
 }
@@ -337,9 +338,9 @@ static void element_write(FILE *out, const char *name, const char *class, const 
     fprintf(out, "</%s>", name);
 }
 
-static void explanation_write(FILE *out, const struct wait_graph *graph)
+/* Frees the lines. */
+static void explanation_write(FILE *out, json_t *lines)
 {
-    json_t *lines = wait_graph_explain(graph, true);
     fputs("<pre>", out);
     element_write(out, "b", NULL, json_string_value(json_array_get(lines, 0)));
     for (size_t i = 1; i < json_array_size(lines); i++) {
@@ -463,7 +464,8 @@ static void section_write(FILE *out, const struct barrier_figures *figures)
     struct wait_graph graph = { 0 };
 
     fputs("<section>\n<h2>", out);
-    page_text(out, string_format("%s/%s", barrier->job, barrier->name).text);
+    page_text(out,
+              info->job ? barrier->name : string_format("%s/%s", barrier->job, barrier->name).text);
     element_write(out, "small", NULL,
                   string_format("%s, %zu rank%s, user %s", info_state_name(info), barrier->n_seats,
                                 barrier->n_seats == 1 ? "" : "s", user_name(barrier->uid))
@@ -473,14 +475,14 @@ static void section_write(FILE *out, const struct barrier_figures *figures)
         wait_graph_build(&graph, info);
         page.node = &graph.nodes[0];
         if (!info->job)
-            explanation_write(out, &graph);
+            explanation_write(out, wait_graph_explain(&graph, true));
     }
-    struct string silent =
-        info->job ? job_unseen_text(info->job) : remote_silent_text(info->remote);
+    struct string silent = remote_silent_text(info->remote);
     if (*silent.text)
         element_write(out, "p", "named", silent.text);
-    summary_write(out, &figures->generations, figures_own_verdict(figures),
-                  barrier_rows_name(barrier));
+    if (!info->job)
+        summary_write(out, &figures->generations, figures_own_verdict(figures),
+                      barrier_rows_name(barrier));
     summary_write(out, &figures->marks, &figures->at_marks, "marks");
     struct string unequal = marks_unequal_text(barrier);
     if (*unequal.text)
@@ -494,12 +496,34 @@ static void section_write(FILE *out, const struct barrier_figures *figures)
     marks_history_free(&of_marks);
 }
 
-static void job_write(FILE *out, const struct job_figures *job)
+/* What `muster why` says of a watched job, if anything is wrong or unseen. */
+static void diagnosis_write(FILE *out, const struct watched_job *job)
 {
-    fputs("<section>\n", out);
-    element_write(out, "h2", NULL, job->barrier->job);
-    element_write(out, "p", job->verdict->count ? "named" : NULL, job_figures_summary(job).text);
-    fputs("</section>\n", out);
+    struct diagnosis diagnosis = diagnosis_of(job);
+    if (diagnosis.state > JOB_QUIET || !job_is_fully_watched(job))
+        explanation_write(out, diagnosis_explain(&diagnosis, false));
+    diagnosis_free(&diagnosis);
+}
+
+/* Writes what is about the whole job, and then its barriers and groups. */
+static void job_write(FILE *out, const struct job_figures *job, const struct figures *figures,
+                      size_t shown_count)
+{
+    const struct watched_job *watched = NULL;
+    for (size_t i = 0; i < figures->count && !watched; i++)
+        watched = figures->barriers[i].job == job ? figures->barriers[i].info->job : NULL;
+    if (watched || job->joined_count > 1) {
+        fputs("<section>\n", out);
+        element_write(out, "h2", NULL, string_format("Job %s", job->barrier->job).text);
+        if (watched)
+            diagnosis_write(out, watched);
+        element_write(out, "p", job->verdict->count ? "named" : NULL,
+                      job_figures_summary(job).text);
+        fputs("</section>\n", out);
+    }
+    for (size_t i = 0; i < shown_count; i++)
+        if (figures->barriers[i].job == job)
+            section_write(out, &figures->barriers[i]);
 }
 
 static void page_write(FILE *out, const struct selection *selection)
@@ -511,10 +535,7 @@ static void page_write(FILE *out, const struct selection *selection)
         view_of(selection->infos, selection->count, &selection->jobs, selection->name);
     struct figures figures = figures_of(view.infos, view.count);
     for (size_t i = 0; i < figures.job_count; i++)
-        if (figures.jobs[i].joined_count > 1)
-            job_write(out, &figures.jobs[i]);
-    for (size_t i = 0; i < view.shown_count; i++)
-        section_write(out, &figures.barriers[i]);
+        job_write(out, &figures.jobs[i], &figures, view.shown_count);
     figures_free(&figures);
     view_free(&view);
     fputs("</html>\n", out);

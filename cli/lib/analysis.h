@@ -133,7 +133,7 @@ struct lateness {
     uint64_t *behind_ns;        /* [row][rank]: the time since the row's first arrival. */
     struct row_lateness *row;   /* [row] */
     struct rank_lateness *rank; /* [rank] */
-    uint64_t wait_p50_ns, wait_p99_ns;
+    uint64_t wait_p50_ns, wait_p95_ns, wait_p99_ns;
 };
 
 /* Takes over the timings, which lateness_free() frees too. */

@@ -367,6 +367,7 @@ struct lateness lateness_of(struct timings timings)
     for (size_t row = 0; row < rows; row++)
         scratch[row] = lateness.row[row].wait_ns;
     lateness.wait_p50_ns = percentile(scratch, rows, 50);
+    lateness.wait_p95_ns = percentile(scratch, rows, 95);
     lateness.wait_p99_ns = percentile(scratch, rows, 99);
     free(scratch);
     return lateness;

@@ -1,5 +1,6 @@
 """status, top, history, trace and report of watched jobs, and of jobs that only mark."""
 
+import html
 import json
 import random
 
@@ -158,3 +159,14 @@ def test_a_job_that_stops_marking_turns_late(daemon, open_ranks):
         return by_name("status")["marks"]["state"] == "idle"
 
     wait_until(has_recovered)
+
+
+@SOON
+def test_the_report_of_a_killed_job_has_its_diagnosis(daemon, ranks):
+    ranks[1].ok("enter", g=1)
+    wait_for_metric(daemon, LATE, 1)
+    for puppet in ranks:
+        puppet.kill()
+    wait_until(lambda: by_name("history")["odd"]["state"] == "broken")
+    assert "at collective 1: rank 3 missing" in muster("history").stdout
+    assert muster("why", status=1).stdout.splitlines()[0] in html.unescape(report())
