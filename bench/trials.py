@@ -117,6 +117,8 @@ def plan_of(seed: int, number: int) -> Plan:
         plan.rank, plan.phase = rng.randrange(ranks), rng.randrange(len(groups))
         if kind != "mismatch" or plan.group_size() > 1:
             break
+    if plan.fault == "count" and operations[plan.phase] == "b":  # A barrier has no count.
+        plan.fault = "operation"
     if kind == "straggler":  # From 5% to 100%, with as many below 10% as above 50%.
         plan.delay = round(0.05 * math.exp(rng.uniform(0, math.log(20))), 4)
     elif kind == "healthy":  # No real job's ranks are exactly alike.
