@@ -49,6 +49,9 @@ void binding_set_timeout(muster_barrier *b, uint64_t timeout_ms)
  * the barrier. */
 void binding_give_reason(muster_barrier *b, const char *reason) PRIVATE_EXPORT(binding_give_reason);
 
+/* What muster_collectives_watch() calls the job if neither the user nor a launcher names it. */
+void binding_name_watched_job(const char *job) PRIVATE_EXPORT(binding_name_watched_job);
+
 /* `muster exec` sets this variable to "ID PID NAMESPACE": its Monitor's id in hex, its pid, and the
  * inode number of its pid namespace. */
 #define BINDING_EXEC "MUSTER_EXEC"

@@ -35,6 +35,7 @@ struct watcher {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct watcher *watcher; /* Atomic. It is never freed, since any thread may use a group. */
 static muster_code start_failure;
+static char adapter_job[LIMIT_NAME + 1];
 
 static struct watcher *watcher_get(void)
 {
@@ -87,6 +88,13 @@ __attribute__((constructor)) static void collectives_init(void)
     stacks_allow();
 }
 
+void binding_name_watched_job(const char *job)
+{
+    pthread_mutex_lock(&lock);
+    snprintf(adapter_job, sizeof adapter_job, "%s", job);
+    pthread_mutex_unlock(&lock);
+}
+
 /* Names the job as an open would. Where that refuses, a wrong name only costs a diagnosis. */
 static void job_name(const struct launch *launch, struct settings *settings)
 {
@@ -98,6 +106,8 @@ static void job_name(const struct launch *launch, struct settings *settings)
         snprintf(settings->job, sizeof settings->job, "%s", given);
     else if (job.name[0])
         memcpy(settings->job, job.name, sizeof job.name);
+    else if (adapter_job[0])
+        memcpy(settings->job, adapter_job, sizeof adapter_job);
     else if (settings->watch.monitor)
         snprintf(settings->job, sizeof settings->job, "exec-%08" PRIx32,
                  (uint32_t)settings->watch.monitor);

@@ -47,6 +47,8 @@ def copy_binary(patchelf: str, source: Path, target: Path, way_to_lib: str) -> N
 def bundle(out: Path, patchelf: str, root: Path, extension: Path, binaries: list[Path]) -> None:
     shutil.rmtree(out, ignore_errors=True)
     shutil.copytree(root / "python/muster", out, ignore=shutil.ignore_patterns("__pycache__"))
+    unwanted = shutil.ignore_patterns("__pycache__", "meson.build")
+    shutil.copytree(root / "adapters/python", out / "adapters/python", ignore=unwanted)
     for part in ("proto", "client", "gpu"):
         shutil.copytree(root / part / "include", out / "include", dirs_exist_ok=True)
     for folder in ("bin", "lib", "licenses"):
@@ -56,7 +58,9 @@ def bundle(out: Path, patchelf: str, root: Path, extension: Path, binaries: list
     libraries = carried_libraries(extension)
     for binary in binaries:
         libraries |= carried_libraries(binary)
-        if ".so" in binary.suffixes:
+        if binary.parent.name == "adapters":  # `muster exec` finds them where a build has them.
+            copy_binary(patchelf, binary, out / "adapters" / binary.name, "../lib")
+        elif ".so" in binary.suffixes:
             name = output(patchelf, "--print-soname", binary)
             copy_binary(patchelf, binary, out / "lib" / name, ".")
         else:
@@ -70,7 +74,7 @@ if __name__ == "__main__":
     out, depfile, patchelf, root, extension, *binaries = sys.argv[1:]
     bundle(Path(out), patchelf, Path(root), Path(extension), [Path(each) for each in binaries])
     # The depfile lists the folders too, so that a new file in one causes a rebuild.
-    folders = ["python/muster", "proto/include", "client/include", "gpu/include"]
+    folders = ["python/muster", "adapters/python", "proto/include", "client/include", "gpu/include"]
     copied = [p for f in folders for p in [Path(root, f), *Path(root, f).rglob("*")]]
     names = [str(p).replace(" ", r"\ ") for p in copied if "__pycache__" not in p.parts]
     Path(depfile).write_text(f"{out}: {' '.join(names)}\n")

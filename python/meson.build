@@ -26,7 +26,7 @@ extension = shared_module('_native',
                  common, cc.find_library('dl', required: false)])
 
 custom_target('package',
-  input: [extension, libmuster, musterd, muster_cli] + cli_workers + gpu_libraries,
+  input: [extension, libmuster, musterd, muster_cli] + cli_workers + gpu_libraries + adapters,
   output: 'muster',
   depfile: 'package.d',
   command: [find_program('bundle.py'), '@OUTPUT@', '@DEPFILE@', patchelf,
