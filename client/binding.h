@@ -52,6 +52,9 @@ void binding_give_reason(muster_barrier *b, const char *reason) PRIVATE_EXPORT(b
 /* What muster_collectives_watch() calls the job if neither the user nor a launcher names it. */
 void binding_name_watched_job(const char *job) PRIVATE_EXPORT(binding_name_watched_job);
 
+/* The job in which this process is watched, or "". The text is never freed. */
+const char *binding_watched_job(void) PRIVATE_EXPORT(binding_watched_job);
+
 /* `muster exec` sets this variable to "ID PID NAMESPACE": its Monitor's id in hex, its pid, and the
  * inode number of its pid namespace. */
 #define BINDING_EXEC "MUSTER_EXEC"

@@ -95,6 +95,12 @@ void binding_name_watched_job(const char *job)
     pthread_mutex_unlock(&lock);
 }
 
+const char *binding_watched_job(void)
+{
+    const struct watcher *w = watcher_get();
+    return w ? w->member->settings.job : "";
+}
+
 /* Names the job as an open would. Where that refuses, a wrong name only costs a diagnosis. */
 static void job_name(const struct launch *launch, struct settings *settings)
 {

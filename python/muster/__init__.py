@@ -26,6 +26,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._native import Result, stamp_text
+from ._watching import Straggler, Stragglers, stragglers, watch
 
 __version__: str = _native.version
 
@@ -53,10 +54,14 @@ __all__ = [
     "Point",
     "Result",
     "Status",
+    "Straggler",
+    "Stragglers",
     "TakenError",
     "TimedOutError",
     "UnsupportedError",
     "include_dir",
     "mark",
     "stamp_text",
+    "stragglers",
+    "watch",
 ]

@@ -8,6 +8,7 @@ import math
 import numbers
 import operator
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from datetime import timedelta
 from typing import Any, Literal, NoReturn, TypeVar, get_args, overload
 
 from . import _bundled, _diagnostics, _gpu, _native, _torch_job
-from ._errors import DiedError, InvalidError, LeftError
+from ._errors import DiedError, InvalidError, LeftError, MusterError
 from ._native import Result
 
 Seconds = float | timedelta
@@ -370,19 +371,69 @@ class _Marks(Barrier):
 
 _marks_lock = threading.Lock()
 _marks: Barrier | None = None
+# Whether torch.distributed was set up, for each time that the open has failed. It is tried once
+# before and once after, since a try may be slow, and only torch can change its outcome.
+_failed_opens: set[bool] = set()
+_has_warned = False
 
 
-def _open_marks() -> Barrier:
+def _after_fork() -> None:
+    """The child of a rank that marks is no rank, and its marks do nothing."""
+    global _marks_lock, _marks, _has_warned
+    _marks_lock = threading.Lock()
+    if _marks:
+        _marks, _has_warned = None, True
+        _failed_opens.update((False, True))
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _warn_once(error: Exception) -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        _diagnostics.warn(f"muster.mark() recorded nothing: {error}")
+
+
+def _is_loader() -> bool:
+    """A data loader's worker has its rank's variables, and would take that rank's seat."""
+    data = sys.modules.get("torch.utils.data")
+    return bool(data and data.get_worker_info())
+
+
+def _open_marks() -> Barrier | None:
     global _marks
     with _marks_lock:
-        # Marks do not cross hosts, so each host compares its own ranks.
-        _marks = _marks or _Marks("marks", this_host=True)
+        has_torch = False
+        try:
+            has_torch = bool(_torch_job.running_torch())
+            if not _marks and has_torch not in _failed_opens and not _is_loader():
+                # Marks do not cross hosts, so each host compares its own ranks.
+                _marks = _Marks("marks", this_host=True)
+        except Exception as error:
+            _failed_opens.add(has_torch)
+            _warn_once(error)
         return _marks
+
+
+def job_of_marks() -> str | None:
+    return _marks.info().job if _marks else None
 
 
 def mark(label: str | None = "step") -> int:
     """Records that this rank is here, so that `muster top` can name the straggler. Gives the stamp.
 
-    It waits for no other rank. The first call opens the job's barrier "marks".
+    It waits for no other rank. The first call opens the job's barrier "marks". It never raises:
+    where it records nothing, it gives 0.
     """
-    return (_marks or _open_marks()).mark(label)
+    # A compiled graph has no place for a mark, and breaking it would slow the job, or fail it.
+    compiler = sys.modules.get("torch.compiler")
+    if compiler and getattr(compiler, "is_dynamo_compiling", bool)():
+        return 0
+    marks = _marks or _open_marks()
+    try:
+        return marks.mark(label) if marks else 0
+    except (MusterError, TypeError, ValueError) as error:
+        _warn_once(error)
+        return 0

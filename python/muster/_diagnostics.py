@@ -21,6 +21,13 @@ def site_file(name: str) -> bytes | None:
     return name.replace("\0", "").encode(errors="backslashreplace")
 
 
+def warn(text: str) -> None:
+    """Not by the warnings module, which a program may have set to raise."""
+    import logging
+
+    logging.getLogger("muster").warning("%s", text)
+
+
 def is_worker() -> bool:
     """Whether multiprocessing started this process."""
     multiprocessing = sys.modules.get("multiprocessing")

@@ -40,6 +40,13 @@ static PyObject *launcher_job(PyObject *module, PyObject *unused)
     return text_of(job);
 }
 
+static PyObject *watched_job(PyObject *module, PyObject *unused)
+{
+    (void)module;
+    (void)unused;
+    return text_of(binding_watched_job());
+}
+
 static PyObject *launcher_place(PyObject *module, PyObject *unused)
 {
     (void)module;
@@ -70,6 +77,7 @@ static PyMethodDef functions[] = {
     METHOD("user_socket", user_socket, METH_NOARGS, NULL),
     METHOD("launcher_covers", launcher_covers, METH_O, NULL),
     METHOD("launcher_job", launcher_job, METH_NOARGS, NULL),
+    METHOD("watched_job", watched_job, METH_NOARGS, NULL),
     METHOD("launcher_place", launcher_place, METH_NOARGS, NULL),
     METHOD("note_exit", note_exit, METH_NOARGS, NULL),
     METHOD("stamp_text", stamp_text, METH_O,
