@@ -151,8 +151,7 @@ def slow_backward():
 
 
 def healthy():
-    train(60, load=lambda rank, _: time.sleep(0.02 + 0.0001 * rank))
-    pause()
+    train(100_000, load=lambda rank, _: time.sleep(0.02 + 0.0001 * rank))
 
 
 def slow_host():

@@ -44,7 +44,7 @@ def test_watch_works_after_init_and_for_workers(daemon, folder):
             join(rank, "early")
             dist.barrier()
             if rank:
-                raise KeyError("batch")
+                raise ValueError("batch")
             dist.barrier()
 
         mp.start_processes(watch_late, nprocs=2, start_method="fork")
@@ -59,7 +59,7 @@ def test_watch_works_after_init_and_for_workers(daemon, folder):
     (late,) = jobs_on_disk(daemon, "summary")
     assert [calls(r, r.groups[0]) for r in late.ranks] == [[("all_reduce float32", 3)]] * 2
     failed = wait_until(lambda: [j for j in jobs_on_disk(daemon, "ending") if j.ended_ns])
-    assert failed[0].ranks[1].how == "KeyError: 'batch'"
+    assert failed[0].ranks[1].how == '"ValueError: batch"'
 
 
 @needs("torch")
@@ -108,7 +108,7 @@ def test_a_mark_without_a_daemon_warns_once():
 
 def test_a_mark_without_a_launcher_warns_once(daemon):
     warning, stamps = marks("print(muster.mark(), muster.mark())")
-    assert "recorded nothing" in warning and "launcher" in warning and stamps == "0 0"
+    assert "recorded nothing" in warning and "torchrun" in warning and stamps == "0 0"
 
 
 def test_a_bad_label_and_a_forked_child_record_nothing(open_ranks):

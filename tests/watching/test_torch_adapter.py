@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness import BUILD, MUSTER
+from harness import BUILD
 from harness.adapters import calls, transfer
 from harness.python import PACKAGE_HOME, TORCH_PYTHON, finish, import_muster, script, started
 from harness.torch_jobs import MARKS, PROGRAM, line_of, torch_jobs
@@ -118,7 +118,7 @@ def test_an_installed_adapter_loads_and_a_group_may_outlive_python(daemon, folde
     source = """
         import sys, torch, torch.distributed as dist
         dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=0, world_size=1)
-        dist.all_reduce(torch.ones(3))
+        dist.all_reduce(kept := torch.ones(3))
         torch._C._distributed_c10d._set_process_group(dist.group.WORLD)  # C++ keeps it to the end.
         print(*{line.split()[-1] for line in open("/proc/self/maps") if "libmuster.so" in line})
     """
@@ -153,11 +153,12 @@ def test_the_packages_muster_exec_finds_its_adapters(daemon):
 
 def test_a_job_runs_on_without_a_daemon(folder):
     source = """
-        import sys, torch, torch.distributed as dist
+        import sys, torch.distributed as dist
         dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=0, world_size=1)
-        dist.all_reduce(torch.ones(3))
-        sys.exit(7)
+        dist.barrier()
+        print("_muster_torch.groups" in sys.modules)
+        dist.destroy_process_group()
     """
-    command = [TORCH_PYTHON, script(folder, source), folder]
-    with started(MUSTER, "exec", "--", *command, MUSTER_SOCKET="/proc/none/sock") as job:
-        assert "Traceback" not in finish(job, 7)
+    exec_left = {"MUSTER_EXEC": "1 1 1", "PYTHONPATH": BUILD / "adapters/python"}
+    with started(TORCH_PYTHON, script(folder, source), folder, **exec_left) as job:
+        assert finish(job) == "True\n"

@@ -13,7 +13,7 @@ from .library import REASON_BYTES, library, to_bytes
 
 
 def _fail(reason: str) -> None:
-    library().fail(to_bytes(reason, REASON_BYTES))
+    library().fail(to_bytes(" ".join(reason.split()), REASON_BYTES))
 
 
 def _report(error: BaseException | None) -> None:
