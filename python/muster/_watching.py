@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass, fields
+from typing import Any
 
 from . import _barrier, _diagnostics, _native, _torch_job
 from ._bundled import PACKAGE, PROGRAMS
@@ -91,6 +92,11 @@ def watch() -> bool:
     return True
 
 
+def _straggler_of(told: dict[str, Any]) -> Straggler:
+    told = told | {"ranks": tuple(told["ranks"])}
+    return Straggler(*(told[field.name] for field in fields(Straggler)))
+
+
 def stragglers(job: str | None = None) -> Stragglers:
     """The verdict of `muster history` on this job, or on the one that is named.
 
@@ -109,8 +115,5 @@ def stragglers(job: str | None = None) -> Stragglers:
         return Stragglers(False, (), f"Nothing has been recorded of the job {job!r}.")
     # An administrator also sees other users' jobs of that name.
     verdict = max(reversed(verdicts), key=lambda each: each["uid"] == os.geteuid())
-    found = (
-        Straggler(**{f.name: each[f.name] for f in fields(Straggler)} | {"ranks": (*each["ranks"],)})
-        for each in verdict["stragglers"]
-    )
-    return Stragglers(verdict["is_judged"], tuple(found), verdict["text"])
+    found = tuple(map(_straggler_of, verdict["stragglers"]))
+    return Stragglers(verdict["is_judged"], found, verdict["text"])

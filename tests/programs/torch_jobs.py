@@ -1,7 +1,7 @@
 """Small PyTorch jobs with planted faults. None imports muster, unless it is about that package.
 
-Under torchrun: torch_jobs.py FOLDER JOB. Without JOB, it starts a job for each line "JOB SIZE RANK..."
-of its input, by forking, since importing torch is most of a job's cost. The next line ends that job.
+Under torchrun: torch_jobs.py FOLDER JOB. Without JOB, each line "JOB SIZE RANK..." of its input
+starts a job, and ends the one before. It forks, since importing torch is most of a job's cost.
 Tests find a line here by the comment at its end.
 """
 
@@ -73,16 +73,31 @@ def hang_before_backward():
     train(forward=once(pause))
 
 
+def in_place_of_metric(call):
+    """Gloo may abort a rank on a mismatch. So rank 1 first lets the others get to their call."""
+
+    def fault(rank, step):
+        if step != FAULTY_STEP:
+            return False
+        job = os.environ["MUSTER_JOB"]
+        (FOLDER / f"{job}.there.{rank}").touch()
+        while rank == 1 and len(list(FOLDER.glob(f"{job}.there.*"))) < dist.get_world_size():
+            time.sleep(0.01)
+        return once(call)(rank, step)
+
+    train(metric=fault)
+
+
 def skip():
-    train(metric=once(lambda: None))
+    in_place_of_metric(lambda: None)
 
 
 def other_call():
-    train(metric=once(lambda: dist.broadcast(torch.ones(3), 0)))  # other call
+    in_place_of_metric(lambda: dist.broadcast(torch.ones(3), 0))  # other call
 
 
 def other_size():
-    train(metric=once(lambda: dist.all_reduce(torch.ones(5))))  # other size
+    in_place_of_metric(lambda: dist.all_reduce(torch.ones(5)))  # other size
 
 
 def hang_in_mesh():

@@ -1,4 +1,4 @@
-"""Real PyTorch jobs with planted faults, under `muster exec`, as `why` and `history` tell of them."""
+"""Real PyTorch jobs with planted faults, as `muster why` and `muster history` tell of them."""
 
 import json
 import shutil
@@ -56,7 +56,7 @@ def frames_of(job, rank):
 def check_hangs(jobs):
     for name, label, comment in [
         ("hang_before_backward", "all_reduce float32", "backward"),
-        ("hang_in_fsdp", "all_gather float32", "backward"),
+        ("hang_in_fsdp", "reduce_scatter float32", "backward"),
         *[("hang_in_accelerate", "all_reduce float32", "accelerate")] * has_module("accelerate"),
         ("hang_in_loader", "all_reduce float32", "backward"),
     ]:

@@ -1,7 +1,7 @@
 """Logs the calls of one process group, from the hook that torch runs before each.
 
-Their ends go unseen. torch tells of an end only by a callback on a backend's thread, and Python code
-there could deadlock on the GIL, or crash as the interpreter exits.
+Their ends go unseen. torch tells of an end only by a callback on a backend's thread, and Python
+code there could deadlock on the GIL, or crash as the interpreter exits.
 """
 
 import functools
@@ -70,8 +70,8 @@ def _label(name: str, dtype: Any, root_word: str, root: int) -> bytes:
 
 
 class Log:
-    """`members` are the job's ranks in the group's order. Calls for a device type in `elsewhere` are
-    logged by another adapter."""
+    """`members` are the job's ranks in the group's order. Another adapter logs the calls for the
+    device types in `elsewhere`."""
 
     def __init__(self, handle: int, members: Sequence[int], elsewhere: set[str]) -> None:
         self._library = library()

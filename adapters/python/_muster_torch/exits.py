@@ -49,9 +49,9 @@ def _saved_error(process: Any) -> str:
 
 
 def _on_worker_exit(process: Any, bootstrap: FrameType) -> None:
-    """multiprocessing catches a worker's exception, and ends a forked one by os._exit(), which would
-    look like a kill. Older Pythons call this while the exception is under way. Newer ones call it
-    afterwards, when `bootstrap` has the exit status."""
+    """multiprocessing catches a worker's exception, and ends a forked one by os._exit(), which
+    would look like a kill. Older Pythons call this while the exception is under way. Newer ones
+    call it afterwards, when `bootstrap` has the exit status."""
     with suppress(Exception):
         error = sys.exc_info()[1]
         status = bootstrap.f_locals.get("exitcode", 0)

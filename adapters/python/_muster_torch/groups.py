@@ -1,7 +1,7 @@
 """Follows torch's process groups as they are made and destroyed.
 
-torch has no hook for either. So this wraps the functions of distributed_c10d through which all groups
-pass. They are looked up at each call, so it does not matter what the program has imported by name.
+torch has no hook for either. So this wraps the functions of distributed_c10d through which all
+groups pass. They are looked up at each call, so what the program has imported does not matter.
 """
 
 import atexit
@@ -25,7 +25,7 @@ from .library import LABEL_BYTES, library, to_bytes
 
 _HOOK_ID = int.from_bytes(b"muster", "big")
 _FIRST_NCCL_WITH_PLUGIN = (2, 27)
-# The first has no other ranks, the second has them in one process, and Muster sees the third itself.
+# The first two are for tests in one process, and Muster sees the third as a barrier.
 _UNWATCHED_BACKENDS = {"fake", "threaded", "muster"}
 
 _hooked: dict[str, tuple[Any, Log]] = {}  # By torch's name for the group.
@@ -96,8 +96,7 @@ def _new_id(members: Sequence[int]) -> int:
 
 def _adopt(group: Any, members: Sequence[int]) -> None:
     name, world = c10d._world.pg_names[group], c10d._world.default_pg or group
-    pairs = (pair.rpartition(":") for pair in c10d._world.pg_backend_config[group].split(","))
-    backends = {device: backend for device, _, backend in pairs}
+    backends = dict(pair.split(":") for pair in c10d._world.pg_backend_config[group].split(","))
     if name in _hooked or _UNWATCHED_BACKENDS & {*backends.values()}:
         return
     if not _watch_rank(world.rank(), world.size(), c10d._world.pg_map[world][1]):
@@ -126,8 +125,7 @@ def _adopt(group: Any, members: Sequence[int]) -> None:
 
 def _may_be_in_hook() -> bool:
     """Whether another thread may be within a call of a group."""
-    folders = (os.path.dirname(c10d.__file__), os.path.dirname(__file__))
-    folders += (os.path.dirname(torch.autograd.__file__),)
+    folders = tuple(map(os.path.dirname, (c10d.__file__, torch.autograd.__file__, __file__)))
     return any(
         thread != threading.get_ident() and frame.f_code.co_filename.startswith(folders)
         for thread, frame in sites.thread_frames().items()
