@@ -2,8 +2,14 @@
 adapters = []
 
 # Only MPI's header is used. The adapter finds the library in the process that it is loaded into.
-mpi_of_adapter = open_mpi.found() ? open_mpi : dependency('mpich', include_type: 'system',
-                                                          required: get_option('mpi'))
+if get_option('watched_mpi') != ''
+  mpi_of_adapter = dependency(get_option('watched_mpi'), include_type: 'system')
+elif open_mpi.found()
+  mpi_of_adapter = open_mpi
+else
+  mpi_of_adapter = dependency('mpich', required: get_option('mpi'), include_type: 'system')
+endif
+
 adapter_sources = {'nccl': [files('nccl.c'), []]}
 if mpi_of_adapter.found()
   adapter_sources += {'mpi': [files('mpi_calls.c', 'mpi_symbols.c', 'mpi_watch.c'),

@@ -198,7 +198,7 @@ static void watching_start(void *library)
         muster_collectives_watch(-1, 0);
         muster_collectives_notice(
             "MPI's collectives are not watched, since Muster was built for " BUILT_FOR
-            " and this program has another MPI; build Muster with that one");
+            " and this program has another MPI; build Muster with -Dwatched_mpi");
         return;
     }
     int rank = 0, size = 0;

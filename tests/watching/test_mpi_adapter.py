@@ -26,6 +26,10 @@ SUM = ("MPI_Allreduce bytes", 4)
 
 pytestmark = [
     pytest.mark.skipif(not (MPIRUN and JOB.exists()), reason="needs Open MPI"),
+    pytest.mark.skipif(
+        not (MPI_ADAPTER.exists() and b"ompi_mpi_comm_world" in MPI_ADAPTER.read_bytes()),
+        reason="needs the adapter for Open MPI",
+    ),
     pytest.mark.no_asan("it preloads into MPI"),
     pytest.mark.no_tsan("it preloads into MPI"),
 ]
