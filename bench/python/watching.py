@@ -74,7 +74,7 @@ def issue_ns(group: Any) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=30, help="for the steps of DDP")
+    parser.add_argument("--seconds", type=float, default=25, help="for the steps of DDP")
     options = parser.parse_args()
     if "MUSTER_EXEC" not in os.environ:
         sys.exit("nothing is watched; start this with 'muster exec -- torchrun ...'")
@@ -87,12 +87,12 @@ def main() -> None:
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
     optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(BATCH, WIDTH)
 
-    def step_ns() -> float:
-        started = time.perf_counter_ns()
+    def step_ns(clock: Callable[[], int] = time.perf_counter_ns) -> float:
+        started = clock()
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
-        return time.perf_counter_ns() - started
+        return clock() - started
 
     if dist.get_rank() == 0:
         cores = len(os.sched_getaffinity(0))
@@ -100,6 +100,8 @@ def main() -> None:
         print(f"{'':28}{'unwatched':>12}  watching adds (95% interval)")
     compare("issuing an all_reduce", lambda: issue_ns(world), world, 2)
     compare("a step of DDP", step_ns, world, options.seconds)
+    # Waiting for a core does not count in this one, so it is the sharper on a busy machine.
+    compare("its thread's processor time", lambda: step_ns(time.thread_time_ns), world, 10)
     dist.destroy_process_group()
 
 

@@ -118,7 +118,7 @@ def test_an_installed_adapter_loads_and_a_group_may_outlive_python(daemon, folde
     source = """
         import sys, torch, torch.distributed as dist
         dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=0, world_size=1)
-        dist.all_reduce(kept := torch.ones(3))
+        dist.barrier()
         torch._C._distributed_c10d._set_process_group(dist.group.WORLD)  # C++ keeps it to the end.
         print(*{line.split()[-1] for line in open("/proc/self/maps") if "libmuster.so" in line})
     """
@@ -127,7 +127,7 @@ def test_an_installed_adapter_loads_and_a_group_may_outlive_python(daemon, folde
         (library,) = finish(job).split()
     assert library.startswith(str(folder))
     (path,) = wait_until(lambda: list(daemon.state_dir.rglob("*.summary.incident")))
-    assert log_of(job_in_file(path).ranks[0]) == [("world", [ALL_REDUCE])]
+    assert log_of(job_in_file(path).ranks[0]) == [("world", [BARRIER])]
 
 
 def test_the_folder_shadows_nothing_and_is_inert_without_muster_exec():
