@@ -17,7 +17,6 @@
 #include "client/binding.h"
 #include "common/util/process.h"
 
-#define STACKS_TIMEOUT_MS 2000 /* The longest that a SIGTERM is held back. */
 #define ENDING_TIMEOUT_MS 3000
 #define HURRIED_ENDING_TIMEOUT_MS 300
 
@@ -81,7 +80,7 @@ static void signal_pass_on(struct wrapper *wrapper, const struct signalfd_siginf
         has_reached_command(wrapper, got))
         return;
     if (number == SIGTERM && !wrapper->term_due_ns && order_send(wrapper, ORDER_TERMINATING)) {
-        wrapper->term_due_ns = clock_monotonic_ns() + STACKS_TIMEOUT_MS * NS_PER_MS;
+        wrapper->term_due_ns = clock_monotonic_ns() + EXEC_SIGTERM_DELAY_NS;
         return;
     }
     if (number != SIGCONT) /* Schedulers send that together with SIGTERM. */

@@ -22,7 +22,7 @@ static inline uint64_t rank_departure_ns(const Muster__WatchedRank *rank)
 /* mismatch.c: members that made different calls */
 
 struct side {
-    struct call call; /* As the lowest of `ranks` made it. */
+    struct call call; /* As one of `ranks` made it. */
     struct rank_set ranks;
     uint32_t count; /* Of ranks. */
 };

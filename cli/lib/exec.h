@@ -23,7 +23,7 @@ struct stack_taker {
     void *context;
 };
 
-/* Returns once every stack has been given, or the taking is called off. No tool is left then. */
+/* Returns once every stack has been given, if only as an error. No tool is left then. */
 void stacks_take(Muster__StackTarget *const *targets, size_t count,
                  const struct stack_taker *taker);
 
@@ -53,6 +53,9 @@ enum monitor_order {
     ORDER_ENDED_BADLY = 'B',
     ORDER_NOT_STARTED = 'N'
 };
+
+#define EXEC_SIGTERM_DELAY_NS (2 * NS_PER_S) /* The longest that the wrapper awaits that answer.   \
+                                              */
 
 struct monitor_link {
     int fd;

@@ -6,9 +6,15 @@
 
 #include "cli/lib/diagnosis.h"
 
-static bool calls_agree(const struct call *a, const struct call *b)
+/* A count of 0 fits any, so if the calls agree, *known takes on the one that has a count. */
+static bool call_join(struct call *known, const struct call *other)
 {
-    return a->count == b->count && strcmp(a->site->label, b->site->label) == 0;
+    if ((known->count && other->count && known->count != other->count) ||
+        strcmp(known->site->label, other->site->label) != 0)
+        return false;
+    if (other->count && !known->count)
+        *known = *other;
+    return true;
 }
 
 static bool known_call(const struct watched_job *job, const struct group_member *member,
@@ -26,7 +32,7 @@ static size_t calls_compare(const struct watched_job *job, const struct job_grou
     *differ = false;
     for (size_t i = 0; i < group->count; i++)
         if (known_call(job, &group->members[i], number, count ? &other : &first))
-            *differ |= count++ && !calls_agree(&first, &other);
+            *differ |= count++ && !call_join(&first, &other);
     return count;
 }
 
@@ -78,7 +84,7 @@ static void sides_find(const struct watched_job *job, struct mismatch *mismatch)
         if (!known_call(job, &group->members[i], mismatch->number, &call))
             continue;
         struct side *side = mismatch->sides;
-        while (side->count && !calls_agree(&side->call, &call))
+        while (side->count && !call_join(&side->call, &call))
             side++;
         if (!side->count++) {
             side->call = call;

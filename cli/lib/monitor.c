@@ -23,6 +23,8 @@
 #define START_TIMEOUT_MS 5000
 #define REPLY_TIMEOUT_NS (4 * NS_PER_S)
 #define HURRIED_REPLY_TIMEOUT_NS (500 * NS_PER_MS) /* While the wrapper waits. */
+/* Tools may stop a rank, so they must be gone before the wrapper passes SIGTERM on. */
+#define TERMINATING_STACKS_TIMEOUT_NS (EXEC_SIGTERM_DELAY_NS - 200 * NS_PER_MS)
 #define HURRIED_HOSTS_TIMEOUT_NS (400 * NS_PER_MS)
 #define STATUS_TIMEOUT_NS (500 * NS_PER_MS) /* For the daemon to learn how a rank ended. */
 #define NAME_FORMAT "muster-%08" PRIx32     /* Of the process, with a part of its id. */
@@ -41,8 +43,8 @@ struct monitor {
     char job[LIMIT_NAME + 1], job_to_check[LIMIT_NAME + 1];
     json_t *said; /* An object whose keys are the notices that were printed. */
     bool has_lost_daemon;
-    bool is_terminating;    /* The wrapper awaits the answer to ORDER_TERMINATING. */
-    enum monitor_order end; /* 0 while the command runs. */
+    uint64_t terminating_ns; /* When an ORDER_TERMINATING came that awaits its answer, or 0. */
+    enum monitor_order end;  /* 0 while the command runs. */
 };
 
 /* Saying things once */
@@ -95,7 +97,7 @@ static bool wrapper_listen(struct monitor *monitor, int also, int timeout_ms)
     if (monitor->setup.attached && process_state(monitor->attached) == PROCESS_GONE)
         order = ORDER_ENDED_BADLY; /* Only the ranks can tell how it ended. */
     if (order == ORDER_TERMINATING)
-        monitor->is_terminating = true;
+        monitor->terminating_ns = clock_monotonic_ns();
     else if (order)
         monitor->end = (enum monitor_order)order;
     return sources[1].revents != 0;
@@ -125,7 +127,7 @@ static Muster__Reply *daemon_call(struct monitor *monitor, Muster__Request *requ
     while (
         !wrapper_listen(monitor, monitor->daemon, POLL_EVERY_MS) &&
         clock_monotonic_ns() - start_ns <
-            (monitor->end || monitor->is_terminating ? HURRIED_REPLY_TIMEOUT_NS : REPLY_TIMEOUT_NS))
+            (monitor->end || monitor->terminating_ns ? HURRIED_REPLY_TIMEOUT_NS : REPLY_TIMEOUT_NS))
         continue;
     Muster__Reply *reply = NULL;
     int err = socket_receive(monitor->daemon, &reply, NULL, clock_monotonic_ns() + 50 * NS_PER_MS);
@@ -158,7 +160,9 @@ static bool stacks_are_called_off(void *context)
 {
     struct monitor *monitor = context;
     wrapper_listen(monitor, -1, 0);
-    return monitor->end || monitor->daemon < 0;
+    return monitor->end || monitor->daemon < 0 ||
+           (monitor->terminating_ns &&
+            clock_monotonic_ns() - monitor->terminating_ns > TERMINATING_STACKS_TIMEOUT_NS);
 }
 
 /* Sends one Monitor, and takes the stacks that are due. Returns Monitored.tells_ending. */
@@ -200,7 +204,7 @@ static bool stacks_serve(void *context)
 {
     struct monitor *monitor = context;
     daemon_poll(monitor, "", false);
-    return !monitor->end && monitor->daemon >= 0;
+    return !monitor->end && !monitor->terminating_ns && monitor->daemon >= 0;
 }
 
 /* One write, so that the job's own output does not get between the lines. */
@@ -276,7 +280,7 @@ static void termination_prepare(struct monitor *monitor)
         job_free(&job);
     }
     job_fetcher_free(&fetcher);
-    monitor->is_terminating = false;
+    monitor->terminating_ns = 0;
     send(monitor->wrapper, "", 1, MSG_NOSIGNAL);
 }
 
@@ -356,13 +360,13 @@ static void monitor_run(struct monitor *monitor)
     bool may_say_nothing_watched = monitor->setup.expects_ranks && turn_claim(NOTHING_WATCHED);
     monitor_prepare(monitor);
     do {
-        if (monitor->is_terminating)
+        if (monitor->terminating_ns)
             termination_prepare(monitor);
         else if (*monitor->job_to_check)
             stall_check(monitor);
         else
             wrapper_listen(monitor, -1, POLL_EVERY_MS);
-        if (monitor->daemon < 0 && !monitor->end && !monitor->is_terminating)
+        if (monitor->daemon < 0 && !monitor->end && !monitor->terminating_ns)
             daemon_reconnect(monitor);
         daemon_poll(monitor, "", false);
     } while (!monitor->end);

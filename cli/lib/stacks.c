@@ -321,5 +321,10 @@ void stacks_take(Muster__StackTarget *const *targets, size_t count, const struct
     for (struct task *task = tasks; task < end; task++)
         if (task->tool_pid)
             tool_kill(task);
+    for (struct task *task = tasks; task < end; task++)
+        if (!task->is_done)
+            task_give(
+                task, taker, "",
+                string_format("%s had not finished when the job was ended", tool_name(task)).text);
     free(tasks);
 }

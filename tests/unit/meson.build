@@ -9,7 +9,9 @@ library_objects = libmuster.extract_all_objects(recursive: false)
 
 foreach name, needs : {
   'clock_offset': {'sources': files('../../daemon/core/clock_offset.c')},
+  'diagnosis': {'dependencies': cli_lib},
   'failures': {},
+  'frames': {'dependencies': cli_lib},
   'gpu_clock': {},
   'gpu_routes': {'sources': files('../../gpu/routes.c')},
   'lateness': {'dependencies': cli_lib},
