@@ -180,6 +180,9 @@ static int wrap(char **argv, bool watches)
         sigprocmask(SIG_SETMASK, &before, NULL);
         return become(argv);
     }
+    /* A signal that came meanwhile acts now. The terminal's would never reach the command. */
+    sigprocmask(SIG_SETMASK, &before, NULL);
+    sigprocmask(SIG_BLOCK, &taken, NULL);
     signal(SIGCHLD, SIG_DFL); /* If it was inherited as ignored, the exit status would be lost. */
     setenv(BINDING_EXEC, wrapper.monitor.variable, 1);
     if (*wrapper.monitor.socket)

@@ -54,8 +54,8 @@ enum monitor_order {
     ORDER_NOT_STARTED = 'N'
 };
 
-#define EXEC_SIGTERM_DELAY_NS (2 * NS_PER_S) /* The longest that the wrapper awaits that answer.   \
-                                              */
+/* The longest that the wrapper awaits the answer to ORDER_TERMINATING. */
+#define EXEC_SIGTERM_DELAY_NS (2 * NS_PER_S)
 
 struct monitor_link {
     int fd;

@@ -193,10 +193,11 @@ static bool daemon_poll(struct monitor *monitor, const char *late_job, bool clai
 
 /* Looking into the job */
 
+/* Every rank's monitor may hurry to look at the same moment, so those ask for short logs. */
 static struct job_fetcher fetcher_of(const struct monitor *monitor, bool is_hurried)
 {
     return (struct job_fetcher){ .socket = *monitor->socket ? monitor->socket : NULL,
-                                 .history = WATCH_LOG_LENGTH,
+                                 .history = is_hurried ? 0 : WATCH_LOG_LENGTH,
                                  .timeout_ns = is_hurried ? HURRIED_HOSTS_TIMEOUT_NS : 0 };
 }
 
@@ -297,18 +298,24 @@ static bool may_yet_fail(const struct watched_job *job, const struct monitor *mo
     return !monitor->setup.attached && job->is_open && job_state_of(job) < JOB_MISMATCH;
 }
 
+/* A wrapper knows that its command failed, so only the monitor whose turn it is need look. An
+ * attached one must look first. */
 static void ending_check(struct monitor *monitor)
 {
     struct job_fetcher fetcher = fetcher_of(monitor, true);
     struct watched_job job;
-    if (monitor->daemon >= 0 && *monitor->job && job_request(&fetcher, monitor->job, 0, &job)) {
+    bool is_attached = monitor->setup.attached != 0;
+    if (monitor->daemon >= 0 && *monitor->job && (is_attached || daemon_poll(monitor, "", true)) &&
+        job_request(&fetcher, monitor->job, 0, &job)) {
         uint64_t until_ns = clock_monotonic_ns() + STATUS_TIMEOUT_NS;
         while (may_yet_fail(&job, monitor) && clock_monotonic_ns() < until_ns) {
             clock_sleep(20 * NS_PER_MS);
             job_refresh(&fetcher, &job);
         }
-        if (job_state_of(&job) >= JOB_MISMATCH && daemon_poll(monitor, "", true)) {
+        if (job_state_of(&job) >= JOB_MISMATCH &&
+            (!is_attached || daemon_poll(monitor, "", true))) {
             fetcher.tells_ending = true;
+            fetcher.history = WATCH_LOG_LENGTH;
             job_refresh(&fetcher, &job);
             diagnosis_print(&job);
         }

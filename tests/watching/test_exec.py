@@ -72,7 +72,7 @@ def test_input_output_and_the_end_are_the_commands(daemon):
 
 
 def test_signals_are_passed_on_and_nothing_is_left(daemon, start):
-    script = "for s in HUP INT USR1 ALRM TERM; do trap \"echo $s\" $s; done; echo $$ $MUSTER_EXEC"
+    script = 'for s in HUP INT USR1 ALRM TERM; do trap "echo $s" $s; done; echo $$ $MUSTER_EXEC'
     wrapper, (command, _, monitor, _) = start(f"{script}; while :; do read line; done")
     for name in ("HUP", "INT", "USR1", "ALRM", "TERM"):
         wrapper.send_signal(getattr(signal, f"SIG{name}"))

@@ -75,7 +75,8 @@ def test_an_unprivileged_user_gets_each_ranks_own_line(folder, cleanup):
     cleanup.callback(job.kill)
     assert [read_line(job.stdout) for _ in range(6)] == ["ready\n"] * 6
 
-    lines = [("wait", 8), ("load", 10), ("load", 10), ("hold_the_gil", 12), ("stop", 14), ("load", 10)]
+    load = ("load", 10)
+    lines = [("wait", 8), load, load, ("hold_the_gil", 12), ("stop", 14), load]
     places = [f"{name} ({home}/train.py:{line})" for name, line in lines]
 
     def complete():

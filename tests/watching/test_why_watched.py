@@ -17,7 +17,9 @@ SUM = {"label": "all_reduce float32", "count": 8, "file": "train.py", "line": 7}
 @pytest.fixture
 def job(daemon, spawn):
     def start(count, size=None, name="train"):
-        return [watch(spawn(env={"MUSTER_JOB": name}), rank, size or count) for rank in range(count)]
+        return [
+            watch(spawn(env={"MUSTER_JOB": name}), rank, size or count) for rank in range(count)
+        ]
 
     return start
 
@@ -144,12 +146,18 @@ def test_who_went_first_is_told_also_without_a_daemon(daemon, job):
     ranks[0].send("exit", status=1)
     ranks[0].wait_exit()
     ranks[2].kill(signal.SIGTERM)
-    (path,) = wait_until(lambda: not watched_jobs(daemon) and list(daemon.state_dir.rglob("*.incident")))
+    (path,) = wait_until(
+        lambda: not watched_jobs(daemon) and list(daemon.state_dir.rglob("*.incident"))
+    )
     diagnosis(state="failed", is_open=False, culprits=[1])
     daemon.kill(signal.SIGTERM)
     for arguments in ([], ["--incident", path]):
         assert diagnosis(*arguments)["first_to_go"] == 1
-        says("Job train ended badly: rank 1 went first, ", f"Incident file: {path}", arguments=arguments)
+        says(
+            "Job train ended badly: rank 1 went first, ",
+            f"Incident file: {path}",
+            arguments=arguments,
+        )
 
 
 def test_a_file_that_contradicts_itself_is_refused(folder):
@@ -165,7 +173,13 @@ def test_a_file_that_contradicts_itself_is_refused(folder):
     assert status_with(rank) == 0 and status_with(rank, rank) == status_with() == 2
     for wrong in ({"rank": 2}, {"transfer": {"peer": 2}}, {"transfer": {"site": 1}}):
         assert status_with(rank | wrong) == 2, wrong
-    for wrong in ({"sites": [1]}, {"counts": []}, {"entered": 0}, {"finished": 1}, {"members": [2]}):
+    for wrong in (
+        {"sites": [1]},
+        {"counts": []},
+        {"entered": 0},
+        {"finished": 1},
+        {"members": [2]},
+    ):
         assert status_with(rank | {"groups": [log | wrong]}) == 2, wrong
 
 
