@@ -247,6 +247,9 @@ static void rank_describe(struct job_report *report, const struct watched_rank *
     if (out->seat.state == MUSTER__SEAT__STATE__STOPPED && rank_stacks_are_due(rank) &&
         !rank->was_stopped)
         out->seat.state = MUSTER__SEAT__STATE__RUNNING;
+    /* Nothing closes a watched rank's seat, so a good end must be told from a death here. */
+    if (out->seat.state == MUSTER__SEAT__STATE__DEAD && observe_good_end(s, 0))
+        out->seat.state = MUSTER__SEAT__STATE__LEFT;
     out->seat.pid = (uint32_t)barrier_seat_pid(barrier, 0);
     if (observe_seat(s, 0) >= SEAT_OPEN) {
         struct segment_profile profile;
