@@ -180,7 +180,7 @@ static void print_barriers(const struct selection *selection, struct output *out
     free(is_explained);
 }
 
-/* A job that seems well costs one more look. Only one that stands still has its stacks taken. */
+/* Only a job that stands still has its stacks taken. */
 static void job_examine(struct job_fetcher *fetcher, struct watched_job *job)
 {
     fetcher->history = 0;

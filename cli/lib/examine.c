@@ -2,7 +2,8 @@
 #include "cli/lib/diagnosis.h"
 
 #define LOOK_EVERY_NS (30 * NS_PER_MS)
-#define OBSERVE_TIMEOUT_NS (2 * DIAGNOSIS_PAUSE_NS)
+#define SETTLE_NS (120 * NS_PER_MS) /* As a hang starts, the other ranks still move up to it. */
+#define OBSERVE_TIMEOUT_NS (SETTLE_NS + 2 * DIAGNOSIS_PAUSE_NS)
 #define STACKS_TIMEOUT_NS (400 * NS_PER_MS)
 #define CULPRITS_STACKS_TIMEOUT_NS (6 * NS_PER_S)
 
@@ -45,9 +46,12 @@ static bool has_just_moved(const struct watched_job *job)
 
 void job_observe(struct job_fetcher *fetcher, struct watched_job *job)
 {
-    uint64_t progress = job_progress(job), until_ns = clock_monotonic_ns() + OBSERVE_TIMEOUT_NS;
-    while (has_just_moved(job) && job_progress(job) == progress &&
-           clock_monotonic_ns() < until_ns) {
+    uint64_t start_ns = clock_monotonic_ns(), progress = 0;
+    for (uint64_t watched_ns = 0; has_just_moved(job) && watched_ns < OBSERVE_TIMEOUT_NS;
+         watched_ns = clock_monotonic_ns() - start_ns) {
+        if (watched_ns >= SETTLE_NS && job_progress(job) != progress)
+            return;
+        progress = job_progress(job);
         clock_sleep(LOOK_EVERY_NS);
         if (!job_refresh(fetcher, job))
             return;
