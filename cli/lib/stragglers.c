@@ -487,6 +487,28 @@ bool straggler_is_late_in_each_step(const struct straggler *straggler)
     return 3 * straggler->late_count >= 2 * straggler->step_count;
 }
 
+/* A busy machine delays every rank now and then, and not evenly. So a rank that is late in only
+ * some steps must be so three times as often as the typical other rank, and lead it by almost three
+ * standard deviations, in which that rank's count has triple weight. */
+static bool is_beyond_chance(const struct ledger *ledger, rank_id rank, size_t from,
+                             const struct straggler *straggler)
+{
+    int64_t *counts = allocate(ledger->ranks, sizeof *counts);
+    size_t others = 0;
+    for (const struct rank_account *other = ledger->rank; other < ledger->rank + ledger->ranks;
+         other++) {
+        if (other == &ledger->rank[rank] || !other->entry_count)
+            continue;
+        for (size_t i = 0; i < other->charge_count; i++)
+            counts[others] += other->charges[i].point > from &&
+                              other->charges[i].ns > (int64_t)straggler->late_ns / 3;
+        others++;
+    }
+    int64_t own = (int64_t)straggler->late_count, typical = median(counts, others);
+    free(counts);
+    return own >= 3 * typical && (own - typical) * (own - typical) >= 8 * (own + 3 * typical);
+}
+
 /* Returns false if its figures speak against the finding. Otherwise it also flags the
  * rank in each table at which a good part of its charges arose. */
 static bool straggler_describe(const struct ledger *ledger, rank_id rank, struct finding finding,
@@ -519,9 +541,10 @@ static bool straggler_describe(const struct ledger *ledger, rank_id rank, struct
     rank_set_put(&out->ranks, rank, true);
     out->host = own->host;
     out->barrier = timings_of(&ledger->series[most])->barrier;
-    bool is_straggler = out->late_count >= LATE_STEPS_LEAST &&
-                        straggler_share(out) >= SHARE_LEAST &&
-                        (finding.blocks == BLOCKS_MOST || out->late_count <= BLOCKS_MOST);
+    bool is_straggler =
+        out->late_count >= LATE_STEPS_LEAST && straggler_share(out) >= SHARE_LEAST &&
+        (finding.blocks == BLOCKS_MOST || out->late_count <= BLOCKS_MOST) &&
+        (straggler_is_late_in_each_step(out) || is_beyond_chance(ledger, rank, from, out));
     for (size_t i = 0; i < ledger->series_count && is_straggler; i++) {
         const struct straggler_table *table = ledger->series[i].table;
         for (size_t column = 0; column < table->lateness->timings.ranks; column++)

@@ -174,7 +174,7 @@ TEST(a_busy_machine_makes_no_straggler)
                   erand48(job.random) < 0.2 ? (uint64_t)nrand48(job.random) % (20 * MS) : 0);
         wrong += judge().named != 0;
     }
-    assert_in_range(wrong, 0, 2);
+    assert_int_equal(wrong, 0);
 }
 
 TEST(the_order_in_which_ranks_wake_makes_no_straggler)
