@@ -403,7 +403,7 @@ static void outstanding_find(const struct ledger *ledger, size_t from, size_t bl
     double bar = MAX(SHARE_LEAST, (blocks == BLOCKS_MOST ? 2.6 : 5) * noise / (double)count);
     for (size_t rank = 0; rank < ledger->ranks; rank++) {
         const struct share *own = &shares[rank];
-        double typical = of_others(usual, (count - 2) / 2, own->usual);
+        double typical = of_others(usual, (count - 1) / 2, own->usual);
         if (ledger->rank[rank].entry_count && !findings[rank].blocks &&
             own->usual - typical >= bar && own->low - typical >= bar / 2)
             findings[rank] = (struct finding){ from, blocks };
@@ -504,7 +504,8 @@ static bool is_beyond_chance(const struct ledger *ledger, rank_id rank, size_t f
                               other->charges[i].ns > (int64_t)straggler->late_ns / 3;
         others++;
     }
-    int64_t own = (int64_t)straggler->late_count, typical = median(counts, others);
+    qsort(counts, others, sizeof *counts, signed_compare);
+    int64_t own = (int64_t)straggler->late_count, typical = counts[others / 2];
     free(counts);
     return own >= 3 * typical && (own - typical) * (own - typical) >= 8 * (own + 3 * typical);
 }

@@ -304,6 +304,18 @@ TEST(a_rank_that_waited_in_another_group_is_not_blamed)
     }
 }
 
+TEST(two_of_three_ranks_that_are_late_in_turn_are_no_stragglers)
+{
+    struct group *world = job_start(3, 0, 0), *pair = group_add(0x3, "pair");
+    for (rank_id step = 0; step < 128; step++) {
+        work(10 * MS);
+        job.now_ns[step % 2] += 4 * MS;
+        meet(pair, 1);
+        meet(world, 1);
+    }
+    assert_int_equal(judge().named, 0);
+}
+
 TEST(lateness_within_the_error_of_the_clock_blames_nobody)
 {
     job_start(4, 0, 0)->seat[2].clock_error_ns = 5 * MS;
@@ -356,6 +368,7 @@ int main(void)
         cmocka_unit_test(a_rank_that_is_a_little_late_at_every_collective_is_named),
         cmocka_unit_test(the_costliest_comes_first_and_a_slow_host_is_named_as_one),
         cmocka_unit_test(a_rank_that_waited_in_another_group_is_not_blamed),
+        cmocka_unit_test(two_of_three_ranks_that_are_late_in_turn_are_no_stragglers),
         cmocka_unit_test(lateness_within_the_error_of_the_clock_blames_nobody),
         cmocka_unit_test(a_clock_that_contradicts_the_order_of_generations_is_left_out),
         cmocka_unit_test(only_the_last_rank_is_charged_and_only_for_its_lead_over_the_next),
