@@ -1,6 +1,7 @@
 """What the library logs of a watched rank, and what the daemon makes of it."""
 
 import os
+import random
 import signal
 
 import pytest
@@ -212,6 +213,21 @@ def test_a_restarted_daemon_gets_the_logs_back(daemon, watched):
     job = wait_for_job(daemon, lambda job: len(job.ranks) == 2)
     assert job.incarnation == before.incarnation
     assert [rank.groups[0].entered for rank in job.ranks] == [5, 5]
+
+
+def test_no_scribble_on_a_log_harms_the_daemon(daemon):
+    rng, words = random.Random(1), [0, 1, 2, 63, 4096, 2**32 + 5, 2**63, 2**64 - 1]
+    with Wire(daemon.socket) as wire:
+        wire.open(watch={"rank": 0, "ranks": 3}).expect("OK")
+        segment, most = wire.segment(), 0
+        for _ in range(20):
+            for at in range(64 * 1024, 256 * 1024, 8):  # The sites, the groups and the first logs.
+                if rng.random() < 0.3:
+                    segment[at : at + 8] = rng.choice(words).to_bytes(8, "little")
+            for job in watched_jobs(daemon, history=100, with_ended=True):
+                most = max(most, len(job.ranks[0].groups))
+                assert all(group.finished <= group.entered for group in job.ranks[0].groups)
+    assert most > 32
 
 
 def poll(wire, **fields):
