@@ -187,7 +187,7 @@ static void job_examine(struct job_fetcher *fetcher, struct watched_job *job)
     job_observe(fetcher, job);
     /* Longer logs tell which waits are usual, and where the calls began to differ. */
     fetcher->history = WATCH_LOG_LENGTH;
-    if (job_state_of(job) >= JOB_QUIET && job_refresh(fetcher, job) && job->is_open &&
+    if (job_state_of(job) >= JOB_ENDED && job_refresh(fetcher, job) && job->is_open &&
         job_state_of(job) >= JOB_QUIET)
         job_get_stacks(fetcher, job, NULL, NULL);
 }

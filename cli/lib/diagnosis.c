@@ -404,6 +404,21 @@ static void culprits_find(struct diagnosis *diagnosis)
         rank_set_put(&diagnosis->culprits, diagnosis->cycle[i].rank, true);
 }
 
+/* A tie or a cycle has several ranks at its root, of which one may have done something new. */
+static void culprits_narrow(struct diagnosis *diagnosis)
+{
+    bool has_no_majority =
+        diagnosis->state == JOB_MISMATCH
+            ? diagnosis->mismatch.is_tie
+            : diagnosis->cycle_length && rank_set_has(&diagnosis->culprits, diagnosis->cycle->rank);
+    rank_id rank = has_no_majority ? out_of_order_rank_find(diagnosis->job) : NO_RANK;
+    if (rank == NO_RANK || !rank_set_has(&diagnosis->culprits, rank))
+        return;
+    diagnosis->culprits = (struct rank_set){ 0 };
+    rank_set_put(&diagnosis->culprits, rank, true);
+    diagnosis->is_by_call_order = true;
+}
+
 static uint64_t job_still_ns(const struct watched_job *job)
 {
     uint64_t still_ns = UINT64_MAX;
@@ -426,8 +441,11 @@ static enum job_state state_find(const struct diagnosis *diagnosis)
     if (diagnosis->first.rank != NO_RANK || (job->ended_ns && diagnosis->wait_count))
         state = JOB_FAILED;
     const struct mismatch *mismatch = &diagnosis->mismatch;
-    return mismatch->is_latest || (mismatch->is_unfinished && state >= JOB_QUIET) ? JOB_MISMATCH
-                                                                                  : state;
+    /* A job that got past a mismatch and ended has probably computed something wrong. */
+    return mismatch->is_latest || (mismatch->is_unfinished && state >= JOB_QUIET) ||
+                   (mismatch->count && state == JOB_ENDED)
+               ? JOB_MISMATCH
+               : state;
 }
 
 struct diagnosis diagnosis_of(const struct watched_job *job)
@@ -439,6 +457,7 @@ struct diagnosis diagnosis_of(const struct watched_job *job)
     waits_follow(&diagnosis);
     diagnosis.state = state_find(&diagnosis);
     culprits_find(&diagnosis);
+    culprits_narrow(&diagnosis);
     return diagnosis;
 }
 

@@ -41,6 +41,10 @@ struct mismatch {
 /* Of several groups' mismatches, gives the one that is likeliest to matter. */
 struct mismatch mismatch_find(const struct watched_job *job);
 
+/* call_order.c: the first rank to make a call out of its usual order, which no other rank made out
+ * of order too. NO_RANK if there is none. */
+rank_id out_of_order_rank_find(const struct watched_job *job);
+
 /* departures.c: who went first */
 
 struct first_to_go {
@@ -107,6 +111,7 @@ struct diagnosis {
     struct mismatch mismatch; /* It is the cause only in JOB_MISMATCH. */
     struct first_to_go first;
     bool first_is_cause;
+    bool is_by_call_order; /* The culprit is one of a tie or a cycle, and left its usual order. */
 };
 
 struct diagnosis diagnosis_of(const struct watched_job *job);

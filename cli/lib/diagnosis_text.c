@@ -157,7 +157,10 @@ static void headline_say(struct text *text)
 {
     const struct diagnosis *diagnosis = text->diagnosis;
     const struct watched_job *job = text->job;
-    if (diagnosis->state == JOB_MISMATCH && diagnosis->mismatch.is_tie)
+    if (diagnosis->is_by_call_order)
+        say(text, "Job %s is out of step: %s made another call than in earlier steps.", job->name,
+            job_ranks_string(job, &diagnosis->culprits).text);
+    else if (diagnosis->state == JOB_MISMATCH && diagnosis->mismatch.is_tie)
         say(text, "Job %s is out of step: its ranks made different calls, and none has a majority.",
             job->name);
     else if (diagnosis->state == JOB_MISMATCH)

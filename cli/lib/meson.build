@@ -24,6 +24,7 @@ cli_lib = declare_dependency(
   link_with: static_library('cli',
     'adapters.c',
     'barrier.c',
+    'call_order.c',
     'command.c',
     'departures.c',
     'diagnosis.c',

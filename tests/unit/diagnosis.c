@@ -155,6 +155,35 @@ TEST(a_mismatch_that_all_got_past_is_no_cause)
     assert_int_equal(diagnosis.mismatch.number, 1);
 }
 
+TEST(a_mismatch_is_reported_when_the_job_has_ended)
+{
+    for (rank_id rank = 0; rank < RANKS; rank++) {
+        enter(rank, 0, rank == 2 ? 4 : 8);
+        enter(rank, 20, 8);
+        leave(rank);
+        end(rank, 0, 30, NULL);
+    }
+    expect(40, JOB_MISMATCH, "2");
+}
+
+TEST(a_tie_is_settled_by_who_left_its_usual_order)
+{
+    fakes[2].rank.n_groups = 0;
+    fakes[0].log.size = fakes[1].log.size = 2;
+    for (uint64_t call = 0; call < 9; call++)
+        for (rank_id rank = 0; rank < 2; rank++)
+            enter(rank, call, 1 + call % 3);
+    enter(0, 9, 2); /* It skips the step's first call. */
+    enter(1, 9, 1);
+    expect(20000, JOB_MISMATCH, "0");
+    fakes[1].counts[9] = 3; /* Now both have left it, each in its own way. */
+    fakes[1].times_ns[9]--;
+    expect(20000, JOB_MISMATCH, "1");
+    for (size_t call = 0; call < 9; call++) /* With no order to go by, the tie stands. */
+        fakes[0].counts[call] = fakes[1].counts[call] = 10 + call;
+    expect(20000, JOB_MISMATCH, "0,1");
+}
+
 TEST(a_count_of_zero_fits_any_and_hides_nothing)
 {
     enter(0, 0, 0);
@@ -233,6 +262,8 @@ int main(void)
         FRESH(a_wait_is_named_once_it_is_longer_than_usual_at_its_call),
         FRESH(a_root_that_has_left_does_not_wait),
         FRESH(a_mismatch_that_all_got_past_is_no_cause),
+        FRESH(a_mismatch_is_reported_when_the_job_has_ended),
+        FRESH(a_tie_is_settled_by_who_left_its_usual_order),
         FRESH(a_count_of_zero_fits_any_and_hides_nothing),
         FRESH(a_kill_counts_before_the_exceptions_that_it_caused),
         FRESH(an_exception_counts_before_the_kills_that_follow_it),
