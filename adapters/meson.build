@@ -16,6 +16,7 @@ if mpi_of_adapter.found()
                               mpi_of_adapter.partial_dependency(compile_args: true, includes: true)]}
 endif
 
+# The adapter for MPI names nothing of libmuster, so Meson's --as-needed leaves it only the run path.
 foreach name, parts : adapter_sources
   adapters += shared_library('muster-' + name, parts[0],
     include_directories: root_include,

@@ -28,6 +28,18 @@
     f(Comm_create_keyval) f(Comm_get_attr) f(Comm_set_attr) f(Comm_group) f(Comm_rank)             \
         f(Comm_size) f(Group_free) f(Group_translate_ranks) f(Type_size_x)
 
+#define MUSTER_FUNCTIONS(f)                                                                        \
+    f(collective_enter) f(collective_leave) f(collectives_fail) f(collectives_notice)              \
+        f(collectives_watch) f(group_close) f(group_open) f(group_rename) f(transfer_begin)        \
+            f(transfer_end)
+
+/* The adapter is in every process of the job, and any of them may bring another version of
+ * libmuster. So it does not link the library, and loads it only in a process that starts MPI. */
+static struct {
+#define DECLARE_MUSTER(name) __typeof__(muster_##name) *(name);
+    MUSTER_FUNCTIONS(DECLARE_MUSTER)
+} muster;
+
 /* How often MPI_Comm_create_group() has made a communicator of the same members and tag. */
 struct repeat {
     struct repeat *next;
@@ -107,7 +119,7 @@ static void communicator_open(struct communicator *c, struct communicator *paren
     pthread_mutex_unlock(&lock);
     c->id = hash_number(hash, number);
     if (c->size > 1 || mpi.world->size == 1) /* A lone member would only use up a group. */
-        c->group = muster_group_open(c->id, c->name, c->size, c->members);
+        c->group = muster.group_open(c->id, c->name, c->size, c->members);
 }
 
 /* MPI calls this inside each kind of MPI_Comm_dup(), and for copies that it makes for itself. */
@@ -132,7 +144,7 @@ static int attribute_delete(MPI_Comm comm, int key, void *value, void *state)
     struct communicator *c = value;
     if (c == mpi.world) /* MPI_Finalize() has yet to return. */
         return MPI_SUCCESS;
-    muster_group_close(c->group);
+    muster.group_close(c->group);
     for (struct repeat *repeat = c->repeats, *next; repeat; repeat = next) {
         next = repeat->next;
         free(repeat);
@@ -164,7 +176,7 @@ static void communicator_rename(struct communicator *c, const char *name)
 {
     pthread_mutex_lock(&lock);
     snprintf(c->name, sizeof c->name, "%s", name);
-    muster_group_rename(c->group, c->name);
+    muster.group_rename(c->group, c->name);
     pthread_mutex_unlock(&lock);
 }
 
@@ -192,11 +204,25 @@ static bool mpi_load(void *library)
     return is_whole;
 }
 
+/* Takes the process's copy, if it has one. False if there is none that can watch. Sanitizers
+ * replace dlopen(), which then ignores the adapter's run path, but they leave dlmopen() alone. */
+static bool muster_load(void)
+{
+    void *library = dlmopen(LM_ID_BASE, "libmuster.so.0", RTLD_NOW);
+    bool is_whole = library != NULL;
+#define LOAD_MUSTER(name)                                                                          \
+    is_whole = is_whole &&                                                                         \
+               (muster.name = (__typeof__(muster.name))dlsym(library, "muster_" #name)) != NULL;
+    MUSTER_FUNCTIONS(LOAD_MUSTER)
+    dlerror();
+    return is_whole;
+}
+
 static void watching_start(void *library)
 {
     if (!mpi_load(library)) {
-        muster_collectives_watch(-1, 0);
-        muster_collectives_notice(
+        muster.collectives_watch(-1, 0);
+        muster.collectives_notice(
             "MPI's collectives are not watched, since Muster was built for " BUILT_FOR
             " and this program has another MPI; build Muster with -Dwatched_mpi");
         return;
@@ -204,9 +230,9 @@ static void watching_start(void *library)
     int rank = 0, size = 0;
     mpi.Comm_rank(mpi.comm_world, &rank);
     mpi.Comm_size(mpi.comm_world, &size);
-    muster_code code = muster_collectives_watch(rank, size);
+    muster_code code = muster.collectives_watch(rank, size);
     if (code == MUSTER_E_MISMATCH)
-        muster_collectives_notice("MPI's collectives are not watched, since MPI numbers the ranks "
+        muster.collectives_notice("MPI's collectives are not watched, since MPI numbers the ranks "
                                   "otherwise than the library that was watched first");
     if (code != MUSTER_OK ||
         mpi.Comm_create_keyval(attribute_copy, attribute_delete, &mpi.key, NULL) != MPI_SUCCESS)
@@ -218,7 +244,7 @@ static void watching_start(void *library)
         world->members[member] = member;
     snprintf(world->name, sizeof world->name, "MPI_COMM_WORLD");
     world->id = hash_bytes(world->name, strlen(world->name));
-    world->group = muster_group_open(world->id, world->name, size, world->members);
+    world->group = muster.group_open(world->id, world->name, size, world->members);
     mpi.Comm_set_attr(mpi.comm_world, mpi.key, world);
     /* Pairs with the acquire in call_pass_on(), and publishes the rest of `mpi`. */
     __atomic_store_n(&mpi.library, library, __ATOMIC_RELEASE);
@@ -249,11 +275,11 @@ static uint64_t bytes_of(const struct call *call, const word *arguments)
 static int collective_call(const struct target *target, const word *arguments, muster_group *group)
 {
     bool blocks = current->kind != CALL_NONBLOCKING;
-    uint64_t number = muster_collective_enter(group, current->label, bytes_of(current, arguments),
+    uint64_t number = muster.collective_enter(group, current->label, bytes_of(current, arguments),
                                               blocks ? 0 : MUSTER_COLLECTIVE_HAS_NO_END, NULL, 0);
     int status = target_call(target, arguments);
     if (blocks)
-        muster_collective_leave(group, number);
+        muster.collective_leave(group, number);
     return status;
 }
 
@@ -261,10 +287,10 @@ static int transfer_call(const struct target *target, const word *arguments,
                          const struct communicator *c)
 {
     int peer = current->peer ? (int)arguments[current->peer] : -1;
-    muster_transfer_begin(current->label, c && peer >= 0 && peer < c->size ? c->members[peer] : -1,
+    muster.transfer_begin(current->label, c && peer >= 0 && peer < c->size ? c->members[peer] : -1,
                           NULL, 0);
     int status = target_call(target, arguments);
-    muster_transfer_end();
+    muster.transfer_end();
     return status;
 }
 
@@ -276,7 +302,7 @@ static void unknown_note(MPI_Comm comm)
         mpi.Comm_size(comm, &size) != MPI_SUCCESS || size == 1)
         return;
     __atomic_store_n(&is_told, true, __ATOMIC_RELAXED);
-    muster_collectives_notice("collectives on MPI's intercommunicators, and on communicators that "
+    muster.collectives_notice("collectives on MPI's intercommunicators, and on communicators that "
                               "do not come from MPI_COMM_WORLD, show only as a rank's last call");
 }
 
@@ -308,7 +334,7 @@ static int watched_call(const struct target *target, const word *arguments)
     if (current->kind == CALL_ABORT) {
         char reason[64];
         snprintf(reason, sizeof reason, "MPI_Abort with error code %d", (int)arguments[2]);
-        muster_collectives_fail(reason);
+        muster.collectives_fail(reason);
         return target_call(target, arguments);
     }
     if (current->kind != CALL_FINALIZE)
@@ -326,7 +352,8 @@ int call_pass_on(const struct call *call, struct symbol *symbol, const void *cal
     /* Pairs with the release in watching_start(). */
     void *watched = __atomic_load_n(&mpi.library, __ATOMIC_ACQUIRE);
     bool is_wanted = call->kind == CALL_INIT ? !watched : target.mpi == watched;
-    if (current || !target.mpi || !is_wanted)
+    /* libmuster says who may trace the process as it loads, and MPI_Init() must come after that. */
+    if (current || !target.mpi || !is_wanted || (!watched && !muster_load()))
         return target_call(&target, arguments);
     current = call;
     int status = watched ? watched_call(&target, arguments) : target_call(&target, arguments);

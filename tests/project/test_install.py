@@ -90,8 +90,15 @@ def test_the_installed_cli_finds_its_workers_also_through_a_link(install, folder
 def test_an_installed_adapter_finds_its_library_and_needs_no_other(install, name):
     if not (BUILD / f"adapters/libmuster-{name}.so").exists():
         pytest.skip(f"built without {name}")
-    loaded = run("ldd", "-r", install.libexec / f"muster/libmuster-{name}.so")
-    assert re.search(rf"libmuster\.so\.0 => {re.escape(str(install.stage))}", loaded)
+    adapter = install.libexec / f"muster/libmuster-{name}.so"
+    loaded = run("ldd", "-r", adapter)
+    if name == "mpi":  # It loads the library later, by its run path.
+        (folders,) = re.findall(r"r(?:un)?path: \[(.*)\]", run("readelf", "-d", adapter))
+        folders = folders.replace("$ORIGIN", str(adapter.parent)).split(":")
+        assert install.lib.resolve() in [Path(folder).resolve() for folder in folders]
+        assert "libmuster.so" not in loaded
+    else:
+        assert re.search(rf"libmuster\.so\.0 => {re.escape(str(install.stage))}", loaded)
     assert not re.search(r"libmpi|libnccl|not found|undefined", loaded)
 
 

@@ -171,3 +171,21 @@ def test_a_rank_that_never_comes_to_its_row_is_named_with_its_stack(
         text = wait_until(lambda: wanted in (said := muster("why").stdout) and said)
     assert "because of rank 3" in text
     assert re.search(r'rank 2 has waited .* in MPI_Allreduce .* "row" \(ranks 2,3\)', text)
+
+
+def test_a_program_keeps_its_own_version_of_libmuster(folder):
+    (folder / "own.map").write_text("MUSTER_PRIVATE_0.0.1 { global: muster_private_own; };")
+    (folder / "own.c").write_text("int muster_private_own(void) { return 7; }")
+    (folder / "module.c").write_text(
+        "int muster_private_own(void); int main() { return muster_private_own(); }"
+    )
+    shared, soname = ["-shared", "-fPIC"], "libmuster.so.0"
+    versioned = f"-Wl,-soname,{soname},--version-script=own.map"
+    own = compile_with("cc", folder / "own.c", folder / soname, *shared, versioned)
+    linked = [f"-Wl,--no-as-needed,-rpath,{folder}", own]
+    main = compile_with("cc", folder / "module.c", folder / "main", *linked)
+    module = compile_with("cc", folder / "module.c", folder / "module.so", *shared, *linked)
+    load = "import ctypes, sys; sys.exit(ctypes.CDLL(sys.argv[1]).main())"
+    assert run(sys.executable, "-c", load, module, launcher=[], status=7) == ""
+    assert run(main, launcher=[], status=7) == ""
+    assert run(JOB, MPI_JOB="tour", LD_LIBRARY_PATH=folder) == ""
