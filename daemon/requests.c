@@ -16,7 +16,8 @@ struct listing {
     bool is_of_all_users;
     bool with_watched, with_stacks;
     uint32_t history;
-    uint64_t last_job;   /* The incarnation of the last watched job that was sent. */
+    uint64_t last_job; /* The incarnation of the last watched job that was sent. */
+    uid_t last_job_uid;
     uint64_t last_ended; /* The number of the last ended barrier that was sent. */
     char job[LIMIT_NAME + 1];
 };
@@ -69,11 +70,13 @@ static bool listing_send_job(struct listing *listing)
 {
     struct job *job;
     do {
-        job =
-            listing->with_watched ? jobs_after(listing->connection->core, listing->last_job) : NULL;
+        job = listing->with_watched
+                  ? jobs_after(listing->connection->core, listing->last_job, listing->last_job_uid)
+                  : NULL;
         if (!job)
             return false;
         listing->last_job = job->incarnation;
+        listing->last_job_uid = job->uid;
     } while (!listing_includes(listing, job->uid, job->name));
     if (listing->with_stacks)
         job_want_stacks(job);

@@ -348,8 +348,10 @@ static uint8_t *watched_pack(const Muster__WatchedJob *report, size_t *size)
 static uint8_t *watched_make(struct core *core, const struct part_task *task, size_t *size)
 {
     jobs_sample(core);
-    const struct job *open = jobs_after(core, task->incarnation - 1);
-    if (open && open->incarnation == task->incarnation && open->uid == task->asked.uid) {
+    const struct job *open = TAILQ_FIRST(&core->jobs);
+    while (open && (open->incarnation != task->incarnation || open->uid != task->asked.uid))
+        open = TAILQ_NEXT(open, link);
+    if (open) {
         Muster__WatchedJob *report = job_report_new(open, task->asked.generations);
         uint8_t *bytes = watched_pack(report, size);
         if (report)

@@ -138,11 +138,17 @@ void jobs_remove(struct barrier *barrier)
     }
 }
 
-struct job *jobs_after(const struct core *core, uint64_t after)
+static bool job_is_after(const struct job *job, uint64_t incarnation, uid_t uid)
+{
+    return job->incarnation != incarnation ? job->incarnation > incarnation : job->uid > uid;
+}
+
+struct job *jobs_after(const struct core *core, uint64_t incarnation, uid_t uid)
 {
     struct job *found = NULL;
     for (struct job *job = TAILQ_FIRST(&core->jobs); job; job = TAILQ_NEXT(job, link))
-        if (job->incarnation > after && (!found || job->incarnation < found->incarnation))
+        if (job_is_after(job, incarnation, uid) &&
+            (!found || job_is_after(found, job->incarnation, job->uid)))
             found = job;
     return found;
 }

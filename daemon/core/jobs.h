@@ -75,8 +75,9 @@ void jobs_remove(struct barrier *barrier);
  * barriers. */
 void jobs_sample(struct core *core);
 
-/* The oldest job whose incarnation is above `after`, or NULL. */
-struct job *jobs_after(const struct core *core, uint64_t after);
+/* The next job in the order of incarnations and then of users, or NULL. A client chooses the
+ * incarnation that it hands back, so two users' jobs may have the same. */
+struct job *jobs_after(const struct core *core, uint64_t incarnation, uid_t uid);
 
 /* Has the monitors take the job's stacks, unless those are fresh. */
 void job_want_stacks(struct job *job);

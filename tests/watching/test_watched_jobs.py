@@ -139,6 +139,21 @@ def test_nothing_breaks_a_watched_job_or_shows_it_to_others(daemon, watched):
         assert watched_jobs(daemon, uid=12345) == []
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_a_job_of_another_user_with_the_same_incarnation_hides_none(daemon, watched, cleanup):
+    def hand_back(rank, incarnation):
+        first, second = (cleanup.enter_context(Wire(daemon.socket, uid=12345)) for _ in range(2))
+        first.open(job="source", ranks=1, watch={"ranks": 1}).expect("OK")
+        place = {"job": "other", "ranks": 1, "watch": {"rank": rank, "ranks": 2}}
+        second.open(first.fds, incarnation=incarnation, **place).expect("OK")
+
+    hand_back(0, 2**62)
+    watched(1)
+    (own,) = watched_jobs(daemon, job="train")
+    hand_back(1, own.incarnation)
+    assert len(watched_jobs(daemon, job="train")) == len(watched_jobs(daemon, job="other")) == 1
+
+
 @SOON
 @pytest.mark.parametrize("no_end", [0, 1])
 def test_a_late_job_has_an_incident_until_it_moves_on(daemon, watched, no_end):
