@@ -44,9 +44,6 @@ struct rank_set barrier_rank_numbers(const Muster__Barrier *barrier, const uint3
 /* "rank 3", or across hosts "rank 3 on node2". */
 struct string barrier_rank_string(const Muster__Barrier *barrier, rank_id rank);
 
-/* The user's name, or else the uid as text. The string is valid until the next call. */
-const char *user_name(uint32_t uid);
-
 json_t *barrier_name_json(const Muster__Barrier *barrier); /* An object with its job and name. */
 json_t *verdict_json(const Muster__Verdict *verdict);
 

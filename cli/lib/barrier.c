@@ -1,5 +1,4 @@
 /* Checking and reading the daemon's description of a barrier, a Muster__Barrier. */
-#include <pwd.h>
 
 #include "cli/lib/analysis.h"
 
@@ -31,22 +30,6 @@ const char *rank_state_name(const Muster__Seat *seat)
     };
     size_t state = (size_t)seat->state;
     return state < sizeof names / sizeof *names ? names[state] : "unknown";
-}
-
-const char *user_name(uint32_t uid)
-{
-    /* Cached, since a look-up may cross the network, and most barriers have the same owner. */
-    static char name[256];
-    static uint32_t named;
-    if (!*name || named != uid) {
-        const struct passwd *user = getpwuid(uid);
-        if (user)
-            snprintf(name, sizeof name, "%s", user->pw_name);
-        else
-            snprintf(name, sizeof name, "%u", uid);
-        named = uid;
-    }
-    return name;
 }
 
 const Muster__Arrival *barrier_arrival(const Muster__Barrier *barrier, rank_id rank)

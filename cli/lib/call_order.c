@@ -26,7 +26,7 @@ struct past_calls {
 
 static uint64_t hash_pair(uint64_t first, uint64_t second)
 {
-    return hash_bytes((uint64_t[]){ first, second }, 2 * sizeof first);
+    return hash_number(hash_number(HASH_START, first), second);
 }
 
 static int time_compare(const void *left, const void *right)

@@ -141,6 +141,9 @@ struct string string_ranks(const struct rank_set *ranks);
  * out. */
 struct string string_site(const char *label, const char *file, uint32_t line);
 
+/* The user's name, or else the uid as text. The string is valid until the next call. */
+const char *user_name(uint32_t uid);
+
 /* "12%", but "<1%" or ">99%" where rounding would mislead. */
 struct string string_percent(uint64_t part, uint64_t whole);
 

@@ -5,8 +5,6 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "cli/lib/analysis.h"
-
 #define HOSTS_NAMED 4
 
 /* Checking */

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
+#include <pwd.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -181,6 +182,22 @@ struct string string_site(const char *label, const char *file, uint32_t line)
     if (*file)
         STRING_APPEND(&out, "%s%s:%u", *label ? " at " : "", file, line);
     return out;
+}
+
+const char *user_name(uint32_t uid)
+{
+    /* Cached, since a look-up may cross the network, and most barriers have the same owner. */
+    static char name[256];
+    static uint32_t named;
+    if (!*name || named != uid) {
+        const struct passwd *user = getpwuid(uid);
+        if (user)
+            snprintf(name, sizeof name, "%s", user->pw_name);
+        else
+            snprintf(name, sizeof name, "%u", uid);
+        named = uid;
+    }
+    return name;
 }
 
 struct string string_percent(uint64_t part, uint64_t whole)
