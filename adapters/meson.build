@@ -21,6 +21,7 @@ foreach name, parts : adapter_sources
   adapters += shared_library('muster-' + name, parts[0],
     include_directories: root_include,
     dependencies: [muster_dep, threads, cc.find_library('dl', required: false), parts[1]],
+    c_args: '-fexceptions',
     gnu_symbol_visibility: 'hidden',
     link_args: '-Wl,-z,nodelete', # NCCL unloads its plugin with the last communicator.
     install: true,

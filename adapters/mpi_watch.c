@@ -73,6 +73,10 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* Guards the names and
  * through another tool. */
 static __thread const struct call *current;
 
+/* An error handler in C++ may throw through the adapter, so calls end in cleanup functions. These
+ * two run them. They are weak, so that no process gets a libgcc_s that it did not choose. */
+__asm__(".weak _Unwind_Resume, __gcc_personality_v0");
+
 /* Communicators */
 
 static struct communicator *communicator_new(int size)
@@ -272,26 +276,41 @@ static uint64_t bytes_of(const struct call *call, const word *arguments)
     return size > 0 ? (uint64_t)count * (uint64_t)size : 0;
 }
 
+struct collective {
+    muster_group *group; /* NULL if its end is not seen. */
+    uint64_t number;
+};
+
+static void collective_end(const struct collective *collective)
+{
+    muster.collective_leave(collective->group, collective->number);
+}
+
 static int collective_call(const struct target *target, const word *arguments, muster_group *group)
 {
     bool blocks = current->kind != CALL_NONBLOCKING;
-    uint64_t number = muster.collective_enter(group, current->label, bytes_of(current, arguments),
-                                              blocks ? 0 : MUSTER_COLLECTIVE_HAS_NO_END, NULL, 0);
-    int status = target_call(target, arguments);
-    if (blocks)
-        muster.collective_leave(group, number);
-    return status;
+    __attribute__((cleanup(collective_end), unused)) struct collective collective = {
+        blocks ? group : NULL,
+        muster.collective_enter(group, current->label, bytes_of(current, arguments),
+                                blocks ? 0 : MUSTER_COLLECTIVE_HAS_NO_END, NULL, 0),
+    };
+    return target_call(target, arguments);
+}
+
+static void transfer_end(const int *peer)
+{
+    (void)peer;
+    muster.transfer_end();
 }
 
 static int transfer_call(const struct target *target, const word *arguments,
                          const struct communicator *c)
 {
-    int peer = current->peer ? (int)arguments[current->peer] : -1;
+    __attribute__((cleanup(transfer_end))) int peer =
+        current->peer ? (int)arguments[current->peer] : -1;
     muster.transfer_begin(current->label, c && peer >= 0 && peer < c->size ? c->members[peer] : -1,
                           NULL, 0);
-    int status = target_call(target, arguments);
-    muster.transfer_end();
-    return status;
+    return target_call(target, arguments);
 }
 
 static void unknown_note(MPI_Comm comm)
@@ -343,6 +362,12 @@ static int watched_call(const struct target *target, const word *arguments)
     return collective_call(target, arguments, mpi.world->group);
 }
 
+static void call_end(const struct call *const *call)
+{
+    (void)call;
+    current = NULL;
+}
+
 int call_pass_on(const struct call *call, struct symbol *symbol, const void *caller,
                  const word arguments[1 + MOST_ARGUMENTS])
 {
@@ -355,10 +380,9 @@ int call_pass_on(const struct call *call, struct symbol *symbol, const void *cal
     /* libmuster says who may trace the process as it loads, and MPI_Init() must come after that. */
     if (current || !target.mpi || !is_wanted || (!watched && !muster_load()))
         return target_call(&target, arguments);
-    current = call;
+    __attribute__((cleanup(call_end), unused)) const struct call *outermost = current = call;
     int status = watched ? watched_call(&target, arguments) : target_call(&target, arguments);
     if (!watched && status == MPI_SUCCESS)
         watching_start(target.mpi);
-    current = NULL;
     return status;
 }

@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <inttypes.h>
+#include <limits.h>
+#include <link.h>
 #include <muster/collectives.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -60,18 +62,36 @@ static struct monitor monitor_find(void)
     return monitor;
 }
 
+static int mpi_library_find(struct dl_phdr_info *object, size_t size, void *path)
+{
+    (void)size;
+    const char *name = basename(object->dlpi_name);
+    bool is_mpi = strncmp(name, "libmpi.", 7) == 0 || strncmp(name, "libmpich.", 9) == 0;
+    return is_mpi && snprintf(path, PATH_MAX, "%s", object->dlpi_name) > 0;
+}
+
+/* Python loads MPI for one module alone, and then only that library's own handle finds it. */
+static bool mpi_has_started(void)
+{
+    char path[PATH_MAX];
+    bool is_loaded = dl_iterate_phdr(mpi_library_find, path);
+    void *library = dlopen(is_loaded ? path : NULL, RTLD_LAZY | RTLD_NOLOAD);
+    if (!library)
+        return false;
+    int (*initialized)(int *) = (int (*)(int *))dlsym(library, "PMPI_Initialized");
+    int has_started = 0;
+    if (initialized)
+        initialized(&has_started);
+    dlclose(library);
+    return has_started;
+}
+
 /* Under Yama, only a process that is named here, and its descendants, may take this one's stack.
  * MPI_Init() sets the same to let all ranks copy each other's memory, which must not be undone. */
 static void stacks_allow(void)
 {
     struct monitor monitor = monitor_find();
-    if (!monitor.pid || monitor.pid_namespace != process_namespace("pid"))
-        return;
-    int (*mpi_initialized)(int *) = (int (*)(int *))dlsym(RTLD_DEFAULT, "PMPI_Initialized");
-    int has_mpi = 0;
-    if (mpi_initialized)
-        mpi_initialized(&has_mpi);
-    if (!has_mpi)
+    if (monitor.pid && monitor.pid_namespace == process_namespace("pid") && !mpi_has_started())
         prctl(PR_SET_PTRACER, (unsigned long)monitor.pid);
 }
 

@@ -9,7 +9,7 @@ MPI_ADAPTER = BUILD / "adapters/libmuster-mpi.so"
 
 def calls(rank: Reply, group: Reply) -> list[tuple[str, int]]:
     """The label and count of each collective in the group's log."""
-    labels = [rank.sites[site - 1].label for site in group.sites]
+    labels = [rank.sites[site - 1].label if site else "" for site in group.sites]
     return list(zip(labels, group.counts, strict=True))
 
 

@@ -271,6 +271,17 @@ def compiled():
     pause()
 
 
+def cannot_describe():
+    from _muster_torch import sites
+
+    rank, find = join(), sites.find
+    sites.find = None if rank == 1 else find
+    dist.all_reduce(torch.ones(3))
+    sites.find = find
+    dist.barrier()
+    pause()
+
+
 def frees_tensors():
     join()
     gc.disable()

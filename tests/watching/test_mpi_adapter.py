@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import DEADLINE_S, MUSTER, ROOT, wait_until
+from harness import BUILD, DEADLINE_S, MUSTER, ROOT, wait_until
 from harness.adapters import MPI_ADAPTER, calls, counters, transfer
 from harness.build import program
 from harness.cli import muster
@@ -112,6 +112,40 @@ def test_an_mpi_that_python_loads_for_one_module_is_watched(daemon):
         MODULE,
     )
     assert all(calls(rank, named(rank, "row")) == [SUM, SUM] for rank in ended_ranks(daemon))
+
+
+def test_calls_go_on_being_logged_after_an_error_handler_has_thrown(daemon, folder):
+    (folder / "throws.cc").write_text("""
+        #define OMPI_SKIP_MPICXX
+        #include <mpi.h>
+        static void handler(MPI_Comm *, int *, ...) { throw 1; }
+        int main() {
+            MPI_Errhandler throws;
+            int value = 0;
+            MPI_Init(0, 0);
+            MPI_Comm_create_errhandler(handler, &throws);
+            MPI_Comm_set_errhandler(MPI_COMM_WORLD, throws);
+            try { MPI_Send(&value, 1, MPI_INT, 99, 0, MPI_COMM_WORLD); } catch (int) {}
+            try { MPI_Bcast(&value, 1, MPI_INT, 99, MPI_COMM_WORLD); } catch (int) {}
+            return MPI_Finalize();
+        }
+    """)
+    run(compile_with("mpicxx", folder / "throws.cc", folder / "throws"))
+    for rank in ended_ranks(daemon):
+        assert calls(rank, rank.groups[0]) == [("MPI_Bcast bytes", 4), ("MPI_Finalize", 0)]
+        assert not rank.transfer.is_under_way
+    assert b"libgcc_s" not in MPI_ADAPTER.read_bytes()
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.parametrize(("without", "count"), [([], 4), (["env", "-u", "LD_PRELOAD"], 0)])
+def test_the_tracer_is_named_before_mpi_starts_and_never_after(daemon, folder, without, count):
+    load = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).main(); ctypes.CDLL(sys.argv[2])"
+    traced = [*without, "strace", "-e", "trace=prctl", "-A", "-o", folder / "calls"]
+    program = [sys.executable, "-c", load, MODULE, BUILD / "client/libmuster.so"]
+    with started(MUSTER, "exec", "--", *FOUR_RANKS, *traced, *program, **QUIET) as job:
+        finish(job)
+    assert len(re.findall(r"PR_SET_PTRACER, \d", (folder / "calls").read_text())) == count
 
 
 def test_an_abort_is_a_failure(daemon):

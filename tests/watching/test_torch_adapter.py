@@ -101,6 +101,13 @@ def test_what_is_logged(daemon, folder):
         check_every_call_and_group(daemon, jobs)
         check_nothing_counts_twice(daemon, jobs)
         check_call_sites(daemon, jobs)
+        jobs.start("cannot_describe", 2)
+        failed = wait_for_job(
+            daemon, lambda job: job.job == "cannot_describe" and job.ranks[-1].notices
+        )
+        assert "could not be described" in failed.ranks[-1].notices[0]
+        ranks = ranks_at(daemon, "cannot_describe", BARRIER)
+        assert [rank.groups[0].entered for rank in ranks] == [2, 2]
         jobs.start("frees_tensors", 2)
         ranks_at(daemon, "frees_tensors", BARRIER)
         jobs.start("no_hooks", 2)

@@ -7,6 +7,7 @@ code there could deadlock on the GIL, or crash as the interpreter exits.
 import functools
 import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 from . import sites
@@ -88,28 +89,33 @@ class Log:
         device = tensors[0].device if tensors else call.device
         return device is not None and device.type in self._elsewhere
 
+    def _log(self, operation: _Operation, call: Any, frame: FrameType | None) -> None:
+        word, sized_by_outputs, has_agreed_size, root_word, is_transfer = operation
+        count, dtype = 0, None
+        if has_agreed_size:
+            for tensor in call.output_tensors if sized_by_outputs else call.input_tensors:
+                count += tensor.numel()
+                dtype = dtype or tensor.dtype
+        root = call.root
+        root = self._members[root] if 0 <= root < len(self._members) else -1
+        file, line = sites.find(frame)
+        if is_transfer:
+            self._library.transfer_begin(_label(word, dtype, "", -1), root, file, line)
+            self._library.transfer_end()
+        else:
+            label = _label(word, dtype, root_word, root)
+            self._library.enter(self._handle, label, count, HAS_NO_END, file, line)
+
     def on_call(self, call: Any) -> None:
+        operation = None
         try:
             name = call.name
             operation = _by_number.get(name.value) or _operation_of(name)
-            if not operation or not self._handle or (self._elsewhere and self._is_elsewhere(call)):
-                return
-            word, sized_by_outputs, has_agreed_size, root_word, is_transfer = operation
-            count, dtype = 0, None
-            if has_agreed_size:
-                for tensor in call.output_tensors if sized_by_outputs else call.input_tensors:
-                    count += tensor.numel()
-                    dtype = dtype or tensor.dtype
-            root = call.root
-            root = self._members[root] if 0 <= root < len(self._members) else -1
-            file, line = sites.find(sys._getframe().f_back)
-            if is_transfer:
-                self._library.transfer_begin(_label(word, dtype, "", -1), root, file, line)
-                self._library.transfer_end()
-            else:
-                label = _label(word, dtype, root_word, root)
-                self._library.enter(self._handle, label, count, HAS_NO_END, file, line)
+            if operation and self._handle and not (self._elsewhere and self._is_elsewhere(call)):
+                self._log(operation, call, sys._getframe().f_back)
         except Exception as error:
-            # With one call uncounted, this rank would seem to be behind for ever.
-            self.close()
-            self._library.notice(f"a PyTorch group is no longer watched, after {error!r}")
+            # With one call uncounted, this rank would seem to be behind for ever. A call with no
+            # label matches any other.
+            if operation and not operation.is_transfer:
+                self._library.enter(self._handle, None, 0, HAS_NO_END, None, 0)
+            self._library.notice(f"a call of PyTorch could not be described: {error!r}")
