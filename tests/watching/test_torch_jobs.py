@@ -81,7 +81,9 @@ def check_mismatches(jobs):
         jobs.start(name)
 
         def has_all(job):
-            return job["mismatch"] and sum(len(s["ranks"]) for s in job["mismatch"]["sides"]) == 3
+            # Gloo may let the majority go on, and the state then follows once they stand still.
+            sides = job["mismatch"]["sides"] if job["state"] == "mismatch" else []
+            return sum(len(side["ranks"]) for side in sides) == 3
 
         job = diagnosis(name, has_all)
         sides = job["mismatch"]["sides"]
