@@ -139,7 +139,9 @@ class Puppet(Child):
         """An idle puppet exits by itself, so that a leak check runs. A busy one is killed."""
         if self._stderr.closed:
             return
-        self.resume()  # Not later: SIGCONT would undo the stop that the leak check waits for.
+        # A later SIGCONT, as one that a wrapper passes on, would undo the leak check's own stop.
+        if "T" in self._thread_states():
+            self.resume()
         self._commands.close()
         try:
             if len(self._replies) == self._sent:
