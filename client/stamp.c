@@ -5,10 +5,6 @@
 
 #include "common/util/text.h"
 
-/* The limit for a merged stamp. After one from the future, later stamps would only count up from
- * it, and show no real time until the clocks caught up. */
-#define FURTHEST_AHEAD_NS (60 * NS_PER_S)
-
 int muster_stamp_compare(muster_stamp a, muster_stamp b)
 {
     return (a > b) - (a < b);
@@ -48,7 +44,7 @@ muster_code muster_stamp_merge(muster_barrier *barrier, muster_stamp outside, mu
     if (code != MUSTER_OK)
         return code;
     uint64_t now_ns = clock_wall_ns();
-    if (outside > now_ns + FURTHEST_AHEAD_NS) {
+    if (outside > now_ns + MUSTER_WIRE_FURTHEST_AHEAD_NS) {
         char ahead[TEXT_DURATION_SIZE];
         return error_set(
             MUSTER_E_INVALID,

@@ -1,7 +1,7 @@
 executable('host', 'host.c', dependencies: muster_dep)
 
 foreach name, vendor : gpu_vendors
-  foreach example : ['stream', 'kernel', 'jacobi']
+  foreach example : ['stream', 'kernel', 'allreduce', 'jacobi']
     executable(example + '-' + name, vendor['compiler'].process(example + '.cu'),
       dependencies: [vendor['dep'], vendor['runtime']])
   endforeach

@@ -1,5 +1,5 @@
 /* A GPU rank connects at its first wait: it waits for all ranks to open, runs the probe if peer
- * writes may work, and gives its agents the routes to the other ranks. */
+ * writes may work, and tells its agents where the inboxes are. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +9,6 @@
 
 /* What a rank works out about its peers. */
 struct plan {
-    struct muster_detail_rank shared;
     struct segment_profile profile[LIMIT_SEATS];
     char obstacle[NOTE_SIZE]; /* Why peer writes are not even tested, or empty. */
 };
@@ -53,35 +52,33 @@ static muster_code others_await(muster_barrier *b)
     }
 }
 
-static struct inbox_layout inboxes_of(const struct gpu_rank *g, bool is_peer)
+static void inboxes_choose(struct gpu_rank *g, bool is_peer)
 {
     uint64_t *first = is_peer ? device_inbox(g, 0) : segment_inbox(&g->on_device, 0);
     uint64_t *second = is_peer ? device_inbox(g, 1) : segment_inbox(&g->on_device, 1);
-    return (struct inbox_layout){ is_peer ? MUSTER_DETAIL_BY_DEVICE : MUSTER_DETAIL_BY_SEGMENT,
-                                  first, (uint64_t)(second - first) };
+    g->device.inboxes = first;
+    g->device.inbox_stride = (uint32_t)(second - first);
+    g->device.flags = is_peer ? MUSTER_DETAIL_DEVICE_INBOX : 0;
 }
 
-/* Writes the part of the rank's device state that agents only read. */
-static muster_code shared_upload(const struct gpu_rank *g, struct muster_detail_rank *shared)
+/* Writes the channels' first state. No agent has run yet. */
+static muster_code channels_upload(const struct gpu_rank *g, bool is_by_record)
 {
-    const struct settings *settings = &g->member->settings;
-    shared->seat = settings->seat;
-    shared->seats = g->seats;
-    shared->is_fatal = settings->is_fatal;
-    shared->recovers = settings->recovers;
-    shared->assert_text = &g->card->scratch_on_device->assert_text;
-    shared->timeout_ns = settings->timeout_ms * NS_PER_MS;
-    shared->timer_scale = g->device.timer_scale;
-    shared->channels = g->device.state;
-    shared->records = g->on_device.records;
-    shared->liveness = g->on_device.liveness;
-    shared->verdict = &g->on_device.header->verdict;
-    shared->reductions = g->on_device.cluster ? g->on_device.cluster->reductions : NULL;
-
-    size_t start = offsetof(struct muster_detail_rank, seat);
-    muster_code code = vendor_copy_in((char *)g->shared + start, (char *)shared + start,
-                                      sizeof *shared - start, g->card->stream);
-    return code == MUSTER_OK ? vendor_stream_finish(g->card->stream) : code;
+    const struct segment_shape *shape = &g->member->settings.shape;
+    struct muster_detail_channel *image = calloc(shape->channels, sizeof *image);
+    if (!image)
+        return error_set_exhausted("connect to the other ranks", ENOMEM);
+    for (uint32_t channel = 0; channel < shape->channels; channel++) {
+        image[channel].generation_word =
+            (shape->first_generation - 1) | (is_by_record ? MUSTER_DETAIL_BY_RECORD : 0);
+        image[channel].device = muster_detail_on_channel(g->device, channel);
+    }
+    muster_code code =
+        vendor_copy_in(g->device.state, image, shape->channels * sizeof *image, g->card->stream);
+    if (code == MUSTER_OK)
+        code = vendor_stream_finish(g->card->stream);
+    free(image);
+    return code;
 }
 
 static void mode_announce(const struct gpu_rank *g, muster_mode mode, const char *note)
@@ -123,9 +120,8 @@ static muster_code rank_connect(struct gpu_rank *g, struct plan *plan)
     if (code != MUSTER_OK)
         return code;
     bool is_peer = outcome.state == PROBE_PASSED;
-    memset(&plan->shared, 0, sizeof plan->shared);
-    routes_fill(plan->profile, inboxes_of(g, is_peer), &plan->shared, &g->device);
-    code = shared_upload(g, &plan->shared);
+    inboxes_choose(g, is_peer);
+    code = channels_upload(g, routes_have_host_rank(plan->profile, g->seats));
     vendor_leave(&saved);
     if (code != MUSTER_OK)
         return code;

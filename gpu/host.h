@@ -75,11 +75,11 @@ struct queue {
     /* Atomic. In mode parked: the shortest timeout of the steps that are still to run. */
     uint64_t shortest_timeout_ms;
 
-    /* For the service thread. */
-    uint64_t paused_at; /* The generation that the record's paused_ms is about. */
-    /* In mode parked: the generation that the stream waits at, and since when. */
-    uint64_t watched;
-    uint64_t watched_since_ns;
+    /* For the service thread. See deadlines.c. */
+    uint64_t timed; /* The generation of the newest arrival that it has seen. */
+    uint64_t timed_since_ms;
+    uint64_t waited_ms;
+    bool is_hopeless; /* A rank has gone without arriving there. */
 };
 
 /* What this library keeps beside a member. It may outlive the member, because device memory cannot
@@ -110,10 +110,6 @@ struct gpu_rank {
     uint32_t siblings_on_card;
     bool is_parked;
 
-    /* For the service thread. */
-    uint64_t lag_ms; /* How far the uptime was behind the monotonic clock at the last tick. */
-    bool has_pauses; /* Some channel's record has a paused_ms. */
-
     uint32_t has_untracked_waits; /* Atomic. Graphs or users' kernels may wait at any time. */
     bool is_closed;
     struct gpu_rank *next;
@@ -131,6 +127,19 @@ static inline bool gpu_rank_is_connected(const struct gpu_rank *g)
 {
     /* Pairs with the release store in rank_connect(), which may have run in a sibling's thread. */
     return __atomic_load_n(&g->is_connected, __ATOMIC_ACQUIRE);
+}
+
+/* The handle of b's channel, for marks and merges, which any thread may make at any time. */
+static inline muster_device gpu_device_so_far(const muster_barrier *b)
+{
+    const struct gpu_rank *g = gpu_rank_of(b);
+    const muster_device *d = &g->device;
+    if (gpu_rank_is_connected(g))
+        return muster_detail_on_channel(*d, b->channel);
+    return (muster_device){ .timer_scale = d->timer_scale,
+                            .timer_offset = d->timer_offset,
+                            .shared = d->shared,
+                            .state = d->state + b->channel };
 }
 
 static inline muster_code gpu_handle_check(const muster_barrier *b)
@@ -269,7 +278,7 @@ void probe_describe(const struct segment *s, struct probe_outcome outcome, char 
  * of it. */
 void probe_watch(const struct member *m);
 
-/* routes.c: choosing modes and routes. `profiles` has a copy of each seat's profile. */
+/* routes.c: choosing modes. `profiles` has a copy of each seat's profile. */
 
 #define NOTE_SIZE sizeof((struct segment_profile){ 0 }.note)
 
@@ -281,17 +290,8 @@ bool routes_seat_parks(const struct segment_profile *profiles, uint32_t seats, s
 void routes_find_obstacle(const struct segment *s, const struct segment_profile *profiles,
                           char obstacle[NOTE_SIZE]);
 
-/* Where the inboxes are that agents will use. */
-struct inbox_layout {
-    enum muster_detail_route route;
-    uint64_t *first; /* Seat 0's inbox. */
-    uint64_t stride; /* Words from one seat's inbox to the next. */
-};
-
-/* Fills in the routes in `shared`, which must be zeroed, and in `device`, whose seat and seats must
- * be set. */
-void routes_fill(const struct segment_profile *profiles, struct inbox_layout inboxes,
-                 struct muster_detail_rank *shared, muster_device *device);
+/* Whether a seat has no GPU. All agents then read the records, and use no inbox. */
+bool routes_have_host_rank(const struct segment_profile *profiles, uint32_t seats);
 
 /* connect.c: the first wait */
 
@@ -302,6 +302,14 @@ static inline muster_code connect_once(muster_barrier *b)
 {
     return gpu_rank_is_connected(gpu_rank_of(b)) ? MUSTER_OK : connect_first(b);
 }
+
+/* deadlines.c: telling agents when to give up */
+
+/* Call it once at the open, so that no agent finds the uptime unset. */
+void deadlines_publish_uptime(const struct member *m);
+
+/* For the service thread. */
+void deadlines_publish(const struct member *m);
 
 /* parked.c: streams that wait without a kernel */
 
@@ -315,7 +323,8 @@ void parked_note_timeout(muster_barrier *b, uint64_t timeout_ms);
  * refuses, the next step spins instead. The card must be entered. */
 void parked_enqueue(muster_barrier *b, void *stream);
 
-/* For the service thread: wakes a parked stream whose wait is overdue or can no longer succeed. */
+/* For the service thread, after deadlines_publish(): wakes a parked stream whose wait is overdue or
+ * can no longer succeed. */
 void parked_watch(struct member *m);
 
 /* step.c: putting one agent on a stream. The caller has entered the handle and the card, and the

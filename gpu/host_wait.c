@@ -188,8 +188,14 @@ static void handle_refresh(muster_barrier *b)
      * than all that they held before, and earlier than every arrival at this generation.
      * step_served() has ordered these loads. */
     b->threshold = slot_stamp(&record->slot[(own.number - 1) & 1]);
-    for (size_t i = 0; i < MUSTER_WIRE_SET_WORDS; i++)
-        b->members.word[i] &= ~__atomic_load_n(&record->dropped[i], __ATOMIC_RELAXED);
+    /* A drop at an earlier generation comes before this rank's arrival at the one after it. */
+    struct seat_set members = b->members;
+    SEAT_SET_FOR_EACH (seat, &members) {
+        const struct muster_wire_slot *slot = b->records[seat].slot;
+        if (slot_has_dropped(&slot[own.number & 1], b->threshold) ||
+            slot_has_dropped(&slot[(own.number - 1) & 1], own.stamp - 1))
+            seat_set_remove(&b->members, seat);
+    }
 }
 
 muster_code host_wait_arrive(muster_barrier *b, const struct arrival_request *arrival)
@@ -258,9 +264,7 @@ muster_code host_wait_merge(muster_barrier *b, muster_stamp *stamp)
 {
     const struct gpu_rank *g = gpu_rank_of(b);
     struct card *card = g->card;
-    struct merge_launch launch = { .shared = g->shared,
-                                   .state = g->device.state + b->channel,
-                                   .stamp = &card->scratch_on_device->stamp };
+    struct merge_launch launch = { gpu_device_so_far(b), &card->scratch_on_device->stamp };
     struct vendor_saved saved;
     muster_code code = vendor_enter(&card->vendor, true, &saved);
     if (code != MUSTER_OK)

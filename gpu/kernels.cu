@@ -5,37 +5,46 @@
 
 using namespace muster_detail;
 
+/* Fails this rank, for a step whose turn has not come. If an earlier step has arrived and others
+ * are missing there, they are to blame. */
+static MUSTER_DEVICE void turn_give_up(const muster_device &d, muster_code cause,
+                                       uint64_t timeout_ms)
+{
+    request asked;
+    asked.arrives = false;
+    asked.is_step = true;
+    asked.can_conflict = false;
+    asked.limit_ns = 0;
+    asked.timeout_ms = timeout_ms;
+    kept_lock nothing = {};
+    if (!is_taken(load_device(&d.state->release_word)))
+        run_as_team(one_thread(), d, asked, nothing);
+    failure_report(d.state, cause | MUSTER_WIRE_ERROR_OWN_FAULT);
+}
+
 /* Waits until `count` steps are served, for a step that follows one on another stream. It needs no
  * fence: the channel lock orders the agents' memory. */
-MUSTER_DEVICE_COLD void served_await(muster_detail_rank *shared, uint32_t channel, uint64_t count)
+MUSTER_DEVICE_COLD void served_await(const muster_device &d, uint64_t count, uint64_t timeout_ms)
 {
-    wait_context at = { shared, channel, 0, 0 };
-    const muster_wire_record *record = at.record(shared->seat);
-    uint64_t moved_ns = at.now_ns();
-    uint64_t deadline_ns = moved_ns + first_deadline_ns;
+    const muster_wire_record *record = d.record;
+    uint64_t moved_ms = uptime_ms(d.shared);
     for (uint64_t last = 0, now = 0; (now = load(&record->served)) < count; last = now) {
         /* Users' kernels may be queued ahead of the awaited step, so their arrivals count as
          * progress too. */
         now += load(&record->slot[0].generation) + load(&record->slot[1].generation);
-        moved_ns = now != last ? at.now_ns() : moved_ns;
-        if (at.now_ns() >= deadline_ns)
-            deadline_ns = deadline_renew(shared, channel, moved_ns, lock_timeout_ms(shared));
-        bool is_overdue = deadline_ns == 0;
+        const uint64_t now_ms = uptime_ms(d.shared);
+        moved_ms = now != last ? now_ms : moved_ms;
+        const bool is_overdue = now_ms - moved_ms > lock_timeout_ms(d.shared);
         /* The wait is overdue, or the barrier is broken. If an agent has the lock, keep waiting,
          * since it has a deadline of its own. A hold has none, so an overdue wait does not wait for
          * one. In all other cases this rank fails here, so that this step does not arrive in the
          * place of an earlier step that has not run. */
-        if (!is_overdue && !is_broken(shared))
+        if (!is_overdue && !is_broken(d.shared) && !is_abandoned(d.shared))
             continue;
-        uint64_t generation_word = load_device(&at.state()->generation_word);
-        at.generation = generation_word & MUSTER_DETAIL_GENERATION_MASK;
-        at.threshold = load_device(&at.state()->release_word);
-        bool is_at_work = generation_word == MUSTER_DETAIL_TAKEN || is_release_taken(at.threshold);
-        if (is_at_work && !(is_overdue && load_device(&at.state()->is_held)))
+        const uint64_t release_word = load_device(&d.state->release_word);
+        if (is_taken(release_word) && !(is_overdue && (release_word & MUSTER_DETAIL_HELD)))
             continue;
-        if (is_at_work || !(generation_word & MUSTER_DETAIL_ARRIVED) ||
-            !give_up(at, is_overdue, true))
-            blame_self(shared, channel, is_overdue ? MUSTER_E_TIMEOUT : MUSTER_E_BROKEN);
+        turn_give_up(d, is_overdue ? MUSTER_E_TIMEOUT : MUSTER_E_BROKEN, timeout_ms);
         return;
     }
 }
@@ -43,14 +52,14 @@ MUSTER_DEVICE_COLD void served_await(muster_detail_rank *shared, uint32_t channe
 /* Stops the stream with an assert, whose text the driver prints. Nobody reads a step's muster_code,
  * so otherwise the work behind a failed wait would run on stale data, and every call would
  * succeed. */
-static MUSTER_DEVICE void stream_stop(const muster_detail_rank *shared)
+static MUSTER_DEVICE void stream_stop(const muster_device &d)
 {
     constexpr uint64_t text_timeout_ns = 2000000000;
-    assert_text *line = (assert_text *)shared->assert_text;
-    const uint64_t started_ns = timer_ns(shared->timer_scale);
-    store(&line->requester, (uint64_t)shared);
+    assert_text *line = (assert_text *)d.shared->assert_text;
+    const uint64_t started_ns = timer_ns(d.timer_scale);
+    store(&line->requester, (uint64_t)d.shared);
     bool is_written = false;
-    while (!is_written && timer_ns(shared->timer_scale) - started_ns < text_timeout_ns)
+    while (!is_written && timer_ns(d.timer_scale) - started_ns < text_timeout_ns)
         is_written = load(&line->is_written);
     acquire(); /* Pairs with the release in assert_text_write(). */
 #ifdef __HIPCC__
@@ -64,13 +73,13 @@ static MUSTER_DEVICE void stream_stop(const muster_detail_rank *shared)
 
 /* Handles a step that failed. A step that came out of order breaks the barrier, since nobody would
  * see its MUSTER_E_INVALID. */
-MUSTER_DEVICE_COLD void step_fail(muster_detail_rank *shared, uint32_t channel, muster_code code,
-                                  bool awaits, bool reports_code)
+MUSTER_DEVICE_COLD void step_fail(const muster_device &d, muster_code code, bool awaits,
+                                  bool reports_code)
 {
     if (code == MUSTER_E_INVALID)
-        blame_self(shared, channel, MUSTER_E_INVALID);
-    if ((awaits || code == MUSTER_E_INVALID) && !reports_code && !shared->recovers)
-        stream_stop(shared);
+        failure_report(d.state, MUSTER_E_INVALID | MUSTER_WIRE_ERROR_OWN_FAULT);
+    if ((awaits || code == MUSTER_E_INVALID) && !reports_code && !d.shared->recovers)
+        stream_stop(d);
 }
 
 /* See kernels_warm_up(). */
@@ -79,19 +88,30 @@ static MUSTER_DEVICE bool is_warm_up()
     return blockDim.x == WARM_UP_THREADS;
 }
 
-/* A step has two warps. Its leader, which reports to the host, is the second warp's first thread,
- * since the first warp has to wait for the fence. */
+/* A step has two warps. Its leader, which reports to the host, is the first thread. */
 static MUSTER_DEVICE bool is_step_leader()
 {
-    return threadIdx.x == warp_size();
+    return threadIdx.x == 0;
 }
 
-/* Whether another agent has the lock. A STEP_REPORT runs only after all enqueued steps have got the
- * lock. So if a hold has the lock now, those steps have ended, and the report need not wait. */
+/* Whether another agent has the lock, or has failed and is still reporting that. A STEP_REPORT runs
+ * only after all enqueued steps have got the lock. So if a hold has the lock now, those steps have
+ * ended, and the report need not wait. These words carry no other data. */
 static MUSTER_DEVICE bool is_in_the_way(const step_launch &launch)
 {
-    const muster_detail_channel *state = launch.device.state;
-    return is_taken(state) && !(launch.kind == STEP_REPORT && load_device(&state->is_held));
+    const muster_device &d = launch.device;
+    const uint64_t generation_word = load_device(&d.state->generation_word);
+    if (is_taken(generation_word))
+        return launch.kind != STEP_REPORT ||
+               !(load_device(&d.state->release_word) & MUSTER_DETAIL_HELD);
+    return (generation_word & MUSTER_DETAIL_FAILED) && !load(&d.shared->liveness->device_error);
+}
+
+/* For the thread that has counted a step, after it has stored that count for the host. A step that
+ * was refused the lock since then may have stored a higher count first. */
+static MUSTER_DEVICE bool has_failed_by_now(const muster_device &d)
+{
+    return load_device(&d.shared->must_stop) != 0;
 }
 
 /* Runs one step. Only the leader's warp gets the right muster_code. */
@@ -101,7 +121,7 @@ static MUSTER_DEVICE muster_code step_run(const step_launch &launch, request ask
     stream_order_keep();
     if (launch.after) {
         if (is_step_leader())
-            served_await(d.shared, d.channel, launch.after);
+            served_await(d.state->device, launch.after, launch.timeout_ms);
         __syncthreads();
     }
     asked.is_step = true;
@@ -110,33 +130,37 @@ static MUSTER_DEVICE muster_code step_run(const step_launch &launch, request ask
     /* A store to host memory late in a kernel holds up the next kernel by microseconds. So a step
      * counts as served once it has the lock, and only the steps of host waits report their end. The
      * count is kept on the device, so that it is right in whatever order steps fail. */
-    asked.served = launch.is_counted && !launch.is_host_wait ? &d.record->served : nullptr;
+    const bool is_counted = launch.is_counted && !launch.is_host_wait;
+    uint64_t served = 0; /* Only in the thread that takes the lock. */
 
     /* The steps of all ranks' host waits share the card's stream, so none may wait for the lock. */
     muster_code code = MUSTER_PENDING;
     if (!launch.is_host_wait || !__syncthreads_or(is_step_leader() && is_in_the_way(launch))) {
         code = MUSTER_OK;
         if (asked.arrives || asked.awaits)
-            work_in_block(d, asked, MUSTER_KIND_EXPLICIT,
-                          [&](const one_warp &, const channel_lock &, const wait_result &found) {
-                              code = found.code;
-                          });
+            work_in_block(
+                d, asked, {},
+                [&] {
+                    if (is_counted)
+                        served = add_device(&d.state->steps + unknown_zero(), 1) + 1;
+                },
+                [&](const one_warp &, const channel_lock &, const wait_result &found) {
+                    code = found.code;
+                });
     }
-    if (launch.is_host_wait) /* The release below then covers the first warp's stores. */
+    /* This comes after the first warp's fence, since a store to host memory during the fence holds
+     * up the stream. On a broken barrier steps are refused the lock, and so end in any order. A
+     * parked rank's close waits for the highest count. */
+    store_if(served != 0, &d.record->served, served);
+    if (served && MUSTER_RARELY(has_failed_by_now(d)))
+        count_publish_newest(&d.state->steps, &d.record->served);
+    if (launch.is_host_wait) /* The release below then covers the other lanes' stores. */
         __syncthreads();
     if (!is_step_leader())
         return code;
 
-    /* A step that was refused the lock may have stored a higher count in `served`, which this step
-     * then overwrote. A parked rank's close waits for the highest count, so store that again. */
-    /* A plain wait needs no second store: a parked rank enqueues an arrival and an await
-     * instead. */
-    const bool is_plain_wait = asked.arrives && asked.awaits && !asked.words;
-    if (asked.served && !is_plain_wait && load_device(&d.shared->has_failed))
-        count_publish_newest(&d.state->steps, asked.served);
-
     if (MUSTER_RARELY(code > MUSTER_PENDING)) {
-        step_fail(d.shared, d.channel, code, asked.awaits, launch.is_host_wait || launch.outcome);
+        step_fail(d.state->device, code, asked.awaits, launch.is_host_wait || launch.outcome);
         code = MUSTER_E_BROKEN;
     }
     if (launch.outcome)
@@ -158,25 +182,23 @@ static MUSTER_DEVICE void quick_wait_run(const quick_launch &quick, uint64_t lab
     const bool is_flat = threadIdx.y == 0 && threadIdx.z == 0;
     __builtin_assume(is_two_warps);
     __builtin_assume(is_flat);
-    __builtin_assume(quick.inboxes != nullptr);
     step_launch launch = {};
     muster_device &d = launch.device;
-    d.version = MUSTER_DEVICE_VERSION;
     d.flags = quick.flags;
     d.seat = quick.seat;
     d.seats = min((uint32_t)quick.seats, warp_size());
-    d.channel = quick.channel;
     d.journal_length = 1U << quick.journal_shift;
     d.site = quick.site;
     d.label = label;
-    d.timer_scale = quick.shared->timer_scale;
     d.timer_offset = quick.timer_offset;
     d.shared = quick.shared;
-    d.state = (muster_detail_channel *)((char *)quick.shared + CHANNELS_OFFSET) + quick.channel;
+    d.state = muster_detail_state(quick.shared, quick.channel);
+    d.timer_scale = d.state->device.timer_scale;
     d.record = quick.record;
     d.journal = quick.journal;
     d.inboxes = quick.inboxes;
     d.inbox_stride = quick.inbox_stride;
+    d.inbox_row = muster_wire_inbox_row(d.seats);
     launch.is_counted = quick.flags & QUICK_IS_COUNTED;
     launch.timeout_ms = quick.timeout_ms;
     step_run(launch, {});
@@ -242,42 +264,14 @@ extern "C" __global__ void muster_kernel_count_threads(step_launch launch)
     d.state->threads_in_all = sum;
 }
 
-/* Makes a stamp that is later than `seen` and than all of this rank's stamps so far. The accesses
- * need no order: events that must be in order are ordered by their streams. */
-static MUSTER_DEVICE uint64_t stamp_next(muster_detail_rank *shared,
-                                         const muster_detail_channel *state, uint64_t time_ns,
-                                         uint64_t seen)
-{
-    uint64_t release = load_device(&state->release_word);
-    seen = larger(seen, is_release_taken(release) ? 0 : release);
-    seen = larger(seen, load_device(&state->arrival));
-    for (uint64_t floor = load_device(&shared->floor);;) {
-        uint64_t stamp = muster_wire_stamp(time_ns, larger(seen, floor));
-        uint64_t found = compare_swap_device(&shared->floor, floor, stamp);
-        if (found == floor)
-            return stamp;
-        floor = found;
-    }
-}
-
 extern "C" __global__ void muster_kernel_merge(merge_launch launch)
 {
-    *launch.stamp = stamp_next(launch.shared, launch.state, 0, *launch.stamp - 1);
+    *launch.stamp = stamp_next(launch.device, 0, *launch.stamp - 1);
 }
 
-extern "C" __global__ void muster_kernel_mark(mark_launch launch)
+extern "C" __global__ void muster_kernel_mark(muster_device d)
 {
-    uint64_t time_ns = timer_ns(launch.timer_scale) + load_device(launch.timer_offset);
-    uint64_t stamp = stamp_next(launch.shared, launch.state, time_ns, 0);
-    uint64_t number = add_device(&launch.shared->marks, 1) + 1;
-    muster_wire_entry *entry = &launch.ring[number % launch.ring_length];
-    /* Pairs with the acquire in the thread that waits for this mark, which then sees what the
-     * stream wrote before it. The entry's own stores need no order, since it has a check word. */
-    release();
-    store_pair_if(true, &entry->stamp, stamp, time_ns);
-    store_pair_if(true, &entry->number, number,
-                  muster_wire_check(stamp, time_ns, number, launch.site));
-    count_publish_newest(&launch.shared->marks, launch.count);
+    mark_make(d);
 }
 
 /* Looks for each probe's magic number, and makes its test write if it has one. See probe.c. */

@@ -48,11 +48,8 @@ struct step_launch {
     bool checks_verdict;
 };
 
-/* The channels' states start this many bytes after the start of the muster_detail_rank. */
-#define CHANNELS_OFFSET ((sizeof(struct muster_detail_rank) + 255) & ~(size_t)255)
-
-/* The argument for the usual STEP_WAIT: all seats have the same route, a warp has a lane for each
- * seat, and no step on another stream has to go first. The fields are narrow, since a launch with a
+/* The argument for the usual STEP_WAIT: a warp has a lane for each seat,
+ * and no step on another stream has to go first. The fields are narrow, since a launch with a
  * larger argument takes the host longer. */
 struct quick_launch {
     struct muster_detail_rank *shared;
@@ -87,21 +84,9 @@ struct assert_text {
     char text[ASSERT_TEXT_SIZE];
 };
 
-struct mark_launch {
-    struct muster_detail_rank *shared;
-    struct muster_detail_channel *state;
-    const uint64_t *timer_offset;
-    uint64_t timer_scale;
-    uint64_t *count;
-    struct muster_wire_entry *ring;
-    uint32_t ring_length;
-    uint32_t site;
-};
-
 /* Raises the rank's clock to *stamp, and then *stamp to the rank's clock. */
 struct merge_launch {
-    struct muster_detail_rank *shared;
-    struct muster_detail_channel *state;
+    muster_device device;
     uint64_t *stamp;
 };
 

@@ -28,6 +28,7 @@ endif
 
 gpu_sources = files(
   'connect.c',
+  'deadlines.c',
   'host_wait.c',
   'open.c',
   'parked.c',

@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 #include <unistd.h>
 
 #include "common/util/process.h"
@@ -42,26 +41,39 @@ static muster_code mode_check(const struct card *card, muster_mode mode)
     return MUSTER_OK;
 }
 
-/* Allocates the rank's shared state in device memory, with its channels unlocked. */
+/* Allocates the rank's state in device memory, and its channels' behind that. */
 static muster_code state_create(struct gpu_rank *g, const struct settings *settings)
 {
-    size_t size = CHANNELS_OFFSET + settings->shape.channels * sizeof(struct muster_detail_channel);
-    char *image = calloc(1, size);
-    if (!image)
-        return error_set_exhausted("allocate a barrier", ENOMEM);
-    struct muster_detail_channel *channels = (void *)(image + CHANNELS_OFFSET);
-    for (uint32_t channel = 0; channel < settings->shape.channels; channel++)
-        channels[channel].generation_word = settings->shape.first_generation - 1;
-
+    size_t size = MUSTER_DETAIL_CHANNELS_OFFSET +
+                  settings->shape.channels * sizeof(struct muster_detail_channel);
     muster_code code = vendor_allocate(size, (void **)&g->shared);
-    if (code == MUSTER_OK)
-        code = vendor_copy_in(g->shared, image, size, g->card->stream);
-    if (code == MUSTER_OK) {
-        code = vendor_stream_finish(g->card->stream);
-        g->device.state = (void *)((char *)g->shared + CHANNELS_OFFSET);
-    }
-    free(image);
-    return code;
+    if (code != MUSTER_OK)
+        return code;
+    g->device.state = muster_detail_state(g->shared, 0);
+    return vendor_zero(g->shared, size, g->card->stream);
+}
+
+/* Writes the part of that state that agents only read. */
+static muster_code state_upload(const struct gpu_rank *g, const struct settings *settings)
+{
+    const struct segment *s = &g->on_device;
+    struct segment_marks *marks = &s->seat[g->seat].marks[SEGMENT_MARKS_OF_GPU];
+    const struct muster_detail_rank image = {
+        .liveness = &s->liveness[g->seat],
+        .verdict = &s->header->verdict,
+        .first_record = segment_record(s, 0, g->seat),
+        .reductions = s->cluster ? s->cluster->reductions : NULL,
+        .mark_count = &marks->count,
+        .mark_ring = marks->entry,
+        .mark_ring_length = SEGMENT_MARKS,
+        .is_fatal = settings->is_fatal,
+        .recovers = settings->recovers,
+        .assert_text = &g->card->scratch_on_device->assert_text,
+    };
+    size_t start = offsetof(struct muster_detail_rank, liveness);
+    muster_code code = vendor_copy_in((char *)g->shared + start, (const char *)&image + start,
+                                      sizeof image - start, g->card->stream);
+    return code == MUSTER_OK ? vendor_stream_finish(g->card->stream) : code;
 }
 
 /* New device memory may hold an earlier barrier's stamps. The inbox is cleared before any peer can
@@ -105,6 +117,7 @@ static void device_handle_fill(struct gpu_rank *g, const struct settings *settin
     d->version = MUSTER_DEVICE_VERSION;
     d->seat = settings->seat;
     d->seats = settings->shape.seats;
+    d->inbox_row = muster_wire_inbox_row(d->seats);
     d->job_rank = settings->rank;
     d->job_ranks = settings->shape.job_ranks;
     d->channels = settings->shape.channels;
@@ -137,6 +150,8 @@ static muster_code seat_take(struct gpu_rank *g, const struct settings *settings
     registry_lock();
     code = registry_pin(g, m->mapping);
     registry_unlock();
+    if (code == MUSTER_OK)
+        code = state_upload(g, settings);
     if (code == MUSTER_OK && *inbox_fd >= 0) {
         struct word_launch magic = { (void *)(g->inboxes + settings->seat * g->inbox_size),
                                      inbox_magic(m->connection.incarnation, settings->seat) };
@@ -148,6 +163,7 @@ static muster_code seat_take(struct gpu_rank *g, const struct settings *settings
     }
 
     device_handle_fill(g, settings);
+    deadlines_publish_uptime(m);
     profile_add_card(m, g->card, *inbox_fd >= 0);
     if (*inbox_fd >= 0)
         connection_share(&m->connection, *inbox_fd);
@@ -245,31 +261,16 @@ static muster_code gpu_open_like(const struct member *like, const struct setting
     return gpu_open(settings, gpu_rank_of(like->channel)->card->ordinal, out);
 }
 
-/* Agents count time by the GPU's clock, which runs on while this process is stopped. So each
- * channel's record says how long the process has stood still since its newest arrival. */
-static void pauses_publish(const struct member *m)
+/* Makes the abort that muster_device_abort() waits for. */
+static void abort_relay(struct member *m)
 {
-    struct gpu_rank *g = m->gpu;
-    uint64_t uptime_ms = service_uptime_ms();
-    uint64_t lag_ms = clock_monotonic_ns() / NS_PER_MS - uptime_ms;
-    uint64_t paused_ms =
-        g->lag_ms && lag_ms > g->lag_ms + UPTIME_READ_EVERY_MS ? lag_ms - g->lag_ms : 0;
-    bool had_pauses = g->has_pauses;
-    g->lag_ms = lag_ms;
-    g->has_pauses = false;
-    for (uint32_t channel = 0; (paused_ms || had_pauses) && channel < m->settings.shape.channels;
-         channel++) {
-        uint32_t *published = &segment_record(&m->segment, channel, m->settings.seat)->paused_ms;
-        uint64_t generation = own_latest(m, channel).number;
-        uint64_t total_ms =
-            paused_ms + (generation == g->queue[channel].paused_at ? *published : 0);
-        g->queue[channel].paused_at = generation;
-        g->has_pauses |= total_ms != 0;
-        __atomic_store_n(published, (uint32_t)MIN(total_ms, UINT32_MAX), __ATOMIC_RELAXED);
-    }
-    /* Pairs with the acquire in the agents' deadline_renew(), and publishes the stores above. */
-    uint32_t *ticks = &segment_record(&m->segment, 0, m->settings.seat)->ticks;
-    __atomic_store_n(ticks, *ticks + 1, __ATOMIC_RELEASE);
+    /* Relaxed: the site was published before its label was given to the kernel. */
+    uint64_t asked = __atomic_load_n(&own_record(m->channel)->abort_site, __ATOMIC_RELAXED);
+    struct segment_site site;
+    if (!asked || verdict_is_set(&m->segment))
+        return;
+    bool is_known = observe_site(&m->segment, m->settings.seat, (uint32_t)(asked - 1), &site);
+    muster_abort(m->channel, is_known ? site.label : NULL);
 }
 
 /* Gives a failed step the verdict's line, which stream_stop() in kernels.cu waits for. */
@@ -292,10 +293,11 @@ static void gpu_tick(struct member *m)
     /* Only reports use the clock's error, so relaxed is enough. */
     __atomic_store_n(&member_profile(m)->clock_error_ns, timer_error_ns(&g->card->timer),
                      __ATOMIC_RELAXED);
-    if (own_has_device_error(m))
-        failure_collect(m);
+    /* Any rank's device error, since agents learn of it only from the verdict. */
+    failure_collect(m);
+    abort_relay(m);
     assert_text_write(m);
-    pauses_publish(m);
+    deadlines_publish(m);
     parked_watch(m);
     probe_watch(m);
 }
@@ -306,6 +308,7 @@ static void gpu_drain(struct member *m)
         host_wait_drain_for_close(&m->channel[channel]);
     /* A device error would otherwise wait for another process to find it. */
     failure_collect(m);
+    abort_relay(m);
     /* From here on, a sibling must not connect this rank. */
     registry_lock();
     gpu_rank_of(m->channel)->member = NULL;

@@ -62,26 +62,18 @@ static bool doorbell_lags(const struct segment *s, uint32_t channel, seat_id sea
 
 /* Whether the rank's wait is overdue or misses a rank that is gone. On the way, it raises the
  * doorbells that their owners will not write. */
-static bool must_wake(const struct member *m, uint32_t channel, struct queue *queue)
+static bool must_wake(const struct member *m, uint32_t channel, const struct queue *queue)
 {
     const struct segment *s = &m->segment;
-    uint64_t generation = own_latest(m, channel).number;
-    uint64_t now_ns = clock_monotonic_ns();
-    if (queue->watched != generation || !queue->watched_since_ns) {
-        queue->watched = generation;
-        queue->watched_since_ns = now_ns;
-    }
     /* Relaxed: see parked_note_timeout(). */
-    uint64_t timeout_ms = __atomic_load_n(&queue->shortest_timeout_ms, __ATOMIC_RELAXED);
-    bool is_overdue = now_ns - queue->watched_since_ns >= timeout_ms * NS_PER_MS;
-    bool must_fail = false;
+    bool is_overdue =
+        queue->waited_ms > __atomic_load_n(&queue->shortest_timeout_ms, __ATOMIC_RELAXED);
+    bool must_fail = queue->is_hopeless;
     for (seat_id seat = 0; seat < s->shape.seats; seat++) {
-        enum seat_state state = observe_seat(s, seat);
         struct event latest = observe_latest(s, channel, seat);
         if (latest.drops || doorbell_lags(s, channel, seat, latest))
             doorbells_raise(s, channel, seat);
-        if (!latest.drops && latest.number < generation)
-            must_fail |= is_overdue || seat_state_failure(state) != MUSTER_OK;
+        must_fail |= is_overdue && !latest.drops && latest.number < queue->timed;
     }
     return must_fail;
 }

@@ -1,4 +1,4 @@
-/* Chooses modes and routes from the profiles that the ranks have published. Every rank works this
+/* Chooses modes from the profiles that the ranks have published. Every rank works this
  * out from the same profiles, so all agree without talking. Nothing here calls a driver. */
 #include <stdio.h>
 #include <string.h>
@@ -46,24 +46,15 @@ void routes_find_obstacle(const struct segment *s, const struct segment_profile 
     }
     if (!obstacle[0] && gpu_seats == 1 && seats > 1)
         snprintf(obstacle, NOTE_SIZE, "no other rank on this host has a GPU");
+    else if (!obstacle[0] && gpu_seats < seats)
+        snprintf(obstacle, NOTE_SIZE, "%s",
+                 s->cluster ? "the barrier spans hosts" : "not every rank has a GPU");
 }
 
-void routes_fill(const struct segment_profile *profiles, struct inbox_layout inboxes,
-                 struct muster_detail_rank *shared, muster_device *device)
+bool routes_have_host_rank(const struct segment_profile *profiles, uint32_t seats)
 {
-    bool is_one_route = true;
-    for (seat_id seat = 0; seat < device->seats; seat++) {
-        /* This rank has a GPU, whatever another process has scribbled on its profile. */
-        bool is_gpu = profiles[seat].gpu_vendor || seat == device->seat;
-        is_one_route &= is_gpu;
-        shared->route[seat] = (uint8_t)(is_gpu ? inboxes.route : MUSTER_DETAIL_BY_RECORD);
-        shared->inbox_of[seat] = is_gpu ? inboxes.first + seat * inboxes.stride : NULL;
-    }
-    shared->own_inbox[inboxes.route] = shared->inbox_of[device->seat];
-    /* Without host ranks, the agents find every inbox by arithmetic, and read no table. */
-    if (is_one_route) {
-        device->inboxes = inboxes.first;
-        device->inbox_stride = inboxes.stride;
-        device->flags = inboxes.route == MUSTER_DETAIL_BY_DEVICE ? MUSTER_DETAIL_DEVICE_INBOX : 0;
-    }
+    for (seat_id seat = 0; seat < seats; seat++)
+        if (!profiles[seat].gpu_vendor)
+            return true;
+    return false;
 }

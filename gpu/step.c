@@ -11,7 +11,7 @@ struct step_launch step_prepare(const muster_barrier *b, enum step_kind kind, st
         .timeout_ms = handle_timeout_ms(b),
     };
     launch.device.label = tag.label;
-    launch.device.site = tag.site;
+    launch.device.site = (uint16_t)tag.site;
     return launch;
 }
 
@@ -24,9 +24,9 @@ static muster_code kernel_launch(const struct gpu_rank *g, void *stream, struct 
                                   .journal = d->journal,
                                   .inboxes = d->inboxes,
                                   .timer_offset = d->timer_offset,
-                                  .inbox_stride = (uint32_t)d->inbox_stride,
+                                  .inbox_stride = d->inbox_stride,
                                   .timeout_ms = (uint32_t)launch->timeout_ms,
-                                  .site = (uint16_t)d->site,
+                                  .site = d->site,
                                   .channel = (uint16_t)d->channel,
                                   .seat = (uint8_t)d->seat,
                                   .seats = (uint8_t)d->seats,
@@ -35,9 +35,8 @@ static muster_code kernel_launch(const struct gpu_rank *g, void *stream, struct 
                                   .journal_shift = (uint8_t)__builtin_ctz(d->journal_length) };
     /* It starts with a quick_launch, so it serves as the argument of both quick kernels. */
     struct labelled_launch labelled = { quick, d->label };
-    bool is_quick = launch->kind == STEP_WAIT && !launch->after && d->inboxes &&
-                    (d->inbox_stride | launch->timeout_ms) <= UINT32_MAX &&
-                    d->seats <= card->vendor.warp_size;
+    bool is_quick = launch->kind == STEP_WAIT && !launch->after &&
+                    launch->timeout_ms <= UINT32_MAX && d->seats <= card->vendor.warp_size;
     enum kernel kernel = is_quick ? (d->label ? KERNEL_quick_labelled_wait : KERNEL_quick_wait)
                          : launch->kind == STEP_WAIT          ? KERNEL_wait
                          : launch->kind == STEP_COUNT_THREADS ? KERNEL_count_threads

@@ -184,15 +184,8 @@ muster_code muster_gpu_mark_at(muster_barrier *barrier, void *stream, const char
     if (code != MUSTER_OK)
         return code;
     const struct gpu_rank *g = gpu_rank_of(barrier);
-    struct segment_marks *marks = &g->on_device.seat[g->seat].marks[SEGMENT_MARKS_OF_GPU];
-    struct mark_launch launch = { .shared = g->shared,
-                                  .state = g->device.state + barrier->channel,
-                                  .timer_offset = g->device.timer_offset,
-                                  .timer_scale = g->device.timer_scale,
-                                  .count = &marks->count,
-                                  .ring = marks->entry,
-                                  .ring_length = SEGMENT_MARKS,
-                                  .site = tag.site };
+    muster_device launch = gpu_device_so_far(barrier);
+    launch.site = (uint16_t)tag.site;
     struct vendor_saved saved;
     code = vendor_enter(&g->card->vendor, false, &saved);
     if (code != MUSTER_OK)
@@ -222,9 +215,11 @@ muster_code muster_gpu_device_of_version(muster_barrier *barrier, muster_device 
         return error_set_no_place("device handle");
     if (version != MUSTER_DEVICE_VERSION)
         return error_set(MUSTER_E_UNSUPPORTED,
-                         "the program wants a device handle of version %u, and libmuster %s makes "
-                         "version %d; upgrade the library",
-                         version, MUSTER_VERSION, MUSTER_DEVICE_VERSION);
+                         "the program's kernels are built for a device handle of version %u, and "
+                         "libmuster %s makes version %d; %s",
+                         version, MUSTER_VERSION, MUSTER_DEVICE_VERSION,
+                         version < MUSTER_DEVICE_VERSION ? "rebuild the program with its headers"
+                                                         : "upgrade the library");
     *device = (muster_device){ 0 };
     muster_code code = gpu_handle_enter(barrier);
     if (code != MUSTER_OK)
@@ -245,7 +240,7 @@ muster_code muster_gpu_device_of_version(muster_barrier *barrier, muster_device 
 
 muster_code(muster_gpu_device)(muster_barrier *barrier, muster_device *device)
 {
-    return muster_gpu_device_of_version(barrier, device, 1);
+    return muster_gpu_device_of_version(barrier, device, MUSTER_DEVICE_VERSION);
 }
 
 static muster_code grids_check(const struct gpu_rank *g)

@@ -50,6 +50,15 @@ muster_code observe_gone(const struct segment *s, const struct seat_set *seats)
     return code;
 }
 
+struct seat_set observe_gone_seats(const struct segment *s)
+{
+    struct seat_set gone = { 0 };
+    for (seat_id seat = 0; seat < s->shape.seats; seat++)
+        if (seat_state_failure(observe_seat(s, seat)) != MUSTER_OK)
+            seat_set_add(&gone, seat);
+    return gone;
+}
+
 bool observe_all_opened(const struct segment *s)
 {
     for (seat_id seat = 0; seat < s->shape.seats; seat++)
@@ -113,6 +122,18 @@ struct event observe_latest(const struct segment *s, uint32_t channel, seat_id s
             break;
     }
     return latest;
+}
+
+struct seat_set observe_missing(const struct segment *s, uint32_t channel, uint64_t generation,
+                                const struct seat_set *seats)
+{
+    struct seat_set missing = { 0 };
+    SEAT_SET_FOR_EACH (seat, seats) {
+        struct event latest = observe_latest(s, channel, seat);
+        if (!latest.drops && latest.number < generation)
+            seat_set_add(&missing, seat);
+    }
+    return missing;
 }
 
 bool observe_arrival(const struct segment *s, uint32_t channel, seat_id seat, uint64_t generation,

@@ -180,6 +180,9 @@ enum seat_state observe_seat(const struct segment *s, seat_id seat);
  * any has left, else MUSTER_OK. */
 muster_code observe_gone(const struct segment *s, const struct seat_set *seats);
 
+/* The seats whose ranks have died or left. */
+struct seat_set observe_gone_seats(const struct segment *s);
+
 /* Whether every seat has been opened, though its rank may have gone since. */
 bool observe_all_opened(const struct segment *s);
 
@@ -194,6 +197,10 @@ muster_mode observe_mode(const struct segment *s);
 /* The seat's newest arrival. If it has none, the stamp is 0 and the number is first_generation -
  * 1. */
 struct event observe_latest(const struct segment *s, uint32_t channel, seat_id seat);
+
+/* Those of these seats that have neither arrived at the generation nor dropped out. */
+struct seat_set observe_missing(const struct segment *s, uint32_t channel, uint64_t generation,
+                                const struct seat_set *seats);
 
 /* The seat's arrival at one generation. False if that is still to come, or was overwritten. */
 bool observe_arrival(const struct segment *s, uint32_t channel, seat_id seat, uint64_t generation,

@@ -66,6 +66,13 @@ static inline muster_stamp slot_stamp(const struct muster_wire_slot *slot)
     return __atomic_load_n(&slot->stamp, __ATOMIC_RELAXED) & MUSTER_WIRE_STAMP_MASK;
 }
 
+/* Whether the slot holds a drop whose stamp is at most `until`. Relaxed, as slot_stamp() is. */
+static inline bool slot_has_dropped(const struct muster_wire_slot *slot, muster_stamp until)
+{
+    uint64_t stamp = __atomic_load_n(&slot->stamp, __ATOMIC_RELAXED);
+    return (stamp & MUSTER_WIRE_DROPS) && (stamp & MUSTER_WIRE_STAMP_MASK) <= until;
+}
+
 /* A doorbell publishes no data, so its load and store are relaxed. See gpu/parked.c. */
 static inline uint64_t slot_doorbell(const struct muster_wire_slot *slot)
 {

@@ -85,22 +85,72 @@ void verdict_propose(const struct segment *s, seat_id proposer, muster_code code
     }
 }
 
+/* Works out from a seat's device error where it failed, who is missing there, and the cause. */
+static muster_code device_error_explain(const struct segment *s, uint32_t error,
+                                        struct failure_info *failure)
+{
+    const struct muster_wire_record *record =
+        segment_record(s, failure->channel, failure->reporter);
+    const struct muster_wire_record *first = segment_record(s, 0, failure->reporter);
+    muster_code code = (muster_code)(error & CODE_MASK);
+    bool has_arrived = !(error & (MUSTER_WIRE_ERROR_NOT_ARRIVED | MUSTER_WIRE_ERROR_OWN_FAULT));
+    failure->generation =
+        observe_latest(s, failure->channel, failure->reporter).number + !has_arrived;
+    /* The caller's load of the error has ordered these. */
+    failure->timeout_ms = __atomic_load_n(&record->failed_after_ms, __ATOMIC_RELAXED);
+    if (!failure->timeout_ms)
+        failure->timeout_ms = __atomic_load_n(&first->timeout_ms, __ATOMIC_RELAXED);
+    struct seat_set others = seat_set_full(s->shape.seats);
+    seat_set_remove(&others, failure->reporter);
+    if (error & MUSTER_WIRE_ERROR_CONFLICT) {
+        /* The unit that got the lock has failed at its arrival, if others are missing there. If
+         * none is, that unit may be about to make the next. */
+        struct seat_set late =
+            observe_missing(s, failure->channel, failure->generation - 1, &others);
+        failure->generation -= !seat_set_is_empty(&late);
+        return code;
+    }
+    if (error & MUSTER_WIRE_ERROR_OWN_FAULT) {
+        seat_set_add(&failure->missing, failure->reporter);
+        return code;
+    }
+
+    /* Failures first and arrivals second, as in every wait. */
+    struct seat_set gone = observe_gone_seats(s);
+    failure->missing = observe_missing(s, failure->channel, failure->generation, &others);
+    if (code != MUSTER_E_TIMEOUT)
+        return code;
+
+    /* Those that made the agent give up may have arrived since: the seats that its service thread
+     * found gone, and the one that the agent names. Only the first give a cause. */
+    struct seat_set lost;
+    shm_copy_out(lost.word, record->gone, sizeof lost.word);
+    SEAT_SET_FOR_EACH (seat, &others) {
+        if (seat_set_has(&lost, seat) ||
+            (seat_set_has(&gone, seat) && seat_set_has(&failure->missing, seat))) {
+            seat_set_add(&failure->missing, seat);
+            code = muster_wire_first_cause(code, seat_state_failure(observe_seat(s, seat)));
+        }
+        if (seat + 1 == (error >> MUSTER_WIRE_ERROR_SEAT_SHIFT & MUSTER_WIRE_ERROR_SEAT_MASK))
+            seat_set_add(&failure->missing, seat);
+    }
+    return code;
+}
+
 void verdict_collect(const struct segment *s, seat_id proposer)
 {
-    for (seat_id seat = 0; seat < s->shape.seats; seat++) {
-        /* Pairs with the release store by which an agent ends its report. */
+    for (seat_id seat = 0; seat < s->shape.seats && !(word_load(s) >> FAILURE_SHIFT); seat++) {
+        /* Pairs with the fence in the agents' failure_report(). */
         uint32_t error = __atomic_load_n(&s->liveness[seat].device_error, __ATOMIC_ACQUIRE);
         muster_code code = (muster_code)(error & CODE_MASK);
-        struct failure_info failure = { .channel = error >> 8, .reporter = seat };
+        struct failure_info failure = {
+            .channel = (error >> MUSTER_WIRE_ERROR_CHANNEL_SHIFT) % LIMIT_CHANNELS, .reporter = seat
+        };
         /* BROKEN only means that the agent saw another failure. It is no cause of its own. */
-        if (code == MUSTER_OK || failure.channel >= s->shape.channels ||
+        if (!(error & MUSTER_WIRE_ERROR_FORMAT) || failure.channel >= s->shape.channels ||
             (code == MUSTER_E_BROKEN && !word_load(s)))
             continue;
-        const struct muster_wire_record *record = segment_record(s, failure.channel, seat);
-        failure.generation = record->failed_at;
-        failure.timeout_ms = record->failed_after_ms;
-        for (size_t i = 0; i < MUSTER_WIRE_SET_WORDS; i++)
-            failure.missing.word[i] = record->missing[i];
+        code = device_error_explain(s, error, &failure);
         verdict_propose(s, proposer, code, &failure);
         return;
     }

@@ -128,7 +128,9 @@ static const char *what_happened(const struct segment *s, const struct verdict *
 static void say_misuse(char *line, const struct segment *s, const struct failure_info *failure)
 {
     rank_id rank = seat_to_rank(s, failure->reporter);
-    if (segment_record(s, failure->channel, failure->reporter)->misuse == MUSTER_WIRE_TWO_AT_ONCE)
+    /* Relaxed: the verdict was made from this word. */
+    if (__atomic_load_n(&s->liveness[failure->reporter].device_error, __ATOMIC_RELAXED) &
+        MUSTER_WIRE_ERROR_CONFLICT)
         say(line,
             ": two blocks, warps or threads of one kernel of rank %u waited on one channel at once "
             "(let only one wait, give each its own with muster_device_channel, or use "

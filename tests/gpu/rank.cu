@@ -87,7 +87,7 @@ launch_plan plan_of(puppet_call *call)
     plan.d =
         muster_detail_on_channel(plan.d, (uint32_t)puppet_uint(call, "on_channel", plan.d.channel));
     plan.d.label = label.hash;
-    plan.d.site = (uint32_t)label.site;
+    plan.d.site = (uint16_t)label.site;
     plan.d.flags |= puppet_uint(call, "relaxed", 0) ? MUSTER_DETAIL_RELAXED : 0;
     if (puppet_uint(call, "clears", 1))
         must(cudaMemsetAsync(plan.reported, 0, sizeof(report), plan.stream));
@@ -201,7 +201,11 @@ static muster_code do_route(puppet_call *call)
     muster_device d = {};
     uint32_t version = (uint32_t)puppet_uint(call, "version", MUSTER_DEVICE_VERSION);
     muster_code code = muster_gpu_device_of_version(*puppet_handle(call), &d, version);
-    puppet_put_int(call, "is_quick", d.inboxes != NULL);
+    uint64_t generation_word = 0;
+    if (code == MUSTER_OK)
+        must(cudaMemcpy(&generation_word, &d.state->generation_word, sizeof generation_word,
+                        cudaMemcpyDefault));
+    puppet_put_int(call, "is_quick", !(generation_word & MUSTER_DETAIL_BY_RECORD));
     puppet_put_int(call, "is_peer", (d.flags & MUSTER_DETAIL_DEVICE_INBOX) != 0);
     return code;
 }

@@ -101,7 +101,7 @@ static __global__ void all_ranks(const muster_device *handles, sync_run run, rep
 
 static __global__ void inbox_show(muster_device d, uint64_t generation, report *reported)
 {
-    for (uint32_t seat = 0; seat < d.seats && d.inboxes; seat++)
+    for (uint32_t seat = 0; seat < d.seats; seat++)
         reported->values[seat] =
             muster_detail::load(muster_detail::own_inbox_stamp(d, generation, seat));
 }

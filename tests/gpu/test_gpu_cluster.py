@@ -79,11 +79,10 @@ def test_kernels_reduce_across_hosts_and_refuse_single_words(hosts, ranks):
     ("last_mode", "note"),
     [
         ("pinned", "rank 3 asked for mode pinned"),
-        ("auto", "no peer writes from rank 3 to rank 2: a test write did not land"),
+        ("auto", "the barrier spans hosts"),
     ],
 )
-def test_a_note_names_the_jobs_ranks_and_not_seats(hosts, spawn, monkeypatch, last_mode, note):
-    monkeypatch.setenv("EMULATED_LOSSY", "1>0")
+def test_a_note_names_the_jobs_ranks_and_not_seats(hosts, spawn, last_mode, note):
     ranks = []
     for rank, mode in enumerate(["auto", "auto", "auto", last_mode]):
         env = launcher_variables(rank, 4, rank % 2, 2) | {"MUSTER_SOCKET": hosts[rank // 2].socket}

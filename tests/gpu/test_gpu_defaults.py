@@ -121,6 +121,7 @@ def test_two_units_of_one_launch_on_one_channel_break_it(daemon, siblings, shape
     own.ok("sync", **shape)
     reply = own.call("finish").expect("INVALID", "on one channel at once", "muster_sync_grid")
     assert OK not in reply.codes and not reply.gpu_error
+    assert "generation 2" in reply.error
     peer.call("check").expect("INVALID", "rank 0")
     wait_for_metric(daemon, 'barriers_broken_total{cause="invalid"}', 1)
 
@@ -178,6 +179,18 @@ def test_a_stream_wait_keeps_the_timeout_that_it_was_given(daemon, siblings, mod
 
 
 @gpu
+def test_a_wait_behind_another_streams_has_the_timeout_that_was_just_set(daemon, siblings):
+    own, peer = siblings(2, mode=PEER, timeout_ms=100)
+    own.ok("enqueue", form="mark", stream=1)
+    own.ok("set_timeout", timeout_ms=30_000)
+    for stream in (0, 1):
+        own.ok("enqueue", stream=stream)
+    wait_until(lambda: daemon.barriers()[0]["waited_ms"] > 1500)
+    peer.ok("enqueue", count=2)
+    own.ok("drain")
+
+
+@gpu
 @pytest.mark.parametrize(("mode", "place"), [(PEER, "block"), *((m, "stream") for m in MODES)])
 def test_a_wait_on_the_card_outlasts_a_suspension_of_the_job(daemon, pair, mode, place):
     own, peer = pair(mode=mode, timeout_ms=2000)
@@ -208,8 +221,15 @@ def test_the_compiler_warns_of_an_ignored_code_in_a_kernel(folder):
 @pytest.mark.no_asan("the example is built without it")
 @pytest.mark.no_tsan("the example is built without it")
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-@pytest.mark.parametrize("name", ["kernel", "stream"])
-def test_an_example_built_against_an_earlier_release_runs(daemon, folder, release, name):
-    build_for_card(folder / f"examples/{name}.cu", folder / name, unpack(release, folder))
-    done = muster("run", "-n", 2, folder / name, status=0, timeout=2 * DEADLINE_S)
+def test_of_an_earlier_releases_examples_only_kernels_need_a_rebuild(daemon, folder, release):
+    includes = unpack(release, folder)
+    for name in ("stream", "kernel"):
+        build_for_card(folder / f"examples/{name}.cu", folder / name, includes)
+    done = muster("run", "-n", 2, folder / "stream", status=0, timeout=2 * DEADLINE_S)
+    assert done.stdout.count("step 2") == 2
+    done = muster("run", "-n", 2, folder / "kernel", status=1, timeout=2 * DEADLINE_S)
+    assert "rebuild the program" in done.stderr and not done.stdout
+
+    build_for_card(folder / "examples/kernel.cu", folder / "kernel", INCLUDES)
+    done = muster("run", "-n", 2, folder / "kernel", status=0, timeout=2 * DEADLINE_S)
     assert done.stdout.count("step 2") == 2

@@ -53,7 +53,7 @@ def test_a_hold_works_in_small_blocks_and_after_a_drop(siblings):
 @pytest.mark.parametrize("unit", HOLDING_UNITS)
 def test_another_call_is_refused_until_the_hold_lets_go(siblings, unit):
     ranks = siblings(1)
-    ranks[0].ok("sync")  # The first wait is never fast, and so holds nothing.
+    ranks[0].ok("sync")
     ranks[0].ok("calls_in_a_hold", unit=unit)
     assert finish_all(ranks, values=5)[0]["values"] == [OK, INVALID, OK, OK, OK]
     assert meet(ranks, "host")[0].generation == 6
@@ -77,7 +77,7 @@ def test_a_hold_times_out_and_names_the_missing_rank(siblings, unit):
 
 def test_a_host_wait_behind_an_idle_hold_has_a_deadline(daemon, siblings):
     (own,) = siblings(1, timeout_ms=200)
-    own.ok("sync")  # The first wait is never fast, and so holds nothing.
+    own.ok("sync")
     own.ok("idle_hold", unit="warp", pause_ns=6 * 10**9)
     daemon.wait_for_barrier(generation=2)
     own.call("wait").expect("ABORTED", "held its channel")

@@ -55,7 +55,9 @@ byte slot[2 * RANKS];
 byte seat[RANKS] = OPEN * (1 - LATE_OPENS);
 byte verdict;
 byte proposal_generation[RANKS + 1], proposal_missing[RANKS + 1];
-byte device_error[RANKS], failed_at[RANKS], failed_missing[RANKS];
+/* An agent's report, the seat that it names as missing, and those that its service thread found
+ * gone. failed_at stands for the rank's newest arrival, or the generation after that. */
+byte device_error[RANKS], failed_at[RANKS], failed_named[RANKS], failed_gone[RANKS];
 
 /* The daemon. */
 bool has_segment, has_state_file;
@@ -106,13 +108,10 @@ inline observe_gone(code)
     }
 }
 
-/* A CPU has turned device errors into the verdict. An agent cannot, and reads them itself. */
+/* An agent learns of other ranks' device errors only once a CPU has made the verdict from them. */
 inline is_broken(answer)
 {
-    answer = verdict != 0;
-    for (each : 0 .. RANKS - 1) {
-        answer = answer || (IS_AGENT && device_error[each])
-    }
+    answer = verdict != 0
 }
 
 /* Each failure lasts once it is there. So choosing any of them, or none, covers every order in
@@ -208,8 +207,18 @@ inline failure_give_up()
     :: IS_AGENT ->
         d_step {
             failed_at[me] = generation;
-            failed_missing[me] = missing;
-            device_error[me] = failure
+            /* It reports only that it gave up, and one missing seat. */
+            device_error[me] = (arrived[me] == generation -> TIMEOUT : BROKEN);
+            for (each : 0 .. RANKS - 1) {
+                if
+                :: HAS(missing, each) && arrived[me] == generation ->
+                    failed_named[me] = 1 << each;
+                    failed_gone[me] = failed_gone[me] |
+                                      (failure == seat[each] && IS_OWED(each, generation)) << each
+                :: else
+                fi
+            };
+            each = 0
         };
 #ifdef BUG_FAILED_RANK_ARRIVES_AGAIN
         if

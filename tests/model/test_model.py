@@ -35,6 +35,7 @@ BUGS = [
     ("GONE_IS_READ_AFTER_ARRIVALS", "three_ranks_once", "blame_is_just"),
     ("ABORT_SETS_FAILURE_INFO", "two_agents", "no_later_pass"),
     ("FAILED_RANK_ARRIVES_AGAIN", "two_agents", "no_later_pass"),
+    ("NAMED_SEAT_GIVES_CAUSE", "two_agents", "blame_is_just"),
     ("AGENT_NEVER_CHECKS", "two_agents", "break_is_noticed"),
     ("OPEN_IS_NOT_HELD", "daemon_restarts", "one_segment"),
 ]

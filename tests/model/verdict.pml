@@ -71,6 +71,26 @@ inline verdict_abort(proposer)
     }
 }
 
+/* Seats change only once, and arrivals stay, so one step for all of this hides nothing. */
+inline device_error_explain()
+{
+    cause = device_error[failed_seat];
+    info_generation = failed_at[failed_seat];
+    info_missing = failed_gone[failed_seat];
+#ifdef BUG_NAMED_SEAT_GIVES_CAUSE
+    info_missing = info_missing | failed_named[failed_seat];
+#endif
+    for (each : 0 .. RANKS - 1) {
+        info_missing = info_missing | (each != failed_seat && IS_OWED(each, info_generation)) << each;
+        if
+        :: HAS(info_missing, each) && (cause == TIMEOUT || cause == LEFT) &&
+           (seat[each] == DIED || seat[each] == LEFT) -> cause = seat[each]
+        :: else
+        fi
+    };
+    info_missing = info_missing | failed_named[failed_seat]
+}
+
 inline verdict_collect(proposer)
 {
     do
@@ -81,9 +101,7 @@ inline verdict_collect(proposer)
            fi;
            if
            :: device_error[failed_seat] && (device_error[failed_seat] != BROKEN || verdict) ->
-               cause = device_error[failed_seat];
-               info_generation = failed_at[failed_seat];
-               info_missing = failed_missing[failed_seat];
+               d_step { device_error_explain() };
                break
            :: else -> failed_seat++
            fi

@@ -1,9 +1,8 @@
-/* Which mode GPU ranks choose, and where their agents find the inboxes. */
+/* Which mode GPU ranks choose. */
 #include "gpu/host.h"
 #include "tests/unit/unit.h"
 
 #define SEATS 3
-#define STRIDE 100
 
 static const struct segment_profile host_rank = { .asked_mode = MUSTER_MODE_HOST };
 
@@ -55,42 +54,18 @@ TEST(a_mode_that_is_asked_for_overrides_parking)
     assert_obstacle(profiles, "rank 2 asked for mode parked");
 }
 
-TEST(peer_writes_need_two_gpu_ranks_with_inboxes)
+TEST(peer_writes_need_an_inbox_at_every_rank)
 {
     struct segment_profile profiles[] = { host_rank, gpu_rank_on(0, 1), host_rank };
     assert_obstacle(profiles, "no other rank on this host has a GPU");
     profiles[2] = gpu_rank_on(1, 2);
+    assert_obstacle(profiles, "not every rank has a GPU");
+    assert_true(routes_have_host_rank(profiles, SEATS));
+    profiles[0] = gpu_rank_on(2, 3);
     assert_obstacle(profiles, "");
+    assert_false(routes_have_host_rank(profiles, SEATS));
     profiles[2].gpu_traits = 0;
     assert_obstacle(profiles, "rank 2 got no device memory that processes can share coherently");
-}
-
-TEST(gpu_ranks_alone_find_inboxes_by_arithmetic)
-{
-    struct segment_profile profiles[] = { gpu_rank_on(0, 1), gpu_rank_on(1, 2), gpu_rank_on(2, 3) };
-    uint64_t words[SEATS * STRIDE];
-    struct muster_detail_rank shared = { 0 };
-    muster_device device = { .seat = 1, .seats = SEATS };
-    routes_fill(profiles, (struct inbox_layout){ MUSTER_DETAIL_BY_DEVICE, words, STRIDE }, &shared,
-                &device);
-    assert_ptr_equal(device.inboxes + 2 * device.inbox_stride, shared.inbox_of[2]);
-    assert_ptr_equal(shared.own_inbox[MUSTER_DETAIL_BY_DEVICE], &words[STRIDE]);
-    assert_int_equal(device.flags, MUSTER_DETAIL_DEVICE_INBOX);
-}
-
-TEST(a_host_rank_is_read_by_its_record_and_gets_no_writes)
-{
-    struct segment_profile profiles[] = { host_rank, gpu_rank_on(1, 2), gpu_rank_on(2, 3) };
-    uint64_t words[SEATS * STRIDE];
-    struct muster_detail_rank shared = { 0 };
-    muster_device device = { .seat = 2, .seats = SEATS };
-    routes_fill(profiles, (struct inbox_layout){ MUSTER_DETAIL_BY_SEGMENT, words, STRIDE }, &shared,
-                &device);
-    assert_null(device.inboxes);
-    assert_null(shared.inbox_of[0]);
-    assert_int_equal(shared.route[0], MUSTER_DETAIL_BY_RECORD);
-    assert_int_equal(shared.route[1], MUSTER_DETAIL_BY_SEGMENT);
-    assert_ptr_equal(shared.inbox_of[1], &words[STRIDE]);
 }
 
 int main(void)
@@ -99,9 +74,7 @@ int main(void)
         cmocka_unit_test(only_processes_that_share_a_card_park),
         cmocka_unit_test(processes_under_mps_do_not_park),
         cmocka_unit_test(a_mode_that_is_asked_for_overrides_parking),
-        cmocka_unit_test(peer_writes_need_two_gpu_ranks_with_inboxes),
-        cmocka_unit_test(gpu_ranks_alone_find_inboxes_by_arithmetic),
-        cmocka_unit_test(a_host_rank_is_read_by_its_record_and_gets_no_writes),
+        cmocka_unit_test(peer_writes_need_an_inbox_at_every_rank),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

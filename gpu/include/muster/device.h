@@ -4,10 +4,7 @@
  * the same call with the same arguments, and gets the same code and values. Every wait ends: in
  * MUSTER_OK, or in MUSTER_E_BROKEN, after which muster_check() on the host gives the verdict. A
  * call out of order gives MUSTER_E_INVALID and changes nothing. Two units of one launch that wait
- * on one channel at once break the barrier, since each would arrive for the whole rank.
- *
- * A kernel that waits needs some 60 to 80 registers, so give it __launch_bounds__ if its blocks
- * have more than 768 threads. */
+ * on one channel at once break the barrier, since each would arrive for the whole rank. */
 #ifndef MUSTER_DEVICE_H
 #define MUSTER_DEVICE_H
 
@@ -20,6 +17,7 @@
 #else
 #include <muster/detail/grid.h>
 #endif
+#include <muster/detail/marks.h>
 
 /* Who arrives. Give a constant, so that the compiler keeps only that form. */
 typedef enum muster_unit {
@@ -32,23 +30,34 @@ typedef enum muster_unit {
 namespace muster_detail
 {
 
-MUSTER_DEVICE outcome run(const muster_device &d, muster_unit unit, request asked)
+MUSTER_DEVICE outcome run(const muster_device &d, muster_unit unit, request asked, kept_lock &kept)
 {
+    if (MUSTER_RARELY(d.version != MUSTER_DEVICE_VERSION))
+        return failed(MUSTER_E_INVALID);
     const bool has_other_blocks = (gridDim.x | gridDim.y | gridDim.z) > 1;
     switch (unit) {
     case MUSTER_THREAD:
         asked.can_conflict = has_other_blocks | (threads_in_block() > 1);
-        return run_as_team(one_thread(), d, asked, MUSTER_KIND_EXPLICIT);
+        return run_as_team(one_thread(), d, asked, kept);
     case MUSTER_WARP:
         asked.can_conflict = has_other_blocks | (threads_in_block() > warp_size());
-        return run_as_team(this_warp(), d, asked, MUSTER_KIND_EXPLICIT);
+        return run_as_team(this_warp(), d, asked, kept);
     case MUSTER_BLOCK:
         asked.can_conflict = has_other_blocks;
-        return run_as_block(d, asked, MUSTER_KIND_BLOCK);
+        asked.kind = MUSTER_KIND_BLOCK;
+        return run_as_block(d, asked, kept);
     default:
         asked.can_conflict = false;
+        asked.keeps_lock = false; /* Another block is the agent each time. */
+        asked.kind = MUSTER_KIND_GRID;
         return run_as_grid(d, asked);
     }
+}
+
+MUSTER_DEVICE outcome run(const muster_device &d, muster_unit unit, const request &asked)
+{
+    kept_lock nothing = {};
+    return run(d, unit, asked, nothing);
 }
 
 MUSTER_DEVICE muster_code result_fill(muster_result *result, const outcome &got)
@@ -91,7 +100,7 @@ MUSTER_DEVICE muster_device muster_device_channel(muster_device d, uint32_t inde
 MUSTER_DEVICE muster_device muster_device_labelled(muster_device d, muster_label label)
 {
     d.label = label.hash;
-    d.site = (uint32_t)label.site;
+    d.site = (uint16_t)label.site;
     return d;
 }
 
@@ -188,14 +197,61 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_arrive_and_drop(muster
     return (muster_code)muster_detail::run(d, unit, asked).code;
 }
 
-/* Gives MUSTER_E_BROKEN once a wait of this rank on the GPU has failed. It costs one read of device
- * memory, so kernels that are queued behind a stream wait can call it first. Any thread may call
- * it. */
+/* Any one thread may make the calls below. */
+
+/* Gives MUSTER_E_BROKEN once a wait of this rank on the GPU has failed, or a kernel of it has
+ * aborted. It costs one read of device memory, so kernels that are queued behind a stream wait can
+ * call it first. */
 MUSTER_MUST_CHECK MUSTER_DEVICE muster_code muster_device_check(muster_device d)
 {
     if (d.version != MUSTER_DEVICE_VERSION)
         return MUSTER_E_INVALID;
-    return muster_detail::load_device(&d.shared->has_failed) ? MUSTER_E_BROKEN : MUSTER_OK;
+    return muster_detail::load_device(&d.shared->must_stop) ? MUSTER_E_BROKEN : MUSTER_OK;
+}
+
+/* As muster_mark(). Whoever waits for the mark then sees what this thread wrote before. label may
+ * be {}, and stamp null. */
+MUSTER_DEVICE muster_code muster_device_mark(muster_device d, muster_label label,
+                                             muster_stamp *stamp)
+{
+    if (d.version != MUSTER_DEVICE_VERSION)
+        return MUSTER_E_INVALID;
+    const muster_stamp made = muster_detail::mark_make(muster_device_labelled(d, label));
+    if (stamp)
+        *stamp = made;
+    return MUSTER_OK;
+}
+
+/* As muster_stamp_merge(), for the clock of the rank's GPU. With 0 it only makes a new stamp. A
+ * stamp more than a minute ahead is MUSTER_E_INVALID. merged may be null. */
+MUSTER_DEVICE muster_code muster_device_merge(muster_device d, muster_stamp outside,
+                                              muster_stamp *merged)
+{
+    if (d.version != MUSTER_DEVICE_VERSION)
+        return MUSTER_E_INVALID;
+    const uint64_t time_ns = muster_detail::host_time_ns(d);
+    if (outside > time_ns + MUSTER_WIRE_FURTHEST_AHEAD_NS)
+        return MUSTER_E_INVALID;
+    const muster_stamp made = muster_detail::stamp_next(d, time_ns, outside);
+    if (merged)
+        *merged = made;
+    return MUSTER_OK;
+}
+
+/* As muster_abort(), with the label's text as the reason. It returns once the barrier is broken,
+ * which a thread of the library's sees to within some 20 ms. reason may be {}. */
+MUSTER_DEVICE muster_code muster_device_abort(muster_device d, muster_label reason)
+{
+    using namespace muster_detail;
+    if (d.version != MUSTER_DEVICE_VERSION)
+        return MUSTER_E_INVALID;
+    /* These words carry no other data. must_stop comes last, so that no wait fails before there is
+     * a verdict to give for it. */
+    store(&d.shared->first_record->abort_site, reason.site + 1);
+    while (!load(d.shared->verdict) && !is_abandoned(d.shared))
+        continue;
+    or_device(&d.shared->must_stop, MUSTER_DETAIL_HAS_ABORTED);
+    return MUSTER_OK;
 }
 
 #endif

@@ -122,9 +122,9 @@ MUSTER_MUST_CHECK MUSTER_DEVICE muster_code sync(muster_device d, const Group &g
         return MUSTER_E_INVALID;
     group.sync();
     if (group.thread_rank() == 0)
-        muster_detail::store_device(&d.state->outcome.code, muster_sync_thread(d));
+        muster_detail::store_device(&d.state->group_code, muster_sync_thread(d));
     group.sync();
-    return (muster_code)muster_detail::load_device(&d.state->outcome.code);
+    return (muster_code)muster_detail::load_device(&d.state->group_code);
 }
 
 } // namespace muster

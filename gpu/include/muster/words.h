@@ -17,11 +17,8 @@ constexpr uint64_t sign_bit = 1ULL << 63;
 MUSTER_DEVICE outcome run_reducing(const muster_device &d, muster_unit unit, uint32_t call,
                                    uint64_t word, reduction op, uint64_t operand)
 {
-    if (d.job_ranks && op != reduce_sum && op != reduce_max) {
-        outcome refused = {};
-        refused.code = MUSTER_E_UNSUPPORTED;
-        return refused;
-    }
+    if (d.job_ranks && op != reduce_sum && op != reduce_max)
+        return failed(MUSTER_E_UNSUPPORTED);
     request asked;
     asked.has_word = true;
     asked.word = word;

@@ -4,6 +4,8 @@
 
 #ifdef __CUDACC_RTC__ /* The run-time compiler has no C library headers. */
 typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
 typedef unsigned int uint32_t;
 typedef unsigned long long uint64_t;
 typedef long long int64_t;

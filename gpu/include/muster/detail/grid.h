@@ -9,6 +9,16 @@
 namespace muster_detail
 {
 
+MUSTER_DEVICE uint64_t block_in_grid()
+{
+    return ((uint64_t)blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+}
+
+MUSTER_DEVICE uint64_t blocks_in_grid()
+{
+    return (uint64_t)gridDim.x * gridDim.y * gridDim.z;
+}
+
 /* The gather word. From the lowest bit: the blocks that have come so far (24 bits), the count of
  * completed gathers (8), a bit for that count to carry into, the poisoned bit, and a sum of hashed
  * launch ids (30).
@@ -76,62 +86,62 @@ struct grid_signal {
     {
         return word >> 15 & 1;
     }
+    /* How far above the previous release the stamps may lie, for a signal that points at them. */
+    static constexpr uint64_t reach_ns = 1ULL << 32;
+
     /* Whether the stamp is of the signalled generation. Only 48 bits are compared, so a stamp that
      * is a multiple of 78 hours older is accepted too. The block then misses an acquire, but the
      * agent has still seen every arrival. */
     MUSTER_DEVICE bool covers(uint64_t stamp) const
     {
-        return (stamp - (word >> 16) - 1) << 16 >> 48 == 0;
+        return (stamp - (word >> 16) - 1) << 16 >> 16 < reach_ns;
     }
 };
 
-MUSTER_DEVICE_COLD void gather_poison(muster_detail_rank *shared, uint32_t channel)
+MUSTER_DEVICE void gather_poison(const muster_device &d)
 {
-    atomicOr((unsigned long long *)&shared->channels[channel].gathered, gather::poisoned);
-    blame_self(shared, channel, MUSTER_E_INVALID);
+    or_device(&d.state->gathered, gather::poisoned);
+    failure_report(d.state, MUSTER_E_INVALID | MUSTER_WIRE_ERROR_OWN_FAULT);
 }
 
 /* For a block that has waited long for the signal. If the grid can never gather (a block has
  * exited, or is not resident), this poisons the gather, so that no later block can still
  * succeed. */
-MUSTER_DEVICE_COLD grid_signal signal_await_slow(muster_detail_rank *shared, uint32_t channel,
-                                                 uint64_t count)
+MUSTER_DEVICE_COLD grid_signal signal_await_slow(muster_detail_channel *state, uint64_t count)
 {
-    muster_detail_channel *state = shared->channels + channel;
-    const uint64_t started_ns = timer_ns(shared->timer_scale);
-    uint64_t deadline_ns = started_ns + first_deadline_ns;
-    for (uint64_t checked_ns = started_ns;;) {
+    constexpr uint32_t polls_for_each_check = 1024;
+    const muster_detail_rank *shared = state->device.shared;
+    /* The first reading of the uptime may be old, so the time counts from the next one. */
+    uint64_t first_ms = 0;
+    uint64_t since_ms = 0;
+    for (uint32_t polls = 1;; polls++) {
         grid_signal signal = { load_device(&state->signal) };
-        uint64_t now_ns = timer_ns(shared->timer_scale);
         if (signal.is_of(count))
             return signal;
-        if (now_ns - checked_ns < 16 * check_every_ns)
+        if (polls % polls_for_each_check != 0)
             continue;
-        checked_ns = now_ns;
 
-        gather now = { load_device(&state->gathered) };
+        const gather now = { load_device(&state->gathered) };
         if (now.word & gather::poisoned) {
             /* Pairs with the fence of a block that passed, and then poisoned the next gather. */
             acquire_device();
             signal = { load_device(&state->signal) };
             return signal.is_of(count) ? signal : grid_signal::of(count, MUSTER_E_BROKEN);
         }
+        const uint64_t now_ms = uptime_ms(shared);
+        first_ms = first_ms ? first_ms : now_ms;
+        since_ms = since_ms > first_ms ? since_ms : now_ms;
         /* Once the grid has gathered, its agent has a deadline and will signal, so this block
-         * allows much longer. */
-        bool has_gathered = now.count() == count;
-        if (now_ns >= deadline_ns) {
-            const uint64_t timeout_ms =
-                has_gathered ? 2 * lock_timeout_ms(shared) : timeout_now_ms(shared);
-            if (!has_gathered) /* The verdict's text names this timeout. */
-                store(&wait_context{ shared, channel, 0, 0 }.record(shared->seat)->failed_after_ms,
-                      timeout_ms);
-            deadline_ns = deadline_renew(shared, channel, started_ns, timeout_ms);
-        }
-        const bool is_overdue = deadline_ns == 0;
-        if ((is_overdue || (!has_gathered && is_broken(shared))) &&
+         * allows much longer. The timeouts carry no other data. */
+        const bool has_gathered = now.count() == count;
+        const uint64_t timeout_ms =
+            has_gathered ? 2 * lock_timeout_ms(shared) : load(&shared->first_record->timeout_ms);
+        const bool is_overdue = now_ms - since_ms >= timeout_ms;
+        if ((is_overdue || (!has_gathered && (is_broken(shared) || is_abandoned(shared)))) &&
             compare_swap_device(&state->gathered, now.word, now.word | gather::poisoned) ==
                 now.word)
-            blame_self(shared, channel, is_overdue ? MUSTER_E_TIMEOUT : MUSTER_E_BROKEN);
+            failure_report(state, (is_overdue ? MUSTER_E_TIMEOUT : MUSTER_E_BROKEN) |
+                                      MUSTER_WIRE_ERROR_OWN_FAULT);
     }
 }
 
@@ -160,8 +170,7 @@ MUSTER_DEVICE outcome signal_await(const muster_device &d, const request &asked,
         if (team.all(signal.is_of(count)))
             break;
         if (MUSTER_RARELY(polls == quick_polls)) {
-            signal = { team.first(
-                team.lane() == 0 ? signal_await_slow(d.shared, d.channel, count).word : 0) };
+            signal = { team.first(team.lane() == 0 ? signal_await_slow(d.state, count).word : 0) };
             even = odd = 0;
             break;
         }
@@ -176,8 +185,8 @@ MUSTER_DEVICE outcome signal_await(const muster_device &d, const request &asked,
         for (uint32_t polls = 0; !team.all(stamp && signal.covers(stamp)); polls++) {
             stamp = poll(own_inbox_stamp(d, signal.parity(), team.lane()));
             if (MUSTER_RARELY(polls == 1U << 24)) { /* Something has overwritten the inbox. */
-                gather_poison(d.shared, d.channel);
-                return { MUSTER_E_BROKEN, 0, 0, 0, 0, 0 };
+                gather_poison(d);
+                return failed(MUSTER_E_BROKEN);
             }
         }
         /* Pairs with arrival_fence() in every rank. */
@@ -206,16 +215,17 @@ MUSTER_DEVICE void signal_send_slow(const muster_device &d, const request &asked
 MUSTER_DEVICE outcome run_as_last_block(const muster_device &d, const request &asked, gather whole)
 {
     bool has_signalled = false;
+    kept_lock nothing = {};
     const outcome result = run_in_block(
-        d, asked, MUSTER_KIND_GRID,
+        d, asked, nothing,
         [&](const one_warp &team, const channel_lock &lock, const wait_result &found) {
-            has_signalled = needs_only_stamps(asked) & found.is_in_inbox;
+            has_signalled = needs_only_stamps(asked) & found.is_in_inbox &
+                            (found.release - lock.release <= grid_signal::reach_ns);
             if (has_signalled & (team.lane() == 0))
                 store_device(&d.state->signal,
                              grid_signal::of(whole.count(), MUSTER_OK).pointing_at(lock).word);
         });
-    /* The first lane of the warp that awaited. */
-    if (thread_in_block() == (threads_in_block() >= 2 * warp_size() ? warp_size() : 0)) {
+    if (thread_in_block() == 0) {
         if (!has_signalled)
             signal_send_slow(d, asked, whole.count(), result);
         if (whole.word & gather::carry)
@@ -226,8 +236,6 @@ MUSTER_DEVICE outcome run_as_last_block(const muster_device &d, const request &a
 
 MUSTER_DEVICE outcome run_as_grid(const muster_device &d, const request &asked)
 {
-    if (d.version != MUSTER_DEVICE_VERSION)
-        return { MUSTER_E_INVALID, 0, 0, 0, 0, 0 };
     block_shared &block = this_block_shared();
     const bool leads = thread_in_block() == 0;
     __syncthreads();
@@ -244,7 +252,7 @@ MUSTER_DEVICE outcome run_as_grid(const muster_device &d, const request &asked)
             add_device(&d.state->gathered, 0 - step);
             after = before;
         } else if (after.mixes_grids(before)) {
-            gather_poison(d.shared, d.channel);
+            gather_poison(d);
             after.word |= gather::poisoned;
         }
         block.gathered = after.word;

@@ -34,40 +34,48 @@ struct request {
     bool keeps_lock = false;  /* For a hold: do not unlock, if the wait ends on the fast path. */
     bool can_conflict = true; /* The launch has other units, which might want the lock too. */
 
+    muster_kind kind = MUSTER_KIND_EXPLICIT;
     uint32_t call = MUSTER_WIRE_WAIT;
     reduction op = reduce_none;
     uint64_t word = 0;
     uint64_t operand = 0;
     uint64_t token = 0; /* The muster_token to await. 0: the pending arrival, if there is one. */
     uint64_t limit_ns = no_limit;
-    /* 0: use the rank's timeout, which is read only once the wait gets long. */
-    uint64_t timeout_ms = 0;
+    uint64_t timeout_ms = 0; /* Of a step. Waits in users' kernels have the rank's timeout. */
     uint64_t *words = nullptr;
     uint64_t *arrivals = nullptr;
-    uint64_t *served = nullptr; /* Where a stream step tells the host that it has got the lock. */
 };
 
 typedef muster_detail_outcome outcome;
 
+MUSTER_DEVICE outcome failed(muster_code code)
+{
+    return { (uint32_t)code, false, 0, 0, 0, 0, 0 };
+}
+
+MUSTER_DEVICE bool is_taken(uint64_t lock_word)
+{
+    return (lock_word & MUSTER_DETAIL_TAKEN) != 0;
+}
+
 /* What an agent got with the channel lock, and the arrival that it made from that. */
 struct alignas(16) channel_lock {
-    /* The generation that this agent works on, and the channel's flags. MUSTER_DETAIL_TAKEN if the
-     * lock was refused. */
+    /* The generation that this agent works on, and the channel's flags. If it is_taken(), the agent
+     * was refused the lock. */
     uint64_t generation_word;
-    uint64_t stamp; /* This arrival's stamp, with its flags. */
     /* The previous generation's release. If the lock was refused, the muster_code that says why. */
     uint64_t release;
+    uint64_t stamp;      /* This arrival's stamp, with its flags. */
     uint64_t time_ns;    /* The time of the arrival, on the host's clock. */
     uint64_t arrived_ns; /* The same time on the GPU's clock, which never jumps. */
-    uint64_t steps;      /* If not 0, the count that a step has yet to store at request::served. */
 
     MUSTER_DEVICE bool is_held() const
     {
-        return generation_word != MUSTER_DETAIL_TAKEN;
+        return !is_taken(generation_word);
     }
-    MUSTER_DEVICE muster_code refusal() const
+    MUSTER_DEVICE bool is_by_record() const
     {
-        return (muster_code)release;
+        return (generation_word & MUSTER_DETAIL_BY_RECORD) != 0;
     }
     MUSTER_DEVICE uint64_t generation() const
     {
@@ -81,14 +89,29 @@ struct wait_result {
     uint64_t value;
     muster_code code;
     bool is_in_inbox; /* Each lane found its stamp in the inbox, on the fast path. */
+    bool is_kept;     /* The team still has the lock. */
 };
 
-/* Timing a wait costs half as much as the wait, so agents time one generation in 64. A hash picks
- * them, so that the sample does not fall in step with a period in the job. Generation 1 is always
- * timed. */
-MUSTER_DEVICE bool is_sampled(uint64_t generation)
+/* Where the arrival of the seat `from` lies in the inbox of `owner`. */
+MUSTER_DEVICE uint64_t *inbox_stamp(const muster_device &d, uint32_t owner, uint64_t generation,
+                                    uint32_t from)
 {
-    return ((uint32_t)generation - 1) * 0x9e3779b9U >> 26 == 0;
+    return d.inboxes + (owner * d.inbox_stride + (uint32_t)(generation & 1) * d.inbox_row + from);
+}
+
+MUSTER_DEVICE muster_wire_payload *inbox_payload(const muster_device &d, uint32_t owner,
+                                                 uint64_t generation, uint32_t from)
+{
+    const uint32_t index = (uint32_t)(generation & 1) * d.inbox_row + from;
+    return (muster_wire_payload *)(d.inboxes +
+                                   (owner * d.inbox_stride + 2 * d.inbox_row + 4 * index));
+}
+
+/* Where a peer's stamp comes in. Lanes beyond the last seat get the last seat's. */
+MUSTER_DEVICE const uint64_t *own_inbox_stamp(const muster_device &d, uint64_t generation,
+                                              uint32_t peer)
+{
+    return inbox_stamp(d, d.seat, generation, min(peer, d.seats - 1));
 }
 
 /* Adds one seat's word to the value so far. */
@@ -107,43 +130,6 @@ MUSTER_DEVICE uint64_t reduce_word(reduction op, uint64_t operand, uint64_t valu
     default:
         return value;
     }
-}
-
-template <class Team>
-MUSTER_DEVICE uint64_t reduce_lanes(const Team &team, reduction op, uint64_t value)
-{
-    return op == reduce_none ? 0 : op == reduce_max ? team.max(value) : team.sum(value);
-}
-
-MUSTER_DEVICE uint64_t *inbox_stamp(uint64_t *inbox, uint32_t seats, uint64_t generation,
-                                    uint32_t seat)
-{
-    return inbox + ((uint32_t)(generation & 1) * muster_wire_inbox_row(seats) + seat);
-}
-
-MUSTER_DEVICE muster_wire_payload *inbox_payload(uint64_t *inbox, uint32_t seats,
-                                                 uint64_t generation, uint32_t seat)
-{
-    uint32_t row = muster_wire_inbox_row(seats);
-    return (muster_wire_payload *)(inbox + 2 * row) + ((uint32_t)(generation & 1) * row + seat);
-}
-
-/* A payload's loads and stores need no order: its checksum shows whether all words have landed. */
-MUSTER_DEVICE muster_wire_payload payload_load(const muster_wire_payload *payload)
-{
-    return { load(&payload->label), load(&payload->word), load(&payload->checksum), 0 };
-}
-
-MUSTER_DEVICE void payload_store_if(bool does, muster_wire_payload *to,
-                                    const muster_wire_payload &payload)
-{
-    store_pair_if(does, &to->label, payload.label, payload.word);
-    store_if(does, &to->checksum, payload.checksum);
-}
-
-MUSTER_DEVICE bool payload_fits(const muster_wire_payload &payload, uint64_t stamp)
-{
-    return payload.checksum == muster_wire_checksum(stamp, payload.label, payload.word);
 }
 
 /* Unlocks by storing the channel's new state. Each of the lock's two words is atomic, and only an

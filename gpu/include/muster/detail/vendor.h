@@ -35,6 +35,11 @@ template <class T> MUSTER_DEVICE void store(T *word, T value)
     __hip_atomic_store(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
+MUSTER_DEVICE uint64_t load_if(bool does, const uint64_t *word)
+{
+    return does ? load(word) : 0;
+}
+
 MUSTER_DEVICE void store_if(bool does, uint64_t *word, uint64_t value)
 {
     if (does)
@@ -65,6 +70,20 @@ MUSTER_DEVICE void store_pair_device_if(bool does, uint64_t *words, uint64_t fir
     }
 }
 
+MUSTER_DEVICE void store_device_if(bool does, uint64_t *word, uint64_t value)
+{
+    if (does)
+        store_device(word, value);
+}
+
+MUSTER_DEVICE void compare_swap_device_if(bool does, uint64_t *word, uint64_t expected,
+                                          uint64_t value)
+{
+    if (does)
+        atomicCAS((unsigned long long *)word, (unsigned long long)expected,
+                  (unsigned long long)value);
+}
+
 MUSTER_DEVICE void count_if(bool does, uint64_t *word)
 {
     if (does)
@@ -74,6 +93,16 @@ MUSTER_DEVICE void count_if(bool does, uint64_t *word)
 MUSTER_DEVICE uint64_t swap_device(uint64_t *word, uint64_t value)
 {
     return __hip_atomic_exchange(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+MUSTER_DEVICE uint64_t or_device(uint64_t *word, uint64_t bits)
+{
+    return __hip_atomic_fetch_or(word, bits, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+MUSTER_DEVICE uint64_t add_device(uint64_t *word, uint64_t value)
+{
+    return __hip_atomic_fetch_add(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
 MUSTER_DEVICE void release()
@@ -195,6 +224,16 @@ MUSTER_DEVICE void store(uint32_t *word, uint32_t value)
                  : "memory");
 }
 
+MUSTER_DEVICE uint64_t load_if(bool does, const uint64_t *word)
+{
+    uint64_t value = 0;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.relaxed.sys.global.u64 %0, [%2]; }"
+                 : "+l"(value)
+                 : "r"((uint32_t)does), MUSTER_DETAIL_GLOBAL(word)
+                 : "memory");
+    return value;
+}
+
 #define MUSTER_DETAIL_IF(does, instruction, ...)                                                   \
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p " instruction                           \
                  " }" ::"r"((uint32_t)(does)),                                                     \
@@ -218,6 +257,19 @@ MUSTER_DEVICE void store_pair_device_if(bool does, uint64_t *words, uint64_t fir
 {
     MUSTER_DETAIL_IF(does, "st.relaxed.gpu.global.v2.u64 [%1], {%2, %3};",
                      MUSTER_DETAIL_GLOBAL(words), "l"(first), "l"(second));
+}
+
+MUSTER_DEVICE void store_device_if(bool does, uint64_t *word, uint64_t value)
+{
+    MUSTER_DETAIL_IF(does, "st.relaxed.gpu.global.u64 [%1], %2;", MUSTER_DETAIL_GLOBAL(word),
+                     "l"(value));
+}
+
+MUSTER_DEVICE void compare_swap_device_if(bool does, uint64_t *word, uint64_t expected,
+                                          uint64_t value)
+{
+    MUSTER_DETAIL_IF(does, "atom.relaxed.gpu.global.cas.b64 _, [%1], %2, %3;",
+                     MUSTER_DETAIL_GLOBAL(word), "l"(expected), "l"(value));
 }
 
 MUSTER_DEVICE void count_if(bool does, uint64_t *word)
@@ -245,6 +297,26 @@ MUSTER_DEVICE uint64_t swap_device(uint64_t *word, uint64_t value)
 {
     uint64_t before;
     asm volatile("atom.relaxed.gpu.global.exch.b64 %0, [%1], %2;"
+                 : "=l"(before)
+                 : MUSTER_DETAIL_GLOBAL(word), "l"(value)
+                 : "memory");
+    return before;
+}
+
+MUSTER_DEVICE uint64_t or_device(uint64_t *word, uint64_t bits)
+{
+    uint64_t before;
+    asm volatile("atom.relaxed.gpu.global.or.b64 %0, [%1], %2;"
+                 : "=l"(before)
+                 : MUSTER_DETAIL_GLOBAL(word), "l"(bits)
+                 : "memory");
+    return before;
+}
+
+MUSTER_DEVICE uint64_t add_device(uint64_t *word, uint64_t value)
+{
+    uint64_t before;
+    asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
                  : "=l"(before)
                  : MUSTER_DETAIL_GLOBAL(word), "l"(value)
                  : "memory");
@@ -371,9 +443,9 @@ MUSTER_DEVICE uint32_t unknown_zero()
     return threadIdx.x >> 16;
 }
 
-MUSTER_DEVICE uint64_t add_device(uint64_t *word, uint64_t value)
+MUSTER_DEVICE void max_device(uint64_t *word, uint64_t value)
 {
-    return atomicAdd((unsigned long long *)word, (unsigned long long)value);
+    atomicMax((unsigned long long *)word, (unsigned long long)value);
 }
 
 /* Gives what the word held. */
@@ -408,6 +480,10 @@ struct one_thread {
     {
         return is_true;
     }
+    MUSTER_DEVICE bool any(bool is_true) const
+    {
+        return is_true;
+    }
     MUSTER_DEVICE uint64_t first(uint64_t value) const
     {
         return value;
@@ -421,6 +497,10 @@ struct one_thread {
         return value;
     }
     MUSTER_DEVICE uint64_t sum(uint64_t value) const
+    {
+        return value;
+    }
+    MUSTER_DEVICE uint64_t bit_or(uint64_t value) const
     {
         return value;
     }
@@ -448,6 +528,10 @@ struct one_warp {
     {
         return warp_all(is_true);
     }
+    MUSTER_DEVICE bool any(bool is_true) const
+    {
+        return !warp_all(!is_true);
+    }
     MUSTER_DEVICE uint64_t first(uint64_t value) const
     {
         return warp_read(value, 0);
@@ -472,20 +556,25 @@ struct one_warp {
         uint64_t high = __reduce_add_sync(~0U, (uint32_t)(value >> 32));
         return low + (middle << 16) + (high << 32);
     }
+    MUSTER_DEVICE uint64_t bit_or(uint64_t value) const
+    {
+        return (uint64_t)__reduce_or_sync(~0U, (uint32_t)(value >> 32)) << 32 |
+               __reduce_or_sync(~0U, (uint32_t)value);
+    }
 #else
-    MUSTER_DEVICE uint64_t reduce(uint64_t value, bool adds) const
+    template <class Join> MUSTER_DEVICE uint64_t reduce(uint64_t value, Join join) const
     {
         for (uint32_t step = 1; step < lanes; step *= 2) {
             bool exists = own_lane + step < lanes;
             uint64_t other = warp_read(value, exists ? own_lane + step : own_lane);
             if (exists)
-                value = adds ? value + other : larger(value, other);
+                value = join(value, other);
         }
         return first(value);
     }
     MUSTER_DEVICE uint64_t max(uint64_t value) const
     {
-        return reduce(value, false);
+        return reduce(value, [](uint64_t a, uint64_t b) { return larger(a, b); });
     }
     MUSTER_DEVICE uint32_t max32(uint32_t value) const
     {
@@ -493,7 +582,11 @@ struct one_warp {
     }
     MUSTER_DEVICE uint64_t sum(uint64_t value) const
     {
-        return reduce(value, true);
+        return reduce(value, [](uint64_t a, uint64_t b) { return a + b; });
+    }
+    MUSTER_DEVICE uint64_t bit_or(uint64_t value) const
+    {
+        return reduce(value, [](uint64_t a, uint64_t b) { return a | b; });
     }
 #endif
 };

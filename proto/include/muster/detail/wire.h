@@ -21,8 +21,13 @@
 #define MUSTER_WIRE_HAS_PAYLOAD (1ULL << 62) /* A label or a word came with this arrival. */
 #define MUSTER_WIRE_DROPS (1ULL << 63)       /* This is the rank's last arrival. */
 
+/* The limit for a merged stamp. After one from the future, later stamps would only count up from
+ * it, and show no real time until the clocks caught up. */
+#define MUSTER_WIRE_FURTHEST_AHEAD_NS 60000000000ULL
+
 #define MUSTER_WIRE_SITE_MASK 0xffffULL
 #define MUSTER_WIRE_OWNER_DIED 0x40000000U /* Linux's mark in a robust futex word. */
+#define MUSTER_WIRE_OWNER_MASK 0x3fffffffU /* The bits of that word that name its holder. */
 
 enum muster_wire_presence {
     MUSTER_WIRE_UNUSED = 0, /* Nobody has finished opening this seat. */
@@ -79,32 +84,29 @@ struct muster_wire_slot {
     struct muster_wire_payload payload;
 };
 
-enum muster_wire_misuse {
-    MUSTER_WIRE_OUT_OF_TURN = 0,
-    MUSTER_WIRE_TWO_AT_ONCE = 1 /* Two units of one launch waited on one channel at once. */
-};
-
 /* One seat on one channel. The rank's CPU or its GPU writes the slots, never both. */
 struct muster_wire_record {
     struct muster_wire_slot slot[2]; /* By the generation's parity. */
 
-    /* The rank's agents write the fields from here to failed_after_ms. */
-    uint64_t served;    /* How many of the steps counted in `enqueued` have been served. */
-    uint64_t failed_at; /* The generation at which an agent gave up, and who was missing there. */
-    uint64_t missing[MUSTER_WIRE_SET_WORDS];
-    uint64_t dropped[MUSTER_WIRE_SET_WORDS]; /* The seats that agents have seen drop out. */
-    uint32_t outcome; /* The code of the last step that the host waited for. */
-    uint32_t misuse;  /* With a device error of INVALID: a muster_wire_misuse. */
-    /* With a device error of TIMEOUT: the wait's timeout, or 0 for the one given at the open. */
-    uint64_t failed_after_ms;
+    /* The rank's agents write these. */
+    uint64_t served;     /* How many of the steps counted in `enqueued` have been served. */
+    uint64_t abort_site; /* On channel 0: a kernel's abort. Its reason's site, plus one. */
 
-    /* The rank's CPU writes the remaining fields. timeout_ms, longest_timeout_ms and ticks are used
-     * on channel 0 only. */
+    /* The service thread writes these, and `waited`. See gpu/deadlines.c. */
+    uint64_t gone[MUSTER_WIRE_SET_WORDS]; /* The seats that went without making this arrival. */
+    uint64_t uptime_ms;                   /* On channel 0. */
+    uint64_t unused[3];
+
+    /* The rank's agents write these too. */
+    uint32_t outcome; /* The code of the last step that the host waited for. */
+    uint32_t padding;
+    uint64_t failed_after_ms; /* The timeout of a step that gave up, or 0. */
+
+    /* The rank's CPU writes the rest. The two timeouts are used on channel 0 only. */
     uint64_t timeout_ms;         /* For waits in users' kernels. */
     uint64_t longest_timeout_ms; /* The longest that any wait of this rank has had. */
-    uint32_t ticks;     /* Raised by the service thread, so it shows that the process runs. */
-    uint32_t paused_ms; /* How long that process stood still since the newest arrival. */
-    uint64_t enqueued;  /* Steps put on streams, not counting those captured in graphs. */
+    uint64_t waited;             /* See muster_wire_waited_ms(). */
+    uint64_t enqueued;           /* Steps put on streams, not counting those captured in graphs. */
 };
 
 /* An arrival in a journal, or a mark in a ring of marks. Entry n is at index n % the ring's
@@ -117,11 +119,25 @@ struct muster_wire_entry {
     uint64_t check;
 };
 
+/* A device error says why an agent gave up, at the rank's newest arrival unless a flag says
+ * otherwise. From the lowest bit: a muster_code (8 bits), the channel (10), the flags, and a seat
+ * that was missing plus one, or 0. MUSTER_E_TIMEOUT stands for every cause that the service thread
+ * gave. verdict_collect() works out the rest. */
+#define MUSTER_WIRE_ERROR_CHANNEL_SHIFT 8
+#define MUSTER_WIRE_ERROR_NOT_ARRIVED (1U << 18) /* It is about the generation after that. */
+#define MUSTER_WIRE_ERROR_OWN_FAULT (1U << 19)   /* The same, and no other rank is to blame. */
+#define MUSTER_WIRE_ERROR_CONFLICT (1U << 20)    /* Two units of a launch used one channel. */
+#define MUSTER_WIRE_ERROR_SEAT_SHIFT 21
+#define MUSTER_WIRE_ERROR_SEAT_MASK 0x1ffU
+/* Always set. A daemon of another release may watch the segment, and then neither reads the other
+ * format: the rank's own service thread makes the verdict. */
+#define MUSTER_WIRE_ERROR_FORMAT (1U << 30)
+
 /* Whether a seat's rank can still arrive. Waiters only read it. */
 struct muster_wire_liveness {
     uint32_t mutex[12]; /* A robust pthread mutex, whose first word is the futex. */
     uint32_t presence;
-    uint32_t device_error; /* Why the rank's agent gave up: 0, or channel << 8 | code. */
+    uint32_t device_error; /* 0 until an agent of the rank gives up. */
     uint32_t joining;      /* The rank would arrive, but first waits for the others to open. */
     uint32_t probe_stage;  /* How far a GPU rank has got with the probe. See gpu/probe.c. */
 };
@@ -152,6 +168,19 @@ MUSTER_WIRE_INLINE muster_code muster_wire_first_cause(muster_code a, muster_cod
     if (a == MUSTER_E_DIED || b == MUSTER_E_DIED)
         return MUSTER_E_DIED;
     return a == MUSTER_OK || b == MUSTER_E_LEFT ? b : a;
+}
+
+/* A record's `waited` is about the rank's newest arrival. Its low 36 bits say for how many
+ * milliseconds the process has run since, and the others are the generation's low bits. If a
+ * missing rank is gone, the time is FOR_EVER, which is more than any timeout. */
+#define MUSTER_WIRE_WAITED_BITS 36
+#define MUSTER_WIRE_FOR_EVER_MS ((1ULL << MUSTER_WIRE_WAITED_BITS) - 1)
+
+/* The time in that word, or 0 if it is about another generation. */
+MUSTER_WIRE_INLINE uint64_t muster_wire_waited_ms(uint64_t waited, uint64_t generation)
+{
+    waited ^= generation << MUSTER_WIRE_WAITED_BITS;
+    return waited > MUSTER_WIRE_FOR_EVER_MS ? 0 : waited;
 }
 
 /* The factors are odd, so a change in any one word always changes the checksum. */

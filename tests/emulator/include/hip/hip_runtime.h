@@ -32,11 +32,13 @@ struct alignas(16) float4 {
     (emulator::before_load(word), __atomic_exchange_n(word, value, order))
 #define __hip_atomic_fetch_add(word, value, order, scope)                                          \
     (emulator::before_load(word), __atomic_fetch_add(word, value, order))
+#define __hip_atomic_fetch_or(word, value, order, scope)                                           \
+    (emulator::before_load(word), __atomic_fetch_or(word, value, order))
 #define __builtin_amdgcn_fence(order, scope) __atomic_thread_fence(order)
 #define __threadfence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define __threadfence_system __threadfence
 
-/* As on a card, these three are relaxed, and the kernel brings its own fences. */
+/* As on a card, these four are relaxed, and the kernel brings its own fences. */
 template <class T, class Value> T atomicAdd(T *word, Value value)
 {
     return __hip_atomic_fetch_add(word, (T)value, __ATOMIC_RELAXED, );
@@ -53,6 +55,14 @@ template <class T> T atomicCAS(T *word, T expected, T value)
     emulator::before_load(word);
     __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     return expected;
+}
+
+template <class T> T atomicMax(T *word, T value)
+{
+    T old = 0;
+    for (T found; old < value && (found = atomicCAS(word, old, value)) != old;)
+        old = found;
+    return old;
 }
 
 #define __syncthreads() ((void)emulator::block_meet(false))
