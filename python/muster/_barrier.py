@@ -217,6 +217,9 @@ class Barrier(_native.Handle):
         if device is not None:
             _gpu.load_library()
         _bundled.connect_or_start(lambda: self._open(*arguments), path)
+        if device is not None:
+            base: type = type(self)
+            self.__class__ = _gpu.with_stream_calls(base)
         _diagnostics.watch(self)
         if (
             is_size_inferred
@@ -288,7 +291,7 @@ class Barrier(_native.Handle):
             return self._await(token, to_milliseconds(timeout))
         if token is not None or timeout is not None:
             raise ValueError("a stream takes neither token nor timeout; give only stream=")
-        self._stream_await(stream)
+        self._stream_await(stream=stream)
         return None
 
     async def wait_async(
@@ -428,8 +431,7 @@ def mark(label: str | None = "step") -> int:
     where it records nothing, it gives 0.
     """
     # A compiled graph has no place for a mark, and breaking it would slow the job, or fail it.
-    compiler = sys.modules.get("torch.compiler")
-    if compiler and getattr(compiler, "is_dynamo_compiling", bool)():
+    if _gpu.is_compiling():
         return 0
     marks = _marks or _open_marks()
     try:

@@ -1,14 +1,18 @@
 """Devices and streams, as PyTorch, CuPy and others give them. Imports none of those."""
 
+import functools
 import operator
 import os
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from . import _native
 from ._bundled import LIBRARIES
-from ._errors import GpuError
+from ._errors import GpuError, InvalidError
+
+CURRENT_STREAM = "current"
 
 
 def load_library() -> None:
@@ -43,7 +47,13 @@ def device_index(device: Any) -> int:
     return operator.index(index)
 
 
-def stream_address(stream: Any) -> Any:
+def stream_address(stream: Any, device: int) -> Any:
+    if isinstance(stream, str) and stream == CURRENT_STREAM:
+        torch = sys.modules.get("torch")
+        if not torch:
+            raise InvalidError('stream="current" is PyTorch\'s; import torch, or give a stream')
+        # torch.cuda.current_stream() makes an object, which takes longer than the wait.
+        return torch._C._cuda_getCurrentRawStream(device) if device >= 0 else 0
     if hasattr(stream, "cuda_stream"):  # PyTorch
         return stream.cuda_stream
     if hasattr(stream, "__cuda_stream__"):  # The protocol of cuda-python
@@ -53,5 +63,44 @@ def stream_address(stream: Any) -> Any:
     if hasattr(stream, "ptr") and hasattr(stream, "synchronize"):
         return stream.ptr
     raise TypeError(
-        f"stream must be a PyTorch or CuPy stream, or an address, not {type(stream).__name__}"
+        'stream must be "current", a PyTorch or CuPy stream, or an address, '
+        f"not {type(stream).__name__}"
+    )
+
+
+def _traceable(method: str) -> Any:
+    native: Callable[..., Any] = getattr(_native.Handle, method)
+
+    def call(barrier: Any, *arguments: object, stream: object = None, **keywords: object) -> Any:
+        if stream is not None and is_compiling():
+            from . import _compiled
+
+            if _compiled.add_to_graph(barrier, method, arguments, stream, keywords):
+                return None
+        return native(barrier, *arguments, stream=stream, **keywords)
+
+    return functools.wraps(native)(call)
+
+
+def is_compiling() -> bool:
+    compiler = sys.modules.get("torch.compiler")
+    return bool(compiler and getattr(compiler, "is_dynamo_compiling", bool)())
+
+
+class _StreamCalls(_native.Handle):
+    """torch.compile cannot look into methods that are written in C."""
+
+    __slots__ = ()
+    wait = _traceable("wait")
+    arrive = _traceable("arrive")
+    drop = _traceable("drop")
+    mark = _traceable("mark")
+    _stream_await = _traceable("_stream_await")
+
+
+@functools.cache
+def with_stream_calls(base: type) -> type:
+    """The class of a barrier with a device. Others do without, since their waits are so short."""
+    return type(
+        base.__name__, (base, _StreamCalls), {"__slots__": (), "__module__": base.__module__}
     )

@@ -57,18 +57,17 @@ int to_uint64(PyObject *object, void *out)
     return false;
 }
 
-int to_stream(PyObject *object, void *out)
+bool stream_address(PyObject *stream, const struct handle *handle, void **address)
 {
-    if (object == Py_None)
-        return true;
-    uint64_t address = 0;
-    PyObject *number = PyLong_CheckExact(object)
-                           ? Py_NewRef(object)
-                           : PyObject_CallFunctionObjArgs(helpers.stream_address, object, NULL);
-    bool fits = number && to_uint64(number, &address);
+    int device = (handle->owner ? handle->owner : handle)->device;
+    uint64_t value = 0;
+    PyObject *number = PyLong_CheckExact(stream)
+                           ? Py_NewRef(stream)
+                           : PyObject_CallFunction(helpers.stream_address, "Oi", stream, device);
+    bool fits = number && to_uint64(number, &value);
     Py_XDECREF(number);
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): Python's libraries give streams as numbers. */
-    *(struct stream *)out = (struct stream){ .is_given = true, .address = (void *)address };
+    *address = (void *)value;
     return fits;
 }
 

@@ -79,11 +79,11 @@ static int should_cancel(void *owner)
     return was_raised;
 }
 
-static void barrier_adopt(struct handle *owner, muster_barrier *barrier, bool is_on_gpu)
+static void barrier_adopt(struct handle *owner, muster_barrier *barrier, int device)
 {
     muster_cancel_when(barrier, should_cancel, owner);
     owner->barrier = barrier;
-    owner->is_on_gpu = is_on_gpu;
+    owner->device = device;
     open_set(owner, true);
 }
 
@@ -105,7 +105,7 @@ bool use_begin_on(struct use *use, struct handle *handle, bool needs_gpu)
     muster_code code = MUSTER_OK;
     if (!is_open(owner))
         error_raise_invalid(CLOSED);
-    else if (needs_gpu && !owner->is_on_gpu)
+    else if (needs_gpu && owner->device < 0)
         error_raise_invalid(
             "this barrier has no GPU; open it with device=, as in Barrier(name, device=0)");
     else if (handle->channel &&
@@ -182,7 +182,7 @@ static PyObject *handle_open(struct handle *self, PyObject *arguments)
     self->users--;
     if (code != MUSTER_OK)
         return error_raise(code, NULL, 0);
-    barrier_adopt(self, barrier, device >= 0);
+    barrier_adopt(self, barrier, device);
     Py_RETURN_NONE;
 }
 
@@ -249,7 +249,7 @@ static PyObject *handle_reset(struct handle *self, PyObject *arguments)
     self->users++;
     muster_code code = WITHOUT_GIL(muster_reset(&barrier, rank, ranks));
     self->users--;
-    barrier_adopt(self, barrier, self->is_on_gpu);
+    barrier_adopt(self, barrier, self->device);
     PyObject *result = code == MUSTER_OK ? Py_NewRef(Py_None) : error_raise(code, NULL, 0);
     open_set(self, !self->close_was_called);
     barrier_close_if_unused(self);
@@ -276,7 +276,7 @@ static PyObject *handle_split(struct handle *self, PyObject *arguments)
     muster_code code = WITHOUT_GIL(muster_split(use.barrier, colour, key, &barrier));
     struct handle *group = use_end(&use, code) && barrier ? handle_like(self) : NULL;
     if (group) {
-        barrier_adopt(group, barrier, use.owner->is_on_gpu);
+        barrier_adopt(group, barrier, use.owner->device);
         return (PyObject *)group;
     }
     muster_close(barrier);

@@ -25,7 +25,7 @@
 struct helpers {
     PyObject *make_error;     /* (code, text, generation, missing, file, line, after) */
     PyObject *site_file;      /* A source file's name as bytes, or None to skip its frames. */
-    PyObject *stream_address; /* Gives the address of any library's stream object. */
+    PyObject *stream_address; /* (any library's stream, the barrier's device) */
     PyObject *timeout_ms;     /* Converts seconds or a timedelta to milliseconds. */
 };
 
@@ -38,12 +38,10 @@ int to_int64(PyObject *object, void *out);
 int to_uint64(PyObject *object, void *out);
 int to_timeout(PyObject *object, void *out); /* In milliseconds, and 0 for None. */
 
-struct stream {
-    bool is_given;
-    void *address;
-};
+struct handle;
 
-int to_stream(PyObject *object, void *out);
+/* The address of any library's stream. "current" is PyTorch's on the handle's device. */
+bool stream_address(PyObject *stream, const struct handle *handle, void **address);
 
 /* Numbers as a tuple. */
 PyObject *tuple_of(const uint64_t *numbers, size_t count);
@@ -98,9 +96,9 @@ struct handle {
     /* The fields below are used only in a barrier's own handle, and not in those of its
      * channels. */
     muster_barrier *barrier;
-    bool is_open;          /* Atomic, for waiters to read without the GIL. */
-    bool close_was_called; /* Tells a reset that another thread closed the barrier meanwhile. */
-    bool is_on_gpu;
+    bool is_open;           /* Atomic, for waiters to read without the GIL. */
+    bool close_was_called;  /* Tells a reset that another thread closed the barrier meanwhile. */
+    int device;             /* Negative: it has no GPU. */
     bool has_wait_timeouts; /* Some wait has had a timeout of its own. */
     unsigned users; /* Calls under way. The last one closes the barrier if is_open is false. */
 };

@@ -5,7 +5,9 @@
 /* What wait(), arrive(), drop() and mark() are given. */
 struct call {
     const char *label;
-    struct stream stream;
+    PyObject *given_stream;
+    bool has_stream;
+    void *stream;
     uint64_t timeout_ms;
     int is_relaxed;
     struct site site;
@@ -32,34 +34,36 @@ static bool call_parse(struct call *call, PyObject *arguments, PyObject *keyword
         if (!call->label || strlen(call->label) == (size_t)length)
             return call->label != NULL;
     }
-    char **names = format[strlen("|z$O&")] == ':'     ? plain
-                   : format[strlen("|z$O&O&")] == ':' ? with_timeout
-                                                      : with_relaxed;
-    return PyArg_ParseTupleAndKeywords(arguments, keywords, format, names, &call->label, to_stream,
-                                       &call->stream, to_timeout, &call->timeout_ms,
+    char **names = format[strlen("|z$O")] == ':'     ? plain
+                   : format[strlen("|z$OO&")] == ':' ? with_timeout
+                                                     : with_relaxed;
+    return PyArg_ParseTupleAndKeywords(arguments, keywords, format, names, &call->label,
+                                       &call->given_stream, to_timeout, &call->timeout_ms,
                                        &call->is_relaxed);
 }
 
 static bool call_begin(struct call *call, struct handle *self, PyObject *arguments,
                        PyObject *keywords, const char *format)
 {
-    *call = (struct call){ 0 };
-    return call_parse(call, arguments, keywords, format) && site_find(&call->site) &&
-           use_begin_on(&call->use, self, call->stream.is_given);
+    *call = (struct call){ .given_stream = Py_None };
+    if (!call_parse(call, arguments, keywords, format))
+        return false;
+    call->has_stream = call->given_stream != Py_None;
+    return (!call->has_stream || stream_address(call->given_stream, self, &call->stream)) &&
+           site_find(&call->site) && use_begin_on(&call->use, self, call->has_stream);
 }
 
 static PyObject *handle_wait(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
     struct call call;
-    if (!call_begin(&call, self, arguments, keywords, "|z$O&O&p:wait"))
+    if (!call_begin(&call, self, arguments, keywords, "|z$OO&p:wait"))
         return NULL;
     use_set_timeout(&call.use, call.timeout_ms);
     muster_barrier *b = call.use.barrier;
-    if (call.stream.is_given && call.is_relaxed)
-        return use_end_none(&call.use,
-                            WITHOUT_GIL(gpu.wait_relaxed(b, call.stream.address, call.label)));
-    if (call.stream.is_given)
-        return use_end_none(&call.use, WITHOUT_GIL(gpu.wait_at(b, call.stream.address, call.label,
+    if (call.has_stream && call.is_relaxed)
+        return use_end_none(&call.use, WITHOUT_GIL(gpu.wait_relaxed(b, call.stream, call.label)));
+    if (call.has_stream)
+        return use_end_none(&call.use, WITHOUT_GIL(gpu.wait_at(b, call.stream, call.label,
                                                                call.site.file, call.site.line)));
 
     /* On the host a relaxed wait is no faster, and would lose the call site. */
@@ -74,12 +78,12 @@ static PyObject *handle_wait(struct handle *self, PyObject *arguments, PyObject 
 static PyObject *handle_arrive(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
     struct call call;
-    if (!call_begin(&call, self, arguments, keywords, "|z$O&O&:arrive"))
+    if (!call_begin(&call, self, arguments, keywords, "|z$OO&:arrive"))
         return NULL;
     use_set_timeout(&call.use, call.timeout_ms);
-    if (call.stream.is_given)
-        return use_end_none(
-            &call.use, WITHOUT_GIL(gpu.arrive(call.use.barrier, call.stream.address, call.label)));
+    if (call.has_stream)
+        return use_end_none(&call.use,
+                            WITHOUT_GIL(gpu.arrive(call.use.barrier, call.stream, call.label)));
     muster_token token;
     muster_code code = WITHOUT_GIL(
         muster_arrive_at(call.use.barrier, call.label, &token, call.site.file, call.site.line));
@@ -91,11 +95,11 @@ static PyObject *handle_arrive(struct handle *self, PyObject *arguments, PyObjec
 static PyObject *handle_drop(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
     struct call call;
-    if (!call_begin(&call, self, arguments, keywords, "|z$O&:drop"))
+    if (!call_begin(&call, self, arguments, keywords, "|z$O:drop"))
         return NULL;
-    if (call.stream.is_given)
-        return use_end_none(&call.use, WITHOUT_GIL(gpu.arrive_and_drop(
-                                           call.use.barrier, call.stream.address, call.label)));
+    if (call.has_stream)
+        return use_end_none(
+            &call.use, WITHOUT_GIL(gpu.arrive_and_drop(call.use.barrier, call.stream, call.label)));
     return use_end_none(&call.use,
                         WITHOUT_GIL(muster_arrive_and_drop(call.use.barrier, call.label)));
 }
@@ -119,12 +123,12 @@ static PyObject *handle_await(struct handle *self, PyObject *arguments)
 static PyObject *handle_mark(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
     struct call call;
-    if (!call_begin(&call, self, arguments, keywords, "|z$O&:mark"))
+    if (!call_begin(&call, self, arguments, keywords, "|z$O:mark"))
         return NULL;
-    if (call.stream.is_given)
+    if (call.has_stream)
         return use_end_none(&call.use,
-                            WITHOUT_GIL(gpu.mark_at(call.use.barrier, call.stream.address,
-                                                    call.label, call.site.file, call.site.line)));
+                            WITHOUT_GIL(gpu.mark_at(call.use.barrier, call.stream, call.label,
+                                                    call.site.file, call.site.line)));
     muster_stamp stamp = 0;
     muster_code code =
         muster_mark_at(call.use.barrier, call.label, &stamp, call.site.file, call.site.line);
@@ -291,13 +295,16 @@ static PyObject *handle_max(struct handle *self, PyObject *arguments, PyObject *
 
 /* Calls that need a barrier with a GPU */
 
-static PyObject *handle_stream_await(struct handle *self, PyObject *object)
+static PyObject *handle_stream_await(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
-    struct stream stream = { 0 };
+    static char *names[] = { "stream", NULL };
+    PyObject *object;
+    void *stream;
     struct use use;
-    if (!to_stream(object, &stream) || !use_begin_on(&use, self, true))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O", names, &object) ||
+        !stream_address(object, self, &stream) || !use_begin_on(&use, self, true))
         return NULL;
-    return use_end_none(&use, WITHOUT_GIL(gpu.await(use.barrier, stream.address)));
+    return use_end_none(&use, WITHOUT_GIL(gpu.await(use.barrier, stream)));
 }
 
 static PyObject *handle_drain(struct handle *self, PyObject *unused)
@@ -365,7 +372,7 @@ const PyMethodDef wait_methods[] = {
            "min($self, value, /, *, timeout=None)\n--\n\nWait, and give the smallest value."),
     METHOD("max", handle_max, WITH_KEYWORDS,
            "max($self, value, /, *, timeout=None)\n--\n\nWait, and give the largest value."),
-    METHOD("_stream_await", handle_stream_await, METH_O, NULL),
+    METHOD("_stream_await", handle_stream_await, WITH_KEYWORDS, NULL),
     METHOD("drain", handle_drain, METH_NOARGS,
            "drain($self, /)\n--\n\nBlock until the waits put on streams have run, and raise if one "
            "failed."),

@@ -108,6 +108,58 @@ def test_every_replay_of_a_graph_is_a_new_generation(daemon, folder):
     run_pair(folder, source)
 
 
+def test_the_current_stream_is_looked_up_at_each_call(daemon, folder):
+    source = """
+        barrier = open_together("current")
+        barrier.wait()
+        streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+        for stream, other in (streams, reversed(streams)):
+            with torch.cuda.stream(stream):
+                if rank == 0:
+                    barrier.wait(stream="current")
+                    assert not stream.query() and other.query()
+                host.wait()
+                if rank == 1:
+                    barrier.wait(stream="current")
+            barrier.drain()
+            host.wait()
+    """
+    run_pair(folder, source)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_compiled_ranks_read_what_the_other_wrote_before_the_wait(daemon, folder, mode):
+    source = f"""
+        import pickle
+        from torch.multiprocessing.reductions import reduce_tensor
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        own = torch.zeros(1024, device="cuda")
+        with open(f"{{sys.argv[1]}}/{{rank}}", "wb") as file:
+            pickle.dump(reduce_tensor(own), file)
+        host.wait()
+        with open(f"{{sys.argv[1]}}/{{1 - rank}}", "rb") as file:
+            rebuild, arguments = pickle.load(file)
+        theirs = rebuild(*arguments)
+        barrier = open_together("compiled", timeout=90)
+        barrier.wait()
+
+        @torch.compile(fullgraph=True, mode="{mode}")
+        def swap(value):
+            own.copy_(value + 1)
+            barrier.wait("written", stream="current")
+            seen = theirs * 2
+            barrier.mark("read", stream="current")
+            barrier.wait("read", stream=torch.cuda.current_stream())
+            return seen + 1
+
+        for step in range(20):
+            seen = swap(torch.full_like(own, 100 * step + rank))
+            assert seen.tolist() == 1024 * [2 * (100 * step + 2 - rank) + 1], (step, seen)
+        assert barrier.wait().generation == 42
+    """
+    run_pair(folder, source)
+
+
 def test_no_tensor_can_be_read_behind_a_failed_stream_wait(daemon, folder):
     source = """
         barrier = open_together("late", device="cuda")
