@@ -62,7 +62,7 @@ def draw(figures: Figures, rank_counts: list[int]) -> Any:
     height = ROW_INCHES * len(rows) + 1.2
     picture = Figure(figsize=(3.2 + 1.9 * max(3, len(rank_counts)), height))
     columns = picture.subplots(1, len(rank_counts), sharex=True, sharey=True, squeeze=False)[0]
-    picture.subplots_adjust(0.35, 0.5 / height, 0.99, 1 - 0.7 / height, wspace=0.05)
+    picture.subplots_adjust(0.37, 0.5 / height, 0.99, 1 - 0.7 / height, wspace=0.05)
     for column, (axes, ranks) in enumerate(zip(columns, rank_counts, strict=True)):
         draw_column(axes, ranks, [speeds[column] for _, speeds in rows])
         for row in range(0, len(rows), 2):

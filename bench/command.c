@@ -11,6 +11,7 @@ const struct suite suites[] = {
     { "host", SETTING_OWN_CORES, 0, 31, { 2, 4, 8 } },
     { "open", SETTING_HOST, SUITE_FIXED_RANKS, 31, { 1 } },
     { "kernel", SETTING_GPU, 0, 15, { 2, 4, 8 } },
+    { "allreduce", SETTING_GPU, 0, 15, { 2, 4, 8 } },
     { "stream", SETTING_GPU, 0, 15, { 2, 4, 8 } },
     { "graph", SETTING_GPU, 0, 15, { 2, 4, 8 } },
     { "grid", SETTING_GPU, 0, 15, { 2, 4, 8 } },

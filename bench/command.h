@@ -76,8 +76,8 @@ struct runner {
     bool has_looked_for_gpu;
     int cards;
     bool is_cuda;
-    char gpu[PATH_MAX];              /* The GPU worker's path. */
-    char gpu_with_nvshmem[PATH_MAX]; /* The path of its build with NVSHMEM, or "". */
+    char gpu[PATH_MAX];            /* The GPU worker's path. */
+    char gpu_with_peers[PATH_MAX]; /* The path of its build with NCCL or NVSHMEM, or "". */
     bool has_tried_mps;
     int mps_error;
     struct mps mps;

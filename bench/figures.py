@@ -28,6 +28,9 @@ class Comparison:
     peers: tuple[str, ...]
 
 
+NCCL_BARRIERS = ("NCCL thread", "NCCL warp", "NCCL block")
+NCCL_RELAXED = ("NCCL relaxed warp", "NCCL relaxed block")
+MPI_BARRIERS = ("MPI_Barrier", "MPI_Barrier, coll sm")
 NVSHMEM_BARRIERS = ("NVSHMEM thread", "NVSHMEM warp", "NVSHMEM block")
 NVSHMEM_SYNCS = ("NVSHMEM sync thread", "NVSHMEM sync warp", "NVSHMEM sync block")
 NVSHMEM_SUMS = ("NVSHMEM sum", "NVSHMEM sum warp")
@@ -36,6 +39,14 @@ UNFUSED = "grid.sync, thread, grid.sync"
 PLATES = (256, 8192)
 
 COMPARISONS = [
+    Comparison("All-reduce, against NCCL", "allreduce", "muster", ("NCCL",)),
+    Comparison("All-reduce, against flags", "allreduce", "muster", ("flags",)),
+    *(
+        Comparison(f"{unit.title()}, against NCCL", "kernel", f"muster {unit}", (f"NCCL {unit}",))
+        for unit in ("block", "warp", "thread")
+    ),
+    Comparison("Held by a warp, against NCCL", "kernel", "muster held warp", NCCL_BARRIERS),
+    Comparison("Relaxed, against NCCL", "kernel", "muster relaxed", NCCL_RELAXED),
     Comparison("Block, against NVSHMEM", "kernel", "muster block", NVSHMEM_BARRIERS),
     Comparison("Block, against a bare flag", "kernel", "muster block", ("bare flag",)),
     Comparison("Held by a warp, against NVSHMEM", "kernel", "muster held warp", NVSHMEM_BARRIERS),
@@ -65,7 +76,7 @@ COMPARISONS = [
         for form in ("persistent", "stream")
         for name, peer in (("NVSHMEM", "NVSHMEM"), ("MPI", "sync + MPI_Barrier"))
     ),
-    Comparison("Host, against MPI_Barrier", "host", "muster", ("MPI_Barrier",)),
+    Comparison("Host, against MPI_Barrier", "host", "muster", MPI_BARRIERS),
     Comparison("Sum on the host, against MPI_Allreduce", "host", "muster_sum", ("MPI_Allreduce",)),
     Comparison("Host, against a pthread barrier", "scale", "muster", ("pthread barrier",)),
     Comparison("Block, against a bare flag", "gpu-scale", "muster block", ("bare flag",)),

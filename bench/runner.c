@@ -189,12 +189,12 @@ static enum outcome run_on_host(struct runner *runner, const struct run *run)
 static void look_for_gpu(struct runner *runner)
 {
     runner->has_looked_for_gpu = true;
-    runner->cards = worker_count_cards("bench/gpu/muster-bench-nvshmem", runner->gpu_with_nvshmem);
+    runner->cards = worker_count_cards("bench/gpu/muster-bench-peers", runner->gpu_with_peers);
     if (runner->cards > 0) {
         if (!program_find("bench/gpu/muster-bench-cuda", runner->gpu))
-            memcpy(runner->gpu, runner->gpu_with_nvshmem, sizeof runner->gpu);
+            memcpy(runner->gpu, runner->gpu_with_peers, sizeof runner->gpu);
     } else {
-        *runner->gpu_with_nvshmem = '\0';
+        *runner->gpu_with_peers = '\0';
         runner->cards = worker_count_cards("bench/gpu/muster-bench-cuda", runner->gpu);
     }
     runner->is_cuda = runner->cards > 0;
@@ -274,12 +274,12 @@ static enum outcome run_on_gpu(struct runner *runner, const struct run *run)
     if (outcome != OUTCOME_RAN)
         return outcome;
     offer_mpi(run, &invocation, strchr(ranks_is, '=') + 1, module_is);
-    if (*runner->gpu_with_nvshmem) {
-        outcome = invocation_run(runner, run, runner->gpu_with_nvshmem, invocation);
+    if (*runner->gpu_with_peers) {
+        outcome = invocation_run(runner, run, runner->gpu_with_peers, invocation);
         if (outcome != OUTCOME_CANNOT_RUN)
             return outcome;
-        print_stderr("going on without NVSHMEM: %s", runner->reason);
-        *runner->gpu_with_nvshmem = '\0';
+        print_stderr("going on without NCCL and NVSHMEM: %s", runner->reason);
+        *runner->gpu_with_peers = '\0';
     }
     return invocation_run(runner, run, runner->gpu, invocation);
 }

@@ -182,8 +182,9 @@ static inline bool bench_run(const struct bench *bench, const struct bench_form 
 struct mpi_peers {
     bool (*start)(const struct bench *bench);
     bool (*barrier)(void *unused);
-    bool (*allreduce)(void *unused); /* Sums one 64-bit word. */
-    bool (*finish)(void);            /* Waits for all ranks, so skip it after a failure. */
+    bool (*shared_barrier)(void *unused); /* By Open MPI's component "sm". NULL if there is none. */
+    bool (*allreduce)(void *unused);      /* Sums one 64-bit word. */
+    bool (*finish)(void);                 /* Waits for all ranks, so skip it after a failure. */
 };
 
 extern const struct mpi_peers mpi_peers;

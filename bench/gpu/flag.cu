@@ -7,12 +7,11 @@
 
 using namespace muster_detail;
 
-constexpr int flag_polls = 50000000; /* Some ten seconds. */
-
 struct flags {
     uint64_t *const *of_rank;
     uint32_t rank;
     uint32_t ranks;
+    uint32_t *stalled;
 };
 
 struct lane_flags {
@@ -28,14 +27,14 @@ static __device__ lane_flags lane_flags_of(const flags &all)
              threadIdx.x < all.ranks && peer != all.rank };
 }
 
-static __device__ void flags_sync(const lane_flags &lane, uint64_t generation)
+static __device__ void flags_sync(const lane_flags &lane, uint64_t generation, uint32_t *stalled)
 {
     if (lane.has_peer) {
         release();
         store(lane.theirs, generation);
-        for (int polls = 0; poll(lane.own) < generation; polls++)
-            if (polls == flag_polls)
-                trap();
+        for (uint32_t polls = 1; poll(lane.own) < generation; polls++)
+            if (flag_gives_up(polls, stalled))
+                break;
         acquire_polled(); /* Pairs with release() in the peer. */
     }
     warp_sync();
@@ -45,7 +44,7 @@ static __global__ void flags_in_kernel(flags all, uint64_t first)
 {
     const lane_flags lane = lane_flags_of(all);
     for (uint64_t generation = first; generation < first + batch_in_kernel; generation++)
-        flags_sync(lane, generation);
+        flags_sync(lane, generation, all.stalled);
 }
 
 /* A graph replays with the same arguments, so the generation cannot be one. It is kept in the
@@ -56,14 +55,14 @@ static __global__ void flags_on_stream(flags all)
     uint64_t *count = all.of_rank[all.rank] + all.rank;
     stream_order_keep();
     const uint64_t generation = load_device(count) + 1;
-    flags_sync(lane, generation);
+    flags_sync(lane, generation, all.stalled);
     store_device(count, generation);
 }
 
 static flags flags_share(worker &w, unsigned warp)
 {
     return { device_copy(job_share<uint64_t>(w.job, warp)), (uint32_t)w.job.rank,
-             (uint32_t)w.job.ranks };
+             (uint32_t)w.job.ranks, w.stalled };
 }
 
 /* Launches the kernel as Muster launches its stream waits. */

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 #include <functional>
+#include <muster/device.h>
 #include <muster/gpu.h>
 #include <unistd.h>
 #include <vector>
@@ -98,19 +99,31 @@ template <class T> std::vector<T *> job_share(const job &own, size_t count)
  * killed. */
 constexpr uint64_t worker_timeout_ms = 15000;
 
-/* MPI has no timeout, so while an mpi_deadline exists, SIGALRM ends a rank that waits too long. Use
+/* MPI and NCCL have no timeout, so while this exists, SIGALRM ends a rank that waits too long. Use
  * one only where no kernel waits at a barrier, since a rank under MPS must not die while its
  * kernels run. */
-struct mpi_deadline {
-    mpi_deadline()
+struct setup_deadline {
+    setup_deadline()
     {
         alarm(4 * worker_timeout_ms / 1000);
     }
-    ~mpi_deadline()
+    ~setup_deadline()
     {
         alarm(0);
     }
 };
+
+/* Whether a hand-written flag gives up after so many polls: some ten seconds. A trap would end
+ * other programs under MPS. So it sets worker::stalled, which makes all later waits give up too.
+ * That word carries no other data. */
+inline __device__ bool flag_gives_up(uint32_t polls, uint32_t *stalled)
+{
+    if (!MUSTER_RARELY(polls % 4096 == 0))
+        return false;
+    if (polls >= 40000000)
+        muster_detail::store(stalled, 1U);
+    return muster_detail::load(stalled) != 0;
+}
 
 struct worker {
     struct bench bench;
@@ -118,12 +131,14 @@ struct worker {
     cudaStream_t stream;
     bool has_peer_access;        /* Between all cards in use. job_share() needs it. */
     const struct mpi_peers *mpi; /* Null unless mpirun has started the ranks. */
+    uint32_t *stalled;           /* In device memory. Not 0: a peer's barrier has timed out. */
     std::vector<bench_form> forms;
     std::deque<std::function<double()>> batches;
 
     /* Opens a barrier on this rank's card, and waits there once to connect the ranks. run() closes
      * it. If d is not null, *d gets the handle for kernels. */
-    muster_barrier *open(const char *name, muster_mode mode, muster_device *d = NULL);
+    muster_barrier *open(const char *name, muster_mode mode, muster_device *d = NULL,
+                         uint32_t channels = 1);
 
     /* Adds a form whose batch times itself, and returns the mean cost of one barrier in ns. */
     void add(const char *suite, const char *name, bench_role role, std::function<double()> batch,
@@ -136,6 +151,9 @@ struct worker {
 
     /* Runs one batch as add_timed() describes, and returns the mean cost of one barrier in ns. */
     double time_batch(int count, const std::function<void()> &enqueue);
+
+    /* Gives a graph of what `enqueue` puts on the stream. It is never freed. */
+    cudaGraphExec_t capture(const std::function<void()> &enqueue);
 
     /* Adds a form to the suite "graph", which replays a graph of what `enqueue` puts on the
      * stream. */
@@ -158,6 +176,8 @@ muster_options worker_options(const char *name, muster_mode mode);
 constexpr int batch_in_kernel = 5000;
 constexpr int batch_on_stream = 1000;
 
+constexpr int block_threads = 128; /* Of the forms that wait as a block. */
+
 /* Copies the values to device memory, which is never freed, and waits for the copy. */
 template <class T> T *device_copy(const std::vector<T> &values)
 {
@@ -173,6 +193,7 @@ void small_kernel_launch(cudaStream_t stream);
 
 void flag_forms_add(worker &w);
 void kernel_suite_add(worker &w);
+void allreduce_suite_add(worker &w);
 void grid_suite_add(worker &w);
 void stream_suites_add(worker &w);
 void jacobi_suite_add(worker &w);
@@ -185,8 +206,10 @@ void scale_suite_run(worker &w);
 /* This suite forks its own ranks. False: it failed, and has said why. */
 bool death_suite_run(const struct bench &bench);
 
-/* In a worker built without NVSHMEM, these do nothing, and nvshmem_barrier_on() returns an empty
- * std::function. */
+/* In a worker built without their library, these do nothing, and nvshmem_barrier_on() returns an
+ * empty std::function. */
+void nccl_forms_add(worker &w);
+void nccl_finish();
 void nvshmem_forms_add(worker &w);
 std::function<void()> nvshmem_barrier_on(cudaStream_t stream);
 void nvshmem_finish();

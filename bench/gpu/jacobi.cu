@@ -221,7 +221,7 @@ void jacobi_suite_add(worker &w)
         });
         if (w.mpi)
             w.add("jacobi", p.by_mpi, BENCH_PEER, [&w, &p, mpi_steps] {
-                const mpi_deadline deadline;
+                const setup_deadline deadline;
                 return w.time_batch(p.steps, mpi_steps);
             });
         if (nvshmem_barrier_on(w.stream))

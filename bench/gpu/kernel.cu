@@ -5,7 +5,6 @@
 
 #include "bench/gpu/gpu.h"
 
-constexpr int block_threads = 128;
 constexpr int grid_blocks_in_all = 96;
 constexpr int grid_threads = 256;
 
@@ -80,21 +79,29 @@ void kernel_suite_add(worker &w)
             against);
     };
     add("muster block", syncs<MUSTER_BLOCK>, d, block_threads,
-        { "bare flag", "NVSHMEM thread", "NVSHMEM warp", "NVSHMEM block" });
-    add("muster warp", syncs<MUSTER_WARP>, d, card.warpSize, { "bare flag", "NVSHMEM warp" });
-    add("muster thread", syncs<MUSTER_THREAD>, d, 1, { "bare flag", "NVSHMEM thread" });
+        { "bare flag", "NCCL warp", "NCCL block", "NVSHMEM thread", "NVSHMEM warp",
+          "NVSHMEM block" });
+    add("muster warp", syncs<MUSTER_WARP>, d, card.warpSize,
+        { "bare flag", "NCCL warp", "NVSHMEM warp" });
+    add("muster thread", syncs<MUSTER_THREAD>, d, 1,
+        { "bare flag", "NCCL thread", "NVSHMEM thread" });
     add("muster relaxed", relaxed_syncs, d, block_threads,
-        { "NVSHMEM sync thread", "NVSHMEM sync warp", "NVSHMEM sync block" });
+        { "NCCL relaxed warp", "NCCL relaxed block", "NVSHMEM sync thread", "NVSHMEM sync warp",
+          "NVSHMEM sync block" });
     add("muster held block", held_syncs<MUSTER_BLOCK, false>, d, block_threads,
-        { "bare flag", "NVSHMEM thread", "NVSHMEM warp", "NVSHMEM block" });
+        { "bare flag", "NCCL warp", "NCCL block", "NVSHMEM thread", "NVSHMEM warp",
+          "NVSHMEM block" });
     add("muster held warp", held_syncs<MUSTER_WARP, false>, d, card.warpSize,
-        { "bare flag", "NVSHMEM thread", "NVSHMEM warp", "NVSHMEM block" });
+        { "bare flag", "NCCL warp", "NCCL block", "NVSHMEM thread", "NVSHMEM warp",
+          "NVSHMEM block" });
     add("muster held thread", held_syncs<MUSTER_THREAD, false>, d, 1,
-        { "bare flag", "NVSHMEM thread" });
+        { "bare flag", "NCCL thread", "NVSHMEM thread" });
     add("muster held relaxed block", held_syncs<MUSTER_BLOCK, true>, d, block_threads,
-        { "NVSHMEM sync thread", "NVSHMEM sync warp", "NVSHMEM sync block" });
+        { "NCCL relaxed warp", "NCCL relaxed block", "NVSHMEM sync thread", "NVSHMEM sync warp",
+          "NVSHMEM sync block" });
     add("muster held relaxed warp", held_syncs<MUSTER_WARP, true>, d, card.warpSize,
-        { "NVSHMEM sync thread", "NVSHMEM sync warp", "NVSHMEM sync block" });
+        { "NCCL relaxed warp", "NCCL relaxed block", "NVSHMEM sync thread", "NVSHMEM sync warp",
+          "NVSHMEM sync block" });
     add("muster pinned", syncs<MUSTER_BLOCK>, pinned, block_threads, { "muster block" });
     add("muster sum", sums, d, block_threads,
         { "muster block", "NVSHMEM sum", "NVSHMEM sum warp" });

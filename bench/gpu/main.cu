@@ -15,10 +15,12 @@ muster_options worker_options(const char *name, muster_mode mode)
     return options;
 }
 
-muster_barrier *worker::open(const char *name, muster_mode mode, muster_device *d)
+muster_barrier *worker::open(const char *name, muster_mode mode, muster_device *d,
+                             uint32_t channels)
 {
     muster_barrier *barrier;
-    const muster_options options = worker_options(name, mode);
+    muster_options options = worker_options(name, mode);
+    options.channels = channels;
     must(muster_gpu_open(&options, job.device, &barrier));
     must(muster_wait(barrier, NULL, NULL));
     if (d)
@@ -53,6 +55,12 @@ double worker::time_batch(int count, const std::function<void()> &enqueue)
     double batch_ns = slowest_ns(started_ns);
     for (muster_barrier *barrier : barriers)
         must(muster_check(barrier));
+    uint32_t has_stalled;
+    must(cudaMemcpy(&has_stalled, stalled, sizeof has_stalled, cudaMemcpyDefault));
+    if (has_stalled) {
+        fprintf(stderr, "a flag or NCCL's barrier timed out, so the figures mean nothing\n");
+        exit(1);
+    }
     return batch_ns / count;
 }
 
@@ -63,17 +71,23 @@ void worker::add_timed(const char *suite, const char *name, bench_role role, int
         suite, name, role, [this, count, enqueue] { return time_batch(count, enqueue); }, against);
 }
 
-void worker::add_graph(const char *name, bench_role role, int count, std::function<void()> enqueue,
-                       std::vector<const char *> against)
+cudaGraphExec_t worker::capture(const std::function<void()> &enqueue)
 {
-    if (!bench_wants(&bench, "graph"))
-        return;
     cudaGraph_t graph;
     cudaGraphExec_t ready;
     must(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
     enqueue();
     must(cudaStreamEndCapture(stream, &graph));
     must(cudaGraphInstantiateWithFlags(&ready, graph, 0));
+    return ready;
+}
+
+void worker::add_graph(const char *name, bench_role role, int count, std::function<void()> enqueue,
+                       std::vector<const char *> against)
+{
+    if (!bench_wants(&bench, "graph"))
+        return;
+    const cudaGraphExec_t ready = capture(enqueue);
     add_timed(
         "graph", name, role, count, [this, ready] { must(cudaGraphLaunch(ready, stream)); },
         against);
@@ -123,8 +137,8 @@ static bool find_peer_access(const job &own)
             must(cudaDeviceCanAccessPeer(&reaches, own.device, device));
     must(muster_all(own.host, reaches, &reaches));
     if (!reaches && own.rank == 0)
-        fprintf(stderr, "these cards cannot write each other's memory, so the bare flag, NVSHMEM "
-                        "and the suite 'jacobi' are left out\n");
+        fprintf(stderr, "these cards cannot write each other's memory, so the bare flag, NCCL, "
+                        "NVSHMEM and the suites 'allreduce' and 'jacobi' are left out\n");
     return reaches;
 }
 
@@ -135,7 +149,7 @@ static const struct mpi_peers *mpi_start(const struct bench &bench)
     const char *path = getenv(BENCH_MPI_VARIABLE);
     if (!path)
         return NULL;
-    const mpi_deadline deadline;
+    const setup_deadline deadline;
     void *module = dlopen(path, RTLD_NOW | RTLD_GLOBAL);
     auto *mpi = (const struct mpi_peers *)(module ? dlsym(module, "mpi_peers") : NULL);
     if (mpi && mpi->start(&bench))
@@ -167,6 +181,7 @@ int main(int argc, char **argv)
     }
     must(cudaGetDeviceProperties(&card, w.job.device));
     must(cudaStreamCreateWithFlags(&w.stream, cudaStreamNonBlocking));
+    w.stalled = device_copy(std::vector<uint32_t>(1));
     w.has_peer_access = find_peer_access(w.job);
 
     bench_print_hardware(&w.bench, card.name, std::min(w.job.ranks, w.job.devices));
@@ -176,16 +191,19 @@ int main(int argc, char **argv)
 
     flag_forms_add(w);
     kernel_suite_add(w);
+    allreduce_suite_add(w);
     grid_suite_add(w);
     stream_suites_add(w);
     jacobi_suite_add(w);
     nvshmem_forms_add(w);
+    nccl_forms_add(w);
     w.run();
+    nccl_finish();
     nvshmem_finish();
 
     scale_suite_run(w);
 
     muster_close(w.job.host);
-    const mpi_deadline deadline;
+    const setup_deadline deadline;
     return w.mpi && !w.mpi->finish();
 }

@@ -10,8 +10,6 @@ using namespace muster_detail;
 
 constexpr int most_ranks = MUSTER_WIRE_SEATS_MAX;
 constexpr int peers_of_lane = most_ranks / 32;
-constexpr int block_threads = 128;
-constexpr int flag_polls = 20000000; /* Some ten seconds. */
 constexpr int batch_on_device = 1000;
 constexpr int pinned_arrivals = 12800; /* In a batch, by all ranks together. */
 
@@ -29,7 +27,7 @@ static __global__ void __launch_bounds__(block_threads, 5)
 /* The bare flag of flag.cu, for more ranks than a warp has lanes. Each rank is one warp, in which
  * each lane serves several peers. */
 static __global__ void wide_flags(uint64_t *const *flags_of_process, uint32_t process,
-                                  uint32_t ranks, uint64_t first)
+                                  uint32_t ranks, uint64_t first, uint32_t *stalled)
 {
     const uint32_t rank = process * gridDim.x + blockIdx.x;
     const uint64_t *own = flags_of_process[process] + blockIdx.x * most_ranks + threadIdx.x;
@@ -46,7 +44,7 @@ static __global__ void wide_flags(uint64_t *const *flags_of_process, uint32_t pr
 #pragma unroll
         for (int i = 0; i < peers_of_lane; i++)
             store_if(theirs[i] != nullptr, theirs[i], generation);
-        for (int polls = 0;; polls++) {
+        for (uint32_t polls = 1;; polls++) {
             uint64_t seen[peers_of_lane];
             bool has_all = true;
 #pragma unroll
@@ -55,10 +53,8 @@ static __global__ void wide_flags(uint64_t *const *flags_of_process, uint32_t pr
 #pragma unroll
             for (int i = 0; i < peers_of_lane; i++)
                 has_all &= seen[i] >= generation;
-            if (warp_all(has_all))
+            if (warp_all(has_all) || warp_all(flag_gives_up(polls, stalled)))
                 break;
-            if (polls == flag_polls)
-                trap();
         }
         acquire_polled(); /* Pairs with release() in the peers. */
     }
@@ -151,7 +147,7 @@ void scale_suite_run(worker &w)
         if (flags)
             w.add_timed("gpu-scale", "bare flag", BENCH_PEER, batch_on_device, [&] {
                 wide_flags<<<w.bench.ranks / processes, card.warpSize, 0, w.stream>>>(
-                    flags, w.job.rank, w.bench.ranks, generation);
+                    flags, w.job.rank, w.bench.ranks, generation, w.stalled);
                 generation += batch_on_device;
             });
         w.run();

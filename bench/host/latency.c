@@ -15,7 +15,7 @@
 #define PTHREAD "pthread barrier"
 #define MPI "MPI_Barrier"
 #define ALLREDUCE "MPI_Allreduce"
-#define MPI_FORMS 2
+#define MPI_SHARED "MPI_Barrier, coll sm"
 
 struct loop {
     bool (*call)(void *barrier);
@@ -139,23 +139,27 @@ bool suite_host(const struct bench *bench, const struct mpi_peers *peers)
     struct loop labelled = { call_labelled_wait, barriers.muster, SPINNING_BATCH };
     struct loop pthread = { call_pthread, barriers.pthread, SLEEPING_BATCH };
     struct loop mpi = { peers ? peers->barrier : NULL, NULL, SPINNING_BATCH };
+    struct loop shared = { peers ? peers->shared_barrier : NULL, NULL, SPINNING_BATCH };
     struct loop allreduce = { peers ? peers->allreduce : NULL, NULL, SPINNING_BATCH };
     struct loop any = { call_any, barriers.muster, SPINNING_BATCH };
     struct loop sum = { call_sum, barriers.muster, SPINNING_BATCH };
     struct loop mark = { call_mark, barriers.muster, SPINNING_BATCH };
     const struct bench_form forms[] = {
-        { "host", "muster", BENCH_MUSTER, batch, &plain, { MPI, PTHREAD } },
+        { "host", "muster", BENCH_MUSTER, batch, &plain, { MPI, MPI_SHARED, PTHREAD } },
         { "host", "muster with a label", BENCH_MUSTER, batch, &labelled, { MPI, "muster" } },
         { "host", "muster_any", BENCH_MUSTER, batch, &any, { ALLREDUCE, "muster" } },
         { "host", "muster_sum", BENCH_MUSTER, batch, &sum, { ALLREDUCE, "muster" } },
         { "host", "muster_mark", BENCH_MUSTER, batch, &mark, { "muster" } },
         { "host", PTHREAD, BENCH_PEER, batch, &pthread, { 0 } },
-        /* Keep the MPI forms last: without MPI, the last MPI_FORMS entries are left out. */
+        /* Keep the MPI forms last: those that this MPI lacks are left out from the end. */
         { "host", MPI, BENCH_PEER, batch, &mpi, { 0 } },
         { "host", ALLREDUCE, BENCH_PEER, batch, &allreduce, { 0 } },
+        { "host", MPI_SHARED, BENCH_PEER, batch, &shared, { 0 } },
     };
-    bool succeeded =
-        bench_run(bench, forms, (int)(sizeof forms / sizeof *forms) - (peers ? 0 : MPI_FORMS));
+    int count = sizeof forms / sizeof *forms;
+    while (!((const struct loop *)forms[count - 1].context)->call)
+        count--;
+    bool succeeded = bench_run(bench, forms, count);
     muster_close(barriers.muster);
     return succeeded;
 }

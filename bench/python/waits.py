@@ -1,6 +1,8 @@
-"""Compares Muster from Python with Gloo's dist.barrier, in interleaved rounds of one run.
+"""Compares Muster from Python with PyTorch's barriers, in interleaved rounds of one run.
 
 muster run -n 2 -- python bench/python/waits.py [--rounds N] [--gpu]
+
+With --gpu, ranks that share a card need MPS.
 """
 
 import argparse
@@ -19,6 +21,9 @@ import muster
 import muster.torch
 
 GLOO = "dist.barrier, Gloo"
+SYMMETRIC = "symmetric memory's barrier"
+GPU_TIMEOUT_S = 20
+GRAPH_CALLS = 200
 
 Form = tuple[Callable[[], object], int]  # One call, and how many make a batch.
 
@@ -34,10 +39,71 @@ def batch_ns(call: Callable[[], object], count: int, finish: Callable[[], None])
     return (time.perf_counter_ns() - started) / count
 
 
+def medians_ns(
+    barrier: muster.Barrier, forms: dict[str, Form], rounds: int, finish: Callable[[], None]
+) -> dict[str, float]:
+    samples: dict[str, list[float]] = {name: [] for name in forms}
+    for _ in range(rounds + 1):  # The first round only warms up.
+        for name, (call, calls) in forms.items():
+            barrier.wait(name)
+            samples[name].append(batch_ns(call, calls, finish))
+    return {name: statistics.median(taken[1:]) for name, taken in samples.items()}
+
+
+def print_medians(medians: dict[str, float], peer: str) -> None:
+    for name, median in medians.items():
+        has_ratio = name != peer and "mark" not in name
+        ratio = f"{medians[peer] / median:8.2f} times as fast" if has_ratio else ""
+        print(f"{name:28}{median / 1000:10.3f} us{ratio}", flush=True)
+
+
 def join_gloo(barrier: muster.Barrier) -> None:
     path = Path(tempfile.gettempdir(), f"muster-bench-{barrier.broadcast(time.time_ns())}")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", path.as_uri(), rank=barrier.rank, world_size=barrier.ranks)
+
+
+def stream_forms(barrier: muster.Barrier) -> dict[str, Callable[[], object]]:
+    """Each is a lambda, so that all pay for one call of Python."""
+    os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
+    import torch.distributed._symmetric_memory as symmetric
+
+    memory = symmetric.rendezvous(symmetric.empty(1024, device="cuda"), dist.group.WORLD)
+    timeout_ms = 1000 * GPU_TIMEOUT_S
+    return {
+        SYMMETRIC: lambda: memory.barrier(0, timeout_ms),
+        'stream="current"': lambda: barrier.wait(stream="current"),
+        "stream=current_stream()": lambda: barrier.wait(stream=torch.cuda.current_stream()),
+    }
+
+
+def captured(call: Callable[[], object]) -> Callable[[], object]:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(GRAPH_CALLS):
+            call()
+    replay: Callable[[], object] = graph.replay
+    return replay
+
+
+def measure_streams(host: muster.Barrier, rounds: int) -> None:
+    torch.cuda.set_device(host.rank % torch.cuda.device_count())
+    torch.cuda.set_stream(torch.cuda.Stream())
+    barrier = muster.Barrier("bench-gpu", timeout=GPU_TIMEOUT_S, device="cuda", recover=True)
+    barrier.wait()
+    calls = stream_forms(barrier)
+
+    def finish() -> None:
+        torch.cuda.current_stream().synchronize()
+        barrier.check()
+
+    plain = medians_ns(host, {name: (call, 1000) for name, call in calls.items()}, rounds, finish)
+    graphs = {name: (captured(call), 10) for name, call in calls.items()}
+    replayed = medians_ns(host, graphs, rounds, finish)
+    if host.rank == 0:
+        print("On a stream")
+        print_medians(plain, SYMMETRIC)
+        print("In a graph")
+        print_medians({name: ns / GRAPH_CALLS for name, ns in replayed.items()}, SYMMETRIC)
 
 
 def main() -> None:
@@ -62,25 +128,13 @@ def main() -> None:
         "barrier.mark(label)": (partial(barrier.mark, "step"), 2000),
         "muster.mark(label)": (partial(muster.mark, "step"), 2000),
     }
-    finishes: dict[str, Callable[[], None]] = {}
-    if options.gpu:
-        torch.cuda.set_device(barrier.rank % torch.cuda.device_count())
-        on_gpu = muster.Barrier("bench-gpu", timeout=20, device="cuda", recover=True)
-        forms["barrier.wait(stream=)"] = (partial(on_gpu.wait, stream=torch.cuda.Stream()), 200)
-        finishes["barrier.wait(stream=)"] = on_gpu.drain
-
-    samples: dict[str, list[float]] = {name: [] for name in forms}
-    for _ in range(options.rounds + 1):  # The first round only warms up.
-        for name, (call, calls) in forms.items():
-            barrier.wait(name)
-            samples[name].append(batch_ns(call, calls, finishes.get(name, lambda: None)))
-
+    medians = medians_ns(barrier, forms, options.rounds, lambda: None)
     if barrier.rank == 0:
-        medians = {name: statistics.median(taken[1:]) for name, taken in samples.items()}
         print(f"{barrier.ranks} ranks on {len(cores)} threads, PyTorch {torch.__version__}")
-        for name, median in medians.items():
-            ratio = f"{medians[GLOO] / median:8.1f}x as fast as Gloo" if "mark" not in name else ""
-            print(f"{name:24}{median / 1000:10.3f} us{'' if name == GLOO else ratio}")
+        print_medians(medians, GLOO)
+    if options.gpu:
+        os.sched_setaffinity(0, cores)  # The driver's threads would share the rank's core.
+        measure_streams(barrier, options.rounds)
     barrier.wait("done")
     dist.destroy_process_group()
 

@@ -99,6 +99,8 @@ def test_the_host_suite_compares_muster_with_each_peer():
     results = host_results(2, "--only", "host,open", "--ranks", 2)
     has_mpi = (BUILD / "bench/muster-bench-mpi").exists() and shutil.which("mpirun")
     peers = {"pthread barrier"} | ({"MPI_Barrier"} if has_mpi else set())
+    if has_mpi and b") 4.1" in subprocess.check_output(["mpirun", "--version"]):
+        peers.add("MPI_Barrier, coll sm")
     own = {"muster", "muster with a label", "muster_any", "muster_sum", "muster_mark"}
     word_peers = {"MPI_Allreduce"} if "MPI_Barrier" in peers else set()
     assert set(results) == own | {"open and close"} | peers | word_peers
@@ -185,28 +187,28 @@ def test_mpirun_kills_no_rank_under_mps_and_a_failure_still_shows(machine):
 
 def test_one_mps_serves_only_the_runs_that_share_a_card(machine):
     machine.set("cards", "2\n")
-    machine.add("bench/gpu/muster-bench-nvshmem")
+    machine.add("bench/gpu/muster-bench-peers")
     machine.bench("--only", "graph,shared,kernel")
     assert machine.calls() == [
         "cuda 2 shared",
         "cuda 4 shared",
-        "nvshmem 2 kernel,graph",
+        "peers 2 kernel,graph",
         "mps -d",
-        "nvshmem 4 kernel,graph mps 50%",
-        "nvshmem 8 kernel,graph mps 25%",
+        "peers 4 kernel,graph mps 50%",
+        "peers 8 kernel,graph mps 25%",
         "mps quit",
     ]
 
 
 def test_suites_that_kill_run_only_if_named(machine):
     machine.bench("--ranks", 1, status=1)  # The mock machine has no host worker.
-    assert machine.calls() == ["cuda 1 kernel,stream,graph,grid,jacobi,gpu-open"]
+    assert machine.calls() == ["cuda 1 kernel,allreduce,stream,graph,grid,jacobi,gpu-open"]
 
 
-@pytest.mark.parametrize(("failure", "tries"), [("does-not-load", []), ("cannot-run", ["nvshmem"])])
-def test_it_goes_on_without_nvshmem(machine, failure, tries):
-    machine.add("bench/gpu/muster-bench-nvshmem")
-    machine.set(f"muster-bench-nvshmem-{failure}")
+@pytest.mark.parametrize(("failure", "tries"), [("does-not-load", []), ("cannot-run", ["peers"])])
+def test_it_goes_on_without_the_peers_libraries(machine, failure, tries):
+    machine.add("bench/gpu/muster-bench-peers")
+    machine.set(f"muster-bench-peers-{failure}")
     machine.bench("--only", "kernel", "--ranks", "2,4")
     assert [call.split()[0] for call in machine.calls()] == ["mps", *tries, "cuda", "cuda", "mps"]
 

@@ -1,13 +1,15 @@
 """The examples and the GPU commands, run as users run them."""
 
 import os
+import re
 import shutil
 import subprocess
 
 import pytest
 
-from harness import BUILD, DEADLINE_S, MUSTER
-from harness.gpu import VENDOR, card_count, many, puppet_of
+from harness import BUILD, DEADLINE_S, MUSTER, ROOT
+from harness.docs import INCLUDES
+from harness.gpu import NVCC, VENDOR, card_count, many, puppet_of
 
 
 def example(name, vendor=VENDOR):
@@ -32,7 +34,7 @@ def run(ranks, *command, **env):
 
 
 @pytest.mark.parametrize("vendor", ["cuda", "hip"])
-@pytest.mark.parametrize("name", ["stream", "kernel", "jacobi"])
+@pytest.mark.parametrize("name", ["stream", "kernel", "allreduce", "jacobi"])
 def test_without_a_card_the_error_says_so(vendor, name):
     if not puppet_of(vendor).exists() or card_count(vendor):
         pytest.skip(f"{vendor} is not built, or has a card")
@@ -56,6 +58,24 @@ def test_no_version_of_rocm_is_linked(path):
 @pytest.mark.parametrize("name", ["stream", "kernel"])
 def test_the_smallest_programs(name):
     assert sorted(run(2, example(name)).splitlines()) == [f"step {i // 2}" for i in range(6)]
+
+
+@pytest.mark.gpu
+def test_the_all_reduce_gives_the_right_sums():
+    assert run(3, example("allreduce"), "20") == "20 all-reduces by 3 ranks: 0 wrong sums\n"
+
+
+def test_two_waits_add_little_to_an_all_reduce(folder):
+    """With hand-written flags this kernel has 32 registers and 536 instructions."""
+    if not NVCC or "release 13.0" not in output_of(NVCC, "--version"):
+        pytest.skip("the limits are for CUDA 13.0")
+    cubin, source = folder / "allreduce.cubin", ROOT / "bench/gpu/allreduce.cu"
+    command = [NVCC, "-std=c++17", "-arch=sm_90", "-cubin", "-res-usage", f"-I{ROOT}", *INCLUDES]
+    said = subprocess.run([*command, source, "-o", cubin], capture_output=True, text=True).stderr
+    stack, registers = re.search(r"(?s)with_muster.*?(\d+) bytes stack.*?Used (\d+)", said).groups()
+    sections = output_of("readelf", "--sections", "--wide", cubin)
+    size = re.search(r" \.text\S*with_muster\S* +PROGBITS +\w+ \w+ (\w+)", sections)[1]
+    assert int(stack) == 0 and int(registers) <= 40 and int(size, 16) // 16 <= 1300
 
 
 @pytest.mark.gpu
