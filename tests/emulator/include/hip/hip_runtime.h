@@ -4,6 +4,7 @@
 
 #include <emulator.h>
 #include <stdio.h>
+#include <string.h>
 
 #include <algorithm>
 #include <tuple>
