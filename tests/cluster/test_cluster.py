@@ -19,9 +19,9 @@ from harness.inspection import saved_states
 from harness.puppet import one_verdict, wait_all
 
 SOON = "2s"  # For tests in which a host is lost.
-COMPLAINT_OFFSET, FAILED_AT_OFFSET = 256 + 52, 768 + 136  # Of the first seat, of two.
+DEVICE_ERROR_OFFSET, EVEN_SLOT = 256 + 52, slice(768, 768 + 64)  # Of the first seat, of two.
 SECOND_MUTEX_OFFSET = 256 + 64
-TIMEOUT_CODE = 2
+TIMEOUT_ERROR = 1 << 30 | 2
 
 
 def test_nobody_passes_before_the_last_rank_and_all_get_the_largest_stamp(start_hosts, job_on):
@@ -287,9 +287,10 @@ def test_a_host_submits_nothing_beyond_its_own_verdict(start_hosts, job_on):
         fd for fd in Path(f"/proc/{failed.pid}/fd").iterdir() if "memfd" in str(fd.readlink())
     )
     with memfd.open("r+b") as file, mmap.mmap(file.fileno(), 0) as segment:
-        struct.pack_into("<Q", segment, FAILED_AT_OFFSET, 1)
-        struct.pack_into("<I", segment, COMPLAINT_OFFSET, TIMEOUT_CODE)
-    failed.call("check").expect("TIMEOUT", "generation 1")
+        arrival, segment[EVEN_SLOT] = segment[EVEN_SLOT], bytes(64)  # It lands after the verdict.
+        struct.pack_into("<I", segment, DEVICE_ERROR_OFFSET, TIMEOUT_ERROR)
+        failed.call("check").expect("TIMEOUT", "generation 1")
+        segment[EVEN_SLOT] = arrival
     hosts[1].resume()
     waiting.expect("TIMEOUT", "generation 1")
 

@@ -9,7 +9,7 @@ from harness.inspection import barriers
 from harness.wire import Wire
 
 SECOND_NS = 10**9
-PULSES_OFFSET, PULSE_BYTES, COMPLAINT_OFFSET, JOINING_OFFSET = 256, 64, 52, 56
+LIVENESS_OFFSET, LIVENESS_BYTES, DEVICE_ERROR_OFFSET, JOINING_OFFSET = 256, 64, 52, 56
 
 
 def wait_for_log(daemon, phrase):
@@ -79,7 +79,7 @@ def test_a_rank_that_waits_for_the_others_to_open_is_not_the_late_one(daemon, op
     with Wire(daemon.socket) as wire:
         wire.open(rank=1, ranks=3).expect("OK")
         with wire.segment() as segment:
-            segment[PULSES_OFFSET + JOINING_OFFSET] = 1
+            segment[LIVENESS_OFFSET + JOINING_OFFSET] = 1
         wait_for_log(daemon, "ranks 1,2 missing; rank 2 never joined")
 
 
@@ -132,11 +132,13 @@ def test_each_verdict_is_logged_once_as_text(daemon, spawn):
     assert r'"100%s\x0d"' in line
 
 
-def test_an_agents_complaint_becomes_the_verdict_with_no_rank_looking(daemon):
-    timeout_code = 2
+def test_an_agents_error_becomes_the_verdict_with_no_rank_looking(daemon):
+    """The first seat has an error in another release's format, which the daemon must not read."""
+    mismatch_of_another_release, timeout = 6, 1 << 30 | 2
     with Wire(daemon.socket) as wire:
         wire.open(rank=1, ranks=2).expect("OK")
         with wire.segment() as segment:
-            at = PULSES_OFFSET + PULSE_BYTES + COMPLAINT_OFFSET
-            struct.pack_into("<I", segment, at, timeout_code)
+            for seat, error in enumerate([mismatch_of_another_release, timeout]):
+                at = LIVENESS_OFFSET + seat * LIVENESS_BYTES + DEVICE_ERROR_OFFSET
+                struct.pack_into("<I", segment, at, error)
         wait_for_log(daemon, "default/default timed out")
