@@ -48,9 +48,9 @@ struct step_launch {
     bool checks_verdict;
 };
 
-/* The argument for the usual STEP_WAIT: a warp has a lane for each seat,
- * and no step on another stream has to go first. The fields are narrow, since a launch with a
- * larger argument takes the host longer. */
+/* The argument for the usual STEP_WAIT: a warp has a lane for each seat, and no step on another
+ * stream has to go first. The fields are narrow, since a launch with a larger argument takes the
+ * host longer. */
 struct quick_launch {
     struct muster_detail_rank *shared;
     struct muster_wire_record *record;

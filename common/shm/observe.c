@@ -1,4 +1,5 @@
 /* Reads a seat while its rank runs. Every function ends in bounded time, whatever it finds. */
+#include <linux/futex.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -35,7 +36,7 @@ enum seat_state observe_seat(const struct segment *s, seat_id seat)
     uint32_t presence = __atomic_load_n(&s->liveness[seat].presence, __ATOMIC_ACQUIRE);
     if (presence == MUSTER_WIRE_LEFT)
         return SEAT_LEFT;
-    if (presence == MUSTER_WIRE_LOST || (futex & MUSTER_WIRE_OWNER_DIED))
+    if (presence == MUSTER_WIRE_LOST || (futex & FUTEX_OWNER_DIED))
         return SEAT_DEAD;
     if (presence == MUSTER_WIRE_OPEN)
         return SEAT_OPEN;

@@ -21,7 +21,7 @@
 _Static_assert(sizeof(pthread_mutex_t) <= sizeof((struct muster_wire_liveness *)0)->mutex,
                "a seat must have room for the mutex");
 _Static_assert(offsetof(pthread_mutex_t, __data.__lock) == 0, "waiters read the first word");
-_Static_assert(MUSTER_WIRE_OWNER_DIED == FUTEX_OWNER_DIED, "waiters look for Linux's mark");
+_Static_assert(MUSTER_WIRE_OWNER_MASK == FUTEX_TID_MASK, "agents look for the mutex's holder");
 _Static_assert(sizeof(struct muster_wire_liveness) == 64 && sizeof(struct muster_wire_slot) == 64,
                "each has a cache line to itself");
 

@@ -181,8 +181,6 @@ MUSTER_DEVICE uint64_t warp_read(uint64_t value, uint32_t lane)
     return __shfl((unsigned long long)value, (int)lane);
 }
 
-constexpr uint32_t widest_warp = 64;
-
 MUSTER_DEVICE uint32_t warp_size()
 {
     return (uint32_t)warpSize;
@@ -413,8 +411,6 @@ MUSTER_DEVICE uint64_t warp_read(uint64_t value, uint32_t lane)
 {
     return __shfl_sync(~0U, value, (int)lane);
 }
-
-constexpr uint32_t widest_warp = 32;
 
 /* 32 on every NVIDIA card. The compiler does not treat warpSize as a constant. */
 MUSTER_DEVICE uint32_t warp_size()

@@ -26,8 +26,7 @@
 #define MUSTER_WIRE_FURTHEST_AHEAD_NS 60000000000ULL
 
 #define MUSTER_WIRE_SITE_MASK 0xffffULL
-#define MUSTER_WIRE_OWNER_DIED 0x40000000U /* Linux's mark in a robust futex word. */
-#define MUSTER_WIRE_OWNER_MASK 0x3fffffffU /* The bits of that word that name its holder. */
+#define MUSTER_WIRE_OWNER_MASK 0x3fffffffU /* The bits that name a robust futex's holder. */
 
 enum muster_wire_presence {
     MUSTER_WIRE_UNUSED = 0, /* Nobody has finished opening this seat. */
