@@ -113,7 +113,7 @@ static muster_code step_try(muster_barrier *b, void *stream, struct step_launch 
     launch->is_host_wait = true;
     /* After an abort the agent still runs, so that it fails for this rank and supplies the
      * verdict's failure info. */
-    launch->checks_verdict = verdict_is_set(&b->member->segment);
+    launch->is_broken = verdict_is_set(&b->member->segment);
     launch->outcome = &launch->device.record->outcome;
     code = step_enqueue(b, stream, false, launch);
     vendor_leave(&saved);

@@ -107,11 +107,14 @@ static MUSTER_DEVICE bool is_in_the_way(const step_launch &launch)
     return (generation_word & MUSTER_DETAIL_FAILED) && !load(&d.shared->liveness->device_error);
 }
 
-/* For the thread that has counted a step, after it has stored that count for the host. A step that
- * was refused the lock since then may have stored a higher count first. */
-static MUSTER_DEVICE bool has_failed_by_now(const muster_device &d)
+/* Counts a step as served. On a broken barrier steps are refused the lock, and so end in any order.
+ * One of them may have stored a higher count first, and a parked rank's close waits for the
+ * highest. */
+static MUSTER_DEVICE void served_count(const muster_device &d)
 {
-    return load_device(&d.shared->must_stop) != 0;
+    store(&d.record->served, add_device(&d.state->steps + unknown_zero(), 1) + 1);
+    if (MUSTER_RARELY(must_stop_load(d)))
+        count_publish_newest(&d.state->steps, &d.record->served);
 }
 
 /* Runs one step. Only the leader's warp gets the right muster_code. */
@@ -131,29 +134,20 @@ static MUSTER_DEVICE muster_code step_run(const step_launch &launch, request ask
      * counts as served once it has the lock, and only the steps of host waits report their end. The
      * count is kept on the device, so that it is right in whatever order steps fail. */
     const bool is_counted = launch.is_counted && !launch.is_host_wait;
-    uint64_t served = 0; /* Only in the thread that takes the lock. */
 
     /* The steps of all ranks' host waits share the card's stream, so none may wait for the lock. */
     muster_code code = MUSTER_PENDING;
     if (!launch.is_host_wait || !__syncthreads_or(is_step_leader() && is_in_the_way(launch))) {
         code = MUSTER_OK;
-        if (asked.arrives || asked.awaits)
-            work_in_block(
-                d, asked, {},
-                [&] {
-                    if (is_counted)
-                        served = add_device(&d.state->steps + unknown_zero(), 1) + 1;
-                },
-                [&](const one_warp &, const channel_lock &, const wait_result &found) {
-                    code = found.code;
-                });
+        if (asked.arrives || asked.awaits) {
+            const auto code_keep = [&](const one_warp &, const channel_lock &,
+                                       const wait_result &found) { code = found.code; };
+            if (work_in_block(d, asked, code_keep))
+                arrival_count(d, asked);
+            if (is_counted && threadIdx.x == warp_size())
+                served_count(d);
+        }
     }
-    /* This comes after the first warp's fence, since a store to host memory during the fence holds
-     * up the stream. On a broken barrier steps are refused the lock, and so end in any order. A
-     * parked rank's close waits for the highest count. */
-    store_if(served != 0, &d.record->served, served);
-    if (served && MUSTER_RARELY(has_failed_by_now(d)))
-        count_publish_newest(&d.state->steps, &d.record->served);
     if (launch.is_host_wait) /* The release below then covers the other lanes' stores. */
         __syncthreads();
     if (!is_step_leader())
@@ -176,8 +170,10 @@ static MUSTER_DEVICE muster_code step_run(const step_launch &launch, request ask
 
 /* A kernel's code is fetched anew for each launch, and more slowly the more processes share the
  * card. So this tells the compiler all that the host has checked, which makes the code shorter. */
-static MUSTER_DEVICE void quick_wait_run(const quick_launch &quick, uint64_t label)
+extern "C" __global__ void muster_kernel_quick_wait(quick_launch quick)
 {
+    if (is_warm_up())
+        return;
     const bool is_two_warps = blockDim.x == 2 * warp_size() && blockDim.y == 1 && blockDim.z == 1;
     const bool is_flat = threadIdx.y == 0 && threadIdx.z == 0;
     __builtin_assume(is_two_warps);
@@ -185,11 +181,12 @@ static MUSTER_DEVICE void quick_wait_run(const quick_launch &quick, uint64_t lab
     step_launch launch = {};
     muster_device &d = launch.device;
     d.flags = quick.flags;
+    d.channel = quick.channel;
     d.seat = quick.seat;
     d.seats = min((uint32_t)quick.seats, warp_size());
     d.journal_length = 1U << quick.journal_shift;
     d.site = quick.site;
-    d.label = label;
+    d.label = quick.label;
     d.timer_offset = quick.timer_offset;
     d.shared = quick.shared;
     d.state = muster_detail_state(quick.shared, quick.channel);
@@ -202,20 +199,6 @@ static MUSTER_DEVICE void quick_wait_run(const quick_launch &quick, uint64_t lab
     launch.is_counted = quick.flags & QUICK_IS_COUNTED;
     launch.timeout_ms = quick.timeout_ms;
     step_run(launch, {});
-}
-
-extern "C" __global__ void muster_kernel_quick_wait(quick_launch launch)
-{
-    if (!is_warm_up())
-        quick_wait_run(launch, 0);
-}
-
-extern "C" __global__ void muster_kernel_quick_labelled_wait(labelled_launch launch)
-{
-    if (is_warm_up())
-        return;
-    __builtin_assume(launch.label != 0);
-    quick_wait_run(launch.quick, launch.label);
 }
 
 extern "C" __global__ void muster_kernel_wait(step_launch launch)
@@ -233,7 +216,7 @@ extern "C" __global__ void muster_kernel_step(step_launch launch)
     asked.arrives = launch.kind == STEP_ARRIVE || launch.kind == STEP_DROP;
     asked.awaits = launch.kind == STEP_AWAIT;
     asked.drops = launch.kind == STEP_DROP;
-    asked.checks_verdict = launch.checks_verdict;
+    asked.is_broken = launch.is_broken;
     asked.has_word = launch.has_word;
     asked.word = launch.word;
     asked.limit_ns = launch.limit_ns;

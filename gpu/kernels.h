@@ -8,7 +8,6 @@
 
 #define KERNEL_LIST(X)                                                                             \
     X(quick_wait)                                                                                  \
-    X(quick_labelled_wait)                                                                         \
     X(wait) X(step) X(count_threads) X(mark) X(merge) X(probe) X(timer_sample) X(word_set)
 
 #define KERNEL_NAME(name) "muster_kernel_" #name,
@@ -45,7 +44,7 @@ struct step_launch {
     bool is_counted; /* The step is in no graph, so the host has counted it as enqueued. */
     /* The step is part of a host wait, which reads the record once the step is served. */
     bool is_host_wait;
-    bool checks_verdict;
+    bool is_broken; /* The host has seen a verdict. */
 };
 
 /* The argument for the usual STEP_WAIT: a warp has a lane for each seat, and no step on another
@@ -57,6 +56,7 @@ struct quick_launch {
     struct muster_wire_entry *journal;
     uint64_t *inboxes;
     const uint64_t *timer_offset;
+    uint64_t label;
     uint32_t inbox_stride;
     uint32_t timeout_ms;
     uint16_t site;
@@ -68,11 +68,6 @@ struct quick_launch {
 };
 
 #define QUICK_IS_COUNTED 0x80U
-
-struct labelled_launch {
-    struct quick_launch quick;
-    uint64_t label;
-};
 
 /* In pinned memory. A failed step asks the service thread for the verdict's line, to print with its
  * assert. The assert ends the context, so one assert_text for each card is enough. */

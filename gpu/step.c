@@ -24,6 +24,7 @@ static muster_code kernel_launch(const struct gpu_rank *g, void *stream, struct 
                                   .journal = d->journal,
                                   .inboxes = d->inboxes,
                                   .timer_offset = d->timer_offset,
+                                  .label = d->label,
                                   .inbox_stride = d->inbox_stride,
                                   .timeout_ms = (uint32_t)launch->timeout_ms,
                                   .site = d->site,
@@ -33,16 +34,14 @@ static muster_code kernel_launch(const struct gpu_rank *g, void *stream, struct 
                                   .flags = (uint8_t)(d->flags |
                                                      (launch->is_counted ? QUICK_IS_COUNTED : 0)),
                                   .journal_shift = (uint8_t)__builtin_ctz(d->journal_length) };
-    /* It starts with a quick_launch, so it serves as the argument of both quick kernels. */
-    struct labelled_launch labelled = { quick, d->label };
     bool is_quick = launch->kind == STEP_WAIT && !launch->after &&
                     launch->timeout_ms <= UINT32_MAX && d->seats <= card->vendor.warp_size;
-    enum kernel kernel = is_quick ? (d->label ? KERNEL_quick_labelled_wait : KERNEL_quick_wait)
+    enum kernel kernel = is_quick                             ? KERNEL_quick_wait
                          : launch->kind == STEP_WAIT          ? KERNEL_wait
                          : launch->kind == STEP_COUNT_THREADS ? KERNEL_count_threads
                                                               : KERNEL_step;
     return vendor_launch(card->functions[kernel], 2 * card->vendor.warp_size, stream,
-                         is_quick ? (void *)&labelled : launch,
+                         is_quick ? (void *)&quick : launch,
                          card->vendor.has_dependent_launch && !g->is_parked);
 }
 

@@ -23,10 +23,10 @@ template <muster_unit unit, bool is_relaxed> static __global__ void held_syncs(m
             return;
 }
 
-static __global__ void relaxed_syncs(muster_device d)
+template <muster_unit unit> static __global__ void relaxed_syncs(muster_device d)
 {
     for (int i = 0; i < batch_in_kernel; i++)
-        if (muster_sync_block(muster_device_relaxed(d)) != MUSTER_OK)
+        if (muster_sync(muster_device_relaxed(d), unit, NULL) != MUSTER_OK)
             return;
 }
 
@@ -85,7 +85,10 @@ void kernel_suite_add(worker &w)
         { "bare flag", "NCCL warp", "NVSHMEM warp" });
     add("muster thread", syncs<MUSTER_THREAD>, d, 1,
         { "bare flag", "NCCL thread", "NVSHMEM thread" });
-    add("muster relaxed", relaxed_syncs, d, block_threads,
+    add("muster relaxed warp", relaxed_syncs<MUSTER_WARP>, d, card.warpSize,
+        { "NCCL relaxed warp", "NCCL relaxed block", "NVSHMEM sync thread", "NVSHMEM sync warp",
+          "NVSHMEM sync block" });
+    add("muster relaxed", relaxed_syncs<MUSTER_BLOCK>, d, block_threads,
         { "NCCL relaxed warp", "NCCL relaxed block", "NVSHMEM sync thread", "NVSHMEM sync warp",
           "NVSHMEM sync block" });
     add("muster held block", held_syncs<MUSTER_BLOCK, false>, d, block_threads,

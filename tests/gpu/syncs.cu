@@ -56,7 +56,8 @@ static __global__ void calls_in_a_hold(muster_device d, muster_unit unit, report
 {
     muster::hold hold(d, unit);
     muster_code codes[5];
-    codes[0] = hold.sync();
+    for (int i = 0; i < 9; i++) /* A block's first eight are plain waits. */
+        codes[0] = hold.sync();
     codes[1] = muster_sync(d, unit, NULL);
     codes[2] = hold.sync();
     hold.let_go();

@@ -151,6 +151,27 @@ def test_an_abort_stops_kernels_in_lockstep(daemon, siblings, unit):
     assert all(wait.result().generation <= failed_at for wait in waits)
 
 
+@pytest.mark.parametrize("has_dropped", [False, True])
+def test_an_abort_stops_channels_that_never_wait_within_256_generations(
+    daemon, siblings, has_dropped
+):
+    """The rank is alone, so only the check before an arrival can stop it."""
+    *leavers, own = siblings(1 + has_dropped, channels=4, name="step", job="job")
+    for leaver in leavers:
+        for channel in range(4):
+            leaver.ok("phase", op="drop", on_channel=channel)
+    wait = Wait(own, "block", by_channel=1, blocks=4, threads=64, count=10**12)
+
+    def generations():
+        return [channel["generation"] for channel in daemon.barriers()[0]["channels"]]
+
+    wait_until(lambda: min(generations()) > 300)
+    assert daemon.cli("abort", "job").returncode == 0
+    aborted_by = generations()
+    wait.expect("ABORTED")
+    assert all(now <= then + 256 for then, now in zip(aborted_by, generations(), strict=True))
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_a_break_frees_a_stream_with_many_queued_waits(daemon, siblings, mode):
     own, peer = siblings(2, mode=mode, timeout_ms=600_000)
@@ -208,6 +229,26 @@ def test_different_labels_stop_everyone(siblings, place):
     ranks = siblings(3)
     waits = [Wait(r, place, label=x) for r, x in zip(ranks, ["save", "eval", None], strict=True)]
     assert_one_verdict(waits, "MISMATCH", 'rank 0 said "save"', 'rank 1 said "eval"')
+
+
+@pytest.mark.parametrize("place", ["stream", "thread", "block"])
+def test_a_label_that_differs_once_is_caught_after_many_that_agree(siblings, place):
+    ranks = siblings(2)
+    meet(ranks, place, label="step", count=10)
+    waits = [Wait(r, place, label=x) for r, x in zip(ranks, ["step", "eval"], strict=True)]
+    assert_one_verdict(waits, "MISMATCH", "generation 11", 'rank 1 said "eval"')
+
+
+@pytest.mark.parametrize(("label", "code"), [("save", "OK"), (None, "OK"), ("eval", "MISMATCH")])
+def test_a_split_wait_compares_the_label_of_its_arrival(siblings, label, code):
+    own, peer = siblings(2)
+    meet([own, peer], "block")
+    own.ok("phase", op="arrive", label="save")
+    token = own.ok("finish").generation
+    peer.ok("phase", op="arrive", label=label)
+    peer.ok("finish")
+    own.ok("phase", op="await", token=token, label=label)
+    own.call("finish").expect(code)
 
 
 def test_fatal_keeps_later_work_from_running(processes):

@@ -7,18 +7,24 @@ from harness.gpu import INVALID, OK, SPINNING_MODES, UNITS, Wait, finish_all, ma
 
 pytestmark = pytest.mark.gpu
 
-HOLDING_UNITS = ["thread", "warp", "block"]
+# A larger block that fences makes plain waits.
+HOLDS = {
+    "thread": {"place": "thread"},
+    "warp": {"place": "warp"},
+    "small block": {"place": "block", "threads": 32},
+    "relaxed block": {"place": "block", "relaxed": 1},
+}
 
 
-@pytest.mark.parametrize("unit", HOLDING_UNITS)
-def test_a_hold_passes_no_generation_before_the_last_has_arrived(daemon, siblings, unit):
+@pytest.mark.parametrize("way", HOLDS.values(), ids=HOLDS)
+def test_a_hold_passes_no_generation_before_the_last_has_arrived(daemon, siblings, way):
     *early, last = siblings(3)
-    waits = [Wait(rank, unit, held=1, count=1001) for rank in early]
+    waits = [Wait(rank, held=1, count=1001, **way) for rank in early]
     Wait(last, "block", count=1000).expect("OK")
     daemon.wait_for_barrier(generation=1001, missing=[2])
     assert not any(wait.is_over() for wait in waits)
 
-    replies = [wait.expect("OK") for wait in [Wait(last, unit, held=1), *waits]]
+    replies = [wait.expect("OK") for wait in [Wait(last, held=1, **way), *waits]]
     status = daemon.wait_for_barrier(generation=1001, is_complete=True)
     assert {reply.release for reply in replies} == {max(map(int, status["arrivals"]))}
 
@@ -50,28 +56,29 @@ def test_a_hold_works_in_small_blocks_and_after_a_drop(siblings):
     assert [wait.expect("OK").generation for wait in waits] == [500, 500]
 
 
-@pytest.mark.parametrize("unit", HOLDING_UNITS)
-def test_another_call_is_refused_until_the_hold_lets_go(siblings, unit):
+@pytest.mark.parametrize("way", HOLDS.values(), ids=HOLDS)
+def test_another_call_is_refused_until_the_hold_lets_go(siblings, way):
     ranks = siblings(1)
     ranks[0].ok("sync")
-    ranks[0].ok("calls_in_a_hold", unit=unit)
+    shape = dict(way)
+    ranks[0].ok("calls_in_a_hold", unit=shape.pop("place"), **shape)
     assert finish_all(ranks, values=5)[0]["values"] == [OK, INVALID, OK, OK, OK]
-    assert meet(ranks, "host")[0].generation == 6
+    assert meet(ranks, "host")[0].generation == 14
 
 
-@pytest.mark.parametrize("unit", HOLDING_UNITS)
-def test_an_abort_stops_holds_in_lockstep(daemon, siblings, unit):
+@pytest.mark.parametrize("way", HOLDS.values(), ids=HOLDS)
+def test_an_abort_stops_holds_in_lockstep(daemon, siblings, way):
     ranks = siblings(3)
-    waits = [Wait(rank, unit, held=1, count=10**12) for rank in ranks]
+    waits = [Wait(rank, held=1, count=10**12, **way) for rank in ranks]
     wait_until(lambda: daemon.barriers()[0]["generation"] > 1000)
     ranks[0].ok("abort", reason="enough")
     assert len({wait.expect("ABORTED", "enough").error for wait in waits}) == 1
 
 
-@pytest.mark.parametrize("unit", HOLDING_UNITS)
-def test_a_hold_times_out_and_names_the_missing_rank(siblings, unit):
+@pytest.mark.parametrize("way", HOLDS.values(), ids=HOLDS)
+def test_a_hold_times_out_and_names_the_missing_rank(siblings, way):
     own, late = siblings(2, timeout_ms=1500)
-    waits = [Wait(own, unit, held=1, count=301), Wait(late, unit, held=1, count=300)]
+    waits = [Wait(own, held=1, count=301, **way), Wait(late, held=1, count=300, **way)]
     waits[0].expect("TIMEOUT", "generation 301", "rank 1 missing")
 
 

@@ -72,3 +72,16 @@ def test_a_kernels_abort_stops_its_own_ranks_other_channels(daemon, siblings):
     wait_until(lambda: daemon.barriers()[0]["generation"] > many(1000))
     own.ok("kernel_abort", label="enough", stream=1, on_channel=1, clears=0)
     assert len({wait.expect("ABORTED", "enough").error for wait in waits}) == 1
+
+
+def test_a_wait_that_had_to_queue_for_its_channel_is_later_than_a_merge(daemon, siblings):
+    own, peer = siblings(2)
+    own.ok("enqueue", form="mark", stream=1)
+    own.ok("enqueue", stream=1)
+    daemon.wait_for_barrier(generation=1, missing=[1])
+    ahead = time.time_ns() + 30 * 10**9
+    own.ok("kernel_merge", stamp=ahead)  # Its wait finds the channel locked by the stream's.
+    wait_until(lambda: own.ok("merge").stamp > ahead)
+    Wait(peer, "block", count=2).expect("OK")
+    reply = own.ok("finish")
+    assert reply.generation == 2 and reply.arrival > ahead

@@ -121,14 +121,16 @@ def test_a_unit_with_fewer_lanes_than_ranks_waits_for_every_rank(daemon, sibling
         ("pinned", "block", 1),
         (MODES[-1], "stream", 1),
         *((PEER, place, 10) for place in ("stream", "thread", "warp", "grid")),
-        (PEER, "held block", 1),
-        *((PEER, f"held {unit}", 10) for unit in ("thread", "warp")),
+        (PEER, "held warp", 1),
+        *((PEER, f"held {unit}", 10) for unit in ("thread", "block")),
     ],
 )
 def test_what_was_written_before_arriving_is_visible_after_passing(siblings, mode, place, share):
     ranks = siblings(2 if place == "stream" else 3, mode=mode)
     way = {"on_stream": 1} if place == "stream" else {"unit": place.split()[-1]}
     way["held"] = int(place.startswith("held"))
+    if place == "held block":
+        way["threads"] = 32  # A larger one makes plain waits.
 
     def run(**arguments):
         pending = [

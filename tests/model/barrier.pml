@@ -30,6 +30,11 @@
 #define HAS(set, rank) ((set) >> (rank) & 1)
 #define MAX(a, b) ((a) > (b) -> (a) : (b))
 #define IS_AGENT HAS(AGENTS, me)
+#ifdef BUG_ONLY_SEAT_0_EVER_CHECKS
+#define CHECKS_FOR_ALL (me == 0)
+#else /* order_check(): where all seats use inboxes, one agent checks the verdict for all. */
+#define CHECKS_FOR_ALL (me == 0 || AGENTS != ALL || members != ALL)
+#endif
 #define DAEMON RANKS
 #define DROPS 128
 #define STAMP(word) ((word) & 127)
@@ -280,7 +285,8 @@ active [RANKS] proctype rank()
 #ifdef BUG_AGENT_NEVER_CHECKS
                 failure = (failure && !IS_AGENT -> BROKEN : OK)
 #else
-                failure = (failure && (!IS_AGENT || generation % CHECK_EVERY) -> BROKEN : OK)
+                failure = (failure && (!IS_AGENT || generation % CHECK_EVERY && CHECKS_FOR_ALL) ->
+                           BROKEN : OK)
 #endif
             };
             if

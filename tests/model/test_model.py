@@ -37,6 +37,7 @@ BUGS = [
     ("FAILED_RANK_ARRIVES_AGAIN", "two_agents", "no_later_pass"),
     ("NAMED_SEAT_GIVES_CAUSE", "two_agents", "blame_is_just"),
     ("AGENT_NEVER_CHECKS", "two_agents", "break_is_noticed"),
+    ("ONLY_SEAT_0_EVER_CHECKS", "two_agents", "break_is_noticed"),
     ("OPEN_IS_NOT_HELD", "daemon_restarts", "one_segment"),
 ]
 

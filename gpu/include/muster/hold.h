@@ -3,7 +3,7 @@
  * muster_sync() fetches the channel's state from device memory and puts it back, every time. A hold
  * keeps it in registers:
  *
- *     muster::hold hold(d, MUSTER_BLOCK);
+ *     muster::hold hold(d, MUSTER_WARP);
  *     for (int step = 0; step < steps; step++) {
  *         work(step);
  *         if (hold.sync() != MUSTER_OK)
@@ -23,8 +23,8 @@ namespace muster
 {
 
 /* Every thread of the unit makes a hold, as a local variable, and makes the same calls on it. d may
- * come from muster_device_relaxed() or muster_device_channel(). If d has a label, or the unit is a
- * grid, sync() works but does not keep the channel. */
+ * be relaxed, labelled or of a channel. For a grid, sync() works but does not keep the channel. The
+ * same goes for a block, unless it is relaxed or has only one warp. */
 class hold
 {
   public:
@@ -42,6 +42,12 @@ class hold
     MUSTER_MUST_CHECK MUSTER_DEVICE muster_code sync(muster_result *result = nullptr)
     {
         using namespace muster_detail;
+        /* A block that overlaps the lock with its fence has nothing to gain. Nor has one that waits
+         * only a few times, and for that the compiler then leaves out the code below. */
+        if (unit_ == MUSTER_BLOCK && (plain_syncs_ < few_syncs || can_overlap(device_))) {
+            plain_syncs_ += plain_syncs_ < few_syncs;
+            return muster_sync(device_, unit_, result);
+        }
         request asked;
         asked.wants_result = result != nullptr;
         asked.keeps_lock = true;
@@ -57,7 +63,7 @@ class hold
     {
         using namespace muster_detail;
         const uint32_t thread = unit_ == MUSTER_THREAD ? 0
-                                : unit_ == MUSTER_WARP ? this_warp().lane()
+                                : unit_ == MUSTER_WARP ? thread_in_block() % warp_size()
                                                        : thread_in_block();
         unlock_if(kept_.is_kept & (thread == 0), device_.state, kept_.last.generation_word,
                   kept_.last.release);
@@ -65,9 +71,12 @@ class hold
     }
 
   private:
+    static constexpr uint32_t few_syncs = 8;
+
     muster_device device_;
     muster_unit unit_;
     muster_detail::kept_lock kept_;
+    uint32_t plain_syncs_ = 0;
 };
 
 } // namespace muster

@@ -86,7 +86,7 @@ struct grid_signal {
     {
         return word >> 15 & 1;
     }
-    /* How far above the previous release the stamps may lie, for a signal that points at them. */
+    /* How far above the previous release the stamps lie at most, if inbox_poll() found them. */
     static constexpr uint64_t reach_ns = 1ULL << 32;
 
     /* Whether the stamp is of the signalled generation. Only 48 bits are compared, so a stamp that
@@ -215,16 +215,17 @@ MUSTER_DEVICE void signal_send_slow(const muster_device &d, const request &asked
 MUSTER_DEVICE outcome run_as_last_block(const muster_device &d, const request &asked, gather whole)
 {
     bool has_signalled = false;
-    kept_lock nothing = {};
-    const outcome result = run_in_block(
-        d, asked, nothing,
-        [&](const one_warp &team, const channel_lock &lock, const wait_result &found) {
-            has_signalled = needs_only_stamps(asked) & found.is_in_inbox &
-                            (found.release - lock.release <= grid_signal::reach_ns);
+    const bool counts = work_in_block(
+        d, asked, [&](const one_warp &team, const channel_lock &lock, const wait_result &found) {
+            has_signalled = needs_only_stamps(asked) & found.is_in_inbox;
             if (has_signalled & (team.lane() == 0))
                 store_device(&d.state->signal,
                              grid_signal::of(whole.count(), MUSTER_OK).pointing_at(lock).word);
+            outcome_send(team, asked, outcome_make(team, d, asked, lock, found));
         });
+    if (counts)
+        arrival_count(d, asked);
+    const outcome result = outcome_receive(asked);
     if (thread_in_block() == 0) {
         if (!has_signalled)
             signal_send_slow(d, asked, whole.count(), result);

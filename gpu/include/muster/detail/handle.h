@@ -15,7 +15,7 @@
 #define MUSTER_DETAIL_TAKEN (1ULL << 63)
 
 /* The release word holds the stamp of the last release, also while it is taken. This bit says that
- * a muster::hold keeps the lock between its waits, and does not update the stamp. */
+ * a muster::hold keeps the lock between its waits. */
 #define MUSTER_DETAIL_HELD (1ULL << 62)
 
 /* The generation word holds the generation of the newest arrival, and these flags. While it is
@@ -32,7 +32,7 @@
 #define MUSTER_DETAIL_MULTI_GRID 2U   /* muster::launch() has counted the threads. */
 #define MUSTER_DETAIL_DEVICE_INBOX 4U /* The inboxes are in device memory, not in the segment. */
 
-/* The bits of muster_detail_rank.must_stop. */
+/* The bits of muster_detail_rank.must_stop. Agents read only its low half. */
 #define MUSTER_DETAIL_HAS_REPORTED 1ULL /* An agent has reported a device error. */
 #define MUSTER_DETAIL_HAS_ABORTED 2ULL
 
@@ -48,12 +48,13 @@ struct muster_detail_outcome {
 };
 
 /* What a rank's channels share. The host writes the fields from `liveness` on, once, at the open.
- * Agents write those before it. */
+ * Agents write those before it, and read the first two with one load. */
 struct muster_detail_rank {
-    uint64_t floor;     /* The newest stamp that a mark or a merge made. */
-    uint64_t must_stop; /* If not 0, the rank makes no more arrivals. */
-    uint64_t marks;     /* How many marks this rank's GPU has made. */
-    uint64_t unused[13];
+    uint64_t floor;         /* The newest stamp that a mark or a merge made. */
+    uint64_t must_stop;     /* If not 0, the rank makes no more arrivals. */
+    uint64_t marks;         /* How many marks this rank's GPU has made. */
+    uint64_t verdict_check; /* See verdict_check(). */
+    uint64_t unused[12];
     struct muster_wire_costs costs[MUSTER_WIRE_KINDS];
 
     struct muster_wire_liveness *liveness; /* This rank's. */
@@ -101,22 +102,20 @@ typedef struct muster_device {
     uint32_t reserved[5];
 } muster_device;
 
-/* A channel's handles differ only in so many 32-bit words at their start. */
-#define MUSTER_DETAIL_CALL_WORDS 4
-
 /* One channel's state. Once the rank is connected only agents write it, so a graph can be replayed.
  * Words that many blocks touch have cache lines of their own. */
 struct muster_detail_channel {
     uint64_t generation_word;
     uint64_t release_word;
-    /* The stamp of a split arrival. It and arrived_ns are kept here until the wait. */
+    /* The stamp of a split arrival. It, its time and its label are kept here until the wait. */
     uint64_t arrival;
     uint64_t arrived_ns;
+    uint64_t arrival_label;
     /* Of the last multi-grid launch: the threads in the grids of lower ranks, and in all grids. */
     uint64_t threads_before;
     uint64_t threads_in_all;
     uint64_t steps; /* How many enqueued steps have started. */
-    uint64_t unused_beside_lock[9];
+    uint64_t unused_beside_lock[8];
 
     uint64_t gathered; /* A grid's blocks count themselves here. See grid.h. */
     uint64_t unused_beside_gathered[15];
@@ -126,7 +125,7 @@ struct muster_detail_channel {
     uint64_t group_code; /* From a cooperative group's first thread to the others. */
     uint64_t unused_beside_signal[8];
 
-    /* This channel's handle, for code that is not inlined, which then needs no registers for it. */
+    /* This channel's handle, for code that is not inlined. */
     muster_device device;
 };
 
@@ -150,7 +149,7 @@ MUSTER_WIRE_INLINE muster_device muster_detail_on_channel(muster_device d, uint3
     d.state += (int32_t)step;
     d.record += (int32_t)(step * d.seats);
     d.journal += (int32_t)(step * d.seats * d.journal_length);
-    d.inboxes += (int32_t)(step * muster_wire_inbox_words(d.seats));
+    d.inboxes += (int32_t)(step * MUSTER_WIRE_INBOX_ROWS * d.inbox_row);
     return d;
 }
 

@@ -22,8 +22,8 @@ MUSTER_DEVICE uint64_t stamp_next(const muster_device &d, uint64_t time_ns, uint
     const uint64_t release_word = load_device(&d.state->release_word);
     seen = larger(seen, release_word & MUSTER_WIRE_STAMP_MASK);
     seen = larger(seen, load_device(&d.state->arrival));
-    /* A hold does not store its releases, and a grid's blocks can go on before the store lands. But
-     * each such release is a stamp in the inbox. */
+    /* A grid's blocks can go on before the store of the release lands. But that release is a stamp
+     * in the inbox. */
     if (is_taken(release_word) && d.inboxes)
         for (uint32_t cell = 0; cell < 2 * d.seats; cell++)
             seen = larger(seen, load(own_inbox_stamp(d, cell, cell / 2)) & MUSTER_WIRE_STAMP_MASK);
@@ -53,8 +53,8 @@ MUSTER_DEVICE uint64_t mark_make(const muster_device &d)
     /* Pairs with the acquire in the thread that waits for this mark, which then sees what was
      * written before it. The entry's own stores need no order, since it has a check word. */
     release();
-    store_pair_if(true, &entry->stamp, stamp, time_ns);
-    store_pair_if(true, &entry->number, number, muster_wire_check(stamp, time_ns, number, d.site));
+    store_pair(&entry->stamp, stamp, time_ns);
+    store_pair(&entry->number, number, muster_wire_check(stamp, time_ns, number, d.site));
     count_publish_newest(&shared->marks, shared->mark_count);
     return stamp;
 }

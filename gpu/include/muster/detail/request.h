@@ -1,5 +1,5 @@
-/* What a caller asks of an agent, and the types and helpers that agent.h and slow_path.h share. Not
- * for direct use. */
+/* What a caller asks of an agent, and the types and helpers that all of its steps share. Not for
+ * direct use. */
 #ifndef MUSTER_DETAIL_REQUEST_H
 #define MUSTER_DETAIL_REQUEST_H
 
@@ -29,7 +29,7 @@ struct request {
     bool drops = false;
     bool has_word = false;
     bool wants_result = false;
-    bool checks_verdict = false;
+    bool is_broken = false;   /* The host has seen a verdict, so the agent is not to arrive. */
     bool is_step = false;     /* From a kernel of the library's, which is never inside a hold. */
     bool keeps_lock = false;  /* For a hold: do not unlock, if the wait ends on the fast path. */
     bool can_conflict = true; /* The launch has other units, which might want the lock too. */
@@ -44,9 +44,42 @@ struct request {
     uint64_t timeout_ms = 0; /* Of a step. Waits in users' kernels have the rank's timeout. */
     uint64_t *words = nullptr;
     uint64_t *arrivals = nullptr;
+
+    /* A whole wait, which gives only a code. */
+    MUSTER_DEVICE bool is_plain() const
+    {
+        return arrives && awaits && !has_word && !wants_result && !arrivals;
+    }
 };
 
 typedef muster_detail_outcome outcome;
+
+MUSTER_DEVICE uint32_t thread_in_block()
+{
+    return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+}
+
+MUSTER_DEVICE uint32_t threads_in_block()
+{
+    return blockDim.x * blockDim.y * blockDim.z;
+}
+
+MUSTER_DEVICE bool has_other_blocks()
+{
+    return (gridDim.x | gridDim.y | gridDim.z) > 1;
+}
+
+/* The label field of an arrival's payload. */
+MUSTER_DEVICE uint64_t label_of(const muster_device &d, const request &asked)
+{
+    return d.label | (uint64_t)asked.call << MUSTER_WIRE_CALL_SHIFT;
+}
+
+/* It carries no other data. */
+MUSTER_DEVICE uint32_t must_stop_load(const muster_device &d)
+{
+    return (uint32_t)load_device(&d.shared->must_stop);
+}
 
 MUSTER_DEVICE outcome failed(muster_code code)
 {
@@ -59,23 +92,25 @@ MUSTER_DEVICE bool is_taken(uint64_t lock_word)
 }
 
 /* What an agent got with the channel lock, and the arrival that it made from that. */
-struct alignas(16) channel_lock {
-    /* The generation that this agent works on, and the channel's flags. If it is_taken(), the agent
-     * was refused the lock. */
-    uint64_t generation_word;
-    /* The previous generation's release. If the lock was refused, the muster_code that says why. */
-    uint64_t release;
-    uint64_t stamp;      /* This arrival's stamp, with its flags. */
-    uint64_t time_ns;    /* The time of the arrival, on the host's clock. */
-    uint64_t arrived_ns; /* The same time on the GPU's clock, which never jumps. */
+struct channel_lock {
+    uint64_t generation_word; /* The generation that this agent works on, and the flags. */
+    uint64_t release;         /* The previous generation's. */
+    uint64_t stamp;           /* This arrival's. */
+    uint64_t time_ns;         /* The time of the arrival, on the host's clock. */
+    uint64_t arrived_ns;      /* The same time on the GPU's clock, which never jumps. */
 
+    /* If not, the agent was refused the lock, and `release` is the lock_answer. */
     MUSTER_DEVICE bool is_held() const
     {
-        return !is_taken(generation_word);
+        return !is_taken(stamp);
     }
     MUSTER_DEVICE bool is_by_record() const
     {
         return (generation_word & MUSTER_DETAIL_BY_RECORD) != 0;
+    }
+    MUSTER_DEVICE bool uses_inbox() const
+    {
+        return is_held() & !is_by_record();
     }
     MUSTER_DEVICE uint64_t generation() const
     {
@@ -83,35 +118,81 @@ struct alignas(16) channel_lock {
     }
 };
 
+struct lock_words {
+    uint64_t generation;
+    uint64_t release;
+};
+
+/* The arrival that follows the generation and release in `last`. */
+MUSTER_DEVICE channel_lock arrival_after(lock_words last, uint64_t floor, uint64_t time_ns,
+                                         uint64_t timer_now_ns)
+{
+    return { last.generation + 1, last.release,
+             muster_wire_stamp(time_ns, larger(last.release, floor)), time_ns, timer_now_ns };
+}
+
+/* How often an agent polls before it takes the slow path: some 25 us in device memory. There it
+ * checks whether to go on after twice as many polls each time, up to most_polls. A check reads host
+ * memory for 3 us, or longer if other agents do so too, and an arrival goes unseen meanwhile. */
+constexpr uint32_t quick_polls = 128;
+constexpr uint32_t most_polls = 4096;
+
 /* What a wait found, the same in all lanes. */
 struct wait_result {
     uint64_t release;
     uint64_t value;
     muster_code code;
-    bool is_in_inbox; /* Each lane found its stamp in the inbox, on the fast path. */
+    bool is_in_inbox; /* The team found all stamps in its inbox. */
     bool is_kept;     /* The team still has the lock. */
 };
 
-/* Where the arrival of the seat `from` lies in the inbox of `owner`. */
-MUSTER_DEVICE uint64_t *inbox_stamp(const muster_device &d, uint32_t owner, uint64_t generation,
-                                    uint32_t from)
+/* The cell for the seat `from` in the inbox of `owner`: a stamp, and its cell_check(). */
+MUSTER_DEVICE uint64_t *inbox_cell(const muster_device &d, uint32_t owner, uint64_t generation,
+                                   uint32_t from)
 {
-    return d.inboxes + (owner * d.inbox_stride + (uint32_t)(generation & 1) * d.inbox_row + from);
+    return d.inboxes +
+           (owner * d.inbox_stride + 2 * from + (uint32_t)(generation & 1) * 2 * d.inbox_row);
 }
 
-MUSTER_DEVICE muster_wire_payload *inbox_payload(const muster_device &d, uint32_t owner,
-                                                 uint64_t generation, uint32_t from)
+MUSTER_DEVICE uint64_t *inbox_word(const muster_device &d, uint32_t owner, uint64_t generation,
+                                   uint32_t from)
 {
-    const uint32_t index = (uint32_t)(generation & 1) * d.inbox_row + from;
-    return (muster_wire_payload *)(d.inboxes +
-                                   (owner * d.inbox_stride + 2 * d.inbox_row + 4 * index));
+    return d.inboxes +
+           (owner * d.inbox_stride + from + (4 + (uint32_t)(generation & 1)) * d.inbox_row);
+}
+
+/* A reader works this out with its own label. So if it fits, the writer made the same call with the
+ * same label, and the word has landed too. */
+MUSTER_DEVICE uint64_t cell_check(uint64_t stamp, uint64_t label, uint64_t word)
+{
+    return stamp ^ label ^ muster_wire_checksum(0, 0, word);
 }
 
 /* Where a peer's stamp comes in. Lanes beyond the last seat get the last seat's. */
 MUSTER_DEVICE const uint64_t *own_inbox_stamp(const muster_device &d, uint64_t generation,
                                               uint32_t peer)
 {
-    return inbox_stamp(d, d.seat, generation, min(peer, d.seats - 1));
+    return inbox_cell(d, d.seat, generation, min(peer, d.seats - 1));
+}
+
+struct inbox_arrival {
+    uint64_t stamp;
+    uint64_t check;
+    uint64_t word;
+
+    /* 0 if the writer has made the same call with this label. */
+    MUSTER_DEVICE uint64_t misfit(uint64_t label) const
+    {
+        return check ^ cell_check(stamp, label, word);
+    }
+};
+
+MUSTER_DEVICE inbox_arrival inbox_read(const muster_device &d, const request &asked,
+                                       const channel_lock &lock, uint32_t peer)
+{
+    const word_pair cell = poll_pair(own_inbox_stamp(d, lock.generation_word, peer));
+    const uint64_t *word = inbox_word(d, d.seat, lock.generation_word, min(peer, d.seats - 1));
+    return { cell.first, cell.second, asked.op != reduce_none || asked.words ? load(word) : 0 };
 }
 
 /* Adds one seat's word to the value so far. */
@@ -130,6 +211,27 @@ MUSTER_DEVICE uint64_t reduce_word(reduction op, uint64_t operand, uint64_t valu
     default:
         return value;
     }
+}
+
+/* Takes in the arrival of one seat, as far as the caller wants it. Gives the new value. */
+MUSTER_DEVICE uint64_t arrival_take(const muster_device &d, const request &asked, uint64_t value,
+                                    uint32_t seat, uint64_t stamp, uint64_t word)
+{
+    if (seat >= d.seats)
+        return value;
+    if (asked.words)
+        asked.words[seat] = word;
+    if (asked.arrivals)
+        asked.arrivals[seat] = stamp & MUSTER_WIRE_STAMP_MASK;
+    return stamp & MUSTER_WIRE_DROPS ? value
+                                     : reduce_word(asked.op, asked.operand, value, seat, word);
+}
+
+/* The reduction of all ranks' words, from each lane's value. */
+template <class Team>
+MUSTER_DEVICE uint64_t value_reduce(const Team &team, const request &asked, uint64_t value)
+{
+    return asked.op == reduce_none ? 0 : asked.op == reduce_max ? team.max(value) : team.sum(value);
 }
 
 /* Unlocks by storing the channel's new state. Each of the lock's two words is atomic, and only an

@@ -23,6 +23,12 @@
 namespace muster_detail
 {
 
+/* Two words side by side. One instruction may move both, but each is atomic only by itself. */
+struct word_pair {
+    uint64_t first;
+    uint64_t second;
+};
+
 #ifdef __HIPCC__
 
 template <class T> MUSTER_DEVICE T load(const T *word)
@@ -33,11 +39,6 @@ template <class T> MUSTER_DEVICE T load(const T *word)
 template <class T> MUSTER_DEVICE void store(T *word, T value)
 {
     __hip_atomic_store(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
-}
-
-MUSTER_DEVICE uint64_t load_if(bool does, const uint64_t *word)
-{
-    return does ? load(word) : 0;
 }
 
 MUSTER_DEVICE void store_if(bool does, uint64_t *word, uint64_t value)
@@ -55,6 +56,11 @@ MUSTER_DEVICE void store_pair_if(bool does, uint64_t *words, uint64_t first, uin
 MUSTER_DEVICE uint64_t load_device(const uint64_t *word)
 {
     return __hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+MUSTER_DEVICE word_pair load_pair_device(const uint64_t *words)
+{
+    return { load_device(words), load_device(words + 1) };
 }
 
 MUSTER_DEVICE void store_device(uint64_t *word, uint64_t value)
@@ -84,10 +90,14 @@ MUSTER_DEVICE void compare_swap_device_if(bool does, uint64_t *word, uint64_t ex
                   (unsigned long long)value);
 }
 
-MUSTER_DEVICE void count_if(bool does, uint64_t *word)
+MUSTER_DEVICE uint64_t load_device_if(bool does, const uint64_t *word, uint64_t otherwise)
 {
-    if (does)
-        __hip_atomic_fetch_add(word, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+    return does ? load_device(word) : otherwise;
+}
+
+MUSTER_DEVICE void increment_device(uint64_t *word)
+{
+    __hip_atomic_fetch_add(word, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
 MUSTER_DEVICE uint64_t swap_device(uint64_t *word, uint64_t value)
@@ -128,6 +138,11 @@ MUSTER_DEVICE void acquire_device()
 MUSTER_DEVICE uint64_t poll(const uint64_t *word)
 {
     return load(word);
+}
+
+MUSTER_DEVICE word_pair poll_pair(const uint64_t *words)
+{
+    return { load(words), load(words + 1) };
 }
 
 MUSTER_DEVICE void acquire_polled()
@@ -222,16 +237,6 @@ MUSTER_DEVICE void store(uint32_t *word, uint32_t value)
                  : "memory");
 }
 
-MUSTER_DEVICE uint64_t load_if(bool does, const uint64_t *word)
-{
-    uint64_t value = 0;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.relaxed.sys.global.u64 %0, [%2]; }"
-                 : "+l"(value)
-                 : "r"((uint32_t)does), MUSTER_DETAIL_GLOBAL(word)
-                 : "memory");
-    return value;
-}
-
 #define MUSTER_DETAIL_IF(does, instruction, ...)                                                   \
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p " instruction                           \
                  " }" ::"r"((uint32_t)(does)),                                                     \
@@ -270,9 +275,18 @@ MUSTER_DEVICE void compare_swap_device_if(bool does, uint64_t *word, uint64_t ex
                      MUSTER_DETAIL_GLOBAL(word), "l"(expected), "l"(value));
 }
 
-MUSTER_DEVICE void count_if(bool does, uint64_t *word)
+MUSTER_DEVICE uint64_t load_device_if(bool does, const uint64_t *word, uint64_t otherwise)
 {
-    MUSTER_DETAIL_IF(does, "red.relaxed.gpu.global.add.u64 [%1], 1;", MUSTER_DETAIL_GLOBAL(word));
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.relaxed.gpu.global.u64 %0, [%2]; }"
+                 : "+l"(otherwise)
+                 : "r"((uint32_t)does), MUSTER_DETAIL_GLOBAL(word)
+                 : "memory");
+    return otherwise;
+}
+
+MUSTER_DEVICE void increment_device(uint64_t *word)
+{
+    asm volatile("red.relaxed.gpu.global.add.u64 [%0], 1;" ::MUSTER_DETAIL_GLOBAL(word) : "memory");
 }
 
 MUSTER_DEVICE uint64_t load_device(const uint64_t *word)
@@ -283,6 +297,16 @@ MUSTER_DEVICE uint64_t load_device(const uint64_t *word)
                  : MUSTER_DETAIL_GLOBAL(word)
                  : "memory");
     return value;
+}
+
+MUSTER_DEVICE word_pair load_pair_device(const uint64_t *words)
+{
+    word_pair pair;
+    asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(pair.first), "=l"(pair.second)
+                 : MUSTER_DETAIL_GLOBAL(words)
+                 : "memory");
+    return pair;
 }
 
 MUSTER_DEVICE void store_device(uint64_t *word, uint64_t value)
@@ -326,9 +350,11 @@ MUSTER_DEVICE uint64_t add_device(uint64_t *word, uint64_t value)
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 &&                                              \
     __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
 #define MUSTER_DETAIL_HAS_ONE_WAY_FENCES 1
+#define MUSTER_DETAIL_POLL "ld.relaxed.sys.global"
 #define MUSTER_DETAIL_FENCE(way, scope) asm volatile("fence." way "." scope ";" ::: "memory")
 #else
 #define MUSTER_DETAIL_HAS_ONE_WAY_FENCES 0
+#define MUSTER_DETAIL_POLL "ld.acquire.sys.global"
 #define MUSTER_DETAIL_FENCE(way, scope) asm volatile("fence.acq_rel." scope ";" ::: "memory")
 #endif
 
@@ -355,14 +381,22 @@ MUSTER_DEVICE void acquire_device()
 /* poll() and then acquire_polled() make an acquire load, in whichever way is cheaper. */
 MUSTER_DEVICE uint64_t poll(const uint64_t *word)
 {
-    if (MUSTER_DETAIL_HAS_ONE_WAY_FENCES)
-        return load(word);
     uint64_t value;
-    asm volatile("ld.acquire.sys.global.u64 %0, [%1];"
+    asm volatile(MUSTER_DETAIL_POLL ".u64 %0, [%1];"
                  : "=l"(value)
                  : MUSTER_DETAIL_GLOBAL(word)
                  : "memory");
     return value;
+}
+
+MUSTER_DEVICE word_pair poll_pair(const uint64_t *words)
+{
+    word_pair pair;
+    asm volatile(MUSTER_DETAIL_POLL ".v2.u64 {%0, %1}, [%2];"
+                 : "=l"(pair.first), "=l"(pair.second)
+                 : MUSTER_DETAIL_GLOBAL(words)
+                 : "memory");
+    return pair;
 }
 
 MUSTER_DEVICE void acquire_polled()
@@ -437,6 +471,11 @@ MUSTER_DEVICE void stream_order_keep()
 MUSTER_DEVICE uint32_t unknown_zero()
 {
     return threadIdx.x >> 16;
+}
+
+MUSTER_DEVICE void store_pair(uint64_t *words, uint64_t first, uint64_t second)
+{
+    store_pair_if(true, words, first, second);
 }
 
 MUSTER_DEVICE void max_device(uint64_t *word, uint64_t value)

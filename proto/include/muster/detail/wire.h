@@ -197,9 +197,12 @@ MUSTER_WIRE_INLINE uint64_t muster_wire_check(uint64_t stamp, uint64_t time_ns, 
     return (muster_wire_checksum(stamp, time_ns, number) & ~MUSTER_WIRE_SITE_MASK) | site;
 }
 
-/* An inbox holds one channel's stamps, in a row of seats for each parity, and then the payloads in
- * the same order. Stamps lie side by side so that a warp polls them in one read. The next two
- * functions give the size of a row and of an inbox, in 64-bit words. */
+/* An inbox holds one channel's arrivals. For each parity it has a row of cells of two words, one
+ * cell for each seat, and then for each parity a row of the seats' words. The rest is unused, but
+ * part of the segment's layout. The next two functions give the seats in a row, and the 64-bit
+ * words in an inbox. */
+#define MUSTER_WIRE_INBOX_ROWS 10
+
 MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_row(uint32_t seats)
 {
     return (seats + 15) & ~15U;
@@ -207,7 +210,7 @@ MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_row(uint32_t seats)
 
 MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_words(uint32_t seats)
 {
-    return 10 * muster_wire_inbox_row(seats);
+    return MUSTER_WIRE_INBOX_ROWS * muster_wire_inbox_row(seats);
 }
 
 /* Across hosts, the daemon works out every reduction of a generation's words, since it cannot tell
@@ -258,12 +261,13 @@ MUSTER_WIRE_INLINE int muster_wire_is_sampled(uint64_t count)
 MUSTER_WIRE_INLINE uint32_t muster_wire_bucket(uint64_t cost_ns)
 {
 #ifdef __CUDA_ARCH__
-    uint32_t doublings = 61 - (uint32_t)__clzll((long long)(cost_ns | 4));
+    /* The same in fewer instructions: a float's exponent, and the two bits after it. */
+    uint32_t bucket =
+        cost_ns < 4 ? (uint32_t)cost_ns : (__float_as_uint(__ull2float_rz(cost_ns)) >> 21) - 512;
 #else
     uint32_t doublings = 61 - (uint32_t)__builtin_clzll(cost_ns | 4);
+    uint32_t bucket = 4 * doublings + (uint32_t)(cost_ns >> doublings);
 #endif
-    cost_ns >>= doublings;
-    uint32_t bucket = 4 * doublings + (uint32_t)cost_ns;
     return bucket < MUSTER_WIRE_BUCKETS ? bucket : MUSTER_WIRE_BUCKETS - 1;
 }
 
