@@ -27,24 +27,29 @@ static __device__ lane_flags lane_flags_of(const flags &all)
              threadIdx.x < all.ranks && peer != all.rank };
 }
 
-static __device__ void flags_sync(const lane_flags &lane, uint64_t generation, uint32_t *stalled)
+/* False: it gave up, after some ten seconds. The whole warp takes every branch, which is a tenth
+ * faster than if each lane polled by itself. */
+static __device__ bool flags_sync(const lane_flags &lane, uint64_t generation, uint32_t *stalled)
 {
-    if (lane.has_peer) {
-        release();
-        store(lane.theirs, generation);
-        for (uint32_t polls = 1; poll(lane.own) < generation; polls++)
-            if (flag_gives_up(polls, stalled))
-                break;
-        acquire_polled(); /* Pairs with release() in the peer. */
-    }
-    warp_sync();
+    uint32_t polls = 40000000;
+    release();
+    store_if(lane.has_peer, lane.theirs, generation);
+#pragma unroll 1
+    while (!warp_all((poll(lane.own) >= generation) | !lane.has_peer) & (--polls != 0))
+        continue;
+    acquire_polled(); /* Pairs with release() in the peer. */
+    if (polls == 0)
+        store(stalled, 1U);
+    return polls != 0;
 }
 
 static __global__ void flags_in_kernel(flags all, uint64_t first)
 {
     const lane_flags lane = lane_flags_of(all);
+#pragma unroll 1
     for (uint64_t generation = first; generation < first + batch_in_kernel; generation++)
-        flags_sync(lane, generation, all.stalled);
+        if (!flags_sync(lane, generation, all.stalled))
+            return;
 }
 
 /* A graph replays with the same arguments, so the generation cannot be one. It is kept in the
@@ -55,7 +60,8 @@ static __global__ void flags_on_stream(flags all)
     uint64_t *count = all.of_rank[all.rank] + all.rank;
     stream_order_keep();
     const uint64_t generation = load_device(count) + 1;
-    flags_sync(lane, generation, all.stalled);
+    if (warp_all(!load(all.stalled))) /* A stall ends the whole batch. */
+        flags_sync(lane, generation, all.stalled);
     store_device(count, generation);
 }
 
