@@ -77,7 +77,9 @@ def _traceable(method: str) -> Any:
 
             if _compiled.add_to_graph(barrier, method, arguments, stream, keywords):
                 return None
-        return native(barrier, *arguments, stream=stream, **keywords)
+        if arguments or keywords:
+            return native(barrier, *arguments, stream=stream, **keywords)
+        return native(barrier, stream=stream)  # Unpacking nothing takes as long as the C code.
 
     return functools.wraps(native)(call)
 

@@ -14,6 +14,17 @@ struct call {
     struct use use;
 };
 
+/* The value of the first keyword if that is `stream`, or else NULL. The reference is borrowed. */
+static PyObject *stream_keyword(PyObject *keywords)
+{
+    Py_ssize_t position = 0;
+    PyObject *name;
+    PyObject *value;
+    bool is_stream = PyDict_Next(keywords, &position, &name, &value) && PyUnicode_Check(name) &&
+                     PyUnicode_CompareWithASCIIString(name, "stream") == 0;
+    return is_stream ? value : NULL;
+}
+
 /* `format` is for PyArg_ParseTupleAndKeywords(). The place of its ':' tells which keywords the call
  * takes. */
 static bool call_parse(struct call *call, PyObject *arguments, PyObject *keywords,
@@ -24,7 +35,9 @@ static bool call_parse(struct call *call, PyObject *arguments, PyObject *keyword
     static char *with_relaxed[] = { "label", "stream", "timeout", "relaxed", NULL };
 
     /* Python's parser costs as much as a mark does, so the usual calls bypass it. */
-    Py_ssize_t count = keywords ? -1 : PyTuple_Size(arguments);
+    PyObject *stream = keywords && PyDict_Size(keywords) == 1 ? stream_keyword(keywords) : NULL;
+    call->given_stream = stream ? stream : Py_None;
+    Py_ssize_t count = keywords && !stream ? -1 : PyTuple_Size(arguments);
     if (count == 0)
         return true;
     PyObject *label = count == 1 ? PyTuple_GetItem(arguments, 0) : Py_None;
@@ -45,7 +58,7 @@ static bool call_parse(struct call *call, PyObject *arguments, PyObject *keyword
 static bool call_begin(struct call *call, struct handle *self, PyObject *arguments,
                        PyObject *keywords, const char *format)
 {
-    *call = (struct call){ .given_stream = Py_None };
+    *call = (struct call){ 0 };
     if (!call_parse(call, arguments, keywords, format))
         return false;
     call->has_stream = call->given_stream != Py_None;
