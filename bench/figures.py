@@ -34,6 +34,7 @@ MPI_BARRIERS = ("MPI_Barrier", "MPI_Barrier, coll sm")
 NVSHMEM_BARRIERS = ("NVSHMEM thread", "NVSHMEM warp", "NVSHMEM block")
 NVSHMEM_SYNCS = ("NVSHMEM sync thread", "NVSHMEM sync warp", "NVSHMEM sync block")
 NVSHMEM_SUMS = ("NVSHMEM sum", "NVSHMEM sum warp")
+RELAXED = "muster relaxed warp"
 HELD_RELAXED = "muster held relaxed warp"
 UNFUSED = "grid.sync, thread, grid.sync"
 PLATES = (256, 8192)
@@ -46,13 +47,13 @@ COMPARISONS = [
         for unit in ("block", "warp", "thread")
     ),
     Comparison("Held by a warp, against NCCL", "kernel", "muster held warp", NCCL_BARRIERS),
-    Comparison("Relaxed, against NCCL", "kernel", "muster relaxed", NCCL_RELAXED),
+    Comparison("Relaxed warp, against NCCL", "kernel", RELAXED, NCCL_RELAXED),
     Comparison("Block, against NVSHMEM", "kernel", "muster block", NVSHMEM_BARRIERS),
     Comparison("Block, against a bare flag", "kernel", "muster block", ("bare flag",)),
     Comparison("Held by a warp, against NVSHMEM", "kernel", "muster held warp", NVSHMEM_BARRIERS),
     Comparison("Held by a warp, against a bare flag", "kernel", "muster held warp", ("bare flag",)),
     Comparison("Warp, against a bare flag", "kernel", "muster warp", ("bare flag",)),
-    Comparison("Relaxed, against NVSHMEM's sync", "kernel", "muster relaxed", NVSHMEM_SYNCS),
+    Comparison("Relaxed warp, against NVSHMEM's sync", "kernel", RELAXED, NVSHMEM_SYNCS),
     Comparison("Relaxed and held, against the same", "kernel", HELD_RELAXED, NVSHMEM_SYNCS),
     Comparison("Sum in a kernel, against NVSHMEM", "kernel", "muster sum", NVSHMEM_SUMS),
     Comparison("Grid, against two grid.sync()", "grid", "muster grid", (UNFUSED,)),

@@ -20,6 +20,7 @@ LABELS: dict[str, dict[str, tuple[str, ...]]] = {
         "Muster, block, with a label": ("muster label",),
         "Muster, block, `muster_device_sum`": ("muster sum",),
         "NVSHMEM's best sum of one word": figures.NVSHMEM_SUMS,
+        "Muster, warp, relaxed": (figures.RELAXED,),
         "Muster, block, relaxed": ("muster relaxed",),
         "Muster, held by a warp, relaxed": ("muster held relaxed warp",),
         "Muster, held by a block, relaxed": ("muster held relaxed block",),
