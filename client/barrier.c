@@ -168,8 +168,8 @@ static muster_code failure_find(muster_barrier *b, const struct progress *progre
         failure_collect(b->member);
     if (verdict_is_set(&b->member->segment))
         return MUSTER_E_BROKEN;
-    return muster_wire_first_cause(observe_gone(&b->member->segment, &progress->missing),
-                                   is_overdue ? MUSTER_E_TIMEOUT : MUSTER_OK);
+    return verdict_first_cause(observe_gone(&b->member->segment, &progress->missing),
+                               is_overdue ? MUSTER_E_TIMEOUT : MUSTER_OK);
 }
 
 static muster_code sleep_until_complete(muster_barrier *b, struct progress *progress,

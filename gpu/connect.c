@@ -36,9 +36,9 @@ static muster_code others_await(muster_barrier *b)
     for (uint64_t sleep_ns = 0;; backoff_sleep(&sleep_ns)) {
         bool is_overdue = service_uptime_ms() - started_ms > handle_timeout_ms(b);
         struct seat_set suspects = others_missing(b);
-        muster_code failure = muster_wire_first_cause(
-            verdict_is_set(s) ? MUSTER_E_BROKEN : observe_gone(s, &suspects),
-            is_overdue ? MUSTER_E_TIMEOUT : MUSTER_OK);
+        muster_code failure =
+            verdict_first_cause(verdict_is_set(s) ? MUSTER_E_BROKEN : observe_gone(s, &suspects),
+                                is_overdue ? MUSTER_E_TIMEOUT : MUSTER_OK);
         if (observe_all_opened(s))
             return MUSTER_OK;
         /* Arrivals are read after the failures, as in every wait: the rank that is gone may have

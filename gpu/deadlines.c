@@ -37,7 +37,7 @@ static void channel_publish(const struct member *m, uint32_t channel, const stru
         shm_copy_in(record->gone, lost.word, sizeof record->gone);
     }
     uint64_t waited_ms = queue->is_hopeless ? MUSTER_WIRE_FOR_EVER_MS : queue->waited_ms;
-    /* Pairs with the acquire in the agents' await_any(). Their report passes `gone` on to
+    /* Pairs with the acquire in the agents' await_slowly(). Their report passes `gone` on to
      * verdict_collect(). */
     __atomic_store_n(&record->waited, own.number << MUSTER_WIRE_WAITED_BITS | waited_ms,
                      __ATOMIC_RELEASE);

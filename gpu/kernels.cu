@@ -23,7 +23,7 @@ static MUSTER_DEVICE void turn_give_up(const muster_device &d, muster_code cause
 }
 
 /* Waits until `count` steps are served, for a step that follows one on another stream. It needs no
- * fence: the channel lock orders the agents' memory. */
+ * fence: all that the steps pass each other goes by the channel lock. */
 MUSTER_DEVICE_COLD void served_await(const muster_device &d, uint64_t count, uint64_t timeout_ms)
 {
     const muster_wire_record *record = d.record;

@@ -93,8 +93,7 @@ void mark_scan_step(struct mark_scan *scan, const struct segment *s)
 
 muster_code mark_status_merge(muster_code a, muster_code b)
 {
-    return a == MUSTER_PENDING || b == MUSTER_PENDING ? MUSTER_PENDING
-                                                      : muster_wire_first_cause(a, b);
+    return a == MUSTER_PENDING || b == MUSTER_PENDING ? MUSTER_PENDING : verdict_first_cause(a, b);
 }
 
 muster_code mark_scan_status(const struct mark_query *query, const struct segment *s, seat_id own)

@@ -47,7 +47,7 @@ muster_code observe_gone(const struct segment *s, const struct seat_set *seats)
 {
     muster_code code = MUSTER_OK;
     SEAT_SET_FOR_EACH (seat, seats)
-        code = muster_wire_first_cause(code, seat_state_failure(observe_seat(s, seat)));
+        code = verdict_first_cause(code, seat_state_failure(observe_seat(s, seat)));
     return code;
 }
 

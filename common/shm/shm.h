@@ -355,6 +355,17 @@ void verdict_collect(const struct segment *s, seat_id proposer);
 /* False if the barrier is not broken. */
 bool verdict_read(const struct segment *s, struct verdict *out);
 
+/* Gives whichever of two failures a wait should report. An existing verdict (BROKEN) comes first,
+ * then a death, a close, and a timeout. MUSTER_OK means no failure. */
+static inline muster_code verdict_first_cause(muster_code a, muster_code b)
+{
+    if (a == MUSTER_E_BROKEN || b == MUSTER_E_BROKEN)
+        return MUSTER_E_BROKEN;
+    if (a == MUSTER_E_DIED || b == MUSTER_E_DIED)
+        return MUSTER_E_DIED;
+    return a == MUSTER_OK || b == MUSTER_E_LEFT ? b : a;
+}
+
 /* verdict_text.c */
 
 /* One escaped line, as in "train-7/step timed out at generation 42 after 60 s: ranks 1,5 missing".

@@ -129,7 +129,7 @@ static muster_code device_error_explain(const struct segment *s, uint32_t error,
         if (seat_set_has(&lost, seat) ||
             (seat_set_has(&gone, seat) && seat_set_has(&failure->missing, seat))) {
             seat_set_add(&failure->missing, seat);
-            code = muster_wire_first_cause(code, seat_state_failure(observe_seat(s, seat)));
+            code = verdict_first_cause(code, seat_state_failure(observe_seat(s, seat)));
         }
         if (seat + 1 == (error >> MUSTER_WIRE_ERROR_SEAT_SHIFT & MUSTER_WIRE_ERROR_SEAT_MASK))
             seat_set_add(&failure->missing, seat);
@@ -140,7 +140,7 @@ static muster_code device_error_explain(const struct segment *s, uint32_t error,
 void verdict_collect(const struct segment *s, seat_id proposer)
 {
     for (seat_id seat = 0; seat < s->shape.seats && !(word_load(s) >> FAILURE_SHIFT); seat++) {
-        /* Pairs with the fence in the agents' failure_report(). */
+        /* Pairs with the fence in the agents' failure_publish(). */
         uint32_t error = __atomic_load_n(&s->liveness[seat].device_error, __ATOMIC_ACQUIRE);
         muster_code code = (muster_code)(error & CODE_MASK);
         struct failure_info failure = {

@@ -102,6 +102,8 @@ static __global__ void all_ranks(const muster_device *handles, sync_run run, rep
 
 static __global__ void inbox_show(muster_device d, uint64_t generation, report *reported)
 {
+    for (uint32_t word = 0; word < 2 * d.inbox_row; word++) /* See MUSTER_WIRE_INBOX_ROWS. */
+        reported->faults += muster_detail::load(&d.inboxes[d.seat * d.inbox_stride + word]) != 0;
     for (uint32_t seat = 0; seat < d.seats; seat++)
         reported->values[seat] =
             muster_detail::load(muster_detail::own_inbox_stamp(d, generation, seat));

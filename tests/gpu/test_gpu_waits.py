@@ -61,7 +61,7 @@ def test_every_arrival_lands_in_every_inbox(daemon, siblings, mode, count, threa
         status = daemon.wait_for_barrier(generation=generation, is_complete=True)
         for rank in ranks:
             rank.ok("inbox", generation=generation)
-            stamps = [stamp % 2**62 for stamp in rank.ok("finish", values=count)["values"]]
+            stamps = finish_all([rank], values=count)[0]["values"]
             assert stamps == list(map(int, status["arrivals"])), place
 
 

@@ -8,8 +8,8 @@ TEST(the_order_of_precedence_does_not_depend_on_who_is_read_first)
                                   MUSTER_OK };
     for (size_t i = 0; i < 5; i++) {
         for (size_t later = i; later < 5; later++) {
-            assert_int_equal(muster_wire_first_cause(order[i], order[later]), order[i]);
-            assert_int_equal(muster_wire_first_cause(order[later], order[i]), order[i]);
+            assert_int_equal(verdict_first_cause(order[i], order[later]), order[i]);
+            assert_int_equal(verdict_first_cause(order[later], order[i]), order[i]);
         }
     }
 }

@@ -34,15 +34,16 @@ MUSTER_DEVICE outcome run(const muster_device &d, muster_unit unit, request aske
 {
     if (MUSTER_RARELY(d.version != MUSTER_DEVICE_VERSION))
         return failed(MUSTER_E_INVALID);
+    const bool has_others = has_other_blocks();
     switch (unit) {
     case MUSTER_THREAD:
-        asked.can_conflict = has_other_blocks() | (threads_in_block() > 1);
+        asked.can_conflict = has_others | (threads_in_block() > 1);
         return run_as_team(one_thread(), d, asked, kept);
     case MUSTER_WARP:
-        asked.can_conflict = has_other_blocks() | (threads_in_block() > warp_size());
+        asked.can_conflict = has_others | (threads_in_block() > warp_size());
         return run_as_team(this_warp(), d, asked, kept);
     case MUSTER_BLOCK:
-        asked.can_conflict = has_other_blocks();
+        asked.can_conflict = has_others;
         asked.kind = MUSTER_KIND_BLOCK;
         return run_as_block(d, asked, kept);
     default:

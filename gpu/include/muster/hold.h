@@ -24,7 +24,7 @@ namespace muster
 
 /* Every thread of the unit makes a hold, as a local variable, and makes the same calls on it. d may
  * be relaxed, labelled or of a channel. For a grid, sync() works but does not keep the channel. The
- * same goes for a block, unless it is relaxed or has only one warp. */
+ * same goes for a block, unless it is relaxed or is smaller than two warps. */
 class hold
 {
   public:

@@ -58,7 +58,7 @@ struct gather {
  * and the low 48 bits of the previous generation's release.
  *
  * Passing on what the agent has acquired takes a fence. It is faster for each block to read the
- * peers' stamps for itself, so blocks do that unless they need a result too. */
+ * peers' stamps for itself, so blocks do that unless they need more than the code. */
 struct grid_signal {
     uint64_t word;
 
@@ -147,7 +147,7 @@ MUSTER_DEVICE_COLD grid_signal signal_await_slow(muster_detail_channel *state, u
 
 MUSTER_DEVICE bool needs_only_stamps(const request &asked)
 {
-    return asked.arrives && !asked.wants_result && !asked.has_word;
+    return asked.arrives && !asked.wants_result && !asked.has_word && !asked.arrivals;
 }
 
 /* Waits for the agent's signal. The first warp of every block but the last calls this. */

@@ -108,8 +108,10 @@ MUSTER_DEVICE channel_lock lock_settle(const Team &team, const muster_device &d,
             compare_swap_device_if(leads & asked.can_conflict & is_taken(got.generation),
                                    &state->generation_word, taken_by_launch(), taken_by_anyone);
         }
-        /* The words that are put back carry no other data, and so need no order. */
-        store_device_if(leads & !is_taken(got.generation), &state->generation_word, got.generation);
+        /* Puts back what it got. Unlike a store, a swap keeps the order from arrival_keep() to the
+         * agent that awaits. */
+        if (leads & !is_taken(got.generation))
+            swap_device(&state->generation_word, got.generation);
         store_device_if(leads & !is_taken(got.release), &state->release_word, got.release);
         if (answer != MUSTER_PENDING)
             break;

@@ -151,18 +151,19 @@ MUSTER_DEVICE uint64_t *inbox_cell(const muster_device &d, uint32_t owner, uint6
                                    uint32_t from)
 {
     return d.inboxes +
-           (owner * d.inbox_stride + 2 * from + (uint32_t)(generation & 1) * 2 * d.inbox_row);
+           (owner * d.inbox_stride + 2 * (from + (1 + (uint32_t)(generation & 1)) * d.inbox_row));
 }
 
 MUSTER_DEVICE uint64_t *inbox_word(const muster_device &d, uint32_t owner, uint64_t generation,
                                    uint32_t from)
 {
     return d.inboxes +
-           (owner * d.inbox_stride + from + (4 + (uint32_t)(generation & 1)) * d.inbox_row);
+           (owner * d.inbox_stride + from + (6 + (uint32_t)(generation & 1)) * d.inbox_row);
 }
 
-/* A reader works this out with its own label. So if it fits, the writer made the same call with the
- * same label, and the word has landed too. */
+/* A reader works this out with its own label. If it fits, the word has landed too. And the writer
+ * made the same call with the same label, or else gave the one word in 2^64 that hides the
+ * difference. The writer then still finds the mismatch. */
 MUSTER_DEVICE uint64_t cell_check(uint64_t stamp, uint64_t label, uint64_t word)
 {
     return stamp ^ label ^ muster_wire_checksum(0, 0, word);

@@ -149,13 +149,14 @@ template <class Team>
 MUSTER_DEVICE slow_result await_slowly(const Team &team, const muster_device &d,
                                        const request &asked, const channel_lock &lock)
 {
-    const uint64_t label =
-        asked.arrives ? label_of(d, asked) : load_device(&d.state->arrival_label);
     patience each = { 2 * quick_polls, no_limit };
     if (asked.limit_ns != no_limit)
         each.until_ns =
             timer_ns(d.timer_scale) + (asked.limit_ns >> 63 ? no_limit / 2 : asked.limit_ns);
     team.sync(); /* Lanes read what other lanes have stored of this rank's arrival. */
+    /* arrival_keep() stored it, and order_check() has acquired it. */
+    const uint64_t label =
+        asked.arrives ? label_of(d, asked) : load_device(&d.state->arrival_label);
     const bool by_record = team.any(lock.is_by_record());
     slow_result found;
 #pragma unroll 1

@@ -158,17 +158,6 @@ MUSTER_WIRE_INLINE uint32_t muster_wire_call_id(uint64_t stamp, uint64_t label)
     return (uint32_t)(label >> MUSTER_WIRE_CALL_SHIFT) + 1;
 }
 
-/* Gives whichever of two failures a wait should report. An existing verdict (BROKEN) comes first,
- * then a death, a close, and a timeout. MUSTER_OK means no failure. */
-MUSTER_WIRE_INLINE muster_code muster_wire_first_cause(muster_code a, muster_code b)
-{
-    if (a == MUSTER_E_BROKEN || b == MUSTER_E_BROKEN)
-        return MUSTER_E_BROKEN;
-    if (a == MUSTER_E_DIED || b == MUSTER_E_DIED)
-        return MUSTER_E_DIED;
-    return a == MUSTER_OK || b == MUSTER_E_LEFT ? b : a;
-}
-
 /* A record's `waited` is about the rank's newest arrival. Its low 36 bits say for how many
  * milliseconds the process has run since, and the others are the generation's low bits. If a
  * missing rank is gone, the time is FOR_EVER, which is more than any timeout. */
@@ -197,10 +186,10 @@ MUSTER_WIRE_INLINE uint64_t muster_wire_check(uint64_t stamp, uint64_t time_ns, 
     return (muster_wire_checksum(stamp, time_ns, number) & ~MUSTER_WIRE_SITE_MASK) | site;
 }
 
-/* An inbox holds one channel's arrivals. For each parity it has a row of cells of two words, one
- * cell for each seat, and then for each parity a row of the seats' words. The rest is unused, but
- * part of the segment's layout. The next two functions give the seats in a row, and the 64-bit
- * words in an inbox. */
+/* An inbox holds one channel's arrivals, in rows of a word for each seat. Rows 2 to 5 have a cell
+ * of two words for each parity and seat, and rows 6 and 7 the seats' words for each parity. Rows 0
+ * and 1 must stay empty: an agent of 0.1.0, in a rank that was not upgraded, would take any word
+ * there for an arrival. The next two functions give the words in a row, and in an inbox. */
 #define MUSTER_WIRE_INBOX_ROWS 10
 
 MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_row(uint32_t seats)
