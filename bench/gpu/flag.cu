@@ -34,9 +34,12 @@ static __device__ bool flags_sync(const lane_flags &lane, uint64_t generation, u
     uint32_t polls = 40000000;
     release();
     store_if(lane.has_peer, lane.theirs, generation);
+    bool has_all;
 #pragma unroll 1
-    while (!warp_all((poll(lane.own) >= generation) | !lane.has_peer) & (--polls != 0))
-        continue;
+    do {
+        has_all = warp_all((poll(lane.own) >= generation) | !lane.has_peer);
+        polls--;
+    } while (!has_all & (polls != 0));
     acquire_polled(); /* Pairs with release() in the peer. */
     if (polls == 0)
         store(stalled, 1U);
