@@ -37,6 +37,7 @@ struct settings {
     uint64_t after_incarnation;
     int32_t group;
     int32_t groups;
+    void (*progress)(void); /* Drives MPI, for a barrier from <muster/mpi.h>. Otherwise NULL. */
     struct watch_settings watch; /* Only with shape.is_watch. */
 };
 
@@ -336,6 +337,18 @@ static inline uint64_t wait_policy_next_sleep_ns(enum wait_policy policy, uint64
     return wait_policy_has_gpus(policy) && next_ns < WAIT_POLICY_LONGEST_SLEEP_NS
                ? next_ns
                : WAIT_POLICY_LONGEST_SLEEP_NS;
+}
+
+/* A thread that is blocked on a barrier calls this before each sleep, and is told for how long. A
+ * late rank may be waiting for a transfer of MPI, which moves only piece by piece and only while
+ * MPI is called. So with MPI every sleep is the shortest. */
+static inline uint64_t barrier_before_sleep(const muster_barrier *b, enum wait_policy policy,
+                                            uint64_t last_ns)
+{
+    if (!b->member->settings.progress)
+        return wait_policy_next_sleep_ns(policy, last_ns);
+    b->member->settings.progress();
+    return WAIT_POLICY_FIRST_SLEEP_NS;
 }
 
 /* Starts a thread that takes none of the program's signals. Returns 0 or a positive errno. */

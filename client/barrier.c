@@ -205,6 +205,8 @@ static muster_code sleep_until_complete(muster_barrier *b, struct progress *prog
             continue;
         if (failure != MUSTER_OK)
             return failure_give_up(b, failure, b->generation, &progress->missing);
+        /* Also where no sleep follows, since the caller may do nothing but test in a loop. */
+        sleep_ns = barrier_before_sleep(b, policy, sleep_ns);
         if (now_ns >= limit_ns)
             return MUSTER_PENDING;
         if (barrier_takes_cancel(b))
@@ -213,7 +215,6 @@ static muster_code sleep_until_complete(muster_barrier *b, struct progress *prog
                              "arrival stands, so await it or close",
                              b->generation, b->member->settings.job, b->member->settings.name);
 
-        sleep_ns = wait_policy_next_sleep_ns(policy, sleep_ns);
         uint64_t until_ns = now_ns < deadline_ns ? MIN(deadline_ns, limit_ns) : limit_ns;
         futex_sleep(sleepers_word(b), announced, MIN(sleep_ns, until_ns - now_ns));
         if (arrivals_poll(b, b->generation, progress))

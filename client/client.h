@@ -78,6 +78,15 @@ void metrics_count_point(struct member *m, uint64_t started_ns);
 
 /* options.c and open.c */
 
+/* Takes the options of a program of any release. `given` may be NULL. */
+muster_code options_copy(const muster_options *given, muster_options *out);
+
+/* Refuses text that is empty or too long. `what` names the option in the error. */
+muster_code option_text_copy(const char *what, const char *text, char *out, size_t size);
+
+/* If the whole would be too long, the name is first cut at a UTF-8 character. */
+void name_append(char name[LIMIT_NAME + 1], const char *suffix);
+
 /* Checks the rank and the size of a barrier on one host, and stores them in *settings. */
 muster_code settings_place(struct settings *settings, int32_t rank, int32_t ranks);
 

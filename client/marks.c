@@ -284,12 +284,14 @@ static muster_code sleep_until_found(struct search *search, muster_barrier *b, u
         uint64_t now_ns = clock_monotonic_ns();
         uint32_t announced = now_ns < until_ns ? futex_announce(futex) : 0;
         muster_code code = search_step(search, b, now_ns >= until_ns);
-        if (code != MUSTER_PENDING || now_ns >= until_ns)
+        if (code != MUSTER_PENDING)
             return code;
+        sleep_ns = barrier_before_sleep(b, wait_policy_get(m), sleep_ns);
+        if (now_ns >= until_ns)
+            return MUSTER_PENDING;
         if (barrier_takes_cancel(b))
             return error_set(MUSTER_E_CANCELLED, "the wait for a mark of %s/%s was cancelled",
                              m->settings.job, m->settings.name);
-        sleep_ns = wait_policy_next_sleep_ns(wait_policy_get(m), sleep_ns);
         futex_sleep(futex, announced, sleep_ns < until_ns - now_ns ? sleep_ns : until_ns - now_ns);
     }
 }

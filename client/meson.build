@@ -17,6 +17,7 @@ libmuster = shared_library('muster',
   files(
     'barrier.c',
     'collectives.c',
+    'communicator.c',
     'connection.c',
     'failure.c',
     'launcher.c',
@@ -48,7 +49,7 @@ muster_dep = declare_dependency(link_with: libmuster,
   include_directories: [client_include, proto_include])
 
 install_headers('include/muster.h')
-install_headers('include/muster/collectives.h', subdir: 'muster')
+install_subdir('include/muster', install_dir: get_option('includedir'))
 pkgconfig.generate(name: 'muster', filebase: 'muster',
   description: 'A barrier that never hangs in silence and says who is late',
   libraries: ['-L${libdir}', '-lmuster'])

@@ -12,7 +12,7 @@
 #define FIRST_OPTIONS_SIZE offsetof(muster_options, host_rank)
 #define LONGEST_OPTIONS_SIZE 4096
 
-static muster_code options_copy(const muster_options *given, muster_options *out)
+muster_code options_copy(const muster_options *given, muster_options *out)
 {
     *out = (muster_options)MUSTER_OPTIONS_INIT;
     if (!given)
@@ -31,7 +31,7 @@ static muster_code options_copy(const muster_options *given, muster_options *out
     return MUSTER_OK;
 }
 
-static muster_code text_copy(const char *what, const char *text, char *out, size_t size)
+muster_code option_text_copy(const char *what, const char *text, char *out, size_t size)
 {
     size_t length = strlen(text);
     if (length == 0)
@@ -41,6 +41,15 @@ static muster_code text_copy(const char *what, const char *text, char *out, size
                          size - 1);
     memcpy(out, text, length + 1);
     return MUSTER_OK;
+}
+
+void name_append(char name[LIMIT_NAME + 1], const char *suffix)
+{
+    size_t length = strlen(suffix);
+    size_t kept = strnlen(name, LIMIT_NAME - length);
+    while (kept > 0 && (name[kept] & 0xc0) == 0x80)
+        kept--;
+    memcpy(name + kept, suffix, length + 1);
 }
 
 /* An open's rank, size and job, as they are worked out. */
@@ -289,10 +298,10 @@ muster_code settings_resolve(const muster_options *options, struct settings *out
     if (code == MUSTER_OK)
         code = nvtx_is_wanted(&out->has_nvtx);
     if (code == MUSTER_OK)
-        code = text_copy("name", o.name ? o.name : "default", out->name, sizeof out->name);
+        code = option_text_copy("name", o.name ? o.name : "default", out->name, sizeof out->name);
     if (code == MUSTER_OK)
-        code = text_copy("job", o.job, out->job, sizeof out->job);
+        code = option_text_copy("job", o.job, out->job, sizeof out->job);
     if (code == MUSTER_OK && o.socket)
-        code = text_copy("socket path", o.socket, out->socket, sizeof out->socket);
+        code = option_text_copy("socket path", o.socket, out->socket, sizeof out->socket);
     return code;
 }

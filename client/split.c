@@ -1,7 +1,6 @@
 /* Splitting a barrier's ranks into groups. */
 #include <inttypes.h>
 #include <stdio.h>
-#include <string.h>
 
 #define MUSTER_NO_CALL_SITES
 #include "client/client.h"
@@ -53,19 +52,14 @@ static muster_code group_place(struct settings *settings, const uint64_t *words)
 }
 
 /* Appends a suffix to the parent's name. No two barriers share an incarnation, so the suffix alone
- * is unique. The parent's name is only for people, and is cut at a UTF-8 character if the whole
- * would be too long. */
+ * is unique. The parent's name is only for people. */
 static void group_name(struct settings *settings, const muster_barrier *parent, int32_t colour,
                        uint64_t generation)
 {
     char suffix[80];
-    size_t length =
-        (size_t)snprintf(suffix, sizeof suffix, "/%d@%" PRIx64 ".%u.%" PRIu64, colour,
-                         parent->member->connection.incarnation, parent->channel, generation);
-    size_t kept = strnlen(settings->name, LIMIT_NAME - length);
-    while (kept > 0 && (settings->name[kept] & 0xc0) == 0x80)
-        kept--;
-    memcpy(settings->name + kept, suffix, length + 1);
+    snprintf(suffix, sizeof suffix, "/%d@%" PRIx64 ".%u.%" PRIu64, colour,
+             parent->member->connection.incarnation, parent->channel, generation);
+    name_append(settings->name, suffix);
 }
 
 /* Waits until the group's other ranks have opened it. A rank that dies or closes between the
@@ -91,7 +85,7 @@ static muster_code partners_await(muster_barrier *parent, const uint64_t *words,
         if (barrier_takes_cancel(parent))
             return error_set(MUSTER_E_CANCELLED, "the split of %s/%s was cancelled",
                              m->settings.job, m->settings.name);
-        clock_sleep(sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, sleep_ns));
+        clock_sleep(sleep_ns = barrier_before_sleep(parent, WAIT_POLICY_UNKNOWN, sleep_ns));
     }
     return MUSTER_OK;
 }

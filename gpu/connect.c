@@ -33,7 +33,7 @@ static muster_code others_await(muster_barrier *b)
 {
     const struct segment *s = &b->member->segment;
     uint64_t started_ms = service_uptime_ms();
-    for (uint64_t sleep_ns = 0;; backoff_sleep(&sleep_ns)) {
+    for (uint64_t sleep_ns = 0;; backoff_sleep(b, &sleep_ns)) {
         bool is_overdue = service_uptime_ms() - started_ms > handle_timeout_ms(b);
         struct seat_set suspects = others_missing(b);
         muster_code failure =

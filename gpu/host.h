@@ -169,9 +169,9 @@ static inline bool own_has_device_error(const struct member *m)
 }
 
 /* Sleeps between two polls, each time longer. *sleep_ns starts as 0. */
-static inline void backoff_sleep(uint64_t *sleep_ns)
+static inline void backoff_sleep(const muster_barrier *b, uint64_t *sleep_ns)
 {
-    *sleep_ns = wait_policy_next_sleep_ns(WAIT_POLICY_UNKNOWN, *sleep_ns);
+    *sleep_ns = barrier_before_sleep(b, WAIT_POLICY_UNKNOWN, *sleep_ns);
     clock_sleep(*sleep_ns);
 }
 

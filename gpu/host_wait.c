@@ -98,7 +98,7 @@ static muster_code served_await(muster_barrier *b, bool can_be_cancelled)
                                   "its stream did not get to a queued wait within the timeout");
         if (code != MUSTER_OK)
             return code;
-        backoff_sleep(&sleep_ns);
+        backoff_sleep(b, &sleep_ns);
     }
     return MUSTER_OK;
 }
@@ -145,7 +145,7 @@ static muster_code step_run(muster_barrier *b, void *stream, struct step_launch 
         if (code == MUSTER_OK)
             code = watchdog_check(b, &watchdog, own_latest(b->member, b->channel).number,
                                   "a kernel held its channel for longer than the timeout");
-        backoff_sleep(&sleep_ns);
+        backoff_sleep(b, &sleep_ns);
     }
     return code;
 }

@@ -248,7 +248,7 @@ muster_code probe_await(muster_barrier *b)
     uint64_t moved_ms = service_uptime_ms();
     uint32_t stages = 0;
     outcome_change(s, PROBE_UNASKED, (struct probe_outcome){ .state = PROBE_ASKED });
-    for (uint64_t sleep_ns = 0;; backoff_sleep(&sleep_ns)) {
+    for (uint64_t sleep_ns = 0;; backoff_sleep(b, &sleep_ns)) {
         registry_lock();
         for (struct gpu_rank *g = registry_first(); g; g = g->next)
             if (g->mapping == gpu_rank_of(b)->mapping && can_take_part(g))

@@ -5,7 +5,7 @@ endif
 
 generate = [find_program('generate.py'), meson.project_version()]
 headers = files('../client/include/muster.h', '../gpu/include/muster/gpu.h',
-                '../client/include/muster/collectives.h',
+                '../client/include/muster/collectives.h', '../client/include/muster/mpi.h',
                 '../proto/include/muster/code.h', '../proto/include/muster/types.h')
 foreach name, page : {
   'muster.1': [muster_cli, get_option('mandir') / 'man1'],

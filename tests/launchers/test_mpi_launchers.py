@@ -9,12 +9,10 @@ from contextlib import ExitStack
 import pytest
 
 from harness import DEADLINE_S, MUSTER, PUPPET, wait_until
+from harness.mpi import MPICH, MPIRUN
 from harness.namespace import in_namespace
 
-LAUNCHERS = {
-    "openmpi": shutil.which("mpirun.openmpi") or shutil.which("mpirun"),
-    "mpich": os.environ.get("MUSTER_TEST_MPICH") or shutil.which("mpiexec.hydra"),
-}
+LAUNCHERS = {"openmpi": MPIRUN, "mpich": MPICH or shutil.which("mpiexec.hydra")}
 PERMITS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

@@ -39,6 +39,8 @@ endif
 
 if open_mpi.found()
   executable('mpi_job', 'mpi_job.c', dependencies: [open_mpi, threads])
+  # Tests compile it for each MPI. It is here for the warnings and the linter.
+  executable('mpi_barrier', 'mpi_barrier.c', dependencies: [muster_dep, open_mpi, threads])
   shared_module('mpi_job_module', 'mpi_job.c', name_prefix: '', dependencies: [open_mpi, threads])
   shared_module('mpi_tool', 'mpi_tool.c', name_prefix: '', dependencies: open_mpi)
 endif

@@ -12,6 +12,7 @@ import pytest
 from harness import BUILD, MUSTER, MUSTERD, ROOT, sanitizers, wait_all
 from harness.cli import muster
 from harness.docs import PAGES, compile_cleanly, prose, snippets
+from harness.mpi import Mpi
 from harness.python import TORCH_PYTHON, import_muster, needs, run_ranks
 
 if sanitizers.is_on("asan") or sanitizers.is_on("tsan"):
@@ -77,7 +78,18 @@ def test_no_snippet_is_in_a_language_that_goes_untested():
     assert [str(snippet) for snippet in snippets() if snippet.language not in tested] == []
 
 
-@each("c", "c++")
+@each("c", where=lambda s: "<muster/mpi.h>" in s.text)
+def test_an_mpi_program_runs_as_four_ranks(daemon, folder, snippet):
+    mpi, source, library = Mpi("openmpi"), folder / "job.c", BUILD / "client"
+    source.write_text(snippet.located)
+    compile_cleanly(
+        *["cc", "-Wall", "-Wextra", "-Werror", source, "-o", folder / "job", *mpi.flags],
+        *[f"-L{library}", f"-Wl,-rpath,{library}", "-lmuster"],
+    )
+    assert mpi.run(4, folder / "job") == ""
+
+
+@each("c", "c++", where=lambda s: "<muster/mpi.h>" not in s.text)
 def test_c_compiles_and_runs_as_four_ranks(daemon, folder, snippet):
     source, program, library = folder / f"job.{snippet.language}", folder / "job", BUILD / "client"
     is_whole = "int main(" in snippet.text

@@ -13,6 +13,7 @@ import pytest
 from harness import BUILD, ROOT
 from harness.cli import muster
 from harness.docs import snippets
+from harness.mpi import Mpi
 
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 LANGUAGES = {"c": ["cc", "-x", "c", "-std=c99"], "c++": ["c++", "-x", "c++", "-std=c++11"]}
@@ -49,9 +50,9 @@ class Install:
     def flags(self, package, *kinds):
         return shlex.split(run("pkg-config", *kinds, package, env=self.env))
 
-    def link(self, language, source, package, program):
+    def link(self, language, source, package, program, *more):
         flags = [*self.flags(package, "--cflags", "--libs"), f"-Wl,-rpath,{self.lib}"]
-        run(*LANGUAGES[language], *STRICT, source, "-o", program, *flags)
+        run(*LANGUAGES[language], *STRICT, source, "-o", program, *flags, *more)
 
 
 @pytest.fixture(scope="module")
@@ -107,9 +108,24 @@ def test_each_host_header_compiles_alone(install, language):
     headers = [*install.include.glob("*.h"), *install.include.glob("muster/*.h")]
     assert install.include / "muster.h" in headers
     for header in headers:
-        if not is_for_devices(header):
+        if not is_for_devices(header) and header.name != "mpi.h":
             compiler = [*LANGUAGES[language], *STRICT, "-fsyntax-only", f"-I{install.include}", "-"]
             run(*compiler, input=f"#include <{header.relative_to(install.include)}>\n" * 2)
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+@pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
+def test_the_mpi_header_links_without_a_gpu_library(install, folder, language, mpi):
+    source = folder / "early.c"
+    source.write_text(
+        "#include <muster/mpi.h>\n"
+        "int main(void) {\n"
+        "    muster_barrier *b;\n"
+        "    return muster_mpi_open(MPI_COMM_WORLD, NULL, &b) != MUSTER_E_INVALID;\n"
+        "}\n"
+    )
+    install.link(language, source, "muster", folder / "early", *Mpi(mpi).flags)
+    run(folder / "early")
 
 
 def is_for_devices(header):

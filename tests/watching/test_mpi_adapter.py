@@ -1,11 +1,9 @@
 """The MPI adapter, in real programs under real launchers."""
 
-import os
 import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,15 +11,12 @@ from harness import BUILD, DEADLINE_S, MUSTER, ROOT, wait_until
 from harness.adapters import MPI_ADAPTER, calls, counters, transfer
 from harness.build import program
 from harness.cli import muster
+from harness.mpi import MPIRUN, QUIET, Mpi
 from harness.python import finish, started
 from harness.watching import wait_for_job
 
-MPIRUN = shutil.which("mpirun.openmpi") or shutil.which("mpirun")
-MPICH = os.environ.get("MUSTER_TEST_MPICH")
 JOB, MODULE, TOOL = map(program, ("mpi_job", "mpi_job_module.so", "mpi_tool.so"))
 FOUR_RANKS = [MPIRUN, "--allow-run-as-root", "--oversubscribe", "-n", 4]
-# Shared memory only: no rank probes a network, and a rank that waits leaves the cores to others.
-QUIET = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader", "OMPI_MCA_mpi_yield_when_idle": 1}
 SUM = ("MPI_Allreduce bytes", 4)
 
 pytestmark = [
@@ -159,12 +154,10 @@ def test_without_a_daemon_the_job_runs_on():
     assert run(JOB, MPI_JOB="tour") == ""
 
 
-@pytest.mark.skipif(not MPICH, reason="needs $MUSTER_TEST_MPICH")
 def test_another_mpi_runs_unharmed_with_a_notice(daemon, folder):
-    home = Path(MPICH).parents[1]
-    flags = [f"-I{home}/include", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib,--no-as-needed", "-lmpi"]
-    job = compile_with("cc", "mpi_job.c", folder / "job", *flags)
-    run(job, launcher=[MPICH, "-n", 4], MPI_JOB="tour", UCX_TLS="self,sm")
+    mpich = Mpi("mpich")
+    job = compile_with("cc", "mpi_job.c", folder / "job", "-Wl,--no-as-needed", *mpich.flags)
+    run(job, launcher=[*mpich.launcher, "-n", 4], MPI_JOB="tour")
     for rank in ended_ranks(daemon):
         assert rank.groups == [] and "another MPI" in rank.notices[0]
 
