@@ -34,7 +34,7 @@ BUGS = [
     ("NO_LAST_POLL", "two_hosts", "blame_is_just"),
     ("GONE_IS_READ_AFTER_ARRIVALS", "three_ranks_once", "blame_is_just"),
     ("ABORT_SETS_FAILURE_INFO", "two_agents", "no_later_pass"),
-    ("FAILED_RANK_ARRIVES_AGAIN", "two_agents", "no_later_pass"),
+    ("FAILED_RANK_ARRIVES_AGAIN", "two_agents", "no_later_pass one_release"),
     ("NAMED_SEAT_GIVES_CAUSE", "two_agents", "blame_is_just"),
     ("AGENT_NEVER_CHECKS", "two_agents", "break_is_noticed"),
     ("ONLY_SEAT_0_EVER_CHECKS", "two_agents", "break_is_noticed"),
