@@ -21,7 +21,8 @@ add_project_arguments(
 
 # Inner headers are included by their path from here, as in "proto/segment.h".
 root_include = include_directories('.')
-threads = dependency('threads')
+# Before glibc 2.34, timers and shm_open() are in a library of their own.
+threads = [dependency('threads'), cc.find_library('rt')]
 
 fs = import('fs')
 embed = find_program('tools/embed.py')

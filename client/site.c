@@ -55,7 +55,7 @@ static uint64_t key_find(struct site_table *table, uint64_t hash, const char *la
     for (size_t i = 0; i < SEGMENT_SITES; i++)
         if (table->key[i] && (table->key[i] & ~MUSTER_WIRE_SITE_MASK) == hash)
             return table->key[i];
-    uint32_t id = table->newest_id = table->newest_id % MUSTER_WIRE_SITE_MASK + 1;
+    uint32_t id = table->newest_id = (uint32_t)(table->newest_id % MUSTER_WIRE_SITE_MASK) + 1;
     site_publish(&table->published[id % SEGMENT_SITES], id, label, file, line);
     /* Relaxed: see site_tag(). */
     __atomic_store_n(&table->key[id % SEGMENT_SITES], hash | id, __ATOMIC_RELAXED);

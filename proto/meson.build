@@ -9,10 +9,13 @@ text_schema = custom_target('text-schema',
   command: [find_program('sed'), '-e', '/ bytes data /!s/^ *bytes /  string /',
             '-e', 's/repeated bytes /repeated string /', '@INPUT@'])
 
+# Debian has the first, and conda-forge only the second, with protobuf-c as its plugin.
+protoc = find_program('protoc-c', 'protoc')
+
 schema = custom_target('schema',
   input: text_schema,
   output: ['muster.pb-c.c', 'muster.pb-c.h'],
-  command: [find_program('protoc-c'), '--proto_path=.', '--c_out=@BUILD_ROOT@',
+  command: [protoc, '--proto_path=.', '--c_out=@BUILD_ROOT@',
             '@INPUT@'])
 
 proto_include = include_directories('include')

@@ -7,6 +7,6 @@ subdir('unit')
 custom_target('descriptors',
   input: '../proto/muster.proto',
   output: 'muster.descriptors',
-  command: [find_program('protoc-c'), '--proto_path', meson.project_source_root() / 'proto',
+  command: [protoc, '--proto_path', meson.project_source_root() / 'proto',
             '--descriptor_set_out=@OUTPUT@', 'muster.proto'],
   build_by_default: true)

@@ -92,19 +92,20 @@ static void python_thread_append(const json_t *frames, char out[FRAMES_SIZE])
 
 void frames_of_python(const json_t *threads, pid_t pid, char out[FRAMES_SIZE])
 {
-    size_t count = json_array_size(threads), main = count - 1; /* py-spy lists the newest first. */
+    size_t count = json_array_size(threads);
+    size_t main_thread = count - 1; /* py-spy lists the newest first. */
     out[0] = '\0';
     for (size_t i = 0; i < count; i++)
         if (json_integer_value(json_object_get(json_array_get(threads, i), "os_thread_id")) == pid)
-            main = i;
-    python_thread_append(json_object_get(json_array_get(threads, main), "frames"), out);
+            main_thread = i;
+    python_thread_append(json_object_get(json_array_get(threads, main_thread), "frames"), out);
     for (size_t i = count;
          i-- > 0 && out[0] && strlen(out) + 2 * (size_t)FRAME_SIZE < FRAMES_SIZE;) {
         const json_t *thread = json_array_get(threads, i),
                      *frames = json_object_get(thread, "frames");
         const char *name = field_text(thread, "thread_name");
         char escaped[64];
-        if (i == main || !json_array_size(frames))
+        if (i == main_thread || !json_array_size(frames))
             continue;
         text_append(out, FRAMES_SIZE, THREAD_MARK "%s:\n",
                     text_escape(*name ? name : "without a name", escaped, sizeof escaped));

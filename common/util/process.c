@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "common/util/clock.h"
@@ -72,6 +73,11 @@ static bool stat_read(pid_t pid, struct process_stat *out)
         }
     }
     return false;
+}
+
+pid_t process_thread_id(void)
+{
+    return (pid_t)syscall(SYS_gettid);
 }
 
 struct process process_identify(pid_t pid)

@@ -20,6 +20,9 @@ enum process_state {
     PROCESS_GONE
 };
 
+/* As gettid(), which glibc has only from 2.30. */
+pid_t process_thread_id(void);
+
 struct process process_identify(pid_t pid);
 
 /* Whether both are one process. False if the pids are 0, since processes outside the caller's

@@ -5,6 +5,7 @@
 #include <sys/param.h>
 #include <sys/prctl.h>
 
+#include "common/util/process.h"
 #include "daemon/cluster/internal.h"
 
 /* Host ranks wake the proxy's thread when they arrive. GPUs cannot, so the thread polls for them,
@@ -28,7 +29,7 @@ static void seat_hold(struct proxy_thread *thread)
     };
     syscall(SYS_set_robust_list, &thread->robust_head, sizeof thread->robust_head);
     /* Plain stores are enough, since no rank has the segment yet. */
-    liveness->mutex[0] = (uint32_t)gettid();
+    liveness->mutex[0] = (uint32_t)process_thread_id();
     liveness->presence = MUSTER_WIRE_OPEN;
     sem_post(&thread->is_seated);
 }

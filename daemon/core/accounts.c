@@ -13,6 +13,7 @@
 
 #include "common/ipc/socket.h"
 #include "common/util/clock.h"
+#include "common/util/process.h"
 #include "common/util/text.h"
 #include "daemon/core/accounts.h"
 
@@ -65,7 +66,7 @@ static void *batch_close_all(void *argument)
     timer_t timer;
     struct sigevent interrupt = { .sigev_notify = SIGEV_THREAD_ID,
                                   .sigev_signo = INTERRUPT_SIGNAL };
-    interrupt._sigev_un._tid = gettid();
+    interrupt._sigev_un._tid = process_thread_id();
     struct itimerspec often = { clock_timespec(INTERRUPT_EVERY_NS),
                                 clock_timespec(INTERRUPT_EVERY_NS) };
     bool is_interrupted = timer_create(CLOCK_MONOTONIC, &interrupt, &timer) == 0;

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "common/util/clock.h"
+#include "common/util/process.h"
 
 /* The GPU library, which is loaded only when a barrier asks for a device. */
 
@@ -71,7 +72,7 @@ static int should_cancel(void *owner)
     if (now_ns - checked_ns < SIGNAL_PERIOD_NS)
         return false;
     checked_ns = now_ns;
-    if (gettid() != getpid())
+    if (process_thread_id() != getpid())
         return false;
     PyGILState_STATE state = PyGILState_Ensure();
     bool was_raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;

@@ -17,6 +17,7 @@ from harness.build import MUSTERD, ROOT, program
 from harness.cluster import launcher_variables, wait_until_heard
 from harness.inspection import saved_states
 from harness.puppet import one_verdict, wait_all
+from harness.site import FAKETIME, clocks_can_be_set
 
 SOON = "2s"  # For tests in which a host is lost.
 DEVICE_ERROR_OFFSET, EVEN_SLOT = 256 + 52, slice(768, 768 + 64)  # Of the first seat, of two.
@@ -341,13 +342,10 @@ def test_no_fault_of_the_store_or_its_links_breaks_a_promise(
     assert ledger.breaches() == []
 
 
-@pytest.mark.no_asan("libfaketime would have to load before it")
-@pytest.mark.no_tsan("libfaketime would have to load before it")
 def test_a_clock_that_is_off_is_reported_with_its_host(start_hosts, start_daemon, job_on, store):
-    library = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
-    if not library:
-        pytest.skip("needs libfaketime")
-    slow = {"LD_PRELOAD": str(library), "FAKETIME": "-30", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    if not clocks_can_be_set():
+        pytest.skip("needs a libfaketime that the daemon can load")
+    slow = {"LD_PRELOAD": str(FAKETIME), "FAKETIME": "-30", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
     keys = {"address": str(store.socket), "host_name": "slow"}
     hosts = [*start_hosts(1, lost_after="5s"), start_daemon({"store": keys}, env=os.environ | slow)]
     wait_all(job_on(hosts, 2))

@@ -114,7 +114,7 @@ def test_a_slow_link_that_reorders_packets_only_delays(site, delay, job, new_led
 
 def test_a_skewed_clock_is_told_from_a_slow_link(site, delay, job, new_ledger):
     if not clocks_can_be_set():
-        pytest.skip("needs libfaketime, and a daemon without a sanitizer")
+        pytest.skip("needs a libfaketime that the daemon can load")
     ranks = job(has_own_clock=True, lost_after="10s", max_clock_skew="10ms")
     near, far = site.hosts
 

@@ -7,7 +7,6 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -15,6 +14,7 @@ from harness import results, wait_all, wait_until
 from harness.cli import muster
 from harness.incidents import START_NS, made_up, wait_for_incidents, write_incident
 from harness.inspection import ALICE, barriers, needs_root
+from harness.site import FAKETIME, clocks_can_be_set
 from harness.wire import Wire, encode
 
 US, MS, SECOND = 10**3, 10**6, 10**9
@@ -138,15 +138,12 @@ def test_the_others_history_goes_on_when_a_host_has_dropped_out(start_hosts, job
         assert rows[0]["arrivals"][1] and not rows[-1]["arrivals"][1]
 
 
-@pytest.mark.no_asan("libfaketime would have to load before it")
-@pytest.mark.no_tsan("libfaketime would have to load before it")
 def test_clocks_that_are_off_are_corrected(start_daemon, job_on, store):
-    library = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
-    if not library:
-        pytest.skip("needs libfaketime")
+    if not clocks_can_be_set():
+        pytest.skip("needs a libfaketime that the daemon can load")
     offsets_s, hosts = (2, -30, 0), []
     for index, offset in enumerate(offsets_s):
-        fake = {"LD_PRELOAD": str(library), "FAKETIME": f"{offset:+}"}
+        fake = {"LD_PRELOAD": str(FAKETIME), "FAKETIME": f"{offset:+}"}
         keys = {"address": str(store.socket), "host_name": f"host{index}"}
         env = os.environ | fake | {"FAKETIME_DONT_FAKE_MONOTONIC": "1"}
         hosts.append(start_daemon({"store": keys}, env=env))

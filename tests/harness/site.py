@@ -2,6 +2,7 @@
 
 import re
 import signal
+import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,11 @@ FAKETIME = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
 
 
 def clocks_can_be_set() -> bool:
-    """A sanitizer does not let libfaketime load before it."""
-    return bool(FAKETIME) and not re.search(rb"__[at]san_init", MUSTERD.read_bytes())
+    """libfaketime loads neither before a sanitizer, nor with a C library older than its own."""
+    if not FAKETIME or re.search(rb"__[at]san_init", MUSTERD.read_bytes()):
+        return False
+    command = ["env", f"LD_PRELOAD={FAKETIME}", str(MUSTERD), "--version"]
+    return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 
 class Host(Daemon):

@@ -25,7 +25,8 @@ static int print_and_stay(void)
 /* The next files that it opens get the library's numbers. */
 static int close_descriptors_and_wait(void)
 {
-    closefrom(STDERR_FILENO + 1);
+    for (int fd = STDERR_FILENO + 1; fd < 1024; fd++)
+        close(fd);
     FILE *files[8];
     for (size_t i = 0; i < sizeof files / sizeof(FILE *); i++)
         files[i] = tmpfile();

@@ -13,4 +13,5 @@ def test_unit(name):
         pytest.skip("the build found no cmocka; install libcmocka-dev")
     program = BUILD / "tests" / "unit" / f"unit-{name}"
     done = subprocess.run([program], capture_output=True, text=True, timeout=60)
-    assert done.returncode == 0 and "[  PASSED  ]" in done.stderr, done.stdout + done.stderr
+    output = done.stdout + done.stderr
+    assert done.returncode == 0 and "[  PASSED  ]" in output, output
