@@ -49,6 +49,7 @@ if get_option('emulator')
   subdir('tests/emulator')
 endif
 subdir('gpu')
+subdir('cmake')
 subdir('cli/lib')
 subdir('bench')
 subdir('adapters')

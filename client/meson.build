@@ -45,6 +45,21 @@ libmuster = shared_library('muster',
   version: meson.project_version(),
   install: true)
 
+# An archive hides no symbols, and inner names such as clock_sleep would clash with a program's. So
+# its objects are first linked into one, in which those names are then made local.
+joined = custom_target('joined',
+  input: [libmuster.extract_all_objects(recursive: false), common_library, proto_library],
+  output: 'joined.o',
+  command: [cc.cmd_array(), '-r', '-nostdlib', '@INPUT@', '-o', '@OUTPUT@'])
+static_library('muster',
+  custom_target('localized',
+    input: joined,
+    output: 'muster.o',
+    command: [find_program('objcopy'), '--localize-hidden', '@INPUT@', '@OUTPUT@']),
+  install: true)
+static_needs = ['-L' + protobuf_c.get_variable(pkgconfig: 'libdir'), '-lprotobuf-c', '-pthread',
+                '-ldl', '-lrt', '-Wl,-z,nodelete']
+
 muster_dep = declare_dependency(link_with: libmuster,
   include_directories: [client_include, proto_include])
 
@@ -52,4 +67,5 @@ install_headers('include/muster.h')
 install_subdir('include/muster', install_dir: get_option('includedir'))
 pkgconfig.generate(name: 'muster', filebase: 'muster',
   description: 'A barrier that never hangs in silence and says who is late',
-  libraries: ['-L${libdir}', '-lmuster'])
+  libraries: ['-L${libdir}', '-lmuster'],
+  libraries_private: static_needs)

@@ -220,6 +220,12 @@ muster_code muster_gpu_open(const muster_options *options, int device, muster_ba
     if (!barrier)
         return error_set_no_place("handle");
     *barrier = NULL;
+    /* The loader compares the shared libraries' versions, but not that of a static libmuster. */
+    if (strcmp(muster_version(), MUSTER_VERSION) != 0)
+        return error_set(MUSTER_E_UNSUPPORTED,
+                         "this program has libmuster %s built in, but the GPU library is %s; link "
+                         "it with the shared libmuster",
+                         muster_version(), MUSTER_VERSION);
     struct settings settings;
     muster_code code = settings_resolve(options, &settings);
     if (code == MUSTER_OK && settings.mode == MUSTER_MODE_HOST)

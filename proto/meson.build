@@ -20,11 +20,12 @@ schema = custom_target('schema',
 
 proto_include = include_directories('include')
 
+proto_library = static_library('proto', schema,
+  include_directories: root_include,
+  dependencies: protobuf_c,
+  gnu_symbol_visibility: 'hidden')
 proto = declare_dependency(
-  link_with: static_library('proto', schema,
-    include_directories: root_include,
-    dependencies: protobuf_c,
-    gnu_symbol_visibility: 'hidden'),
+  link_with: proto_library,
   sources: schema[1],
   include_directories: [root_include, proto_include],
   dependencies: protobuf_c)

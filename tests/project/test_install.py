@@ -17,6 +17,9 @@ from harness.mpi import Mpi
 
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 LANGUAGES = {"c": ["cc", "-x", "c", "-std=c99"], "c++": ["c++", "-x", "c++", "-std=c++11"]}
+COUNT_CARDS = """#include <muster/gpu.h>
+int main(void) { int n; return *muster_code_name(muster_gpu_count(&n)) != 'M'; }
+"""
 
 
 def run(*command, **keywords):
@@ -45,7 +48,7 @@ class Install:
     def env(self):
         env = {"PKG_CONFIG_LIBDIR": self.lib / "pkgconfig", "PKG_CONFIG_SYSROOT_DIR": self.stage}
         env |= {"PKG_CONFIG_ALLOW_SYSTEM_CFLAGS": "1", "PKG_CONFIG_ALLOW_SYSTEM_LIBS": "1"}
-        return os.environ | env
+        return os.environ | env | {"CMAKE_PREFIX_PATH": self.bin.parent}
 
     def flags(self, package, *kinds):
         return shlex.split(run("pkg-config", *kinds, package, env=self.env))
@@ -75,8 +78,7 @@ def no_library_path(monkeypatch):
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_the_example_links_and_runs_under_the_installed_cli(install, folder, language):
     install.link(language, ROOT / "examples/host.c", "muster", folder / "host")
-    done = muster("run", "-n", 2, folder / "host", program=install.bin / "muster", status=0)
-    assert done.stdout.count("generation 3 ") == 2
+    check_example(install, folder / "host")
 
 
 def test_the_installed_cli_finds_its_workers_also_through_a_link(install, folder):
@@ -143,10 +145,7 @@ def test_a_vendors_library_links_and_its_headers_compile_alone(install, folder, 
     if not (install.lib / f"libmuster-{vendor}.so").exists():
         pytest.skip(f"built without {vendor}")
     source = folder / "count.c"
-    source.write_text(
-        "#include <muster/gpu.h>\n"
-        "int main(void) { int n; return *muster_code_name(muster_gpu_count(&n)) != 'M'; }\n"
-    )
+    source.write_text(COUNT_CARDS)
     install.link("c", source, f"muster-{vendor}", folder / "count")
     run(folder / "count")
 
@@ -171,32 +170,105 @@ def test_the_cli_and_the_host_library_need_no_gpu_code(install):
         assert not [line for line in needed if "cuda" in line or "hip" in line]
 
 
+CMAKE_START = "cmake_minimum_required(VERSION 3.16)\nproject(job C)\nadd_executable(job job.c)\n"
 CONSUMERS = {
-    "meson": (
-        "meson.build",
-        "project('job', 'c')\n",
-        [["meson", "setup", "out"], ["ninja", "-C", "out"]],
-    ),
-    "cmake": (
-        "CMakeLists.txt",
-        "cmake_minimum_required(VERSION 3.16)\nproject(job C)\nadd_executable(job job.c)\n",
-        [["cmake", "-G", "Ninja", "-B", "out", "-S", "."], ["ninja", "-C", "out"]],
-    ),
+    "meson": ("meson.build", "project('job', 'c')\n", ["meson", "setup", "out"]),
+    "cmake": ("CMakeLists.txt", CMAKE_START, ["cmake", "-G", "Ninja", "-B", "out", "-S", "."]),
 }
+
+
+def configure_consumer(install, folder, tool, text):
+    if not shutil.which(tool):
+        pytest.skip(f"needs {tool}")
+    name, start, command = CONSUMERS[tool]
+    (folder / name).write_text(start + text)
+    if not (folder / "job.c").exists():
+        shutil.copy(ROOT / "examples/host.c", folder / "job.c")
+    return subprocess.run(command, cwd=folder, env=install.env, capture_output=True, text=True)
+
+
+def build_consumer(install, folder, tool, text):
+    done = configure_consumer(install, folder, tool, text)
+    assert done.returncode == 0, done.stdout + done.stderr
+    run("ninja", "-C", folder / "out")
+    return folder / "out/job"
+
+
+def check_example(install, job):
+    done = muster("run", "-n", 2, job, program=install.bin / "muster", status=0)
+    assert done.stdout.count("generation 3 ") == 2
 
 
 @pytest.mark.parametrize("tool", CONSUMERS)
 def test_another_project_links_the_installed_library(install, folder, tool):
-    if not shutil.which(tool):
-        pytest.skip(f"needs {tool}")
-    name, start, steps = CONSUMERS[tool]
     (as_documented,) = snippets(tool)
-    (folder / name).write_text(start + as_documented.text)
-    shutil.copy(ROOT / "examples/host.c", folder / "job.c")
-    for step in steps:
-        run(*step, cwd=folder, env=install.env)
-    done = muster("run", "-n", 2, folder / "out/job", program=install.bin / "muster", status=0)
-    assert done.stdout.count("generation 3 ") == 2
+    check_example(install, build_consumer(install, folder, tool, as_documented.text))
+
+
+@pytest.mark.parametrize("vendor", ["cuda", "hip"])
+def test_cmake_has_a_vendors_library_if_it_was_built(install, folder, vendor):
+    text = 2 * f"find_package(muster REQUIRED {vendor})\n"
+    text += f"target_link_libraries(job muster::{vendor})\n"
+    if (install.lib / f"libmuster-{vendor}.so").exists():
+        (folder / "job.c").write_text(COUNT_CARDS)
+        run(build_consumer(install, folder, "cmake", text))
+    else:
+        assert f"no component {vendor}" in configure_consumer(install, folder, "cmake", text).stderr
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_found"),
+    [
+        ("0.1", True),
+        ("VERSION EXACT", True),
+        ("0.1...VERSION", True),
+        ("OPTIONAL_COMPONENTS opencl", True),
+        ("99", False),
+        ("0.1 EXACT", False),
+        ("0.1...0.1.9", False),
+        ("0.1...<VERSION", False),
+        ("COMPONENTS opencl", False),
+    ],
+)
+def test_cmake_checks_the_version_and_the_components(install, folder, asked, is_found):
+    asked = asked.replace("VERSION", muster("--version").stdout.split()[1])
+    done = configure_consumer(install, folder, "cmake", f"find_package(muster {asked} REQUIRED)")
+    assert (done.returncode == 0) == is_found, done.stderr
+
+
+@pytest.mark.parametrize("tool", ["pkg-config", "cmake"])
+def test_a_program_with_the_static_library_needs_no_shared_one(install, folder, tool):
+    if tool == "cmake":
+        text = "find_package(muster REQUIRED)\ntarget_link_libraries(job muster::static)\n"
+        job = build_consumer(install, folder, tool, text)
+    else:
+        job, flags = folder / "job", install.flags("muster", "--static", "--cflags", "--libs")
+        run("cc", "-static", ROOT / "examples/host.c", "-o", job, *flags)
+    assert "libmuster" not in run("readelf", "-d", job)
+    check_example(install, job)
+
+
+def test_the_static_library_takes_no_name_from_a_program(install):
+    names = re.findall(
+        r"(?m) \w (\S+)$", run("nm", "-g", "--defined-only", install.lib / "libmuster.a")
+    )
+    assert "muster_open" in names
+    assert [name for name in names if not name.startswith("muster_")] == []
+
+
+def test_a_gpu_library_refuses_a_static_library_of_another_release(install, folder):
+    if not (install.lib / "libmuster-cuda.so").exists():
+        pytest.skip("built without cuda")
+    (folder / "old.c").write_text(
+        "#include <muster/gpu.h>\n#include <stdio.h>\n"
+        'const char *muster_version(void) { return "0.0.1"; }\n'
+        "int main(void) {\n"
+        "    muster_barrier *b;\n"
+        "    return muster_gpu_open(0, 0, &b) == MUSTER_OK || puts(muster_last_error()) < 0;\n"
+        "}\n"
+    )
+    install.link("c", folder / "old.c", "muster-cuda", folder / "old")
+    assert "has libmuster 0.0.1 built in" in run(folder / "old")
 
 
 def test_a_clone_builds_a_debian_package_that_runs_the_demo(install, folder):
