@@ -5,7 +5,6 @@
 #define GPU_HOST_H
 
 #include <muster/gpu.h>
-#include <semaphore.h>
 
 #include "client/backend.h"
 #include "gpu/kernels.h"
@@ -25,7 +24,7 @@ struct timer {
 
     bool has_thread;
     pthread_t thread;
-    sem_t wake;
+    uint32_t futex; /* The thread sleeps on it. */
     bool is_stopping; /* Atomic, as is `task`. */
     card_task task;
 };

@@ -67,7 +67,8 @@ static muster_code call_enqueue(muster_barrier *b, const struct stream_call *cal
 {
     const struct gpu_rank *g = gpu_rank_of(b);
     struct step_launch launch = step_prepare(b, call->kind, tag);
-    launch.device.flags |= call->is_relaxed ? MUSTER_DETAIL_RELAXED : 0;
+    if (call->is_relaxed)
+        launch.device.flags |= MUSTER_DETAIL_RELAXED;
     launch.word = call->word;
     launch.limit_ns = call->limit_ns;
     launch.outcome = (uint32_t *)call->outcome;

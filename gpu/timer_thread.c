@@ -141,9 +141,9 @@ static muster_code timer_measure(struct card *card)
     return code;
 }
 
-static struct timespec next_measurement(const struct timer *timer)
+static uint64_t next_measurement_ns(const struct timer *timer)
 {
-    return clock_timespec(clock_monotonic_ns() + timer_bound_interval_ns(&timer->bound));
+    return clock_monotonic_ns() + timer_bound_interval_ns(&timer->bound);
 }
 
 static void *timer_run(void *argument)
@@ -155,17 +155,23 @@ static void *timer_run(void *argument)
         return NULL;
     struct timer *timer = &card->timer;
     muster_code code = MUSTER_OK;
-    for (struct timespec next = next_measurement(timer); !is_stopping(timer);) {
-        if (sem_clockwait(&timer->wake, CLOCK_MONOTONIC, &next) != 0) {
-            /* After a failure, measuring stops. The last estimate stays, and its error keeps
-             * growing. */
-            code = code == MUSTER_OK ? timer_measure(card) : code;
-            next = next_measurement(timer);
-        }
+    for (uint64_t next_ns = next_measurement_ns(timer);;) {
+        uint32_t announced = futex_announce(&timer->futex);
         /* Relaxed: timer_thread_call() hands over no data but this pointer. */
         card_task task = __atomic_exchange_n(&timer->task, NULL, __ATOMIC_RELAXED);
         if (task)
             task(card);
+        if (is_stopping(timer))
+            break;
+        uint64_t now_ns = clock_monotonic_ns();
+        if (now_ns < next_ns) {
+            futex_sleep(&timer->futex, announced, next_ns - now_ns);
+            continue;
+        }
+        /* After a failure, measuring stops. The last estimate stays, and its error keeps
+         * growing. */
+        code = code == MUSTER_OK ? timer_measure(card) : code;
+        next_ns = next_measurement_ns(timer);
     }
     vendor_leave(&saved);
     return NULL;
@@ -181,7 +187,6 @@ muster_code timer_init(struct card *card)
         code = timer_measure(card);
     if (code != MUSTER_OK)
         return code;
-    sem_init(&timer->wake, 0, 0);
     timer->has_thread = true;
     int err = thread_start(&timer->thread, timer_run, card);
     if (!err)
@@ -193,14 +198,14 @@ muster_code timer_init(struct card *card)
 void timer_thread_call(struct timer *timer, card_task task)
 {
     if (!__atomic_exchange_n(&timer->task, task, __ATOMIC_RELAXED)) /* See timer_run(). */
-        sem_post(&timer->wake);
+        futex_wake_sleepers(&timer->futex);
 }
 
 static void thread_stop(struct timer *timer)
 {
-    /* Relaxed: the semaphore orders the store. */
+    /* Relaxed: the fence of the wake orders the store. */
     __atomic_store_n(&timer->is_stopping, true, __ATOMIC_RELAXED);
-    sem_post(&timer->wake);
+    futex_wake_sleepers(&timer->futex);
 }
 
 void timer_finish(struct card *card)

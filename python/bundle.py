@@ -39,9 +39,7 @@ def copy_binary(patchelf: str, source: Path, target: Path, way_to_lib: str) -> N
     target.chmod(0o755)
     if shutil.which("strip"):
         output("strip", "--strip-debug", target)
-    # A vendor's runtime may be outside the loader's usual folders.
-    kept = [p for p in output(patchelf, "--print-rpath", target).split(":") if p.startswith("/")]
-    output(patchelf, "--set-rpath", ":".join([f"$ORIGIN/{way_to_lib}", *kept]), target)
+    output(patchelf, "--set-rpath", f"$ORIGIN/{way_to_lib}", target)
 
 
 def bundle(out: Path, patchelf: str, root: Path, extension: Path, binaries: list[Path]) -> None:

@@ -20,6 +20,10 @@
         clang-format clang-tidy git python3-matplotlib python3-venv shellcheck
         hipcc libamdhip64-dev rocm-device-libs
     )
+    # Those of enterprise Linux 8.
+    OLDEST_GLIBC=2.28
+    OLDEST_GCC=8
+    OLDEST_TOOLCHAIN=$PWD/build-toolchains/glibc-$OLDEST_GLIBC
 }
 
 say() {
@@ -68,6 +72,17 @@ find_gpu_compilers() {
             say "There is a GPU but no ${compiler[$vendor]}. To use the GPU, install" \
                 "${toolkit[$vendor]}, remove the build folder and run this again."
     done
+}
+
+# Sets CC to the oldest compiler. Its prefix also has Muster's dependencies and the oldest Python.
+oldest_toolchain_use() {
+    if [[ ! -x $OLDEST_TOOLCHAIN/bin/python ]]; then
+        say "Installing glibc $OLDEST_GLIBC and GCC $OLDEST_GCC from conda-forge"
+        micromamba create --quiet --yes --prefix "$OLDEST_TOOLCHAIN" -c conda-forge \
+            "sysroot_linux-64=$OLDEST_GLIBC" "gcc_impl_linux-64=$OLDEST_GCC" python=3.10 \
+            cmocka jansson libhiredis libuv protobuf-c yaml
+    fi
+    export CC=$OLDEST_TOOLCHAIN/bin/x86_64-conda-linux-gnu-gcc
 }
 
 # configure FOLDER [OPTION...]. A folder that is set up keeps its other options.

@@ -10,7 +10,11 @@ hip_args = ['-D__HIP_PLATFORM_AMD__']
 if hip_root != '/usr'
   hip_args += ['-isystem', hip_root / 'include']
 endif
-hip_runtime = cc.find_library('amdhip64', dirs: hip_root / 'lib', required: get_option('hip'))
+# Only tests, examples and benchmarks link the runtime, and a wheel has none of those.
+hip_runtime = declare_dependency()
+if not get_option('wheel')
+  hip_runtime = cc.find_library('amdhip64', dirs: hip_root / 'lib', required: get_option('hip'))
+endif
 if not hip_runtime.found() or not cc.check_header('hip/hip_runtime_api.h', args: hip_args,
                                                   required: get_option('hip'))
   subdir_done()

@@ -5,10 +5,11 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from harness import DEADLINE_S, ROOT
+from harness import BUILD, DEADLINE_S, ROOT
 from harness.python import import_muster
 
 import_muster()
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 CARRIED = {"libmuster", "libuv", "libyaml-0", "libprotobuf-c", "libhiredis", "libjansson"}
-SYSTEM = {"libc", "libm", "libdl", "libpthread", "librt"}
+SYSTEM = {"libc", "libm", "libdl", "libpthread", "librt", "libutil"}
 
 
 def run(*command, cwd=None):
@@ -51,6 +52,8 @@ def check_environment(venv, folder):
 
 @pytest.mark.parametrize("source", ["git", "wheel"])
 def test_pip_installs_all_that_a_job_needs(daemon, folder, monkeypatch, source):
+    if source == "wheel" and not shutil.which("micromamba"):
+        pytest.skip("tools/wheel needs micromamba")
     for name in ("PYTHONPATH", "LD_LIBRARY_PATH"):
         monkeypatch.delenv(name, raising=False)
     checkout, venv = committed_copy(folder / "checkout"), folder / "venv"
@@ -62,7 +65,11 @@ def test_pip_installs_all_that_a_job_needs(daemon, folder, monkeypatch, source):
         run(*pip, "install", *settings, f"git+{checkout.as_uri()}")
         shutil.rmtree(checkout)
     else:
-        run(*pip, "wheel", "--wheel-dir", folder, checkout)
+        run(checkout / "tools/wheel", "-Dwerror=true")
+        (wheel,) = checkout.glob("build-wheel/muster_barrier-*-cp310-abi3-manylinux_2_28_*.whl")
+        run(*pip, "install", "--no-index", wheel)
         shutil.rmtree(checkout)
-        run(*pip, "install", "--no-index", *folder.glob("muster-*-abi3-*.whl"))
+        for part in ("gpu/libmuster-cuda", "gpu/libmuster-hip", "adapters/libmuster-mpi"):
+            if (BUILD / f"{part}.so").exists():
+                assert list(venv.rglob(f"{Path(part).name}.so*"))
     check_environment(venv, folder)
