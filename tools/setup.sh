@@ -17,7 +17,7 @@
     DEB_PACKAGES=(build-essential debhelper fakeroot libopenmpi-dev systemd)
     GUEST_PACKAGES=(debootstrap e2fsprogs qemu-system-x86)
     CI_PACKAGES=(
-        clang-format clang-tidy git python3-matplotlib python3-venv shellcheck
+        clang-format clang-tidy git lintian python3-matplotlib python3-venv shellcheck
         hipcc libamdhip64-dev rocm-device-libs
     )
     # Those of enterprise Linux 8.

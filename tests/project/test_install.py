@@ -271,21 +271,28 @@ def test_a_gpu_library_refuses_a_static_library_of_another_release(install, fold
     assert "has libmuster 0.0.1 built in" in run(folder / "old")
 
 
-def test_a_clone_builds_a_debian_package_that_runs_the_demo(install, folder):
-    if not shutil.which("dh") or not shutil.which("git"):
-        pytest.skip("needs debhelper and git")
+def test_a_clone_builds_debian_packages_of_which_one_starts_a_service(install, folder):
+    if not all(map(shutil.which, ["dh", "git", "lintian"])):
+        pytest.skip("needs debhelper, git and lintian")
     clone, files = folder / "clone", folder / "files"
     if subprocess.run(["git", "clone", "-q", "--depth=1", ROOT.as_uri(), clone]).returncode:
         pytest.skip("this is no git checkout")
-    env = {"MESON_OPTIONS": "-Dcuda=disabled -Dhip=disabled", "DEB_BUILD_OPTIONS": "noopt nostrip"}
+    env = {"MESON_OPTIONS": "-Dcuda=disabled -Dhip=disabled"}
+    env |= {"DEB_BUILD_OPTIONS": "noautodbgsym"}
     run("dpkg-buildpackage", "-b", "--no-sign", cwd=clone, env=os.environ | env)
     shutil.rmtree(clone)
-    (package,) = folder.glob("muster_*.deb")
-    run("dpkg-deb", "--extract", package, files)
+    packages = {path.name.split("_")[0]: path for path in folder.glob("*.deb")}
+    assert set(packages) == {"muster", "libmuster0", "libmuster-dev"}
+    run("lintian", "--fail-on", "error,warning", *packages.values())
+
+    version = muster("--version").stdout.split()[1]
+    for name, package in packages.items():
+        run("dpkg-deb", "--extract", package, files)
+        assert run("dpkg-deb", "--field", package, "Version").strip() == version
+        assert ("postinst" in run("dpkg-deb", "--info", package)) == (name == "muster")
+        needs = run("dpkg-deb", "--field", package, "Depends", "Recommends")
+        assert not re.search(r"mpi|\bmuster\b", needs)
     assert "MUSTER_E_DIED" in muster("demo", program=files / "usr/bin/muster", status=0).stdout
     names = {path.name for path in files.rglob("*")}
     assert {"musterd.socket", "musterd.yaml", "alerts.yaml", "muster.1.gz", "muster.pc"} <= names
-    assert {"libmuster-nccl.so", "libmuster-mpi.so", "collectives.h"} <= names
-    assert "mpi" not in run("dpkg-deb", "--field", package, "Depends")
-    version = muster("--version").stdout.split()[1]
-    assert run("dpkg-deb", "--field", package, "Version").strip() == version
+    assert {"libmuster-nccl.so", "libmuster-mpi.so", "mpi.h", "musterConfig.cmake"} <= names
