@@ -16,6 +16,13 @@ struct watch_settings {
     uint64_t monitor; /* The id of its `muster exec`, or 0. */
 };
 
+/* How a barrier from <muster/mpi.h> drives MPI. */
+struct mpi_settings {
+    void (*progress)(void); /* NULL for any other barrier. */
+    pthread_t opener;
+    bool is_for_any_thread;
+};
+
 /* A caller's options, checked and with nothing left unset. */
 struct settings {
     char job[LIMIT_NAME + 1];
@@ -37,7 +44,7 @@ struct settings {
     uint64_t after_incarnation;
     int32_t group;
     int32_t groups;
-    void (*progress)(void); /* Drives MPI, for a barrier from <muster/mpi.h>. Otherwise NULL. */
+    struct mpi_settings mpi;
     struct watch_settings watch; /* Only with shape.is_watch. */
 };
 
@@ -339,16 +346,25 @@ static inline uint64_t wait_policy_next_sleep_ns(enum wait_policy policy, uint64
                : WAIT_POLICY_LONGEST_SLEEP_NS;
 }
 
+/* Lets MPI make progress, if the barrier has one and this thread may call it. Gives whether it did.
+ */
+static inline bool barrier_drives_mpi(const muster_barrier *b)
+{
+    const struct mpi_settings *mpi = &b->member->settings.mpi;
+    if (!mpi->progress || !(mpi->is_for_any_thread || pthread_equal(mpi->opener, pthread_self())))
+        return false;
+    mpi->progress();
+    return true;
+}
+
 /* A thread that is blocked on a barrier calls this before each sleep, and is told for how long. A
  * late rank may be waiting for a transfer of MPI, which moves only piece by piece and only while
  * MPI is called. So with MPI every sleep is the shortest. */
 static inline uint64_t barrier_before_sleep(const muster_barrier *b, enum wait_policy policy,
                                             uint64_t last_ns)
 {
-    if (!b->member->settings.progress)
-        return wait_policy_next_sleep_ns(policy, last_ns);
-    b->member->settings.progress();
-    return WAIT_POLICY_FIRST_SLEEP_NS;
+    return barrier_drives_mpi(b) ? WAIT_POLICY_FIRST_SLEEP_NS
+                                 : wait_policy_next_sleep_ns(policy, last_ns);
 }
 
 /* Starts a thread that takes none of the program's signals. Returns 0 or a positive errno. */

@@ -48,13 +48,14 @@ static muster_code codes_share(const muster_detail_communicator *c, muster_code 
 
 static muster_code place_take(const muster_detail_communicator *c, muster_options *o)
 {
-    if (o->rank != -1 || o->ranks || o->host_rank || o->host_ranks)
+    if (o->rank != -1 || o->ranks || o->host_rank || o->host_ranks || o->node)
         return error_set(MUSTER_E_INVALID, "the communicator says who is who; leave the options "
-                                           "rank, ranks, host_rank and host_ranks unset");
+                                           "rank, ranks, host_rank, host_ranks and node unset");
     o->rank = o->this_host ? c->host_rank : c->rank;
     o->ranks = o->this_host ? c->host_ranks : c->ranks;
     o->host_rank = c->host_rank;
     o->host_ranks = c->host_ranks;
+    o->node = (uint32_t)c->first_on_host % LIMIT_RANKS; /* With this_host there may be more. */
     return MUSTER_OK;
 }
 
@@ -117,7 +118,9 @@ muster_code muster_detail_communicator_open(const muster_detail_communicator *c,
         muster_close(opened);
         return code;
     }
-    opened->member->settings.progress = c->progress;
+    opened->member->settings.mpi = (struct mpi_settings){
+        .progress = c->progress, .opener = pthread_self(), .is_for_any_thread = c->is_for_any_thread
+    };
     *barrier = opened;
     return MUSTER_OK;
 }

@@ -284,14 +284,12 @@ static muster_code sleep_until_found(struct search *search, muster_barrier *b, u
         uint64_t now_ns = clock_monotonic_ns();
         uint32_t announced = now_ns < until_ns ? futex_announce(futex) : 0;
         muster_code code = search_step(search, b, now_ns >= until_ns);
-        if (code != MUSTER_PENDING)
+        if (code != MUSTER_PENDING || now_ns >= until_ns)
             return code;
-        sleep_ns = barrier_before_sleep(b, wait_policy_get(m), sleep_ns);
-        if (now_ns >= until_ns)
-            return MUSTER_PENDING;
         if (barrier_takes_cancel(b))
             return error_set(MUSTER_E_CANCELLED, "the wait for a mark of %s/%s was cancelled",
                              m->settings.job, m->settings.name);
+        sleep_ns = barrier_before_sleep(b, wait_policy_get(m), sleep_ns);
         futex_sleep(futex, announced, sleep_ns < until_ns - now_ns ? sleep_ns : until_ns - now_ns);
     }
 }
@@ -308,6 +306,8 @@ muster_code muster_mark_wait(muster_barrier *barrier, int32_t rank, const char *
     /* Look once before announcing a sleep, which would cost the next muster_mark() a system
      * call. */
     code = search_step(&search, barrier, !limit_ms);
+    if (code == MUSTER_PENDING)
+        barrier_drives_mpi(barrier); /* The caller may do nothing but test in a loop. */
     if (code == MUSTER_PENDING && limit_ms)
         code = sleep_until_found(&search, barrier, limit_ms);
     return search_report(&search, barrier, code, point);

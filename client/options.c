@@ -260,6 +260,9 @@ static muster_code numbers_check(const muster_options *o)
                          (int)o->mode);
     if (o->fatal && o->recover)
         return error_set(MUSTER_E_INVALID, "fatal and recover are opposites; set at most one");
+    if (o->node >= LIMIT_RANKS)
+        return error_set(MUSTER_E_LIMIT, "node is %" PRIu64 "; use less than %d", o->node,
+                         LIMIT_RANKS);
     if (o->channels > LIMIT_CHANNELS)
         return error_set(MUSTER_E_LIMIT, "channels is %u; use at most %d", o->channels,
                          LIMIT_CHANNELS);
@@ -286,7 +289,7 @@ muster_code settings_resolve(const muster_options *options, struct settings *out
                    .first_generation = o.first_generation ? o.first_generation : 1 },
         .family = o.launch_id ? (struct family){ { o.launch_id } } : id.family,
         .is_one_launch = o.launch_id || id.is_one_launch,
-        .node = id.node,
+        .node = o.node ? (uint32_t)o.node : id.node,
         .mode = o.mode,
         .recovers = o.recover != 0,
         .is_fatal = o.fatal != 0,

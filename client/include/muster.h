@@ -40,12 +40,13 @@ typedef struct muster_options {
     int32_t host_rank; /* With the next: this rank's place among the ranks on its host. */
     int32_t host_ranks; /* 0: from the launcher. Fewer than ranks: the barrier spans hosts. */
     uint64_t launch_id; /* Ranks that give different ones never meet. 0: from the launcher. */
+    uint64_t node; /* Tells hosts apart that share a daemon. Below 16,384. 0: the launcher's. */
 } muster_options;
 
 #define MUSTER_OPTIONS_INIT                                                                        \
     {                                                                                              \
         sizeof(muster_options), -1, 0, MUSTER_MODE_AUTO, NULL, NULL, NULL, 0, 0, 0, 0, 0, 0, 0, 0, \
-            0                                                                                      \
+            0, 0                                                                                   \
     }
 
 /* Takes a seat without waiting for the other ranks. Ranks with neither a job nor a launcher meet

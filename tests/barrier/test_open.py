@@ -20,6 +20,7 @@ BAD_OPTIONS = [
     ({"name": "x" * 256}, "LIMIT", ["name", "255"]),
     ({"job": "x" * 256}, "LIMIT", ["job", "255"]),
     ({"socket": "/" + "x" * 200}, "LIMIT", ["socket", "107"]),
+    ({"node": 16384}, "LIMIT", ["node", "16384"]),
     ({"channels": 1025}, "LIMIT", ["1025", "1024"]),
     ({"ranks": 256, "channels": 1024}, "LIMIT", ["fewer channels"]),
     ({"first_generation": 2**52 + 1}, "LIMIT", ["first_generation"]),

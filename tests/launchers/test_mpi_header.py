@@ -46,11 +46,12 @@ def test_every_communicator_gets_a_barrier_of_its_own_ranks(daemon, run):
     ]
 
 
-def test_communicators_span_hosts_in_any_way(start_hosts, jobs):
+@pytest.mark.parametrize("daemons", [2, 1])
+def test_communicators_span_hosts_in_any_way(start_hosts, jobs, daemons):
     """MPICH is told to take the even ranks for one host, and the odd ones for another."""
-    sockets = [host.socket for host in start_hosts(2)]
+    sockets = [host.socket for host in start_hosts(daemons)]
     choose = '[ $((PMI_RANK % 2)) = 0 ] && s=$0 || s=$1; shift; MUSTER_SOCKET=$s exec "$@"'
-    wrapper = ["sh", "-c", choose, *sockets]
+    wrapper = ["sh", "-c", choose, sockets[0], sockets[-1]]
     assert jobs("mpich")(5, "grid", wrapper=wrapper, MPIR_CVAR_NUM_CLIQUES=2) == [
         "0/5,3=31 0/2,1=3 2/3,3=21 0/3,3=21",
         "1/5,2=31 1/2,1=3 1/2,2=10 0/2,2=10",
@@ -79,7 +80,7 @@ def test_all_ranks_have_the_names_of_rank_0(daemon, run, env, names):
     assert first == second and re.fullmatch(names + "@[0-9a-f]{16}", first)
 
 
-@pytest.mark.parametrize("how", ["wait", "test", "mark", "reset", "split"])
+@pytest.mark.parametrize("how", ["wait", "test", "mark", "test mark", "reset", "split"])
 def test_a_large_send_to_a_waiting_rank_completes(daemon, run, how):
     assert run(2, "transfer", how, **IN_PIECES) == ["7", "7"]
 

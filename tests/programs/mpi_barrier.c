@@ -78,9 +78,14 @@ static void meet(muster_barrier *b, const char *how)
         while ((code = muster_try_await(b, token, 0, NULL)) == MUSTER_PENDING)
             continue;
         must(code);
+    } else if (strstr(how, "mark") && rank == 0) {
+        must(muster_mark(b, "sent", NULL));
     } else if (strcmp(how, "mark") == 0) {
-        must(rank == 0 ? muster_mark(b, "sent", NULL)
-                       : muster_mark_wait(b, 0, "sent", 0, options.timeout_ms, NULL));
+        must(muster_mark_wait(b, 0, "sent", 0, options.timeout_ms, NULL));
+    } else if (strcmp(how, "test mark") == 0) {
+        while ((code = muster_mark_wait(b, 0, "sent", 0, 0, NULL)) == MUSTER_PENDING)
+            continue;
+        must(code);
     } else {
         must(muster_wait(b, NULL, NULL));
     }

@@ -105,6 +105,7 @@ muster_options puppet_options(struct puppet_call *call)
     options.host_rank = (int32_t)puppet_int(call, "host_rank", 0);
     options.host_ranks = (int32_t)puppet_int(call, "host_ranks", 0);
     options.launch_id = puppet_uint(call, "launch_id", 0);
+    options.node = puppet_uint(call, "node", 0);
     return options;
 }
 

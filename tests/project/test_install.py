@@ -236,10 +236,13 @@ def test_cmake_checks_the_version_and_the_components(install, folder, asked, is_
     assert (done.returncode == 0) == is_found, done.stderr
 
 
-@pytest.mark.parametrize("tool", ["pkg-config", "cmake"])
+@pytest.mark.parametrize("tool", ["pkg-config", "meson", "cmake"])
 def test_a_program_with_the_static_library_needs_no_shared_one(install, folder, tool):
     if tool == "cmake":
         text = "find_package(muster REQUIRED)\ntarget_link_libraries(job muster::static)\n"
+        job = build_consumer(install, folder, tool, text)
+    elif tool == "meson":
+        text = "executable('job', 'job.c', dependencies: dependency('muster', static: true))\n"
         job = build_consumer(install, folder, tool, text)
     else:
         job, flags = folder / "job", install.flags("muster", "--static", "--cflags", "--libs")

@@ -16,11 +16,13 @@ typedef struct muster_detail_communicator {
     int ranks;
     int host_rank;
     int host_ranks;
+    int first_on_host; /* The lowest rank there. */
     /* Two collectives, which are given `comm`, and give 0 if they succeed. */
     void *comm;
     int (*broadcast)(void *comm, void *data, int size, int root);
     int (*minimum)(void *comm, int *value);
-    void (*progress)(void); /* Blocked waits call it for as long as the barrier is open. */
+    void (*progress)(void); /* Blocked calls make it for as long as the barrier is open. */
+    int is_for_any_thread;  /* If 0, only the thread that opens may call `progress`. */
 } muster_detail_communicator;
 
 typedef muster_code muster_detail_gpu_open(const muster_options *options, int device,

@@ -19,15 +19,9 @@ static inline int muster_detail_mpi_is_running(void)
 static inline void muster_detail_mpi_progress(void)
 {
     const int unlikely_tag = 32749;
-    int level = MPI_THREAD_SINGLE;
-    int is_main = 0;
     int rank = 0;
     int is_found = 0;
     if (!muster_detail_mpi_is_running())
-        return;
-    MPI_Query_thread(&level);
-    MPI_Is_thread_main(&is_main);
-    if (!is_main && level < MPI_THREAD_SERIALIZED)
         return;
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Iprobe(rank, unlikely_tag, MPI_COMM_WORLD, &is_found, MPI_STATUS_IGNORE);
@@ -48,6 +42,7 @@ static inline int muster_detail_mpi_minimum(void *comm, int *value)
 static inline const char *muster_detail_mpi_place(MPI_Comm comm, muster_detail_communicator *c)
 {
     int is_inter = 0;
+    int level = MPI_THREAD_SINGLE;
     MPI_Comm host = MPI_COMM_NULL;
     if (!muster_detail_mpi_is_running())
         return "MPI is not running; open the barrier between MPI_Init() and MPI_Finalize()";
@@ -62,7 +57,10 @@ static inline const char *muster_detail_mpi_place(MPI_Comm comm, muster_detail_c
     MPI_Comm_size(comm, &c->ranks);
     MPI_Comm_rank(host, &c->host_rank);
     MPI_Comm_size(host, &c->host_ranks);
+    MPI_Allreduce(&c->rank, &c->first_on_host, 1, MPI_INT, MPI_MIN, host);
     MPI_Comm_free(&host);
+    MPI_Query_thread(&level);
+    c->is_for_any_thread = level >= MPI_THREAD_SERIALIZED;
     return NULL;
 }
 

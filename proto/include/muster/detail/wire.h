@@ -189,7 +189,9 @@ MUSTER_WIRE_INLINE uint64_t muster_wire_check(uint64_t stamp, uint64_t time_ns, 
 /* An inbox holds one channel's arrivals, in rows of a word for each seat. Rows 2 to 5 have a cell
  * of two words for each parity and seat, and rows 6 and 7 the seats' words for each parity. Rows 0
  * and 1 must stay empty: an agent of 0.1.0, in a rank that was not upgraded, would take any word
- * there for an arrival. The next two functions give the words in a row, and in an inbox. */
+ * there for an arrival. What such an agent writes in the other rows may fit a cell's check, but is
+ * then a label, which is below every stamp. The next two functions give the words in a row, and in
+ * an inbox. */
 #define MUSTER_WIRE_INBOX_ROWS 10
 
 MUSTER_WIRE_INLINE uint32_t muster_wire_inbox_row(uint32_t seats)
