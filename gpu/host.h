@@ -24,7 +24,7 @@ struct timer {
 
     bool has_thread;
     pthread_t thread;
-    uint32_t futex; /* The thread sleeps on it. */
+    uint32_t futex;   /* The thread sleeps on it. */
     bool is_stopping; /* Atomic, as is `task`. */
     card_task task;
 };
