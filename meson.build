@@ -40,6 +40,23 @@ if not fs.exists(cuda_root / 'include/cuda.h') and fs.exists(conda_target)
   cuda_root = conda_target
 endif
 
+# What is installed finds the rest of the install by paths from its own folder. Meson
+# leaves a folder absolute only if it is outside the prefix, and then it stays so.
+way = {}
+foreach name, ends : {
+  'bin_to_sbin': [get_option('bindir'), get_option('sbindir')],
+  'bin_to_libexec': [get_option('bindir'), libexec_dir],
+  'bin_to_lib': [get_option('bindir'), get_option('libdir')],
+  'lib_to_include': [get_option('libdir'), get_option('includedir')],
+  'libexec_to_lib': [libexec_dir, get_option('libdir')],
+}
+  up = ''
+  foreach level : ends[0].split('/')
+    up = up / '..'
+  endforeach
+  way += {name: (ends[0].startswith('/') ? get_option('prefix') : up) / ends[1]}
+endforeach
+
 subdir('proto')
 subdir('common')
 subdir('config')

@@ -84,6 +84,9 @@ muster_code options_copy(const muster_options *given, muster_options *out);
 /* Refuses text that is empty or too long. `what` names the option in the error. */
 muster_code option_text_copy(const char *what, const char *text, char *out, size_t size);
 
+/* The job that the user has named, in the options or else in $MUSTER_JOB. NULL: none. */
+const char *options_job(const muster_options *o);
+
 /* If the whole would be too long, the name is first cut at a UTF-8 character. */
 void name_append(char name[LIMIT_NAME + 1], const char *suffix);
 

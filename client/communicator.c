@@ -5,7 +5,6 @@
 #include <inttypes.h>
 #include <muster/detail/communicator.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/random.h>
 
 #include "client/binding.h"
@@ -74,9 +73,9 @@ static muster_code names_choose(const muster_detail_communicator *c, const muste
     snprintf(suffix, sizeof suffix, "@%" PRIx64, names->id);
     name_append(names->name, suffix);
 
-    const char *variable = getenv("MUSTER_JOB");
-    if (o->job || (variable && variable[0]))
-        return option_text_copy("job", o->job ? o->job : variable, names->job, sizeof names->job);
+    const char *job = options_job(o);
+    if (job)
+        return option_text_copy("job", job, names->job, sizeof names->job);
     binding_launcher_job(names->job);
     if (!names->job[0])
         snprintf(names->job, sizeof names->job, "mpi");

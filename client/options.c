@@ -43,6 +43,14 @@ muster_code option_text_copy(const char *what, const char *text, char *out, size
     return MUSTER_OK;
 }
 
+const char *options_job(const muster_options *o)
+{
+    if (o->job)
+        return o->job;
+    const char *variable = getenv("MUSTER_JOB");
+    return variable && variable[0] ? variable : NULL;
+}
+
 void name_append(char name[LIMIT_NAME + 1], const char *suffix)
 {
     size_t length = strlen(suffix);
@@ -175,10 +183,10 @@ static muster_code job_take(struct identity *id)
 static muster_code identity_resolve(struct identity *id)
 {
     muster_options *o = &id->o;
-    const char *job = getenv("MUSTER_JOB");
+    const char *job = options_job(o);
     bool is_whole = o->job && o->rank != -1 && o->ranks && o->host_ranks;
-    bool has_variable = !o->job && job && job[0];
-    o->job = has_variable ? job : o->job;
+    bool has_variable = !o->job && job;
+    o->job = job;
     if (is_whole) {
         o->host_ranks = o->this_host ? 0 : o->host_ranks;
         return MUSTER_OK;

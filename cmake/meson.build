@@ -1,9 +1,7 @@
-libdir = get_option('prefix') / get_option('libdir')
 values = {
   'version': meson.project_version(),
-  'libdir': libdir,
-  'lib_to_include': run_command('realpath', '-ms', '--relative-to', libdir,
-    get_option('prefix') / get_option('includedir'), check: true).stdout().strip(),
+  'libdir': get_option('prefix') / get_option('libdir'),
+  'lib_to_include': way['lib_to_include'],
   'vendors': get_option('emulator') ? '' : ' '.join(gpu_vendors.keys()),
   'static_needs': ';'.join(static_needs),
 }

@@ -1,21 +1,5 @@
 jansson = dependency('jansson')
 
-# Installed programs find each other, and the libraries, by paths from their own folder. Meson
-# leaves a folder absolute only if it is outside the prefix, and then it stays so.
-way = {}
-foreach name, ends : {
-  'bin_to_sbin': [get_option('bindir'), get_option('sbindir')],
-  'bin_to_libexec': [get_option('bindir'), libexec_dir],
-  'bin_to_lib': [get_option('bindir'), get_option('libdir')],
-  'libexec_to_lib': [libexec_dir, get_option('libdir')],
-}
-  up = ''
-  foreach level : ends[0].split('/')
-    up = up / '..'
-  endforeach
-  way += {name: (ends[0].startswith('/') ? get_option('prefix') : up) / ends[1]}
-endforeach
-
 # For whatever is installed in libexec_dir.
 worker_rpath = '$ORIGIN' / way['libexec_to_lib']
 

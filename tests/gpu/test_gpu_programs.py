@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from harness import BUILD, DEADLINE_S, MUSTER, ROOT
-from harness.docs import INCLUDES, compile_cleanly
+from harness.docs import INCLUDES
 from harness.gpu import NVCC, VENDOR, card_count, many, puppet_of
 from harness.mpi import IN_PIECES, Mpi, lines_of
 
@@ -111,11 +111,8 @@ def test_the_demo_uses_the_card_and_names_both_ranks():
 @pytest.mark.no_tsan("MPI has its own atomics")
 def test_gpu_ranks_of_a_communicator_meet_and_drive_mpi(daemon, folder):
     mpi, job = Mpi("openmpi"), folder / "job"
-    compile_cleanly(
-        *["cc", "-DON_GPU", ROOT / "tests/programs/mpi_barrier.c", "-o", job, *mpi.flags],
-        *[f"-L{BUILD}/gpu", f"-lmuster-{VENDOR}", f"-L{BUILD}/client", "-lmuster"],
-        f"-Wl,-rpath,{BUILD}/gpu:{BUILD}/client",
-    )
+    library = [f"-L{BUILD}/gpu", f"-Wl,-rpath,{BUILD}/gpu", f"-lmuster-{VENDOR}"]
+    mpi.compile(ROOT / "tests/programs/mpi_barrier.c", job, "-DON_GPU", *library)
     assert lines_of(mpi.run(2, job, "grid")) == [
         "0/2,2=3 0/2,2=3 0/1,1=1 0/2,2=3",
         "1/2,2=3 1/2,2=3 0/1,1=2 1/2,2=3",

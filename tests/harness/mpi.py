@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from .build import BUILD
+from .docs import compile_cleanly
 from .python import finish, started
 
 MPIRUN = shutil.which("mpirun.openmpi") or shutil.which("mpirun")
@@ -34,6 +36,14 @@ class Mpi:
                 pytest.skip("needs Open MPI")
             self.launcher = [MPIRUN, "--allow-run-as-root", "--oversubscribe"]
             self.flags = [*flags.replace("-I/", "-isystem /").split(), "-DOMPI_SKIP_MPICXX"]
+
+    def compile(self, source: Path, program: Path, *flags: str) -> None:
+        """For this MPI and the build's libmuster."""
+        library = BUILD / "client"
+        compile_cleanly(
+            *["cc", "-Wall", "-Wextra", "-Werror", source, "-o", program, *flags],
+            *[f"-L{library}", f"-Wl,-rpath,{library}", "-lmuster", *self.flags],
+        )
 
     def run(self, ranks: int, *command: object, **env: object) -> str:
         with started(*self.launcher, "-n", ranks, *command, **QUIET, **env) as process:

@@ -5,8 +5,7 @@ import re
 
 import pytest
 
-from harness import BUILD, ROOT
-from harness.docs import compile_cleanly
+from harness import ROOT
 from harness.mpi import IN_PIECES, Mpi, lines_of
 
 pytestmark = [pytest.mark.no_asan("MPI leaks"), pytest.mark.no_tsan("MPI has its own atomics")]
@@ -18,11 +17,8 @@ def jobs(tmp_path_factory):
 
     @functools.cache
     def of(name):
-        mpi, job, library = Mpi(name), tmp_path_factory.mktemp(name) / "job", BUILD / "client"
-        compile_cleanly(
-            *["cc", "-Wall", "-Wextra", "-Werror", ROOT / "tests/programs/mpi_barrier.c"],
-            *["-o", job, f"-L{library}", f"-Wl,-rpath,{library}", "-lmuster", *mpi.flags],
-        )
+        mpi, job = Mpi(name), tmp_path_factory.mktemp(name) / "job"
+        mpi.compile(ROOT / "tests/programs/mpi_barrier.c", job)
 
         def run(ranks, *arguments, wrapper=(), **env):
             return lines_of(mpi.run(ranks, *wrapper, job, *arguments, **env))
@@ -62,7 +58,9 @@ def test_communicators_span_hosts_in_any_way(start_hosts, jobs, daemons):
 
 
 def test_ranks_on_two_hosts_never_pass_as_two_jobs_for_want_of_a_store(daemon, jobs):
-    for line in jobs("mpich")(2, "refuse", MPIR_CVAR_NUM_CLIQUES=2):
+    lines = jobs("mpich")(2, "refuse", MPIR_CVAR_NUM_CLIQUES=2)
+    assert len(lines) == 2
+    for line in lines:
         assert re.match("MUSTER_E_UNSUPPORTED NULL .*store", line)
 
 

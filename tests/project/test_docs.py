@@ -80,12 +80,9 @@ def test_no_snippet_is_in_a_language_that_goes_untested():
 
 @each("c", where=lambda s: "<muster/mpi.h>" in s.text)
 def test_an_mpi_program_runs_as_four_ranks(daemon, folder, snippet):
-    mpi, source, library = Mpi("openmpi"), folder / "job.c", BUILD / "client"
+    mpi, source = Mpi("openmpi"), folder / "job.c"
     source.write_text(snippet.located)
-    compile_cleanly(
-        *["cc", "-Wall", "-Wextra", "-Werror", source, "-o", folder / "job", *mpi.flags],
-        *[f"-L{library}", f"-Wl,-rpath,{library}", "-lmuster"],
-    )
+    mpi.compile(source, folder / "job")
     assert mpi.run(4, folder / "job") == ""
 
 

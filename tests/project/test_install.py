@@ -298,4 +298,5 @@ def test_a_clone_builds_debian_packages_of_which_one_starts_a_service(install, f
     assert "MUSTER_E_DIED" in muster("demo", program=files / "usr/bin/muster", status=0).stdout
     names = {path.name for path in files.rglob("*")}
     assert {"musterd.socket", "musterd.yaml", "alerts.yaml", "muster.1.gz", "muster.pc"} <= names
-    assert {"libmuster-nccl.so", "libmuster-mpi.so", "mpi.h", "musterConfig.cmake"} <= names
+    assert {"libmuster-nccl.so", "libmuster-mpi.so", "collectives.h"} <= names
+    assert {"mpi.h", "musterConfig.cmake"} <= names
