@@ -8,6 +8,7 @@
 #include "client/error.h"
 #include "common/ipc/socket.h"
 #include "common/shm/shm.h"
+#include "common/util/spin.h"
 
 /* Who a watched process is in its job. */
 struct watch_settings {
@@ -122,8 +123,7 @@ struct muster_barrier {
     uint64_t timeout_ms;        /* Of this handle's next waits, or 0 for the member's. */
     struct seat_set members;    /* The seats that have not dropped out. */
     struct seat_set passed;     /* The members of the generation just passed, or empty. */
-    uint32_t failed_spins;      /* How many spins in a row ended without a pass. */
-    uint32_t spins_to_skip;
+    struct spin_backoff backoff;
     bool is_timed;         /* The caller wants to know how long it waited. */
     const char *next_file; /* Atomic, as is next_line. From muster_at(). */
     int next_line;
@@ -313,10 +313,6 @@ static inline void nvtx_range_end(const struct member *m)
 }
 
 /* Spinning and sleeping */
-
-/* How long a waiter spins. It must be longer than a sleeping peer takes to wake. Otherwise that
- * peer would be late for the next wait, and one sleep would make all later waits sleep. */
-#define WAIT_POLICY_SPIN_NS (200 * NS_PER_US)
 
 /* Deaths and GPUs wake no futex, so every sleep has a limit. */
 #define WAIT_POLICY_FIRST_SLEEP_NS (50 * NS_PER_US)

@@ -6,8 +6,6 @@
 #include <sys/param.h>
 
 #define POLLS_PER_CLOCK 128
-/* The cap on failed_spins. At the cap, only one wait in 65 spins: see spin_with_backoff(). */
-#define MOST_FAILED_SPINS 9
 
 /* Starts to take a cache line from the cores that share it. On x86, __builtin_prefetch() would need
  * a newer -march to emit prefetchw. */
@@ -130,8 +128,18 @@ static muster_code generation_pass(muster_barrier *b, const struct progress *pro
     return MUSTER_OK;
 }
 
+/* Across hosts, the one missing seat may be the proxy's. Then this wakes its thread, so that this
+ * host's partial result is submitted at once. */
+static void proxy_wake_if_last(const muster_barrier *b, const struct progress *progress)
+{
+    if (b->member->segment.cluster && seat_set_count(&progress->missing) == 1)
+        futex_wake_sleepers(&b->member->segment.cluster->proxy_futex);
+}
+
 static bool spin_until_complete(muster_barrier *b, struct progress *progress)
 {
+    /* Of two ranks that arrive at once, each may have missed the other. Both look again below. */
+    proxy_wake_if_last(b, progress);
     /* The clock is slow next to a poll, and most waits end before it is needed. */
     for (uint64_t started_ns = 0;;) {
         for (int polls = 0; polls < POLLS_PER_CLOCK; polls++) {
@@ -139,24 +147,21 @@ static bool spin_until_complete(muster_barrier *b, struct progress *progress)
                 return true;
             thread_pause();
         }
+        if (!started_ns)
+            proxy_wake_if_last(b, progress);
         uint64_t now_ns = clock_monotonic_ns();
         started_ns = started_ns ? started_ns : now_ns;
-        if (now_ns - started_ns >= WAIT_POLICY_SPIN_NS)
+        if (now_ns - started_ns >= SPIN_NS)
             return false;
     }
 }
 
-/* The scheduler may put two ranks on one core, where one rank's spin only keeps the other from
- * arriving. So after a few spins in a row have failed, more and more waits skip the spin. */
 static bool spin_with_backoff(muster_barrier *b, struct progress *progress)
 {
-    if (b->spins_to_skip) {
-        b->spins_to_skip--;
+    if (!spin_backoff_allows(&b->backoff))
         return false;
-    }
     bool is_complete = spin_until_complete(b, progress);
-    b->failed_spins = is_complete ? 0 : b->failed_spins + (b->failed_spins < MOST_FAILED_SPINS);
-    b->spins_to_skip = (1U << b->failed_spins) / 8;
+    spin_backoff_record(&b->backoff, is_complete);
     return is_complete;
 }
 
@@ -194,10 +199,7 @@ static muster_code sleep_until_complete(muster_barrier *b, struct progress *prog
          * here, and a generation that anyone passed is passed by all who still wait at it. */
         if (arrivals_poll(b, b->generation, progress))
             return MUSTER_OK;
-        /* Across hosts, the one missing seat may be the proxy's. Wake its thread, so that this
-         * host's partial result is submitted at once. */
-        if (b->member->segment.cluster && seat_set_count(&progress->missing) == 1)
-            futex_wake_sleepers(&b->member->segment.cluster->proxy_futex);
+        proxy_wake_if_last(b, progress);
         /* The poll found new arrivals, perhaps of the rank that is gone. So look for failures
          * again. */
         if ((failure == MUSTER_E_DIED || failure == MUSTER_E_LEFT) &&

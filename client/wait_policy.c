@@ -74,35 +74,17 @@ void wait_policy_note_quota(const struct member *m)
     m->segment.seat[m->settings.seat].quota_cgroup = quota.cgroup;
 }
 
-/* Whether the CPU quota has a core for each rank that shares it. If not, spinners would use it up,
- * and Linux would throttle all of those ranks. */
-static bool quota_has_room(const struct segment *s)
-{
-    uint32_t sharers = 0;
-    for (seat_id seat = 0; seat < s->shape.seats; seat++)
-        sharers += s->seat[seat].quota_cores && s->seat[seat].quota_cgroup == quota.cgroup;
-    return !quota.cores || sharers <= quota.cores;
-}
-
 enum wait_policy wait_policy_learn(struct member *m)
 {
     const struct segment *s = &m->segment;
     if (!observe_all_opened(s))
         return WAIT_POLICY_UNKNOWN;
 
-    /* A launcher may bind each rank to one core, so what counts is all their cores together. */
-    uint64_t cpus[SEGMENT_CPU_WORDS] = { 0 };
     uint32_t policy = WAIT_POLICY_KNOWN | WAIT_POLICY_ONLY_HOSTS;
-    for (seat_id seat = 0; seat < s->shape.seats; seat++) {
-        const struct segment_profile *profile = &s->seat[seat].profile;
-        for (size_t i = 0; i < SEGMENT_CPU_WORDS; i++)
-            cpus[i] |= profile->cpus[i];
-        if (profile->gpu_vendor)
+    for (seat_id seat = 0; seat < s->shape.seats; seat++)
+        if (s->seat[seat].profile.gpu_vendor)
             policy &= ~(uint32_t)WAIT_POLICY_ONLY_HOSTS;
-    }
-    uint32_t cores = bits_count(cpus, SEGMENT_CPU_WORDS);
-    /* Across hosts, never spin: the round trip to the store takes longer than a spin. */
-    if (cores >= s->shape.seats && quota_has_room(s) && !s->cluster)
+    if (observe_has_cores(s, m->settings.seat))
         policy |= WAIT_POLICY_HAS_ROOM;
 
     /* Relaxed: see wait_policy_get(). */

@@ -84,8 +84,7 @@ static uint64_t stream_progress(const muster_barrier *b)
 static muster_code served_await(muster_barrier *b, bool can_be_cancelled)
 {
     uint64_t started_ns = clock_monotonic_ns();
-    while (step_served(b) < step_enqueued(b) &&
-           clock_monotonic_ns() - started_ns < WAIT_POLICY_SPIN_NS)
+    while (step_served(b) < step_enqueued(b) && clock_monotonic_ns() - started_ns < SPIN_NS)
         thread_pause();
 
     struct watchdog watchdog = { 0 };

@@ -1,10 +1,10 @@
-"""Measures a barrier that spans hosts, which are network namespaces with a store in one more.
+"""Measures a barrier that spans hosts. Each has one rank and a daemon, and all are on loopback.
 
-python bench/python/hosts.py [--rounds N] {latency,store}
+python bench/python/hosts.py [--rounds N] [--hosts N,N...] {latency,store}
 
-latency: 4 hosts of 2 ranks, in interleaved rounds with Gloo's barrier and Open MPI's over TCP.
-         Needs mpirun, and PyTorch in this Python.
-store:   the store's work for each generation, and for each idle second, from 2 to 64 hosts.
+latency: in interleaved rounds with Gloo's barrier and Open MPI's over TCP. Needs mpirun, PyTorch
+         in this Python, and for a fair figure two cores for each host and one for the store.
+store:   the store's work for each generation, and for each idle second.
 
 The hosts are those of the tests, so $MUSTER_BUILD and $MUSTER_TEST_STORE choose the programs.
 """
@@ -13,7 +13,6 @@ import argparse
 import ctypes
 import os
 import re
-import shlex
 import socket
 import statistics
 import subprocess
@@ -27,14 +26,33 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 
-from harness import BUILD, Ledger, Puppet, results, wait_all
-from harness.cluster import STORE_PROGRAM, Store
-from harness.network import NoNamespacesError
-from harness.site import Site
+from harness import BUILD, Daemon, Ledger, Puppet, results, wait_all
+from harness.cluster import STORE_PROGRAM, Store, launcher_variables
 
-BATCH = 200
-HOST_COUNTS = [2, 4, 8, 16, 32, 64]
+BATCH = 2000
+HOST_COUNTS = {"latency": "2,4,7", "store": "2,4,7,16,32,64"}
 IDLE_S = 3
+
+
+class Hosts:
+    """A store and its daemons, which all end with the stack."""
+
+    def __init__(self, stack: ExitStack):
+        self._stack = stack
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+        self.store = Store(self.folder, "--bind", "127.0.0.1", "--port", self._port)
+        stack.callback(self.store.kill)
+        self.daemons: list[Daemon] = []
+
+    def grow(self, count: int) -> None:
+        for index in range(len(self.daemons), count):
+            home = self.folder / f"host{index}"
+            home.mkdir()
+            keys = {"address": f"127.0.0.1:{self._port}", "host_name": home.name}
+            self.daemons.append(Daemon(home, {"store": keys}))
+            self._stack.callback(self.daemons[-1].close)
 
 
 def batch_us(call: Callable[[], object]) -> float:
@@ -55,9 +73,10 @@ def latency_rank(folder: Path, rounds: int) -> None:
     world = ctypes.byref(ctypes.c_char.in_dll(mpi, "ompi_mpi_comm_world"))
     mpi.MPI_Init(None, None)
     rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
-    os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
-    dist.init_process_group("gloo", f"file://{folder}/gloo", rank=rank, world_size=ranks)
-    daemon = folder / socket.gethostname() / "muster.sock"
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ |= {"MUSTER_HOST_RANK": "0", "MUSTER_HOST_RANKS": "1"}
+    dist.init_process_group("gloo", f"file://{folder}/gloo{ranks}", rank=rank, world_size=ranks)
+    daemon = folder / f"host{rank}" / "muster.sock"
     with muster.Barrier("bench", timeout=60, socket=str(daemon)) as barrier:
         calls = {"Muster": barrier.wait, "Gloo": dist.barrier}
         calls["Open MPI"] = lambda: mpi.MPI_Barrier(world)
@@ -67,28 +86,22 @@ def latency_rank(folder: Path, rounds: int) -> None:
     for name in calls if rank == 0 else []:
         ratios = sorted(each[name] / each["Muster"] for each in times)
         print(
-            f"{name:8} {statistics.median(each[name] for each in times):6.0f} us, "
+            f"{name:8} {statistics.median(each[name] for each in times):6.1f} us, "
             f"{statistics.median(ratios):.2f} times Muster's ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         )
 
 
-def latency_suite(site: Site, folder: Path, rounds: int) -> None:
-    hosts = site.add_hosts(4)
-    # It stands in for ssh, so that MPI too has four hosts: TCP between them, shared memory within.
-    cases = [f'{h.node.address}) exec {shlex.join(h.node.enter)} sh -c "$*";;' for h in hosts]
-    agent = folder / "enter"
-    agent.write_text("\n".join(["#!/bin/sh", "host=$1; shift; case $host in", *cases, "esac\n"]))
-    agent.chmod(0o755)
-    settings = {"plm_rsh_agent": agent, "plm_rsh_no_tree_spawn": 1, "orte_tmpdir_base": folder}
-    settings |= {"pml": "ob1", "btl": "tcp,vader,self"}
-    # It cannot know that its hosts share their cores, and would spin on them.
-    settings["mpi_yield_when_idle"] = len(os.sched_getaffinity(0)) < 2 * len(hosts)
-    launch = [*hosts[0].node.enter, "mpirun", "--allow-run-as-root", "--bind-to", "none"]
-    launch += ["--host", ",".join(f"{host.node.address}:2" for host in hosts)]
-    for name, value in settings.items():
-        launch += ["--mca", name, str(value).lower() if isinstance(value, bool) else str(value)]
-    rank = [sys.executable, __file__, "latency", f"--rounds={rounds}", f"--rank-in={folder}"]
-    subprocess.run([*launch, *rank], check=True)
+def latency_suite(hosts: Hosts, rounds: int, counts: list[int]) -> None:
+    for count in counts:
+        hosts.grow(count)
+        print(f"{count} hosts:", flush=True)
+        settings = {"pml": "ob1", "btl": "tcp,self", "btl_tcp_if_include": "lo", "coll": "^sm"}
+        settings["oob_tcp_if_include"] = "lo"
+        launch = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "--oversubscribe"]
+        for name, value in settings.items():
+            launch += ["--mca", name, value]
+        rank = [__file__, "latency", f"--rounds={rounds}", f"--rank-in={hosts.folder}"]
+        subprocess.run([*launch, "-n", str(count), sys.executable, *rank], check=True)
 
 
 class Work(NamedTuple):
@@ -124,29 +137,32 @@ def work_of_a_second(store: Store) -> Work:
     return work_of(store, lambda: time.sleep(IDLE_S), IDLE_S)
 
 
-def store_works(site: Site, folder: Path, rounds: int, count: int) -> dict[str, Work]:
-    site.add_hosts(count - len(site.hosts))
-    generations = 2560 // count
+def store_works(hosts: Hosts, rounds: int, count: int) -> dict[str, Work]:
+    hosts.grow(count)
+    generations = 20_000 // count
     with ExitStack() as stack:
-        ranks = [Puppet(**h.rank_options(r, count, 0, 1)) for r, h in enumerate(site.hosts)]
+        ranks = [
+            Puppet(env=launcher_variables(rank, count, 0, 1) | {"MUSTER_SOCKET": daemon.socket})
+            for rank, daemon in enumerate(hosts.daemons[:count])
+        ]
         for rank in ranks:
             stack.callback(rank.close)
             rank.ok("open", job=f"of{count}")
         wait_all(ranks)
 
         def run() -> None:
-            ledger = Ledger(folder / "ledger", count)
+            ledger = Ledger(hosts.folder / "ledger", count)
             for reply in results(
                 r.send("run", ledger=ledger, generations=generations) for r in ranks
             ):
                 reply.expect("OK")
             assert not ledger.breaches(), ledger.breaches()
 
-        works = [work_of(site.store, run, generations) for _ in range(rounds)]
-        idle = work_of_a_second(site.store)
+        works = [work_of(hosts.store, run, generations) for _ in range(rounds)]
+        idle = work_of_a_second(hosts.store)
         waits = [rank.send("wait") for rank in ranks[1:]]
-        site.hosts[0].wait_for_barrier(job=f"of{count}", missing=[0])
-        stalled = work_of_a_second(site.store)
+        hosts.daemons[0].wait_for_barrier(job=f"of{count}", missing=[0])
+        stalled = work_of_a_second(hosts.store)
         results([*waits, ranks[0].send("wait")])
     return {
         "a generation": Work._make(map(statistics.median, zip(*works, strict=True))),
@@ -155,11 +171,11 @@ def store_works(site: Site, folder: Path, rounds: int, count: int) -> dict[str, 
     }
 
 
-def store_suite(site: Site, folder: Path, rounds: int) -> None:
-    alone_us = work_of_a_second(site.store).processor_us
+def store_suite(hosts: Hosts, rounds: int, counts: list[int]) -> None:
+    alone_us = work_of_a_second(hosts.store).processor_us
     print(f"With no host, a second takes the store {alone_us:,.0f} us of processor time.")
-    works = {count: store_works(site, folder, rounds, count) for count in HOST_COUNTS}
-    for what in works[HOST_COUNTS[0]]:
+    works = {count: store_works(hosts, rounds, count) for count in counts}
+    for what in works[counts[0]]:
         print(f"\nIn {what}, for each host:\n{'hosts':14}", *(f"{count:8}" for count in works))
         for field in Work._fields:
             values = (getattr(work[what], field) / count for count, work in works.items())
@@ -172,6 +188,7 @@ def main() -> None:
     )
     parser.add_argument("suite", choices=["latency", "store"])
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--hosts", help="rising counts of hosts, such as 2,4,7")
     parser.add_argument("--rank-in", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.rank_in:
@@ -179,14 +196,10 @@ def main() -> None:
         return
     if not STORE_PROGRAM:
         raise SystemExit("needs valkey-server, redis-server or $MUSTER_TEST_STORE")
+    counts = [int(count) for count in (options.hosts or HOST_COUNTS[options.suite]).split(",")]
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
-        try:
-            site = Site(stack, folder)
-        except NoNamespacesError as error:
-            raise SystemExit(f"needs network namespaces: {error}") from None
         suite = latency_suite if options.suite == "latency" else store_suite
-        suite(site, folder, options.rounds)
+        suite(Hosts(stack), options.rounds, counts)
 
 
 if __name__ == "__main__":

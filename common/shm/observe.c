@@ -68,6 +68,22 @@ bool observe_all_opened(const struct segment *s)
     return true;
 }
 
+bool observe_has_cores(const struct segment *s, seat_id own)
+{
+    /* A launcher may bind each rank to one core, so what counts is all their cores together. */
+    uint64_t cpus[SEGMENT_CPU_WORDS] = { 0 };
+    uint32_t sharers = s->cluster != NULL; /* The daemon may be within the quota too. */
+    for (seat_id seat = 0; seat < s->shape.seats; seat++) {
+        for (size_t i = 0; i < SEGMENT_CPU_WORDS; i++)
+            cpus[i] |= s->seat[seat].profile.cpus[i];
+        sharers +=
+            s->seat[seat].quota_cores && s->seat[seat].quota_cgroup == s->seat[own].quota_cgroup;
+    }
+    /* Spinners would use up a smaller quota, and Linux would throttle all who share it. */
+    return bits_count(cpus, SEGMENT_CPU_WORDS) >= s->shape.seats &&
+           (!s->seat[own].quota_cores || sharers <= s->seat[own].quota_cores);
+}
+
 struct seat_set observe_joining(const struct segment *s)
 {
     struct seat_set joining = { 0 };

@@ -186,6 +186,10 @@ struct seat_set observe_gone_seats(const struct segment *s);
 /* Whether every seat has been opened, though its rank may have gone since. */
 bool observe_all_opened(const struct segment *s);
 
+/* Whether every seat's process can have a core, also within the CPU quota of the seat `own`. Call
+ * it only after observe_all_opened(). */
+bool observe_has_cores(const struct segment *s, seat_id own);
+
 /* The GPU ranks that would arrive, but must first wait for others to open. */
 struct seat_set observe_joining(const struct segment *s);
 

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -59,9 +60,21 @@ static void proxy_poll(struct proxy *proxy)
     marks_poll(proxy);
 }
 
+/* The first proxy from `proxy` on that has this merge_key, or NULL. Containers can make one daemon
+ * serve several nodes of a job. */
+static struct proxy *proxy_of_channel(struct proxy *proxy, const char *channel)
+{
+    while (proxy && strcmp(proxy->merge_key, channel) != 0)
+        proxy = TAILQ_NEXT(proxy, link);
+    return proxy;
+}
+
 static void proxy_free(struct proxy *proxy)
 {
     TAILQ_REMOVE(&proxy->cluster->proxies, proxy, link);
+    if (proxy->membership.id &&
+        !proxy_of_channel(TAILQ_FIRST(&proxy->cluster->proxies), proxy->merge_key))
+        store_unsubscribe(proxy->store, proxy->merge_key);
     state_drop_proxy(proxy->cluster->core, &proxy->identity);
     proxy_thread_stop(&proxy->thread);
     marks_finish(proxy);
@@ -100,11 +113,9 @@ static void on_wakeup(uv_async_t *wakeup)
     struct cluster *cluster = wakeup->data;
     for (struct proxy *proxy = TAILQ_FIRST(&cluster->proxies); proxy;
          proxy = TAILQ_NEXT(proxy, link)) {
-        proxy_submit(proxy);
+        proxy_poll_segment(proxy);
         if (proxy->heartbeat.is_requested)
             heartbeat_send(proxy);
-        if (proxy->lookups_seen != mark_lookups_started(&proxy->segment))
-            mark_lookups_poll(proxy);
     }
 }
 
@@ -112,6 +123,8 @@ static void on_store_ready(struct cluster *cluster)
 {
     for (struct proxy *proxy = TAILQ_FIRST(&cluster->proxies); proxy;
          proxy = TAILQ_NEXT(proxy, link)) {
+        if (proxy->membership.id)
+            store_subscribe(proxy->store, proxy->merge_key);
         proxy->heartbeat.is_requested = true;
         proxy_poll(proxy);
     }
@@ -158,21 +171,26 @@ static void answer_receive(struct cluster *cluster, const uint8_t *packed, size_
     muster__host_answer__free_unpacked(answer, NULL);
 }
 
-/* Handles a message from a Lua script. It is a proxy's name followed by a generation's result, or
- * the name alone, which tells that proxy to send a heartbeat at once. */
-static void script_message_receive(struct cluster *cluster, const char *message)
+/* A script wakes a proxy by its name, to have it send a heartbeat at once. */
+static void wake_receive(struct cluster *cluster, const char *name)
 {
-    for (struct proxy *proxy = TAILQ_FIRST(&cluster->proxies); proxy;
-         proxy = TAILQ_NEXT(proxy, link)) {
-        size_t length = strlen(proxy->name);
-        if (strncmp(message, proxy->name, length) != 0)
-            continue;
-        if (message[length] == ' ') {
-            proxy_receive_result(proxy, message + length);
-        } else {
-            proxy->heartbeat.is_requested = true;
-            heartbeat_send(proxy);
-        }
+    struct proxy *proxy = proxy_find(cluster, proxy_id_of_name(name));
+    if (!proxy)
+        return;
+    proxy->heartbeat.is_requested = true;
+    heartbeat_send(proxy);
+}
+
+/* Each membership has a channel for its results. One may have been published before the
+ * subscription held, so a heartbeat then fetches it. */
+static void on_store_channel(struct cluster *cluster, const char *channel, const char *message)
+{
+    for (struct proxy *proxy = proxy_of_channel(TAILQ_FIRST(&cluster->proxies), channel); proxy;
+         proxy = proxy_of_channel(TAILQ_NEXT(proxy, link), channel)) {
+        if (message)
+            proxy_receive_result(proxy, message);
+        else
+            proxy_request_heartbeat(proxy);
     }
 }
 
@@ -183,7 +201,7 @@ static void on_store_message(struct cluster *cluster, const char *message, size_
     else if (message[0] == MESSAGE_ANSWER)
         answer_receive(cluster, (const uint8_t *)message + 1, size - 1);
     else
-        script_message_receive(cluster, message);
+        wake_receive(cluster, message);
 }
 
 /* Takes over the segment, whatever the outcome. Returns 0 or -errno. */
@@ -194,7 +212,9 @@ static int proxy_start(struct cluster *cluster, struct segment *segment,
     int err = -ENOMEM;
     if (proxy && membership_init(&proxy->membership, segment->shape.job_ranks)) {
         proxy->segment = *segment;
-        segment->seat[shape_proxy_seat(&segment->shape)].profile.connected = 1;
+        struct segment_profile *profile = &segment->seat[shape_proxy_seat(&segment->shape)].profile;
+        profile->connected = 1;
+        sched_getaffinity(0, sizeof profile->cpus, (cpu_set_t *)(void *)profile->cpus);
         memcpy(segment->cluster->host, cluster->config.host_name, sizeof segment->cluster->host);
         err = proxy_thread_start(&proxy->thread, &proxy->segment, &cluster->wakeup);
         if (err)
@@ -457,13 +477,15 @@ bool cluster_init(struct core *core)
                                      .config = &cluster->config,
                                      .cluster = cluster,
                                      .on_message = on_store_message,
+                                     .on_channel = on_store_channel,
                                      .on_ready = on_store_ready };
     TAILQ_INIT(&cluster->proxies);
     uv_timer_init(core->loop, &cluster->timer);
     uv_timer_init(core->loop, &cluster->linger);
     uv_timer_init(core->loop, &cluster->responder.timer);
     cluster->timer.data = cluster->linger.data = cluster->responder.timer.data = cluster;
-    cluster->wakeup.data = cluster;
+    uv_idle_init(core->loop, &cluster->spinner);
+    cluster->wakeup.data = cluster->spinner.data = cluster;
     core->hooks = &hooks;
     core->host_name = cluster->config.host_name;
     return store_init(&cluster->store);

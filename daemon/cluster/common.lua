@@ -1,4 +1,4 @@
--- The build puts this file before each script. internal.h defines the words used here.
+-- The build puts this file before join.lua and heartbeat.lua. internal.h defines the words used here.
 --
 -- A script is given some keys and derives others from them. All keys of one barrier contain the
 -- same {braces}, so they are in one hash slot.
@@ -10,10 +10,8 @@ local function daemon_of(proxy) return string.match(proxy, '^%x+') end
 -- launcher's node number. Containers can make one daemon serve several nodes of a job.
 local function node_of(proxy) return string.match(proxy, '^%x+%.%x%x%x%x') end
 
--- Publishes a message for one proxy. An empty message makes it send a heartbeat at once.
-local function send(proxy, message)
-    redis.call('PUBLISH', 'muster:3:' .. daemon_of(proxy), proxy .. message)
-end
+-- Makes a proxy send a heartbeat at once.
+local function wake(proxy) redis.call('PUBLISH', 'muster:3:' .. daemon_of(proxy), proxy) end
 
 -- Records this proxy's node and ranks in a group that still lacks hosts, and when one of those
 -- ranks was last alive. join.lua decides by this whether a later host may join the group.

@@ -75,6 +75,7 @@ void group_review(struct proxy *proxy)
         return;
     snprintf(proxy->merge_key, sizeof proxy->merge_key, "%s:merge:%016" PRIx64,
              proxy->identity.key_prefix, proxy->membership.id);
+    store_subscribe(proxy->store, proxy->merge_key);
     for (uint32_t index = 0; index < proxy->membership.count; index++) {
         if (group_is_younger_job(proxy, &proxy->membership.host[index])) {
             proxy_fail(proxy, MUSTER_E_DIED,

@@ -16,9 +16,11 @@
  * silence. */
 #define GAP_MOST_PERIODS 10
 
-/* The items of heartbeat.lua's reply, after those of step.lua. */
+/* The items of heartbeat.lua's reply. */
 enum reply_item {
-    REPLY_SECONDS = STEP_ITEMS,
+    REPLY_DONE,
+    REPLY_RESULT,
+    REPLY_SECONDS,
     REPLY_MICROSECONDS,
     REPLY_HAS_ASSIGNMENT,
     REPLY_CURSOR,
@@ -123,14 +125,14 @@ static void on_heartbeat_reply(redisAsyncContext *context, void *raw, void *data
     state_drop_proxy(proxy->cluster->core, &proxy->identity);
     beat->replied_count = beat->count;
     beat->cursor = reply_number(reply, REPLY_CURSOR);
-    proxy_step_take(proxy, reply);
+    proxy_take_result(proxy, reply_number(reply, REPLY_DONE), reply->element[REPLY_RESULT]->str);
     proxy_clock_take(proxy, reply, REPLY_SECONDS);
 
     const redisReply *states = reply->element[REPLY_STATES];
     for (size_t i = 0; i < states->elements; i++)
         state_take(proxy, states->element[i]);
     const redisReply *arrived = reply->element[REPLY_ARRIVED];
-    arrivals_to_segment(&proxy->segment, reply_number(reply, STEP_DONE) + 1, arrived->str,
+    arrivals_to_segment(&proxy->segment, reply_number(reply, REPLY_DONE) + 1, arrived->str,
                         arrived->len);
     verdict_take(proxy, reply);
 
@@ -248,7 +250,10 @@ static void beat_send(struct proxy *proxy, const Muster__HostState *state, const
     snprintf(finished, sizeof finished, "%s%s", beat->finished,
              host_is_finished(state, proxy->done) ? proxy->name : "");
 
-    struct store_call call = store_call_start(proxy->store, STORE_STEP);
+    struct store_call call = store_call_start(proxy->store, STORE_HEARTBEAT);
+    store_call_text(&call, proxy->merge_key);
+    store_call_text(&call, proxy->pending_key);
+    store_call_text(&call, proxy->group_key);
     proxy_step_fill(proxy, &call);
     store_call_bytes(&call, packed, length);
     store_call_number(&call, beat->count);

@@ -12,6 +12,7 @@
 -- :changed and :heard are sorted by `sequence`, which counts the heartbeats of the whole group.
 --
 -- beat_send() in heartbeat.c makes the call.
+local pending, group = KEYS[2], KEYS[3]
 local host_state = ARGV[7] -- The caller's packed HostState.
 local beat = tonumber(ARGV[8]) -- The number of this heartbeat.
 local replied_beat = tonumber(ARGV[9]) -- The last heartbeat whose reply the caller got.
@@ -92,7 +93,8 @@ for proxy in string.gmatch(finished, '%S+') do redis.call('ZREM', heard, proxy) 
 -- would ever suspect that host. So in each period one caller is asked to list all proxies of its
 -- membership, until that list has come.
 local list_status, has_membership = 'listed', ranks == ''
-if has_membership and hosts == 0 then list_asked_in = redis.call('HGET', merge_key, 'host_list') end
+-- The period in which a caller was last asked, or 'listed' once one has answered.
+local list_asked_in, result = unpack(redis.call('HMGET', merge_key, 'host_list', 'result'))
 if host_list ~= '' then
     for proxy in string.gmatch(host_list, '%S+') do redis.call('ZADD', heard, 'NX', 0, proxy) end
     redis.call('HSET', merge_key, 'host_list', 'listed')
@@ -119,7 +121,11 @@ if is_urgent and not must_wake then
     update('woken_in', this_period)
     update('wakeups', wakeups + count)
 end
-if must_wake then send_to_others('') end
+if must_wake then
+    for _, proxy in ipairs(redis.call('HKEYS', group)) do
+        if proxy ~= me then wake(proxy) end
+    end
+end
 
 -- If the assignment that join.lua wrote is gone, the store has lost its data, and hosts that join
 -- later cannot find this group.
@@ -151,7 +157,7 @@ for i = 1, #unread, 2 do
 end
 
 -- enum reply_item in heartbeat.c names the items of this reply.
-return { done, result, time[1], time[2], has_assignment and '1' or '0',
+return { done, done ~= my_done and result or '', time[1], time[2], has_assignment and '1' or '0',
          string.format('%.0f', cursor), #unread == 2 * CHANGED_AT_ONCE and '1' or '0',
          has_verdict and '1' or '0',
          has_verdict and wants_verdict and redis.call('HGET', info, 'verdict') or '',

@@ -23,6 +23,7 @@
 #include <semaphore.h>
 #include <sys/param.h>
 
+#include "common/util/spin.h"
 #include "daemon/cluster/partial.h"
 #include "daemon/cluster/store.h"
 #include "daemon/core/core.h"
@@ -84,7 +85,9 @@ struct proxy_thread {
     sem_t is_seated;
     bool must_stop; /* Atomic: the loop sets it, and the thread reads it. */
 
-    pthread_mutex_t lock;    /* Guards the three fields below. */
+    pthread_mutex_t lock; /* Guards the fields below. */
+    bool is_paused;       /* The loop polls the segment itself, so ranks need wake nobody. */
+    pthread_cond_t unpaused;
     uint64_t generation;     /* The newest generation at which all local ranks have arrived. */
     struct partial partial;  /* This host's partial result for that generation. */
     struct seat_set members; /* The seats whose ranks have not dropped. */
@@ -109,6 +112,12 @@ struct heartbeat {
     char finished[PROXY_SUSPECTS * PROXY_NAME_SIZE + 1];
 };
 
+struct spin {
+    uint64_t until_ns; /* 0: the loop does not spin for this proxy. */
+    struct spin_backoff backoff;
+    bool knows_cores, has_core;
+};
+
 /* A round of asking all other hosts where their ranks stand. */
 struct refresh {
     uint64_t started_ns; /* Also serves as the id of the refresh's requests. */
@@ -123,6 +132,7 @@ struct proxy {
     struct store *store;
     struct segment segment; /* A mapping of its own, since a proxy can outlive its barrier. */
     struct proxy_thread thread;
+    struct spin spin;
     struct membership membership;
     struct proxy_identity identity;
     /* The proxy comes from a state file, and only tells the other hosts that its daemon ended. */
@@ -133,7 +143,7 @@ struct proxy {
     char name[PROXY_NAME_SIZE];       /* See proxy_name(). */
     char pending_key[PROXY_KEY_SIZE]; /* The key of the groups that still lack hosts. */
     char group_key[PROXY_KEY_SIZE];   /* Empty until the proxy has joined a group. */
-    char merge_key[PROXY_KEY_SIZE];   /* Where step.lua merges the partial results. */
+    char merge_key[PROXY_KEY_SIZE];   /* Where step.lua merges, and its channel. */
 
     uint64_t done;                  /* The last generation whose result this proxy has. */
     char result[PARTIAL_TEXT_SIZE]; /* The result of generation `done`. */
@@ -193,6 +203,7 @@ struct cluster {
     TAILQ_HEAD(, proxy) proxies; /* Oldest first. */
     uv_timer_t timer;            /* Polls the proxies, while there are any. */
     uv_async_t wakeup; /* Has the loop serve the proxies at once. Any thread may send it. */
+    uv_idle_t spinner;
     uv_timer_t linger; /* Keeps the store connected after the last proxy has gone. */
     uint64_t linger_until_ns;
     uint64_t time_sent_ns, time_sent_wall_ns; /* When the store was last asked for its time. */
@@ -362,32 +373,40 @@ size_t proxy_export_verdict(const struct proxy *proxy, uint8_t packed[PACKED_VER
 /* Makes another host's verdict this host's, unless the barrier is broken here already. */
 void proxy_import_verdict(const struct proxy *proxy, const void *packed, size_t length);
 
-/* proxy.c */
+/* proxy_thread.c */
 
 /* Returns 0 once the thread holds the proxy's seat, or -errno. */
 int proxy_thread_start(struct proxy_thread *thread, const struct segment *segment,
                        uv_async_t *signal);
+void proxy_thread_pause(struct proxy_thread *thread, bool is_paused);
 void proxy_thread_stop(struct proxy_thread *thread);
+
+/* Copies this host's partial result for a generation. False unless all local ranks have arrived at
+ * that generation. */
+bool proxy_thread_partial(struct proxy_thread *thread, uint64_t generation, struct partial *out);
+
+/* spin.c */
+
+/* Has the loop poll for the proxy's next arrivals or result for a moment, if that is worthwhile. */
+void spin_start(struct proxy *proxy);
+
+/* proxy.c */
 
 /* Sends this host's partial result, if all local ranks have arrived and it was not sent yet. */
 void proxy_submit(struct proxy *proxy);
 
-/* Handles the text that step.lua publishes when a generation is complete, which has the form "
- * MEMBERSHIP_ID GENERATION RESULT". */
+/* Serves what the ranks have put in the segment: arrivals, and new mark lookups. */
+void proxy_poll_segment(struct proxy *proxy);
+
+/* Handles the merged result of a generation. The proxy arrives only if this host has a partial
+ * result for exactly that generation. */
+void proxy_take_result(struct proxy *proxy, uint64_t generation, const char *text);
+
+/* The same for the text that step.lua publishes: "GENERATION RESULT". */
 void proxy_receive_result(struct proxy *proxy, const char *message);
 
-/* Adds step.lua's keys and arguments, with this host's partial result and its last result. */
+/* Adds step.lua's arguments, with this host's partial result and its last result. */
 void proxy_step_fill(const struct proxy *proxy, struct store_call *call);
-
-/* The first two items of every reply of step.lua. */
-enum step_item {
-    STEP_DONE,
-    STEP_RESULT,
-    STEP_ITEMS
-};
-
-/* Arrives in the proxy's seat if a reply of step.lua has the result that the proxy waits for. */
-void proxy_step_take(struct proxy *proxy, const redisReply *reply);
 
 /* The callback of each of a proxy's script calls must begin with this. It returns the reply if that
  * is a list of `strings` strings and then `lists` lists. Otherwise NULL. */

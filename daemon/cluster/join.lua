@@ -54,7 +54,7 @@ for _, group in ipairs(groups) do
             if live_proxy then
                 -- The group may have a live rank, but has sent no heartbeat since this host's
                 -- first process started. So ask it for one, and have the caller try again.
-                send(live_proxy, '')
+                wake(live_proxy)
                 return { '', time[1], time[2] }
             end
         end

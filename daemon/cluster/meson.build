@@ -18,12 +18,19 @@ if hiredis.found()
     'messages.c',
     'partial.c',
     'proxy.c',
+    'proxy_thread.c',
+    'spin.c',
     'status.c',
     'store.c',
     'tls.c',
   )
-  foreach name, parts : {'join': ['join.lua'], 'step': ['step.lua', 'heartbeat.lua']}
-    cluster_sources += custom_target(input: ['common.lua', parts], output: name + '_lua.c',
+  scripts = {
+    'join': ['common.lua', 'join.lua'],
+    'step': ['step.lua'],
+    'heartbeat': ['step.lua', 'common.lua', 'heartbeat.lua'],
+  }
+  foreach name, parts : scripts
+    cluster_sources += custom_target(input: parts, output: name + '_lua.c',
                                      command: [embed, name + '_lua', '@OUTPUT@', '@INPUT@'])
   endforeach
 endif

@@ -1,10 +1,11 @@
 /* Gathers a partial result from this host's slots, and converts it to and from text.
  *
  * Unlike the messages between hosts, a partial result is not protobuf, because step.lua must merge
- * it. The store's Lua has no protobuf, and its numbers have only 53 bits. In this text a merge is
- * one loop over the fields. The first three (hosts_staying, and the two 32-bit halves of the sum)
- * are added. Of each other field the larger is kept, so those fields are digits of fixed width,
- * which compare as text the same way in every locale. */
+ * it. The store's Lua has no protobuf, and its numbers have only 53 bits. The text has twelve
+ * fields. The first three (hosts_staying, and the two 32-bit halves of the sum) are added. Of each
+ * other field the larger is kept, so those fields are digits of fixed width, which compare as text
+ * the same way in every locale. An unused field is just "0", since the store's work grows with the
+ * text's length. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -66,6 +67,8 @@ bool partial_gather(const struct segment *s, uint64_t generation, struct seat_se
             seat_set_remove(&staying, seat);
             continue;
         }
+        if (!(arrival.label >> MUSTER_WIRE_CALL_SHIFT)) /* A plain wait has no word. */
+            continue;
         out->reductions.sum += arrival.word;
         for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++)
             out->reductions.largest[order] =
@@ -80,6 +83,8 @@ bool partial_gather(const struct segment *s, uint64_t generation, struct seat_se
  * comparison, since no two hosts have the same rank. */
 static char *value_write(char *at, uint64_t key, int digits, const struct partial_value *value)
 {
+    if (!key)
+        return stpcpy(at, " 0");
     at += sprintf(at, " %0*" PRIu64 "%0*u", digits, key, RANK_DIGITS, value->rank);
     for (const unsigned char *byte = (const unsigned char *)value->text; *byte; byte++) {
         if (*byte > ' ' && *byte <= '~' && *byte != '%')
@@ -114,8 +119,10 @@ void partial_write(const struct partial *partial, char text[PARTIAL_TEXT_SIZE])
     at += sprintf(at, "%" PRIu64 " %" PRIu64 " %" PRIu64 " %0*" PRIu64, partial->hosts_staying,
                   partial->reductions.sum >> 32, partial->reductions.sum & UINT32_MAX, WORD_DIGITS,
                   partial->stamp);
-    for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++)
-        at += sprintf(at, " %0*" PRIu64, WORD_DIGITS, partial->reductions.largest[order]);
+    for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++) {
+        uint64_t largest = partial->reductions.largest[order];
+        at += sprintf(at, " %0*" PRIu64, largest ? WORD_DIGITS : 1, largest);
+    }
     at = range_write(at, &partial->labels, WORD_DIGITS, UINT64_MAX);
     range_write(at, &partial->calls, CALL_DIGITS, CALL_MOST);
 }
@@ -134,8 +141,8 @@ static bool digits_read(const char **at, int most, uint64_t *out)
 /* Reads a field that value_write() wrote. */
 static bool value_read(const char **at, int digits, struct partial_value *out)
 {
-    uint64_t rank;
-    if (!digits_read(at, digits, &out->key) || !digits_read(at, RANK_DIGITS, &rank))
+    uint64_t rank = 0;
+    if (!digits_read(at, digits, &out->key) || (out->key && !digits_read(at, RANK_DIGITS, &rank)))
         return false;
     out->rank = (uint32_t)rank;
     for (size_t i = 0; i < LIMIT_LABEL && (*at)[-1] != ' ' && **at; i++) {

@@ -16,6 +16,15 @@
 /* The scripts, which the build embeds from this folder's Lua files. */
 extern const char join_lua[];
 extern const char step_lua[];
+extern const char heartbeat_lua[];
+
+static const struct {
+    const char *text, *keys;
+} scripts[STORE_SCRIPTS] = {
+    [STORE_JOIN] = { join_lua, "2" },
+    [STORE_STEP] = { step_lua, "1" },
+    [STORE_HEARTBEAT] = { heartbeat_lua, "3" },
+};
 
 /* The address */
 
@@ -279,6 +288,13 @@ static void on_authenticated(redisAsyncContext *context, void *reply, void *unus
     reply_check(context, reply, REDIS_REPLY_STATUS);
 }
 
+static void on_reply_mode(redisAsyncContext *context, void *raw, void *unused)
+{
+    (void)unused;
+    const redisReply *reply = raw;
+    ((struct store *)context->data)->may_skip_replies = reply && reply->type == REDIS_REPLY_STATUS;
+}
+
 static void on_loaded(redisAsyncContext *context, void *reply, void *sha)
 {
     struct store *store = context->data;
@@ -309,6 +325,28 @@ static void on_message(redisAsyncContext *context, void *reply, void *unused)
     store->is_subscribed = message->element[2]->integer == 2;
     if (store_is_ready(store))
         store->on_ready(store->cluster);
+}
+
+/* A message has its kind, its channel, and then its text or the number of subscriptions. */
+static void on_channel_message(redisAsyncContext *context, void *reply, void *unused)
+{
+    (void)unused;
+    struct store *store = context->data;
+    const redisReply *message = reply_check(context, reply, REDIS_REPLY_ARRAY);
+    if (message && message->elements == 3 && message->element[1]->type == REDIS_REPLY_STRING)
+        store->on_channel(store->cluster, message->element[1]->str, message->element[2]->str);
+}
+
+void store_subscribe(struct store *store, const char *channel)
+{
+    if (store_is_ready(store))
+        redisAsyncCommand(store->messages, on_channel_message, NULL, "SUBSCRIBE %s", channel);
+}
+
+void store_unsubscribe(struct store *store, const char *channel)
+{
+    if (store_is_ready(store))
+        redisAsyncCommand(store->messages, NULL, NULL, "UNSUBSCRIBE %s", channel);
 }
 
 static bool connection_open(struct store *store, const char *ip, redisAsyncContext **owner)
@@ -352,8 +390,10 @@ static void connections_open(struct store *store, const char *ip)
     store->progress_ns = clock_monotonic_ns();
     if (!connection_open(store, ip, &store->calls) || !connection_open(store, ip, &store->messages))
         return;
-    redisAsyncCommand(store->calls, on_loaded, store->sha[STORE_JOIN], "SCRIPT LOAD %s", join_lua);
-    redisAsyncCommand(store->calls, on_loaded, store->sha[STORE_STEP], "SCRIPT LOAD %s", step_lua);
+    redisAsyncCommand(store->calls, on_reply_mode, NULL, "CLIENT REPLY ON");
+    for (int script = 0; script < STORE_SCRIPTS; script++)
+        redisAsyncCommand(store->calls, on_loaded, store->sha[script], "SCRIPT LOAD %s",
+                          scripts[script].text);
     redisAsyncCommand(store->messages, on_message, NULL, "SUBSCRIBE %s " STORE_CHANNEL_OF_ALL,
                       channel_name(store->daemon_id, channel));
 }
@@ -430,7 +470,7 @@ struct store_call store_call_start(const struct store *store, enum store_script 
     struct store_call call = { 0 };
     store_call_text(&call, "EVALSHA");
     store_call_text(&call, store->sha[script]);
-    store_call_text(&call, script == STORE_JOIN ? "2" : "3");
+    store_call_text(&call, scripts[script].keys);
     return call;
 }
 
@@ -459,6 +499,31 @@ bool store_send(struct store *store, struct store_call *call, redisCallbackFn *o
     if (!store->replies_due++)
         store->progress_ns = clock_monotonic_ns();
     return true;
+}
+
+static void on_posted(redisAsyncContext *context, void *reply, void *unused)
+{
+    (void)unused;
+    store_reply(context, reply, REDIS_REPLY_NIL);
+}
+
+bool store_post(struct store *store, struct store_call *call)
+{
+    if (!store_is_ready(store))
+        return false;
+    if (!store->may_skip_replies)
+        return store_send(store, call, on_posted, NULL);
+    /* Writing a reply is a quarter of the store's work for a step. hiredis expects one for each of
+     * its own calls, so these two go straight into its buffer. */
+    redisContext *context = &store->calls->c;
+    int is_written = 0;
+    if (redisAppendCommand(context, "CLIENT REPLY SKIP") != REDIS_OK ||
+        redisAppendCommandArgv(context, call->count, call->word, call->length) != REDIS_OK ||
+        redisBufferWrite(context, &is_written) != REDIS_OK)
+        store_fail(store, context->errstr);
+    else if (!is_written)
+        write_add(store->calls->ev.data);
+    return !store->has_failed;
 }
 
 static void on_published(redisAsyncContext *context, void *reply, void *unused)

@@ -34,8 +34,9 @@ int tls_handshake(struct tls *tls, redisContext *context);
 /* store.c */
 
 enum store_script {
-    STORE_JOIN, /* join.lua */
-    STORE_STEP, /* step.lua, followed by heartbeat.lua */
+    STORE_JOIN,      /* join.lua */
+    STORE_STEP,      /* step.lua */
+    STORE_HEARTBEAT, /* step.lua, followed by heartbeat.lua */
     STORE_SCRIPTS
 };
 
@@ -53,6 +54,9 @@ struct store {
     struct cluster *cluster;
     /* Gets each published message. A NUL follows its `size` bytes. */
     void (*on_message)(struct cluster *cluster, const char *message, size_t size);
+    /* The same for a channel of store_subscribe(). NULL for a message: the subscription holds now.
+     */
+    void (*on_channel)(struct cluster *cluster, const char *channel, const char *message);
     void (*on_ready)(struct cluster *cluster); /* Called each time that the link has come up. */
 
     struct store_address address;
@@ -63,7 +67,8 @@ struct store {
     char sha[STORE_SCRIPTS][41];         /* The hashes by which EVALSHA names the scripts. */
     unsigned scripts_loaded;
     bool is_subscribed;
-    bool has_failed; /* The next store_poll() closes both connections. */
+    bool may_skip_replies; /* The store lets this user call CLIENT REPLY. */
+    bool has_failed;       /* The next store_poll() closes both connections. */
     unsigned replies_due;
     uint64_t progress_ns; /* Since when the link has waited for its next reply, or to connect. */
     uint64_t message_ns;  /* When the last message came or the last keepalive was sent. */
@@ -105,6 +110,13 @@ void store_call_number(struct store_call *call, uint64_t number);
  * must begin with store_reply() or store_any_reply(). */
 bool store_send(struct store *store, struct store_call *call, redisCallbackFn *on_reply,
                 void *data);
+
+/* As store_send(), for a call whose reply nobody needs. It is written to the socket at once. */
+bool store_post(struct store *store, struct store_call *call);
+
+/* A subscription ends with the link, so on_ready() must make it again. */
+void store_subscribe(struct store *store, const char *channel);
+void store_unsubscribe(struct store *store, const char *channel);
 
 /* Publishes a message on one daemon's channel. Even if this returns true, the message can get lost.
  */

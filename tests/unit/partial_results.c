@@ -99,14 +99,13 @@ TEST(gathering_waits_for_every_seat_and_leaves_a_drop_out_of_the_sum)
     struct seat_set members = seat_set_full(2);
     struct partial partial;
     assert_int_equal(segment_create(&s, &shape, 1), 0);
+    uint64_t sum = (uint64_t)MUSTER_WIRE_SUM << MUSTER_WIRE_CALL_SHIFT;
     slot_write(&segment_record(&s, 0, 0)->slot[1], 1,
-               (struct arrival){ .stamp = 64 | MUSTER_WIRE_HAS_PAYLOAD, .word = 5 }, 0);
+               (struct arrival){ 64 | MUSTER_WIRE_HAS_PAYLOAD, sum, 5 }, 0);
     assert_false(partial_gather(&s, 1, &members, &partial));
 
-    slot_write(
-        &segment_record(&s, 0, 1)->slot[1], 1,
-        (struct arrival){ .stamp = 96 | MUSTER_WIRE_HAS_PAYLOAD | MUSTER_WIRE_DROPS, .word = 7 },
-        0);
+    slot_write(&segment_record(&s, 0, 1)->slot[1], 1,
+               (struct arrival){ 96 | MUSTER_WIRE_HAS_PAYLOAD | MUSTER_WIRE_DROPS, sum, 7 }, 0);
     assert_true(partial_gather(&s, 1, &members, &partial));
     assert_int_equal(partial.stamp, 96);
     assert_int_equal(partial.reductions.sum, 5);
