@@ -192,6 +192,13 @@ struct mark_lookup {
     struct mark_match match;
 };
 
+/* A partial result or a result, as the store merges it. See daemon/cluster/partial.c. */
+#define PARTIAL_BYTES 760
+struct packed_partial {
+    uint64_t size; /* 0: there is none. */
+    char bytes[PARTIAL_BYTES];
+};
+
 struct segment_cluster {
     uint32_t proxy_futex;     /* The proxy sleeps on this until arrivals or lookups wake it. */
     uint32_t lookups_started; /* How many lookups the ranks have ever started. */

@@ -183,12 +183,13 @@ static void wake_receive(struct cluster *cluster, const char *name)
 
 /* Each membership has a channel for its results. One may have been published before the
  * subscription held, so a heartbeat then fetches it. */
-static void on_store_channel(struct cluster *cluster, const char *channel, const char *message)
+static void on_store_channel(struct cluster *cluster, const char *channel, const char *message,
+                             size_t size)
 {
     for (struct proxy *proxy = proxy_of_channel(TAILQ_FIRST(&cluster->proxies), channel); proxy;
          proxy = proxy_of_channel(TAILQ_NEXT(proxy, link), channel)) {
         if (message)
-            proxy_receive_result(proxy, message);
+            proxy_receive_result(proxy, message, size);
         else
             proxy_request_heartbeat(proxy);
     }

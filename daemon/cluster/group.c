@@ -138,7 +138,7 @@ bool group_can_leave(struct proxy *proxy)
     bool is_overdue = since_ms > proxy->identity.timeout_ms;
     /* The local ranks arrived before they went. If the store loses their partial result, only this
      * proxy can send it again. */
-    if (is_whole && proxy->partial[0] && !have_all_gone(&proxy->membership))
+    if (is_whole && proxy->partial.size && !have_all_gone(&proxy->membership))
         return is_overdue && !other_hosts_go_on(proxy);
     /* Only this proxy can answer queries about its ranks' marks. So it stays while other hosts go
      * on, or may still join. */

@@ -125,7 +125,8 @@ static void on_heartbeat_reply(redisAsyncContext *context, void *raw, void *data
     state_drop_proxy(proxy->cluster->core, &proxy->identity);
     beat->replied_count = beat->count;
     beat->cursor = reply_number(reply, REPLY_CURSOR);
-    proxy_take_result(proxy, reply_number(reply, REPLY_DONE), reply->element[REPLY_RESULT]->str);
+    const redisReply *result = reply->element[REPLY_RESULT];
+    proxy_take_result(proxy, reply_number(reply, REPLY_DONE), result->str, result->len);
     proxy_clock_take(proxy, reply, REPLY_SECONDS);
 
     const redisReply *states = reply->element[REPLY_STATES];
@@ -255,6 +256,8 @@ static void beat_send(struct proxy *proxy, const Muster__HostState *state, const
     store_call_text(&call, proxy->pending_key);
     store_call_text(&call, proxy->group_key);
     proxy_step_fill(proxy, &call);
+    store_call_number(&call, PROXY_KEEP_MS);
+    store_call_bytes(&call, proxy->result.bytes, proxy->result.size);
     store_call_bytes(&call, packed, length);
     store_call_number(&call, beat->count);
     store_call_number(&call, beat->replied_count);

@@ -13,6 +13,7 @@
 --
 -- beat_send() in heartbeat.c makes the call.
 local pending, group = KEYS[2], KEYS[3]
+local keep, my_result = ARGV[5], ARGV[6] -- How long keys last, and the result of my_done.
 local host_state = ARGV[7] -- The caller's packed HostState.
 local beat = tonumber(ARGV[8]) -- The number of this heartbeat.
 local replied_beat = tonumber(ARGV[9]) -- The last heartbeat whose reply the caller got.
@@ -33,6 +34,18 @@ local host_list = ARGV[24] -- All proxies of the membership, if the last reply a
 local info, changed, heard = group .. ':info', group .. ':changed', group .. ':heard'
 local arrived = group .. ':arrived'
 local CHANGED_AT_ONCE, SUSPECTS, SPARE_WAKEUPS = 64, 2, 64
+
+-- A result depends only on the partial results, and each heartbeat brings the last result that its
+-- host has. So a store that has lost data comes to the same results again.
+local done, result = my_done, ''
+if hosts > 0 then -- Otherwise this proxy must not submit.
+    if tonumber(redis.call('HGET', merge_key, 'done') or -1) < tonumber(my_done) then
+        redis.call('HSET', merge_key, 'done', my_done, 'result', my_result, 'merged', '')
+        redis.call('PEXPIRE', merge_key, keep)
+    end
+    if partial ~= '' then step() end
+    done, result = unpack(redis.call('HMGET', merge_key, 'done', 'result'))
+end
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -94,7 +107,7 @@ for proxy in string.gmatch(finished, '%S+') do redis.call('ZREM', heard, proxy) 
 -- membership, until that list has come.
 local list_status, has_membership = 'listed', ranks == ''
 -- The period in which a caller was last asked, or 'listed' once one has answered.
-local list_asked_in, result = unpack(redis.call('HMGET', merge_key, 'host_list', 'result'))
+local list_asked_in = redis.call('HGET', merge_key, 'host_list')
 if host_list ~= '' then
     for proxy in string.gmatch(host_list, '%S+') do redis.call('ZADD', heard, 'NX', 0, proxy) end
     redis.call('HSET', merge_key, 'host_list', 'listed')

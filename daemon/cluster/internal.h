@@ -145,10 +145,10 @@ struct proxy {
     char group_key[PROXY_KEY_SIZE];   /* Empty until the proxy has joined a group. */
     char merge_key[PROXY_KEY_SIZE];   /* Where step.lua merges, and its channel. */
 
-    uint64_t done;                  /* The last generation whose result this proxy has. */
-    char result[PARTIAL_TEXT_SIZE]; /* The result of generation `done`. */
+    uint64_t done;                /* The last generation whose result this proxy has. */
+    struct packed_partial result; /* The result of generation `done`. */
     /* This host's partial result for done + 1. Empty until all local ranks have arrived there. */
-    char partial[PARTIAL_TEXT_SIZE];
+    struct packed_partial partial;
     bool is_submitted;     /* `partial` has been sent to the store. */
     bool stays;            /* Some local rank is still a member after generation done + 1. */
     uint64_t active_hosts; /* How many hosts take part in done + 1. 0: this host must not submit. */
@@ -400,12 +400,12 @@ void proxy_poll_segment(struct proxy *proxy);
 
 /* Handles the merged result of a generation. The proxy arrives only if this host has a partial
  * result for exactly that generation. */
-void proxy_take_result(struct proxy *proxy, uint64_t generation, const char *text);
+void proxy_take_result(struct proxy *proxy, uint64_t generation, const char *bytes, size_t size);
 
-/* The same for the text that step.lua publishes: "GENERATION RESULT". */
-void proxy_receive_result(struct proxy *proxy, const char *message);
+/* The same for what step.lua publishes: the generation in digits, a space and the result. */
+void proxy_receive_result(struct proxy *proxy, const char *message, size_t size);
 
-/* Adds step.lua's arguments, with this host's partial result and its last result. */
+/* Adds step.lua's arguments, with this host's partial result. */
 void proxy_step_fill(const struct proxy *proxy, struct store_call *call);
 
 /* The callback of each of a proxy's script calls must begin with this. It returns the reply if that

@@ -1,11 +1,11 @@
-/* Gathers a partial result from this host's slots, and converts it to and from text.
+/* Gathers a partial result from this host's slots, and packs and unpacks it.
  *
  * Unlike the messages between hosts, a partial result is not protobuf, because step.lua must merge
- * it. The store's Lua has no protobuf, and its numbers have only 53 bits. The text has twelve
- * fields. The first three (hosts_staying, and the two 32-bit halves of the sum) are added. Of each
- * other field the larger is kept, so those fields are digits of fixed width, which compare as text
- * the same way in every locale. An unused field is just "0", since the store's work grows with the
- * text's length. */
+ * it. The store's Lua has no protobuf, and its numbers have only 53 bits. So a packed one is a
+ * struct sums, whose numbers are added, and nine strings that end with NUL: the stamp, four
+ * extremes of the words, two labels and two calls. Of each string the larger is kept. They begin
+ * with digits of fixed width, which compare the same way in every locale, or are empty for 0. */
+#include <endian.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,6 +19,11 @@
 #define CALL_DIGITS 5
 #define CALL_MOST 99999
 #define FILE_SHOWN 32 /* Only this much of the end of a call site's path is sent. */
+
+struct sums { /* Little-endian. */
+    uint32_t hosts, hosts_staying;
+    uint64_t sum_high, sum_low; /* Each host gives the 32-bit halves of its sum. */
+};
 
 static void range_widen(struct partial_range *range, const struct partial_value *value)
 {
@@ -79,21 +84,20 @@ bool partial_gather(const struct segment *s, uint64_t generation, struct seat_se
     return true;
 }
 
-/* Writes one field: the key, the rank, and the percent-encoded text. The digits alone decide a
- * comparison, since no two hosts have the same rank. */
-static char *value_write(char *at, uint64_t key, int digits, const struct partial_value *value)
+/* These return where the next string goes. */
+static char *word_pack(char *at, uint64_t word)
+{
+    *at = '\0';
+    return at + 1 + (word ? sprintf(at, "%0*" PRIu64, WORD_DIGITS, word) : 0);
+}
+
+/* The digits alone decide a comparison, since no two hosts have the same rank. */
+static char *value_pack(char *at, uint64_t key, int digits, const struct partial_value *value)
 {
     if (!key)
-        return stpcpy(at, " 0");
-    at += sprintf(at, " %0*" PRIu64 "%0*u", digits, key, RANK_DIGITS, value->rank);
-    for (const unsigned char *byte = (const unsigned char *)value->text; *byte; byte++) {
-        if (*byte > ' ' && *byte <= '~' && *byte != '%')
-            *at++ = (char)*byte;
-        else
-            at += sprintf(at, "%%%02x", *byte);
-    }
-    *at = '\0';
-    return at;
+        return word_pack(at, 0);
+    return at + 1 +
+           sprintf(at, "%0*" PRIu64 "%0*u%s", digits, key, RANK_DIGITS, value->rank, value->text);
 }
 
 /* The merge keeps only the larger field, so the lowest key is sent as `most` minus the key. Doing
@@ -103,78 +107,87 @@ static uint64_t key_mirror(uint64_t key, uint64_t most)
     return key ? most - key : 0;
 }
 
-static char *range_write(char *at, const struct partial_range *range, int digits, uint64_t most)
+static char *range_pack(char *at, const struct partial_range *range, int digits, uint64_t most)
 {
-    at = value_write(at, range->highest.key, digits, &range->highest);
-    return value_write(at, key_mirror(range->lowest.key, most), digits, &range->lowest);
+    at = value_pack(at, range->highest.key, digits, &range->highest);
+    return value_pack(at, key_mirror(range->lowest.key, most), digits, &range->lowest);
 }
 
-_Static_assert(PARTIAL_TEXT_SIZE > (8 + MUSTER_WIRE_ORDERS) * (WORD_DIGITS + 1) +
-                                       4 * (RANK_DIGITS + 3 * LIMIT_LABEL),
-               "partial_write() does not check for room");
+_Static_assert(PARTIAL_BYTES >= sizeof(struct sums) +
+                                    (5 + MUSTER_WIRE_ORDERS) * (WORD_DIGITS + 1UL) +
+                                    4UL * (RANK_DIGITS + LIMIT_LABEL),
+               "partial_pack() does not check for room");
 
-void partial_write(const struct partial *partial, char text[PARTIAL_TEXT_SIZE])
+void partial_pack(const struct partial *partial, struct packed_partial *out)
 {
-    char *at = text;
-    at += sprintf(at, "%" PRIu64 " %" PRIu64 " %" PRIu64 " %0*" PRIu64, partial->hosts_staying,
-                  partial->reductions.sum >> 32, partial->reductions.sum & UINT32_MAX, WORD_DIGITS,
-                  partial->stamp);
-    for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++) {
-        uint64_t largest = partial->reductions.largest[order];
-        at += sprintf(at, " %0*" PRIu64, largest ? WORD_DIGITS : 1, largest);
-    }
-    at = range_write(at, &partial->labels, WORD_DIGITS, UINT64_MAX);
-    range_write(at, &partial->calls, CALL_DIGITS, CALL_MOST);
-}
-
-/* Reads up to `most` digits, and one space after them. */
-static bool digits_read(const char **at, int most, uint64_t *out)
-{
-    const char *start = *at;
-    for (*out = 0; *at - start < most && **at >= '0' && **at <= '9'; ++*at)
-        *out = *out * 10 + (uint64_t)(**at - '0');
-    bool has_any = *at != start;
-    *at += **at == ' ';
-    return has_any;
-}
-
-/* Reads a field that value_write() wrote. */
-static bool value_read(const char **at, int digits, struct partial_value *out)
-{
-    uint64_t rank = 0;
-    if (!digits_read(at, digits, &out->key) || (out->key && !digits_read(at, RANK_DIGITS, &rank)))
-        return false;
-    out->rank = (uint32_t)rank;
-    for (size_t i = 0; i < LIMIT_LABEL && (*at)[-1] != ' ' && **at; i++) {
-        bool is_encoded = **at == '%' && (*at)[1] && (*at)[2];
-        out->text[i] =
-            (char)(is_encoded ? strtol((char[]){ (*at)[1], (*at)[2], '\0' }, NULL, 16) : **at);
-        *at += is_encoded ? 3 : 1;
-        *at += **at == ' ';
-    }
-    return true;
-}
-
-static bool range_read(const char **at, struct partial_range *out, int digits, uint64_t most)
-{
-    bool is_sound = value_read(at, digits, &out->highest) && value_read(at, digits, &out->lowest);
-    out->lowest.key = key_mirror(out->lowest.key, most);
-    return is_sound;
-}
-
-bool partial_read(const char *text, struct partial *out)
-{
-    uint64_t high = 0;
-    uint64_t low = 0;
-    *out = (struct partial){ 0 };
-    bool is_sound =
-        strlen(text) < PARTIAL_TEXT_SIZE && digits_read(&text, WORD_DIGITS, &out->hosts_staying) &&
-        digits_read(&text, WORD_DIGITS, &high) && digits_read(&text, WORD_DIGITS, &low) &&
-        digits_read(&text, WORD_DIGITS, &out->stamp);
+    struct sums sums = { htole32(1), htole32(partial->hosts_staying),
+                         htole64(partial->reductions.sum >> 32),
+                         htole64(partial->reductions.sum & UINT32_MAX) };
+    char *at = word_pack(mempcpy(out->bytes, &sums, sizeof sums), partial->stamp);
     for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++)
-        is_sound = is_sound && digits_read(&text, WORD_DIGITS, &out->reductions.largest[order]);
-    is_sound = is_sound && range_read(&text, &out->labels, WORD_DIGITS, UINT64_MAX) &&
-               range_read(&text, &out->calls, CALL_DIGITS, CALL_MOST);
-    out->reductions.sum = (high << 32) + low;
-    return is_sound && !*text && out->stamp <= MUSTER_WIRE_STAMP_MASK;
+        at = word_pack(at, partial->reductions.largest[order]);
+    at = range_pack(at, &partial->labels, WORD_DIGITS, UINT64_MAX);
+    out->size = (size_t)(range_pack(at, &partial->calls, CALL_DIGITS, CALL_MOST) - out->bytes);
+}
+
+struct reader {
+    const char *at, *end;
+    bool has_failed;
+};
+
+/* Gives "" after a failure. */
+static const char *string_take(struct reader *reader)
+{
+    const char *string = reader->at, *nul = memchr(string, 0, (size_t)(reader->end - string));
+    reader->has_failed |= !nul;
+    reader->at = nul ? nul + 1 : reader->end;
+    return nul ? string : "";
+}
+
+/* Reads up to `most` digits. */
+static uint64_t digits_take(const char **text, int most)
+{
+    uint64_t number = 0;
+    for (; most && **text >= '0' && **text <= '9'; most--, ++*text)
+        number = number * 10 + (uint64_t)(**text - '0');
+    return number;
+}
+
+static uint64_t word_unpack(struct reader *reader)
+{
+    const char *text = string_take(reader);
+    return digits_take(&text, WORD_DIGITS);
+}
+
+static void value_unpack(struct reader *reader, int digits, struct partial_value *out)
+{
+    const char *text = string_take(reader);
+    out->key = digits_take(&text, digits);
+    out->rank = (uint32_t)digits_take(&text, RANK_DIGITS);
+    snprintf(out->text, sizeof out->text, "%s", text);
+}
+
+static void range_unpack(struct reader *reader, struct partial_range *out, int digits,
+                         uint64_t most)
+{
+    value_unpack(reader, digits, &out->highest);
+    value_unpack(reader, digits, &out->lowest);
+    out->lowest.key = key_mirror(out->lowest.key, most);
+}
+
+bool partial_unpack(const char *bytes, size_t size, struct partial *out)
+{
+    struct sums sums;
+    if (size < sizeof sums || size > PARTIAL_BYTES)
+        return false;
+    memcpy(&sums, bytes, sizeof sums);
+    struct reader reader = { bytes + sizeof sums, bytes + size, false };
+    out->hosts_staying = le32toh(sums.hosts_staying);
+    out->reductions.sum = (le64toh(sums.sum_high) << 32) + le64toh(sums.sum_low);
+    out->stamp = word_unpack(&reader);
+    for (unsigned order = 0; order < MUSTER_WIRE_ORDERS; order++)
+        out->reductions.largest[order] = word_unpack(&reader);
+    range_unpack(&reader, &out->labels, WORD_DIGITS, UINT64_MAX);
+    range_unpack(&reader, &out->calls, CALL_DIGITS, CALL_MOST);
+    return !reader.has_failed && reader.at == reader.end && out->stamp <= MUSTER_WIRE_STAMP_MASK;
 }

@@ -5,8 +5,6 @@
 
 #include "common/shm/shm.h"
 
-#define PARTIAL_TEXT_SIZE 2048
-
 /* One rank's label or call, on which all ranks must agree. */
 struct partial_value {
     uint64_t key; /* What is compared. 0: no rank gave one. */
@@ -21,7 +19,7 @@ struct partial_range {
 };
 
 struct partial {
-    uint64_t hosts_staying; /* The hosts that have a rank which has not dropped. */
+    uint32_t hosts_staying; /* The hosts that have a rank which has not dropped. */
     uint64_t stamp;
     struct muster_wire_reductions reductions;
     struct partial_range labels; /* Key: the label's hash. Text: the label. */
@@ -38,7 +36,7 @@ static inline bool partial_range_is_one(const struct partial_range *range)
 bool partial_gather(const struct segment *s, uint64_t generation, struct seat_set *members,
                     struct partial *out);
 
-void partial_write(const struct partial *partial, char text[PARTIAL_TEXT_SIZE]);
-bool partial_read(const char *text, struct partial *out);
+void partial_pack(const struct partial *partial, struct packed_partial *out);
+bool partial_unpack(const char *bytes, size_t size, struct partial *out);
 
 #endif

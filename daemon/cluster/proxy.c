@@ -2,6 +2,7 @@
  * partial result to the store. It arrives in its own seat once the store has merged the partial
  * results of all hosts. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "daemon/cluster/internal.h"
 
@@ -24,23 +25,23 @@ static void seat_arrive(const struct segment *s, uint64_t generation, const stru
     futex_wake_sleepers(&s->sleepers[0].futex[generation & 1]);
 }
 
-void proxy_take_result(struct proxy *proxy, uint64_t generation, const char *text)
+void proxy_take_result(struct proxy *proxy, uint64_t generation, const char *bytes, size_t size)
 {
     struct partial result;
-    if (!proxy->partial[0] || generation <= proxy->done)
+    if (!proxy->partial.size || generation <= proxy->done)
         return;
     if (generation > proxy->done + 1) {
         /* The other hosts are more than one generation ahead, which is possible only if all local
          * ranks have dropped. Then this host's last partial result has been counted, and its work
          * is done. */
         if (!proxy->stays) {
-            proxy->partial[0] = '\0';
+            proxy->partial.size = 0;
             proxy->done++;
             proxy->active_hosts = 0;
         }
         return;
     }
-    if (!partial_read(text, &result))
+    if (!partial_unpack(bytes, size, &result))
         return;
     if (!partial_range_is_one(&result.calls) || !partial_range_is_one(&result.labels)) {
         proxy_fail_on_mismatch(proxy, &result);
@@ -49,8 +50,9 @@ void proxy_take_result(struct proxy *proxy, uint64_t generation, const char *tex
     seat_arrive(&proxy->segment, generation, &result);
     proxy->done = generation;
     proxy->active_hosts = result.hosts_staying;
-    snprintf(proxy->result, sizeof proxy->result, "%s", text);
-    proxy->partial[0] = '\0';
+    proxy->result.size = size;
+    memcpy(proxy->result.bytes, bytes, size);
+    proxy->partial.size = 0;
     proxy->is_submitted = false;
     spin_start(proxy);
 }
@@ -104,11 +106,9 @@ void proxy_clock_take(struct proxy *proxy, const redisReply *reply, size_t item)
 void proxy_step_fill(const struct proxy *proxy, struct store_call *call)
 {
     store_call_text(call, proxy->name);
-    store_call_number(call, PROXY_KEEP_MS);
     store_call_number(call, proxy->done);
-    store_call_text(call, proxy->result);
     store_call_number(call, proxy->active_hosts);
-    store_call_text(call, proxy->partial);
+    store_call_bytes(call, proxy->partial.bytes, proxy->partial.size);
 }
 
 /* Whether the barrier broke at a generation that has passed here. Kernels check the verdict only
@@ -123,12 +123,12 @@ static bool is_past_verdict(const struct proxy *proxy)
 void proxy_submit(struct proxy *proxy)
 {
     struct partial partial;
-    if (!proxy->partial[0] && !is_past_verdict(proxy) &&
+    if (!proxy->partial.size && !is_past_verdict(proxy) &&
         proxy_thread_partial(&proxy->thread, proxy->done + 1, &partial)) {
-        partial_write(&partial, proxy->partial);
+        partial_pack(&partial, &proxy->partial);
         proxy->stays = partial.hosts_staying;
     }
-    if (!proxy->partial[0] || !proxy->active_hosts || proxy->is_submitted)
+    if (!proxy->partial.size || !proxy->active_hosts || proxy->is_submitted)
         return;
     if (!proxy->stays) {
         /* This host's last partial result goes with a heartbeat, whose host state shows the drops.
@@ -147,12 +147,12 @@ void proxy_submit(struct proxy *proxy)
         spin_start(proxy);
 }
 
-void proxy_receive_result(struct proxy *proxy, const char *message)
+void proxy_receive_result(struct proxy *proxy, const char *message, size_t size)
 {
     char *result;
     uint64_t generation = strtoull(message, &result, 10);
     if (*result == ' ')
-        proxy_take_result(proxy, generation, result + 1);
+        proxy_take_result(proxy, generation, result + 1, (size_t)(message + size - result - 1));
 }
 
 void proxy_poll_segment(struct proxy *proxy)

@@ -334,7 +334,8 @@ static void on_channel_message(redisAsyncContext *context, void *reply, void *un
     struct store *store = context->data;
     const redisReply *message = reply_check(context, reply, REDIS_REPLY_ARRAY);
     if (message && message->elements == 3 && message->element[1]->type == REDIS_REPLY_STRING)
-        store->on_channel(store->cluster, message->element[1]->str, message->element[2]->str);
+        store->on_channel(store->cluster, message->element[1]->str, message->element[2]->str,
+                          message->element[2]->len);
 }
 
 void store_subscribe(struct store *store, const char *channel)

@@ -56,7 +56,8 @@ struct store {
     void (*on_message)(struct cluster *cluster, const char *message, size_t size);
     /* The same for a channel of store_subscribe(). NULL for a message: the subscription holds now.
      */
-    void (*on_channel)(struct cluster *cluster, const char *channel, const char *message);
+    void (*on_channel)(struct cluster *cluster, const char *channel, const char *message,
+                       size_t size);
     void (*on_ready)(struct cluster *cluster); /* Called each time that the link has come up. */
 
     struct store_address address;

@@ -1,30 +1,28 @@
-/* A host's partial result: gathering it, its text, and how that text merges. */
+/* A host's partial result: gathering it, packing it, and how packed ones merge. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/util/text.h"
 #include "daemon/cluster/partial.h"
 #include "tests/unit/unit.h"
-
-#define SUMMED_FIELDS 3
 
 /* Merges by the rule of step.lua, which the tests in tests/cluster/ run for real. */
 static struct partial merged(const struct partial *a, const struct partial *b)
 {
-    char text_a[PARTIAL_TEXT_SIZE], text_b[PARTIAL_TEXT_SIZE], text[PARTIAL_TEXT_SIZE] = "";
-    partial_write(a, text_a);
-    partial_write(b, text_b);
-    char *rest_a = text_a, *rest_b = text_b;
-    for (int field = 0; rest_a && rest_b; field++) {
-        const char *x = strsep(&rest_a, " "), *y = strsep(&rest_b, " ");
-        if (field < SUMMED_FIELDS)
-            text_append(text, sizeof text, "%.0f ", strtod(x, NULL) + strtod(y, NULL));
-        else
-            text_append(text, sizeof text, "%s%s", strcmp(x, y) > 0 ? x : y, rest_a ? " " : "");
-    }
+    struct packed_partial x, y, both;
+    partial_pack(a, &x);
+    partial_pack(b, &y);
+    uint64_t sums[3], other[3]; /* The two counts are added as one number. */
+    memcpy(sums, x.bytes, sizeof sums);
+    memcpy(other, y.bytes, sizeof other);
+    for (size_t i = 0; i < 3; i++)
+        sums[i] += other[i];
+    char *at = mempcpy(both.bytes, sums, sizeof sums);
+    for (const char *p = x.bytes + sizeof sums, *q = y.bytes + sizeof sums; p < x.bytes + x.size;
+         p += strlen(p) + 1, q += strlen(q) + 1)
+        at = stpcpy(at, strcmp(p, q) > 0 ? p : q) + 1;
     struct partial result;
-    assert_true(partial_read(text, &result));
+    assert_true(partial_unpack(both.bytes, (size_t)(at - both.bytes), &result));
     return result;
 }
 
@@ -35,16 +33,16 @@ static struct partial with_label(uint64_t key, rank_id rank, const char *label)
     return (struct partial){ .labels = { value, value } };
 }
 
-TEST(any_label_survives_the_text)
+TEST(any_label_survives_packing)
 {
     char longest[LIMIT_LABEL + 1] = "";
     memset(longest, '\xff', LIMIT_LABEL);
     const char *labels[] = { "", " a b ", "100%", "%41", "7\n", longest };
     for (size_t i = 0; i < sizeof labels / sizeof *labels; i++) {
         struct partial sent = with_label(5, LIMIT_RANKS - 1, labels[i]), received;
-        char text[PARTIAL_TEXT_SIZE];
-        partial_write(&sent, text);
-        assert_true(partial_read(text, &received));
+        struct packed_partial packed;
+        partial_pack(&sent, &packed);
+        assert_true(partial_unpack(packed.bytes, packed.size, &received));
         assert_string_equal(received.labels.highest.text, labels[i]);
         assert_string_equal(received.labels.lowest.text, labels[i]);
         assert_int_equal(received.labels.lowest.key, 5);
@@ -78,16 +76,13 @@ TEST(a_merge_shows_two_labels_that_differ_and_ignores_a_missing_one)
     assert_true(partial_range_is_one(&result.labels));
 }
 
-TEST(text_that_is_cut_or_too_long_is_refused)
+TEST(a_result_that_is_cut_or_too_long_is_refused)
 {
     struct partial partial = { .stamp = 1 };
-    char text[PARTIAL_TEXT_SIZE];
-    partial_write(&partial, text);
-    text_append(text, sizeof text, " 1");
-    assert_false(partial_read(text, &partial));
-    text[strlen(text) / 2] = '\0';
-    assert_false(partial_read(text, &partial));
-    assert_false(partial_read("", &partial));
+    struct packed_partial packed = { 0 };
+    partial_pack(&partial, &packed);
+    for (size_t size = 0; size < packed.size + 3; size++)
+        assert_int_equal(partial_unpack(packed.bytes, size, &partial), size == packed.size);
 }
 
 TEST(gathering_waits_for_every_seat_and_leaves_a_drop_out_of_the_sum)
@@ -117,10 +112,10 @@ TEST(gathering_waits_for_every_seat_and_leaves_a_drop_out_of_the_sum)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(any_label_survives_the_text),
+        cmocka_unit_test(any_label_survives_packing),
         cmocka_unit_test(a_merge_keeps_all_64_bits),
         cmocka_unit_test(a_merge_shows_two_labels_that_differ_and_ignores_a_missing_one),
-        cmocka_unit_test(text_that_is_cut_or_too_long_is_refused),
+        cmocka_unit_test(a_result_that_is_cut_or_too_long_is_refused),
         cmocka_unit_test(gathering_waits_for_every_seat_and_leaves_a_drop_out_of_the_sum),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
