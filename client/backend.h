@@ -148,7 +148,8 @@ struct member {
     uint64_t last_lookup_id;
     struct site_table sites;
     struct connection connection;
-    struct member *next; /* In the service thread's list. */
+    uint64_t daemon_lost_ms; /* Across hosts: the uptime since which no daemon serves it, or 0. */
+    struct member *next;     /* In the service thread's list. */
     int (*should_cancel)(void *context);
     void *cancel_context;
     struct muster_wire_costs *costs; /* One for each channel, and a last one for waits for marks. */

@@ -252,12 +252,25 @@ void member_announce(struct member *m)
                      __ATOMIC_RELEASE);
 }
 
+/* A drop that no daemon has seen would be lost with the segment. So a rank that has dropped stays
+ * until it has handed the segment to the next daemon, or the service thread has given up on one. */
+static void drop_deliver(const struct member *m)
+{
+    const struct segment *s = &m->segment;
+    seat_id proxy = shape_proxy_seat(&s->shape);
+    while (m->channel->phase == PHASE_DROPPED && segment_lacks_daemon(s) && !verdict_is_set(s) &&
+           observe_seat(s, proxy) == SEAT_OPEN &&
+           observe_latest(s, 0, proxy).number < observe_latest(s, 0, m->settings.seat).number)
+        clock_sleep(WAIT_POLICY_LONGEST_SLEEP_NS);
+}
+
 void member_close(struct member *m)
 {
     /* In a forked child, all that a member held has been let go already. */
     if (!m->is_forked) {
         if (m->backend)
             m->backend->drain(m);
+        drop_deliver(m);
         service_release(m);
         if (m->is_announced)
             connection_close(&m->connection);

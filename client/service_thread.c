@@ -49,6 +49,18 @@ static struct {
     uint64_t retry_ms; /* 0 while no connection is down. */
 } service;
 
+/* A barrier that spans hosts waits for a new daemon for as long as other hosts wait for this one.
+ */
+static void proxy_tend(struct member *m)
+{
+    if (!segment_lacks_daemon(&m->segment))
+        m->daemon_lost_ms = 0;
+    else if (!m->daemon_lost_ms)
+        m->daemon_lost_ms = uptime_ms() | 1;
+    else if (uptime_ms() > m->daemon_lost_ms + m->segment.proxy->lost_after_ms)
+        segment_lose_proxy(&m->segment);
+}
+
 static void connections_tend(void)
 {
     struct pollfd polled[MOST_SEATS];
@@ -59,9 +71,11 @@ static void connections_tend(void)
 
     bool all_are_up = true;
     count = 0;
-    for (struct member *m = service.members; m; m = m->next)
+    for (struct member *m = service.members; m; m = m->next) {
         all_are_up &=
             connection_tend(&m->connection, &m->settings, &m->segment, polled[count++].revents);
+        proxy_tend(m);
+    }
     /* Back off, since a daemon that refused the hand back would only refuse it again. */
     service.retry_ms =
         all_are_up ? 0 : MIN(MAX(2 * service.retry_ms, FIRST_RETRY_MS), UPTIME_READ_EVERY_MS);

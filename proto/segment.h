@@ -210,6 +210,22 @@ struct segment_cluster {
     uint32_t rank_plus_one[LIMIT_SEATS]; /* Each seat's rank plus one. 0 until the seat is taken. */
 };
 
+/* The proxy's progress. The ranks keep the segment alive, so a restarted daemon goes on from here.
+ * See daemon/cluster/restart.c. */
+struct segment_proxy {
+    uint32_t futex; /* A robust futex. Linux marks it when the daemon that serves the seat ends. */
+    uint64_t lost_after_ms; /* How long ranks wait for the next daemon. */
+    uint64_t beat;          /* The number of the last heartbeat that was sent. */
+    uint64_t membership_id; /* Publishes the ids in every segment_job_rank. */
+    uint64_t done;          /* The last generation with a result, or 0. Publishes that result. */
+    struct packed_partial result[2]; /* By the generation's parity. */
+    char group[64];                  /* The last part of the group's key. */
+};
+
+struct segment_job_rank {
+    uint64_t daemon_id, proxy_id; /* Of the rank's host. */
+};
+
 /* The rest is only in the segment of a watched rank. Nobody waits there. The rank logs the
  * collectives that it calls, and the daemon reads the logs. Only the rank writes these words. */
 

@@ -61,6 +61,8 @@ void segment_view(struct segment *s, void *base, const struct segment_shape *sha
         s->remote = take(base, &used, shape->job_ranks, sizeof *s->remote);
         s->missing_ranks = take(base, &used, seats + 1, sizeof *s->missing_ranks);
         s->lookups = take(base, &used, seats * SEGMENT_LOOKUPS, sizeof *s->lookups);
+        s->proxy = take(base, &used, 1, sizeof *s->proxy);
+        s->job_rank = take(base, &used, shape->job_ranks, sizeof *s->job_rank);
     }
     if (shape->is_watch)
         s->watch = take(base, &used, 1, sizeof *s->watch);
@@ -167,6 +169,18 @@ bool segment_mark_gone(const struct segment *s, seat_id seat, enum muster_wire_p
     uint32_t unused = MUSTER_WIRE_UNUSED;
     return __atomic_compare_exchange_n(&s->liveness[seat].presence, &unused, how, false,
                                        __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
+/* Neither word publishes other data, so both accesses are relaxed. */
+bool segment_lacks_daemon(const struct segment *s)
+{
+    return s->proxy && (__atomic_load_n(&s->proxy->futex, __ATOMIC_RELAXED) & FUTEX_OWNER_DIED);
+}
+
+void segment_lose_proxy(const struct segment *s)
+{
+    __atomic_store_n(&s->liveness[shape_proxy_seat(&s->shape)].presence, MUSTER_WIRE_LOST,
+                     __ATOMIC_RELAXED);
 }
 
 void shm_copy_out(void *to, const void *shared, size_t size)

@@ -40,6 +40,8 @@ struct segment {
     struct segment_remote_rank *remote; /* [rank] */
     struct rank_set *missing_ranks; /* [proposer]: its proposal's missing ranks, on all hosts. */
     struct mark_lookup *lookups;    /* [seat][SEGMENT_LOOKUPS] */
+    struct segment_proxy *proxy;
+    struct segment_job_rank *job_rank; /* [rank] */
 
     struct segment_watch *watch; /* NULL unless the segment is a watched rank's. */
 };
@@ -66,6 +68,12 @@ void segment_destroy(struct segment *s);
 /* Marks a seat that its rank will never open as MUSTER_WIRE_LEFT or _LOST. Returns false, and
  * changes nothing, if the seat was opened or marked already. */
 bool segment_mark_gone(const struct segment *s, seat_id seat, enum muster_wire_presence how);
+
+/* Across hosts: whether the daemon has ended, and no new one has taken the proxy's seat yet. */
+bool segment_lacks_daemon(const struct segment *s);
+
+/* Gives up on such a seat, so that waits for it fail. */
+void segment_lose_proxy(const struct segment *s);
 
 static inline struct muster_wire_record *segment_record(const struct segment *s, uint32_t channel,
                                                         seat_id seat)

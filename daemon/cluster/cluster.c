@@ -25,7 +25,7 @@ static bool is_next_to_join(const struct proxy *proxy)
 {
     for (const struct proxy *older = TAILQ_FIRST(&proxy->cluster->proxies); older != proxy;
          older = TAILQ_NEXT(older, link))
-        if (!older->group_key[0] &&
+        if (!older->group_key[0] && !older->identity.is_announced &&
             strcmp(older->identity.key_prefix, proxy->identity.key_prefix) == 0)
             return false;
     return true;
@@ -41,17 +41,10 @@ static bool is_ready_to_join(const struct proxy *proxy)
     return false;
 }
 
-/* Keeps the proxy in a state file until the store has its first heartbeat. See on_restore(). */
-static void proxy_save(struct proxy *proxy, const struct barrier *barrier)
-{
-    if (proxy->is_announced)
-        return;
-    state_save_proxy(proxy->cluster->core, &proxy->identity, barrier);
-    proxy->saved_ns = clock_monotonic_ns();
-}
-
 static void proxy_poll(struct proxy *proxy)
 {
+    if (proxy->origin == PROXY_RECOVERING)
+        return;
     proxy_submit(proxy);
     if (proxy->group_key[0])
         heartbeat_send(proxy);
@@ -92,10 +85,13 @@ static void on_tick(uv_timer_t *timer)
     for (struct proxy *next = TAILQ_FIRST(&cluster->proxies); next;) {
         struct proxy *proxy = next;
         next = TAILQ_NEXT(proxy, link);
+        if (proxy->origin == PROXY_RECOVERING)
+            continue;
         proxy_submit(proxy);
         proxy_check_store(proxy);
         /* Keeps the saved identity.alive_ns up to date. */
-        if (!proxy->detached_ns && clock_monotonic_ns() - proxy->saved_ns > proxy_period_ns(proxy))
+        if (!proxy->detached_ns && !proxy->identity.is_announced &&
+            clock_monotonic_ns() - proxy->saved_ns > proxy_period_ns(proxy))
             proxy_save(proxy, NULL);
         if (group_can_leave(proxy))
             proxy_free(proxy);
@@ -205,27 +201,18 @@ static void on_store_message(struct cluster *cluster, const char *message, size_
         wake_receive(cluster, message);
 }
 
-/* Takes over the segment, whatever the outcome. Returns 0 or -errno. */
-static int proxy_start(struct cluster *cluster, struct segment *segment,
-                       const struct proxy_identity *identity, struct proxy **out)
+/* Takes over the segment, whatever the outcome. NULL: out of memory. */
+static struct proxy *proxy_new(struct cluster *cluster, struct segment *segment,
+                               const struct proxy_identity *identity)
 {
     struct proxy *proxy = calloc(1, sizeof *proxy);
-    int err = -ENOMEM;
-    if (proxy && membership_init(&proxy->membership, segment->shape.job_ranks)) {
-        proxy->segment = *segment;
-        struct segment_profile *profile = &segment->seat[shape_proxy_seat(&segment->shape)].profile;
-        profile->connected = 1;
-        sched_getaffinity(0, sizeof profile->cpus, (cpu_set_t *)(void *)profile->cpus);
-        memcpy(segment->cluster->host, cluster->config.host_name, sizeof segment->cluster->host);
-        err = proxy_thread_start(&proxy->thread, &proxy->segment, &cluster->wakeup);
-        if (err)
-            membership_finish(&proxy->membership);
-    }
-    if (err) {
+    if (!proxy || !membership_init(&proxy->membership, segment->shape.job_ranks)) {
         segment_destroy(segment);
         free(proxy);
-        return err;
+        return NULL;
     }
+    proxy->segment = *segment;
+    memcpy(segment->cluster->host, cluster->config.host_name, sizeof segment->cluster->host);
     proxy->cluster = cluster;
     proxy->store = &cluster->store;
     proxy->identity = *identity;
@@ -236,8 +223,25 @@ static int proxy_start(struct cluster *cluster, struct segment *segment,
     snprintf(proxy->merge_key, sizeof proxy->merge_key, "%s:merge", identity->key_prefix);
     TAILQ_INSERT_TAIL(&cluster->proxies, proxy, link);
     uv_timer_start(&cluster->timer, on_tick, 0, TICK_MS);
-    *out = proxy;
-    return 0;
+    return proxy;
+}
+
+/* Takes the proxy's seat, for the first time or after a restart. Returns 0 or -errno. */
+static int proxy_take_seat(struct proxy *proxy)
+{
+    const struct segment *s = &proxy->segment;
+    s->proxy->lost_after_ms = proxy->cluster->config.lost_after_ms;
+    return proxy_thread_start(&proxy->thread, s, proxy->done, &proxy->cluster->wakeup);
+}
+
+/* Gives the proxy a mapping of its own. Returns 0 or -errno. */
+static int segment_copy(const struct barrier *barrier, struct segment *out)
+{
+    int fd = fcntl(barrier->segment.fd, F_DUPFD_CLOEXEC, 0);
+    int err = fd < 0 ? -errno : segment_adopt(out, fd, &barrier->shape);
+    if (err && fd >= 0)
+        close(fd);
+    return err;
 }
 
 /* The core's hooks. core.h says when each is called. */
@@ -257,28 +261,68 @@ static void on_start(struct cluster *cluster)
     cluster->store.daemon_id = hash_bytes(text, strlen(text));
 }
 
-/* Tells the store of an incarnation for which the previous daemon sent no heartbeat, and breaks it.
- * Without this, hosts that wait for that incarnation would meet this host's next one. The proxy
- * gets a blank segment, so it never submits an arrival. */
-static struct proxy_identity *on_restore(struct cluster *cluster,
-                                         const struct proxy_identity *saved)
+/* For a saved proxy whose segment no rank has handed back. If the store has had its heartbeat,
+ * other hosts know of it, and find it lost if they need it. If not, they would meet this host's
+ * next incarnation instead. So it tells the store of its own, and breaks that. Its segment is
+ * blank, so it never submits an arrival. */
+static void proxy_orphan(struct proxy *proxy)
 {
-    struct segment blank;
-    struct proxy *proxy;
-    if (saved->daemon_id != cluster->store.daemon_id ||
-        strncmp(saved->key_prefix, STORE_PREFIX, strlen(STORE_PREFIX)) != 0 ||
-        segment_create(&blank, &saved->shape, 0) || proxy_start(cluster, &blank, saved, &proxy))
-        return NULL;
-    proxy->is_restored = true;
+    const struct proxy_identity *saved = &proxy->identity;
+    if (saved->is_announced) {
+        proxy_free(proxy);
+        return;
+    }
+    proxy->origin = PROXY_ORPHANED;
     proxy->detached_ns = clock_monotonic_ns();
+    proxy_record_reply(proxy);
     proxy->heartbeat.count = UINT32_MAX; /* Above any heartbeat number of the previous daemon. */
     SEAT_SET_FOR_EACH (seat, &saved->seated) {
         seat_assign_rank(&proxy->segment, seat, saved->rank[seat]);
         if (saved->holder[seat].pid && process_state(saved->holder[seat]) != PROCESS_GONE)
             proxy->identity.alive_ns = proxy->detached_ns;
     }
-    proxy_fail(proxy, MUSTER_E_DIED, ": musterd ended on host %s", cluster->config.host_name);
+    proxy_fail(proxy, MUSTER_E_DIED, ": musterd ended on host %s",
+               proxy->cluster->config.host_name);
+}
+
+static struct proxy_identity *
+on_restore(struct cluster *cluster, const struct proxy_identity *saved, struct barrier *barrier)
+{
+    struct segment blank;
+    if (saved->daemon_id != cluster->store.daemon_id || (!barrier && saved->is_announced) ||
+        strncmp(saved->key_prefix, STORE_PREFIX, strlen(STORE_PREFIX)) != 0 ||
+        segment_create(&blank, &saved->shape, 0))
+        return NULL;
+    struct proxy *proxy = proxy_new(cluster, &blank, saved);
+    if (!proxy)
+        return NULL;
+    proxy->origin = PROXY_RECOVERING;
+    if (barrier)
+        barrier->proxy = proxy;
+    else
+        proxy_orphan(proxy);
     return &proxy->identity;
+}
+
+static void on_resume(struct barrier *barrier)
+{
+    struct proxy *proxy = barrier->proxy;
+    struct segment segment;
+    if (segment_copy(barrier, &segment) != 0) {
+        barrier->proxy = NULL;
+        proxy_orphan(proxy);
+        return;
+    }
+    segment_destroy(&proxy->segment);
+    proxy->segment = segment;
+    proxy->origin = PROXY_LIVE;
+    proxy_record_reply(proxy);
+    if (!progress_load(proxy) || proxy_take_seat(proxy) != 0) {
+        proxy->active_hosts = 0;
+        proxy_fail(proxy, MUSTER_E_DIED, ": musterd ended on host %s, and the next could not go on",
+                   proxy->cluster->config.host_name);
+    }
+    proxy_request_heartbeat(proxy);
 }
 
 static int identity_make(const struct barrier *barrier, struct process opener,
@@ -318,17 +362,18 @@ static int on_attach(struct cluster *cluster, struct barrier *barrier, struct pr
     struct proxy_identity identity;
     struct segment segment;
     int err = identity_make(barrier, opener, &identity);
+    if (!err)
+        err = segment_copy(barrier, &segment);
     if (err)
         return err;
-    int fd = fcntl(barrier->segment.fd, F_DUPFD_CLOEXEC, 0);
-    if (fd < 0)
-        return -errno;
-    err = segment_adopt(&segment, fd, &barrier->shape);
-    if (err) {
-        close(fd);
-        return err;
-    }
-    return proxy_start(cluster, &segment, &identity, &barrier->proxy);
+    /* Plain stores are enough, since no rank has the segment yet. */
+    seat_id seat = shape_proxy_seat(&segment.shape);
+    struct segment_profile *profile = &segment.seat[seat].profile;
+    profile->connected = 1;
+    sched_getaffinity(0, sizeof profile->cpus, (cpu_set_t *)(void *)profile->cpus);
+    segment.liveness[seat].presence = MUSTER_WIRE_OPEN;
+    barrier->proxy = proxy_new(cluster, &segment, &identity);
+    return barrier->proxy ? proxy_take_seat(barrier->proxy) : -ENOMEM;
 }
 
 static void on_seat_taken(struct barrier *barrier, seat_id seat, rank_id rank)
@@ -422,8 +467,15 @@ static void keep_store(struct cluster *cluster)
 
 static void on_detach(struct barrier *barrier)
 {
-    barrier->proxy->detached_ns = clock_monotonic_ns();
-    linger_start(barrier->proxy->cluster);
+    struct proxy *proxy = barrier->proxy;
+    linger_start(proxy->cluster);
+    if (proxy->origin == PROXY_RECOVERING) {
+        proxy_orphan(proxy);
+        return;
+    }
+    proxy->detached_ns = clock_monotonic_ns();
+    if (proxy->identity.is_announced)
+        proxy_save(proxy, NULL);
 }
 
 static bool has_proxies(const struct cluster *cluster)
@@ -442,6 +494,7 @@ static void on_probe(struct cluster *cluster, struct outcome *outcome)
 static const struct cluster_hooks hooks = {
     .start = on_start,
     .restore = on_restore,
+    .resume = on_resume,
     .attach = on_attach,
     .seat_taken = on_seat_taken,
     .seat_withdrawn = on_seat_withdrawn,

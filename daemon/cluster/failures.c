@@ -141,9 +141,9 @@ size_t proxy_export_verdict(const struct proxy *proxy, uint8_t packed[PACKED_VER
         return 0;
     Muster__Verdict message = MUSTER__VERDICT__INIT;
     message.code = verdict.code;
-    /* The previous daemon may have passed generations before its state file was updated. So a
-     * restored proxy sends 0, which stands for the generation that each receiver is at. */
-    message.generation = proxy->is_restored ? 0 : verdict.failure.generation;
+    /* The previous daemon may have passed generations before its state file was updated. So an
+     * orphaned proxy sends 0, which stands for the generation that each receiver is at. */
+    message.generation = proxy->origin == PROXY_ORPHANED ? 0 : verdict.failure.generation;
     message.reason = verdict.cause.reason;
     message.text = verdict_cause_text(&proxy->segment, &verdict, cause);
     message.missing = missing;

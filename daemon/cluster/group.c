@@ -22,6 +22,7 @@ static void on_joined(redisAsyncContext *context, void *raw, void *data)
     proxy_record_reply(proxy);
     proxy_clock_take(proxy, reply, JOINED_SECONDS);
     snprintf(proxy->group_key, sizeof proxy->group_key, "%s", reply->element[JOINED_GROUP]->str);
+    progress_save_group(proxy);
     proxy_request_heartbeat(proxy);
 }
 
@@ -66,6 +67,13 @@ bool group_is_younger_job(struct proxy *proxy, const struct host *host)
            host->state->opener_age_ms + since_read_ms < deserted_ms;
 }
 
+void group_subscribe(struct proxy *proxy)
+{
+    snprintf(proxy->merge_key, sizeof proxy->merge_key, "%s:merge:%016" PRIx64,
+             proxy->identity.key_prefix, proxy->membership.id);
+    store_subscribe(proxy->store, proxy->merge_key);
+}
+
 void group_review(struct proxy *proxy)
 {
     const char *conflict = membership_complete(&proxy->membership, &proxy->segment.shape);
@@ -73,9 +81,7 @@ void group_review(struct proxy *proxy)
         proxy_fail(proxy, MUSTER_E_MISMATCH, ": the hosts disagree on %s", conflict);
     if (!proxy->membership.id)
         return;
-    snprintf(proxy->merge_key, sizeof proxy->merge_key, "%s:merge:%016" PRIx64,
-             proxy->identity.key_prefix, proxy->membership.id);
-    store_subscribe(proxy->store, proxy->merge_key);
+    group_subscribe(proxy);
     for (uint32_t index = 0; index < proxy->membership.count; index++) {
         if (group_is_younger_job(proxy, &proxy->membership.host[index])) {
             proxy_fail(proxy, MUSTER_E_DIED,
@@ -84,6 +90,7 @@ void group_review(struct proxy *proxy)
             return;
         }
     }
+    progress_save_membership(proxy);
     proxy->active_hosts = proxy->membership.count;
     proxy_submit(proxy);
 }
@@ -131,7 +138,7 @@ bool group_can_leave(struct proxy *proxy)
         return true;
     /* A proxy stays until the store has its first heartbeat. Otherwise the hosts that wait for its
      * incarnation would meet this host's next incarnation instead. */
-    if (!proxy->detached_ns || proxy->calls_out || !proxy->is_announced)
+    if (!proxy->detached_ns || proxy->calls_out || !proxy->identity.is_announced)
         return false;
     uint64_t since_ms = (clock_monotonic_ns() - proxy->detached_ns) / NS_PER_MS;
     bool is_whole = !verdict_is_set(&proxy->segment);

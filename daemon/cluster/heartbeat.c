@@ -120,9 +120,6 @@ static void on_heartbeat_reply(redisAsyncContext *context, void *raw, void *data
         return;
     uint64_t gap_ns = clock_monotonic_ns() - proxy->replied_ns;
     proxy_record_reply(proxy);
-    /* Hosts that wait for this incarnation can now find it in the store, so a restarted daemon need
-     * not announce it. */
-    state_drop_proxy(proxy->cluster->core, &proxy->identity);
     beat->replied_count = beat->count;
     beat->cursor = reply_number(reply, REPLY_CURSOR);
     const redisReply *result = reply->element[REPLY_RESULT];
@@ -150,7 +147,10 @@ static void on_heartbeat_reply(redisAsyncContext *context, void *raw, void *data
         group_review(proxy);
     if (!proxy->membership.id && !reply_number(reply, REPLY_HAS_ASSIGNMENT))
         proxy_fail(proxy, MUSTER_E_DIED, ": the store lost its data before all hosts had joined");
-    proxy->is_announced = true;
+    if (!proxy->identity.is_announced) {
+        proxy->identity.is_announced = true;
+        proxy_save(proxy, NULL);
+    }
     proxy_check_hosts(proxy);
     beat->is_requested |= has_more || beat->owes_host_list;
     if (beat->is_requested)
@@ -295,7 +295,7 @@ void heartbeat_send(struct proxy *proxy)
     uint8_t *packed = malloc(muster__host_state__get_packed_size(&state.message));
     if (!packed)
         return;
-    beat->count++;
+    proxy->segment.proxy->beat = ++beat->count;
     beat->digest_sent = digest;
     beat->is_requested = false;
     beat_send(proxy, &state.message, packed, muster__host_state__pack(&state.message, packed),

@@ -74,7 +74,7 @@ struct membership {
 };
 
 /* The thread that holds the proxy's seat and watches this host's arrivals. When the thread ends,
- * as it does with the daemon, the ranks see that seat as dead. */
+ * as it does with the daemon, the ranks wait for a new daemon. */
 struct proxy_thread {
     const struct segment *segment;
     /* Wakes the loop when all local ranks have arrived, or a rank starts a mark lookup. */
@@ -82,6 +82,7 @@ struct proxy_thread {
     pthread_t handle;
     struct robust_list_head robust_head;
     struct robust_list robust_entry;
+    bool is_running;
     sem_t is_seated;
     bool must_stop; /* Atomic: the loop sets it, and the thread reads it. */
 
@@ -126,6 +127,14 @@ struct refresh {
     uint64_t beat;
 };
 
+/* A proxy from a state file has a blank segment and no thread until a rank hands the real one back.
+ * See restart.c. */
+enum proxy_origin {
+    PROXY_LIVE,
+    PROXY_RECOVERING, /* It waits for its segment, and does nothing. */
+    PROXY_ORPHANED    /* Its segment is gone. It only tells other hosts that its daemon ended. */
+};
+
 struct proxy {
     TAILQ_ENTRY(proxy) link;
     struct cluster *cluster;
@@ -135,8 +144,7 @@ struct proxy {
     struct spin spin;
     struct membership membership;
     struct proxy_identity identity;
-    /* The proxy comes from a state file, and only tells the other hosts that its daemon ended. */
-    bool is_restored;
+    enum proxy_origin origin;
     uint64_t saved_ns;    /* When the identity was last written to its state file. */
     uint64_t detached_ns; /* When the barrier was freed on this host, or 0. */
 
@@ -160,7 +168,6 @@ struct proxy {
     int64_t clock_offset_ns; /* This host's clock minus the store's, as that reply showed. */
     uint64_t clock_error_ns; /* Half of that reply's round trip, which bounds the offset's error. */
     struct heartbeat heartbeat;
-    bool is_announced;                  /* The store has replied to a heartbeat of this proxy. */
     struct departure first_remote_loss; /* The first rank of another host that ended badly. */
     struct refresh refresh;
 
@@ -375,8 +382,9 @@ void proxy_import_verdict(const struct proxy *proxy, const void *packed, size_t 
 
 /* proxy_thread.c */
 
-/* Returns 0 once the thread holds the proxy's seat, or -errno. */
-int proxy_thread_start(struct proxy_thread *thread, const struct segment *segment,
+/* Returns 0 once the thread holds the proxy's seat, or -errno. It watches for generation done + 1.
+ */
+int proxy_thread_start(struct proxy_thread *thread, const struct segment *segment, uint64_t done,
                        uv_async_t *signal);
 void proxy_thread_pause(struct proxy_thread *thread, bool is_paused);
 void proxy_thread_stop(struct proxy_thread *thread);
@@ -397,6 +405,10 @@ void proxy_submit(struct proxy *proxy);
 
 /* Serves what the ranks have put in the segment: arrivals, and new mark lookups. */
 void proxy_poll_segment(struct proxy *proxy);
+
+/* Arrives in the proxy's seat, which releases the local ranks. The stamp is the largest of all
+ * hosts, so every host computes the same release time. */
+void proxy_arrive(const struct segment *s, uint64_t generation, const struct partial *result);
 
 /* Handles the merged result of a generation. The proxy arrives only if this host has a partial
  * result for exactly that generation. */
@@ -426,6 +438,20 @@ void proxy_clock_take(struct proxy *proxy, const redisReply *reply, size_t item)
 struct clock_offset reply_clock_offset(const redisReply *reply, size_t item, uint64_t sent_ns,
                                        uint64_t sent_wall_ns);
 
+/* restart.c. Each step is saved in the segment before anyone else can act on it. */
+
+/* Writes the proxy's identity to its state file, or removes it there if no later daemon needs it.
+ * `barrier` may be NULL. */
+void proxy_save(struct proxy *proxy, const struct barrier *barrier);
+
+void progress_save_group(const struct proxy *proxy);
+void progress_save_membership(const struct proxy *proxy);
+void progress_save_result(const struct proxy *proxy);
+
+/* Takes up the progress that an earlier daemon saved in proxy->segment. False if it makes no sense.
+ */
+bool progress_load(struct proxy *proxy);
+
 /* group.c */
 
 /* Asks the store which group the proxy belongs to, unless a call is out already. */
@@ -434,6 +460,9 @@ void group_join(struct proxy *proxy);
 /* A number for the proxy's group that is the same on all its hosts. 0 before the proxy has joined.
  */
 uint64_t group_id(const struct proxy *proxy);
+
+/* Names merge_key for the complete membership, and subscribes to its results. */
+void group_subscribe(struct proxy *proxy);
 
 /* Lets the proxy submit if the membership has become complete. Breaks the barrier if the hosts
  * cannot form one barrier. */

@@ -185,7 +185,7 @@ static void search_poll(struct proxy *proxy, struct search *search)
                                    ? membership->host
                                    : membership_host_of(membership, (rank_id)search->query.rank);
     uint32_t count = is_about_all ? membership->count : first != NULL;
-    search->all_answered = proxy->is_announced;
+    search->all_answered = proxy->heartbeat.replied_count != 0;
     search->match.code = MUSTER_OK;
     for (uint32_t index = 0; index < count; index++)
         if (first[index].proxy_id != proxy->identity.proxy_id)

@@ -19,6 +19,7 @@ if hiredis.found()
     'partial.c',
     'proxy.c',
     'proxy_thread.c',
+    'restart.c',
     'spin.c',
     'status.c',
     'store.c',

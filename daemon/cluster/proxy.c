@@ -6,9 +6,7 @@
 
 #include "daemon/cluster/internal.h"
 
-/* Arrives in the proxy's seat, which releases the local ranks. The stamp is the largest of all
- * hosts, so every host computes the same release time. */
-static void seat_arrive(const struct segment *s, uint64_t generation, const struct partial *result)
+void proxy_arrive(const struct segment *s, uint64_t generation, const struct partial *result)
 {
     seat_id seat = shape_proxy_seat(&s->shape);
     struct muster_wire_slot *slot = &segment_record(s, 0, seat)->slot[generation & 1];
@@ -47,11 +45,12 @@ void proxy_take_result(struct proxy *proxy, uint64_t generation, const char *byt
         proxy_fail_on_mismatch(proxy, &result);
         return;
     }
-    seat_arrive(&proxy->segment, generation, &result);
     proxy->done = generation;
     proxy->active_hosts = result.hosts_staying;
     proxy->result.size = size;
     memcpy(proxy->result.bytes, bytes, size);
+    progress_save_result(proxy);
+    proxy_arrive(&proxy->segment, generation, &result);
     proxy->partial.size = 0;
     proxy->is_submitted = false;
     spin_start(proxy);

@@ -13,22 +13,20 @@
 #define SLEEP_GPU_MOST_NS NS_PER_MS
 #define SLEEP_GPU_PART 32
 
-/* Takes the robust mutex of the proxy's seat, so that Linux marks the seat dead when this thread
- * ends. pthread_mutex_lock() would keep list pointers in the segment, where a rank could overwrite
- * them. So the thread registers a robust list of its own, in private memory. */
+/* Takes the proxy's robust futex, which Linux marks when this thread ends. pthread_mutex_lock()
+ * would keep list pointers in the segment, where a rank could overwrite them. So the thread
+ * registers a robust list of its own, in private memory. */
 static void seat_hold(struct proxy_thread *thread)
 {
-    const struct segment *s = thread->segment;
-    struct muster_wire_liveness *liveness = &s->liveness[shape_proxy_seat(&s->shape)];
+    uint32_t *futex = &thread->segment->proxy->futex;
     thread->robust_entry.next = &thread->robust_head.list;
     thread->robust_head = (struct robust_list_head){
         .list.next = &thread->robust_entry,
-        .futex_offset = (long)((uintptr_t)liveness->mutex - (uintptr_t)&thread->robust_entry),
+        .futex_offset = (long)((uintptr_t)futex - (uintptr_t)&thread->robust_entry),
     };
     syscall(SYS_set_robust_list, &thread->robust_head, sizeof thread->robust_head);
-    /* Plain stores are enough, since no rank has the segment yet. */
-    liveness->mutex[0] = (uint32_t)process_thread_id();
-    liveness->presence = MUSTER_WIRE_OPEN;
+    /* Read by segment_lacks_daemon(). It publishes no other data. */
+    __atomic_store_n(futex, (uint32_t)process_thread_id(), __ATOMIC_RELAXED);
     sem_post(&thread->is_seated);
 }
 
@@ -86,19 +84,32 @@ static void *proxy_thread_run(void *argument)
     }
 }
 
-int proxy_thread_start(struct proxy_thread *thread, const struct segment *segment,
+/* The seats whose ranks have not dropped by generation `done`. */
+static struct seat_set members_after(const struct segment *s, uint64_t done)
+{
+    struct seat_set members = seat_set_full(shape_proxy_seat(&s->shape));
+    for (seat_id seat = 0; seat < shape_proxy_seat(&s->shape); seat++) {
+        struct event latest = observe_latest(s, 0, seat);
+        if (latest.drops && latest.number <= done)
+            seat_set_remove(&members, seat);
+    }
+    return members;
+}
+
+int proxy_thread_start(struct proxy_thread *thread, const struct segment *segment, uint64_t done,
                        uv_async_t *signal)
 {
     *thread = (struct proxy_thread){ .segment = segment,
                                      .signal = signal,
                                      .lock = PTHREAD_MUTEX_INITIALIZER,
                                      .unpaused = PTHREAD_COND_INITIALIZER,
-                                     .generation = segment->shape.first_generation - 1,
-                                     .members = seat_set_full(shape_proxy_seat(&segment->shape)) };
+                                     .generation = done,
+                                     .members = members_after(segment, done) };
     sem_init(&thread->is_seated, 0, 0);
     int err = pthread_create(&thread->handle, NULL, proxy_thread_run, thread);
     while (!err && sem_wait(&thread->is_seated) < 0)
         continue;
+    thread->is_running = !err;
     return -err;
 }
 
@@ -113,6 +124,9 @@ void proxy_thread_pause(struct proxy_thread *thread, bool is_paused)
 
 void proxy_thread_stop(struct proxy_thread *thread)
 {
+    if (!thread->is_running)
+        return;
+    thread->is_running = false;
     proxy_thread_pause(thread, false);
     /* Relaxed, since the fence in futex_wake_sleepers() orders this store: see
      * proxy_thread_run(). */
@@ -123,6 +137,8 @@ void proxy_thread_stop(struct proxy_thread *thread)
 
 bool proxy_thread_partial(struct proxy_thread *thread, uint64_t generation, struct partial *out)
 {
+    if (!thread->is_running)
+        return false;
     pthread_mutex_lock(&thread->lock);
     if (thread->generation < generation)
         proxy_thread_advance(thread);

@@ -63,7 +63,7 @@ bool status_refresh(const struct barrier *barrier)
     struct proxy *proxy = barrier->proxy;
     struct refresh *refresh = &proxy->refresh;
     uint64_t now_ns = clock_monotonic_ns();
-    if (!proxy->is_announced || !store_is_ready(proxy->store))
+    if (!proxy->identity.is_announced || !store_is_ready(proxy->store))
         return false;
     /* No new refresh starts while the last one's heartbeat awaits the store's reply, since clients
      * would only wait for the store again. */

@@ -277,11 +277,21 @@ static bool is_same_segment(int ours, int theirs)
            a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
-/* Returns 0, having taken over fd, or -errno. */
+/* This and the next return 0, having taken over fd, or -errno. */
+static int segment_resume(struct barrier *barrier, int fd)
+{
+    int err = segment_adopt(&barrier->segment, fd, &barrier->shape);
+    if (!err && barrier->proxy)
+        barrier->core->hooks->resume(barrier);
+    if (!err && segment_lacks_daemon(&barrier->segment))
+        segment_lose_proxy(&barrier->segment);
+    return err;
+}
+
 static int segment_take_back(struct barrier *barrier, int fd)
 {
     if (barrier_is_recovering(barrier))
-        return segment_adopt(&barrier->segment, fd, &barrier->shape);
+        return segment_resume(barrier, fd);
     if (!is_same_segment(barrier->segment.fd, fd))
         return -EPROTO;
     close(fd);

@@ -122,7 +122,7 @@ struct barrier {
     struct watched_rank *watched; /* Not NULL: it is a watched rank's segment. See jobs.h. */
 
     /* Only for a barrier that spans hosts. */
-    struct proxy *proxy; /* NULL if an earlier daemon made the barrier. */
+    struct proxy *proxy; /* NULL if an earlier daemon left no state file. */
     /* Names the proxy group, as Part.party does. 0: not joined yet. */
     uint64_t group_id;
     struct clock_offset clock;      /* The offset from the store's clock at the last sample. */
@@ -379,6 +379,7 @@ struct proxy_identity {
     uint64_t alive_ns;                /* When one of its ranks was last seen alive. Monotonic. */
     uint64_t opener_started_ns;       /* When its first rank's process began, by CLOCK_BOOTTIME. */
     char key_prefix[KEY_PREFIX_SIZE]; /* Begins each of the barrier's keys in the store. */
+    bool is_announced;                /* The store has replied to a heartbeat of this proxy. */
     struct seat_set seated;
     rank_id rank[LIMIT_SEATS];          /* By seat. */
     struct process holder[LIMIT_SEATS]; /* By seat. */
@@ -413,7 +414,7 @@ void state_files_load(struct core *core, barrier_add_fn *add);
 void state_save_barrier(struct barrier *barrier);
 void state_drop_barrier(struct barrier *barrier);
 
-/* A proxy that has no state file yet shares the barrier's file, unless `barrier` is NULL. */
+/* The proxy shares the barrier's file. With NULL for `barrier`, it stays where it is. */
 void state_save_proxy(struct core *core, struct proxy_identity *proxy,
                       const struct barrier *barrier);
 void state_drop_proxy(struct core *core, struct proxy_identity *proxy);
@@ -445,14 +446,17 @@ struct cluster_hooks {
     /* Called once this daemon has locked the state folder, before any restore(). */
     void (*start)(struct cluster *cluster);
 
-    /* Starts a proxy that an earlier daemon saved. Returns the proxy's copy of `saved`, or NULL. */
-    struct proxy_identity *(*restore)(struct cluster *cluster, const struct proxy_identity *saved);
+    /* Takes up a proxy that an earlier daemon saved, as the proxy of `barrier` unless that is NULL.
+     * Returns the proxy's copy of `saved`, or NULL. */
+    struct proxy_identity *(*restore)(struct cluster *cluster, const struct proxy_identity *saved,
+                                      struct barrier *barrier);
 
     /* Sets barrier->proxy, before any rank has the segment. Returns 0 or -errno: -EDQUOT past
      * CLUSTER_BARRIERS_PER_USER. */
     int (*attach)(struct cluster *cluster, struct barrier *barrier, struct process opener);
 
     /* The hooks below that take a barrier are called only if that barrier has a proxy. */
+    void (*resume)(struct barrier *barrier); /* A rank has handed its segment back. */
     void (*seat_taken)(struct barrier *barrier, seat_id seat, rank_id rank);
     void (*seat_withdrawn)(struct barrier *barrier, seat_id seat);
 

@@ -1,5 +1,5 @@
-/* State files tell a restarted daemon which segments the ranks will hand back, and which
- * incarnations the other hosts have yet to hear of.
+/* State files tell a restarted daemon which segments the ranks will hand back, and under which
+ * names other hosts know them.
  *
  * A file is a SavedState message in a frame, and then a checksum. It is overwritten in place with
  * one write(), so any bytes after the checksum are left over from a longer version.
@@ -322,6 +322,7 @@ static void proxy_save(const struct proxy_identity *proxy, struct saved_seats *s
     out->daemon_id = proxy->daemon_id;
     out->proxy_id = proxy->proxy_id;
     out->key_prefix = (char *)proxy->key_prefix;
+    out->is_announced = proxy->is_announced;
     out->alive_ns = proxy->alive_ns;
     out->opener_started_ns = proxy->opener_started_ns;
     out->seats = seats->list;
@@ -388,8 +389,10 @@ void state_drop_barrier(struct barrier *barrier)
 void state_save_proxy(struct core *core, struct proxy_identity *proxy,
                       const struct barrier *barrier)
 {
-    if (!proxy->state_file && barrier)
+    if (barrier && barrier->state_file && barrier->state_file != proxy->state_file) {
+        state_drop_proxy(core, proxy);
         proxy->state_file = barrier->state_file;
+    }
     if (!proxy->state_file)
         proxy->state_file = file_new(++core->state_files.last_number, proxy->uid);
     if (!proxy->state_file)
@@ -459,8 +462,8 @@ static bool state_is_sound(const Muster__SavedState *state)
     return is_sound;
 }
 
-static void barrier_restore(struct core *core, const Muster__SavedState *state,
-                            struct state_file *file, barrier_add_fn *add)
+static struct barrier *barrier_restore(struct core *core, const Muster__SavedState *state,
+                                       struct state_file *file, barrier_add_fn *add)
 {
     const Muster__SavedBarrier *saved = state->barrier;
     struct segment_shape shape = shape_of(state);
@@ -469,7 +472,7 @@ static void barrier_restore(struct core *core, const Muster__SavedState *state,
     };
     struct barrier *barrier = add(core, &id, &shape, saved->incarnation);
     if (!barrier)
-        return;
+        return NULL;
     file->barrier = barrier;
     barrier->state_file = file;
     barrier->family = family_of(saved->family, saved->n_family);
@@ -481,10 +484,11 @@ static void barrier_restore(struct core *core, const Muster__SavedState *state,
         if (barrier->seat[seat].claim == CLAIM_MEMBER)
             barrier_expect(barrier, seat);
     }
+    return barrier;
 }
 
 static void proxy_restore(struct core *core, const Muster__SavedState *state,
-                          struct state_file *file)
+                          struct state_file *file, struct barrier *barrier)
 {
     const Muster__SavedProxy *saved = state->proxy;
     struct proxy_identity proxy = { .daemon_id = saved->daemon_id,
@@ -492,6 +496,7 @@ static void proxy_restore(struct core *core, const Muster__SavedState *state,
                                     .uid = state->uid,
                                     .timeout_ms = state->timeout_ms,
                                     .shape = shape_of(state),
+                                    .is_announced = saved->is_announced,
                                     .alive_ns = saved->alive_ns,
                                     .opener_started_ns = saved->opener_started_ns,
                                     .state_file = file };
@@ -502,7 +507,7 @@ static void proxy_restore(struct core *core, const Muster__SavedState *state,
         proxy.rank[seat] = saved->seats[i]->rank;
         proxy.holder[seat] = holder_of(saved->seats[i]);
     }
-    file->proxy = core->hooks->restore(core->cluster, &proxy);
+    file->proxy = core->hooks->restore(core->cluster, &proxy, barrier);
 }
 
 /* False if nothing in the file is of use. */
@@ -516,10 +521,9 @@ static bool file_load(struct core *core, const char *name, uint64_t number, barr
         file = file_new(number, state->uid);
     if (file && strcmp(file->name, name) == 0) {
         file->was_written = true;
+        struct barrier *barrier = state->barrier ? barrier_restore(core, state, file, add) : NULL;
         if (state->proxy && state->proxy->n_seats && core->hooks)
-            proxy_restore(core, state, file);
-        if (state->barrier)
-            barrier_restore(core, state, file, add);
+            proxy_restore(core, state, file, barrier);
     }
     muster__saved_state__free_unpacked(state, NULL);
     if (file && (file->barrier || file->proxy))

@@ -1,21 +1,19 @@
 """One barrier on several hosts, with real daemons and a real store."""
 
 import json
-import mmap
 import os
 import random
 import re
 import struct
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
 from harness import DEADLINE_S, results, wait_until
 from harness.build import MUSTERD, ROOT, program
 from harness.cluster import launcher_variables, wait_until_heard
-from harness.inspection import saved_states
+from harness.inspection import segment_of
 from harness.puppet import one_verdict, wait_all
 from harness.site import FAKETIME, clocks_can_be_set
 
@@ -158,7 +156,6 @@ def test_what_does_not_cross_hosts_is_refused_and_breaks_nothing(start_hosts, jo
         "broadcast",
         "shuffle_up",
         "ballot",
-        "split",
         "arrivals",
     ):
         ranks[0].call(command).expect("UNSUPPORTED", "do not cross hosts")
@@ -245,20 +242,6 @@ def test_a_cut_link_is_named_on_both_sides(start_hosts, job_on):
     one_verdict(ranks[1::2], waits[1::2], "DIED", "host host1 lost the store")
 
 
-def test_a_restarted_daemon_breaks_the_barrier_and_serves_the_next(start_hosts, job_on):
-    hosts = start_hosts(2, lost_after=SOON)
-    ranks = job_on(hosts, 2)
-    wait_all(ranks)
-    wait_until(lambda: not any(state.proxy for state in saved_states(hosts[1])))
-    hosts[1].restart()
-    ranks[1].call("wait").expect("DIED", "musterd ended on host host1")
-    ranks[0].call("wait").expect("DIED", "host host1 was lost, with rank 1")
-    hosts[1].wait_for_barrier(state="broken")
-    for rank in ranks:
-        rank.ok("reset")
-    wait_all(ranks)
-
-
 def test_the_next_arrival_releases_a_host_whose_result_the_store_lost(start_hosts, job_on, store):
     hosts = start_hosts(2)
     ahead, behind = job_on(hosts, 2)
@@ -284,10 +267,7 @@ def test_a_host_submits_nothing_beyond_its_own_verdict(start_hosts, job_on):
     hosts[1].wait_for_barrier(generation=2, missing=[1])
     hosts[1].stop()
     failed.ok("arrive")
-    (memfd,) = (
-        fd for fd in Path(f"/proc/{failed.pid}/fd").iterdir() if "memfd" in str(fd.readlink())
-    )
-    with memfd.open("r+b") as file, mmap.mmap(file.fileno(), 0) as segment:
+    with segment_of(failed) as segment:
         arrival, segment[EVEN_SLOT] = segment[EVEN_SLOT], bytes(64)  # It lands after the verdict.
         struct.pack_into("<I", segment, DEVICE_ERROR_OFFSET, TIMEOUT_ERROR)
         failed.call("check").expect("TIMEOUT", "generation 1")
@@ -300,10 +280,7 @@ def test_a_seat_that_was_taken_meanwhile_is_reported_by_its_rank(start_hosts, ra
     """Seat 1 is rank 2's. Its mutex is spoilt but for the futex, so the daemon finds it free."""
     hosts = start_hosts(2)
     first = rank_on(hosts, 0, 4)
-    (memfd,) = (
-        fd for fd in Path(f"/proc/{first.pid}/fd").iterdir() if "memfd" in str(fd.readlink())
-    )
-    with memfd.open("r+b") as file, mmap.mmap(file.fileno(), 0) as segment:
+    with segment_of(first) as segment:
         struct.pack_into("36s", segment, SECOND_MUTEX_OFFSET + 4, b"\xff" * 36)
     late = spawn(env=launcher_variables(2, 4, 1, 2) | {"MUSTER_SOCKET": hosts[0].socket})
     late.call("open", job="j").expect("TAKEN", "rank 2 of j/default was taken meanwhile")

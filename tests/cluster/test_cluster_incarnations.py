@@ -97,7 +97,10 @@ def test_a_restarted_daemon_does_not_join_its_own_past(start_hosts, rank_on):
     for rank in (0, 2):
         early[rank] = rank_on(hosts, rank, 4)
         wait_until_heard(hosts[0], rank)
-    hosts[0].restart()
+    hosts[0].kill()
+    for path in notes_folder(hosts[0]).iterdir():  # So the next daemon cannot go on.
+        path.unlink()
+    hosts[0].start()
     for puppet in early.values():
         puppet.call("wait").expect("DIED", "musterd ended")
     hosts[0].wait_for_barrier(state="broken")
@@ -143,7 +146,7 @@ def test_a_host_that_broke_unheard_tells_after_a_long_cut_or_a_restart(
     waiting.expect(*(("DIED", "musterd ended on host far") if restarts else ("ABORTED", "gave up")))
     other.ok("reset")
     assert other.ok("wait").release == afresh.expect("OK").release
-    wait_until(lambda: not any(state.proxy for state in saved_states(far)))
+    wait_until(lambda: [state.proxy.is_announced for state in saved_states(far)] == [True])
 
 
 def test_a_proxy_that_was_saved_too_long_breaks_the_current_generation(start_hosts, job_on):
@@ -157,6 +160,7 @@ def test_a_proxy_that_was_saved_too_long_breaks_the_current_generation(start_hos
     wait_all(ranks)
     wait_all(ranks)
     hosts[1].kill()
+    ranks[1].kill()
     for path, data in files.items():  # As if a slow disk had not got to the later writes.
         path.write_bytes(data)
     hosts[1].start()

@@ -1,8 +1,9 @@
 """What a running daemon holds, as Linux and its own socket tell it."""
 
+import mmap
 import os
 import re
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -68,3 +69,12 @@ def is_sanitized(daemon: Daemon) -> bool:
 def wait_for_no_notes(daemon: Daemon) -> None:
     """Notes are removed on another thread, so they outlast their barriers a little."""
     wait_until(lambda: not list(notes_folder(daemon).iterdir()), "the notes to go")
+
+
+@contextmanager
+def segment_of(puppet):
+    """The memory of the one barrier that the puppet has open."""
+    fds = Path(f"/proc/{puppet.pid}/fd").iterdir()
+    (memfd,) = (fd for fd in fds if "memfd" in str(fd.readlink()))
+    with memfd.open("r+b") as file, mmap.mmap(file.fileno(), 0) as segment:
+        yield segment
