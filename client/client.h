@@ -20,9 +20,9 @@ muster_code barrier_await(muster_barrier *b, uint64_t limit_ms);
 muster_code wait_whole(muster_barrier *b, const struct arrival_request *request,
                        muster_result *result);
 
-/* As muster_exchange(), but the arrival counts as `call`, which is a muster_wire_call. */
-muster_code words_exchange(muster_barrier *b, uint32_t call, const char *label, uint64_t word,
-                           uint64_t *words, size_t count, muster_result *result);
+/* As muster_exchange() for a split, also across hosts. `words` has room for every rank. */
+muster_code words_for_split(muster_barrier *b, uint64_t word, uint64_t *words,
+                            muster_result *result);
 
 /* wait_policy.c: whether a host thread spins before it sleeps */
 
@@ -92,6 +92,10 @@ void name_append(char name[LIMIT_NAME + 1], const char *suffix);
 
 /* Checks the rank and the size of a barrier on one host, and stores them in *settings. */
 muster_code settings_place(struct settings *settings, int32_t rank, int32_t ranks);
+
+/* The same for a barrier that spans hosts, with this rank's place among those of its host. */
+muster_code settings_place_across_hosts(struct settings *settings, int32_t rank, int32_t ranks,
+                                        int32_t host_rank, int32_t host_ranks);
 
 /* The member's settings with its current timeout, for a reset or a split to start from. */
 struct settings member_settings(const struct member *m);

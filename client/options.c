@@ -222,27 +222,28 @@ static muster_code place_check(int32_t rank, int32_t ranks, int32_t most)
     return MUSTER_OK;
 }
 
-static muster_code place_across_hosts(struct settings *settings, const muster_options *o)
+muster_code settings_place_across_hosts(struct settings *settings, int32_t rank, int32_t ranks,
+                                        int32_t host_rank, int32_t host_ranks)
 {
-    if (o->host_ranks >= LIMIT_SEATS)
+    if (host_ranks >= LIMIT_SEATS)
         return error_set(MUSTER_E_LIMIT,
                          "%d ranks of the job are on this host; a barrier that spans hosts takes "
                          "at most %d on each",
-                         o->host_ranks, LIMIT_SEATS - 1);
-    if (o->host_rank < 0 || o->host_rank >= o->host_ranks)
+                         host_ranks, LIMIT_SEATS - 1);
+    if (host_rank < 0 || host_rank >= host_ranks)
         return error_set(MUSTER_E_INVALID, "host_rank %d is out of range for %d ranks on this host",
-                         o->host_rank, o->host_ranks);
-    if (o->channels > 1)
+                         host_rank, host_ranks);
+    if (settings->shape.channels > 1)
         return error_set(MUSTER_E_UNSUPPORTED,
                          "this job spans hosts (%d of its %d ranks are here), but channels do not; "
                          "open several barriers, or set the option this_host to meet only this "
                          "host's ranks",
-                         o->host_ranks, o->ranks);
-    settings->seat = (seat_id)o->host_rank;
-    settings->rank = (rank_id)o->rank;
-    settings->shape.seats = (uint32_t)o->host_ranks + 1;
-    settings->shape.job_ranks = (uint32_t)o->ranks;
-    return place_check(o->rank, o->ranks, LIMIT_RANKS);
+                         host_ranks, ranks);
+    settings->seat = (seat_id)host_rank;
+    settings->rank = (rank_id)rank;
+    settings->shape.seats = (uint32_t)host_ranks + 1;
+    settings->shape.job_ranks = (uint32_t)ranks;
+    return place_check(rank, ranks, LIMIT_RANKS);
 }
 
 muster_code settings_place(struct settings *settings, int32_t rank, int32_t ranks)
@@ -253,6 +254,7 @@ muster_code settings_place(struct settings *settings, int32_t rank, int32_t rank
     settings->seat = (seat_id)rank;
     settings->rank = (rank_id)rank;
     settings->shape.seats = (uint32_t)ranks;
+    settings->shape.job_ranks = 0;
     if (!segment_size(&settings->shape))
         return error_set(MUSTER_E_LIMIT,
                          "%d ranks with %u channels need over %u MiB; use fewer channels", ranks,
@@ -304,8 +306,9 @@ muster_code settings_resolve(const muster_options *options, struct settings *out
         .timeout_ms = o.timeout_ms < LIMIT_TIMEOUT_MS ? o.timeout_ms : LIMIT_TIMEOUT_MS,
         .groups = 1,
     };
-    code = identity_spans_hosts(&id) ? place_across_hosts(out, &o)
-                                     : settings_place(out, o.rank, o.ranks);
+    code = identity_spans_hosts(&id)
+               ? settings_place_across_hosts(out, o.rank, o.ranks, o.host_rank, o.host_ranks)
+               : settings_place(out, o.rank, o.ranks);
     if (code == MUSTER_OK)
         code = nvtx_is_wanted(&out->has_nvtx);
     if (code == MUSTER_OK)

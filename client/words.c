@@ -19,7 +19,7 @@ struct words {
 
 static muster_code single_words_check(const muster_barrier *b)
 {
-    return handle_check_one_host(b, "single ranks' words, ballots and splits");
+    return handle_check_one_host(b, "single ranks' words and ballots");
 }
 
 static muster_code words_gather(muster_barrier *b, uint32_t call, const char *label, uint64_t word,
@@ -76,24 +76,30 @@ muster_barrier *muster_at(muster_barrier *barrier, const char *file, int line)
     return barrier;
 }
 
-muster_code words_exchange(muster_barrier *b, uint32_t call, const char *label, uint64_t word,
-                           uint64_t *words, size_t count, muster_result *result)
+muster_code words_for_split(muster_barrier *b, uint64_t word, uint64_t *words,
+                            muster_result *result)
 {
     struct words all;
-    if (result)
-        *result = (muster_result){ 0 };
-    muster_code code = room_check(b, count, 1);
-    if (code == MUSTER_OK)
-        code = words_gather(b, call, label, word, words, &all, result);
-    if (code == MUSTER_OK)
-        memcpy(words, all.of, all.seats * sizeof *words);
+    muster_code code =
+        words_gather(b, MUSTER_WIRE_SPLIT, "muster_split", word, words, &all, result);
+    const struct segment *s = &b->member->segment;
+    for (rank_id rank = 0; code == MUSTER_OK && rank < shape_ranks(&s->shape); rank++)
+        words[rank] = all.spans_hosts ? s->job_rank[rank].split_word : all.of[rank];
     return code;
 }
 
 muster_code muster_exchange(muster_barrier *barrier, const char *label, uint64_t word,
                             uint64_t *words, size_t count, muster_result *result)
 {
-    return words_exchange(barrier, MUSTER_WIRE_EXCHANGE, label, word, words, count, result);
+    struct words all;
+    if (result)
+        *result = (muster_result){ 0 };
+    muster_code code = room_check(barrier, count, 1);
+    if (code == MUSTER_OK)
+        code = words_gather(barrier, MUSTER_WIRE_EXCHANGE, label, word, words, &all, result);
+    if (code == MUSTER_OK)
+        memcpy(words, all.of, all.seats * sizeof *words);
+    return code;
 }
 
 /* Gives the word of rank (own rank ^ mask) + step, or the caller's own word if there is no such

@@ -214,8 +214,11 @@ struct segment_cluster {
  * See daemon/cluster/restart.c. */
 struct segment_proxy {
     uint32_t futex; /* A robust futex. Linux marks it when the daemon that serves the seat ends. */
-    uint64_t lost_after_ms; /* How long ranks wait for the next daemon. */
-    uint64_t beat;          /* The number of the last heartbeat that was sent. */
+    uint64_t lost_after_ms;  /* How long ranks wait for the next daemon. */
+    uint64_t beat;           /* The number of the last heartbeat that was sent. */
+    uint64_t caught_up_beat; /* The last after which `remote` had every change in the store. */
+    /* A rank of another host that will never open, plus one, or 0. A split sets it. */
+    uint32_t absent_plus_one;
     uint64_t membership_id; /* Publishes the ids in every segment_job_rank. */
     uint64_t done;          /* The last generation with a result, or 0. Publishes that result. */
     struct packed_partial result[2]; /* By the generation's parity. */
@@ -224,6 +227,7 @@ struct segment_proxy {
 
 struct segment_job_rank {
     uint64_t daemon_id, proxy_id; /* Of the rank's host. */
+    uint64_t split_word; /* What the rank gave to the last split. The proxy's stamp publishes it. */
 };
 
 /* The rest is only in the segment of a watched rank. Nobody waits there. The rank logs the

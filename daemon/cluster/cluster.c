@@ -89,6 +89,7 @@ static void on_tick(uv_timer_t *timer)
             continue;
         proxy_submit(proxy);
         proxy_check_store(proxy);
+        proxy_check_absent(proxy);
         /* Keeps the saved identity.alive_ns up to date. */
         if (!proxy->detached_ns && !proxy->identity.is_announced &&
             clock_monotonic_ns() - proxy->saved_ns > proxy_period_ns(proxy))

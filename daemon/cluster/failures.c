@@ -80,20 +80,41 @@ static bool someone_waits(const struct proxy *proxy)
     return false;
 }
 
+static void gone_rank_fail(const struct proxy *proxy, const Muster__RankState *rank,
+                           const char *host)
+{
+    bool is_dead = rank->state == MUSTER__SEAT__STATE__DEAD;
+    proxy_fail(proxy, is_dead ? MUSTER_E_DIED : MUSTER_E_LEFT,
+               ": rank %u (pid %u) %s on host %s%s%s", rank->rank, rank->pid,
+               is_dead ? "died" : "closed it", host, rank->bad_end[0] ? " with " : "",
+               rank->bad_end);
+}
+
+void proxy_check_absent(const struct proxy *proxy)
+{
+    const struct segment *s = &proxy->segment;
+    struct segment_remote_rank remote;
+    Muster__RankState rank = MUSTER__RANK_STATE__INIT;
+    /* Pairs with the release store in a split's remote_partners_look(). */
+    rank.rank = __atomic_load_n(&s->proxy->absent_plus_one, __ATOMIC_ACQUIRE) - 1;
+    if (rank.rank >= s->shape.job_ranks || verdict_is_set(s))
+        return;
+    remote_rank_read(s, rank.rank, &remote);
+    rank.pid = remote.pid;
+    rank.state = (Muster__Seat__State)remote.state;
+    gone_rank_fail(proxy, &rank, remote.host);
+}
+
 /* Breaks the barrier if a rank has died or left, as `how` says, without arriving at the generation
  * that is waited for. */
 static void gone_ranks_check(const struct proxy *proxy, Muster__Seat__State how)
 {
-    bool is_dead = how == MUSTER__SEAT__STATE__DEAD;
     for (uint32_t index = 0; index < proxy->membership.count; index++) {
         const Muster__HostState *state = proxy->membership.host[index].state;
         for (size_t i = 0; i < state->n_ranks; i++) {
             const Muster__RankState *rank = state->ranks[i];
             if (rank->state == how && !rank->drops && rank->generation <= proxy->done)
-                proxy_fail(proxy, is_dead ? MUSTER_E_DIED : MUSTER_E_LEFT,
-                           ": rank %u (pid %u) %s on host %s%s%s", rank->rank, rank->pid,
-                           is_dead ? "died" : "closed it", state->host,
-                           rank->bad_end[0] ? " with " : "", rank->bad_end);
+                gone_rank_fail(proxy, rank, state->host);
         }
     }
 }
@@ -127,7 +148,12 @@ void proxy_check_hosts(const struct proxy *proxy)
 void proxy_check_store(const struct proxy *proxy)
 {
     const struct store *store = proxy->store;
-    if (store->error[0] && proxy_has_lost_store(proxy) && someone_waits(proxy))
+    if (!store->error[0] || verdict_is_set(&proxy->segment) || !someone_waits(proxy))
+        return;
+    /* No result can come without these ranks, and their end may be why the store has gone. */
+    gone_ranks_check(proxy, MUSTER__SEAT__STATE__DEAD);
+    gone_ranks_check(proxy, MUSTER__SEAT__STATE__LEFT);
+    if (proxy_has_lost_store(proxy))
         proxy_fail(proxy, MUSTER_E_DIED, ": host %s lost the store at %s (%s)",
                    store->config->host_name, store->config->address, store->error);
 }

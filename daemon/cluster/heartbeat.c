@@ -122,13 +122,13 @@ static void on_heartbeat_reply(redisAsyncContext *context, void *raw, void *data
     proxy_record_reply(proxy);
     beat->replied_count = beat->count;
     beat->cursor = reply_number(reply, REPLY_CURSOR);
-    const redisReply *result = reply->element[REPLY_RESULT];
-    proxy_take_result(proxy, reply_number(reply, REPLY_DONE), result->str, result->len);
     proxy_clock_take(proxy, reply, REPLY_SECONDS);
 
     const redisReply *states = reply->element[REPLY_STATES];
     for (size_t i = 0; i < states->elements; i++)
         state_take(proxy, states->element[i]);
+    const redisReply *result = reply->element[REPLY_RESULT];
+    proxy_take_result(proxy, reply_number(reply, REPLY_DONE), result->str, result->len);
     const redisReply *arrived = reply->element[REPLY_ARRIVED];
     arrivals_to_segment(&proxy->segment, reply_number(reply, REPLY_DONE) + 1, arrived->str,
                         arrived->len);
@@ -141,8 +141,11 @@ static void on_heartbeat_reply(redisAsyncContext *context, void *raw, void *data
         suspects_take(proxy, reply->element[REPLY_SUSPECTS]->str, gap_ns);
 
     bool has_more = reply_number(reply, REPLY_HAS_MORE);
-    if (!has_more)
+    if (!has_more) {
         beat->caught_up_count = beat->count;
+        /* Pairs with the acquire load in a split's remote_partners_look(). */
+        __atomic_store_n(&proxy->segment.proxy->caught_up_beat, beat->count, __ATOMIC_RELEASE);
+    }
     if (!has_more && !proxy->membership.id)
         group_review(proxy);
     if (!proxy->membership.id && !reply_number(reply, REPLY_HAS_ASSIGNMENT))
@@ -205,12 +208,14 @@ static char *host_list_text(const struct proxy *proxy)
     return host_list;
 }
 
-/* A number that changes when a rank opens, drops, stops or goes, or the host's clock turns out to
- * be off, but not with arrivals. When it changes, all other hosts read this host's state. */
+/* A number that changes when a rank opens, drops, stops or goes, at a split, or when the host's
+ * clock turns out to be off, but not with other arrivals. When it changes, all other hosts read
+ * this host's state. */
 static uint64_t state_version(const struct proxy *proxy, const Muster__HostState *state)
 {
     uint64_t version =
         host_skew_ns(state, proxy->store->config->max_clock_skew_ms * NS_PER_MS) != 0;
+    version += 2 * state->split_generation;
     for (size_t i = 0; i < state->n_ranks; i++) {
         const Muster__RankState *rank = state->ranks[i];
         version = muster_wire_checksum(version, rank->rank, 2ULL * rank->state + !!rank->drops);
@@ -295,7 +300,8 @@ void heartbeat_send(struct proxy *proxy)
     uint8_t *packed = malloc(muster__host_state__get_packed_size(&state.message));
     if (!packed)
         return;
-    proxy->segment.proxy->beat = ++beat->count;
+    /* A split reads this. The call to the store comes later, so relaxed is enough. */
+    __atomic_store_n(&proxy->segment.proxy->beat, ++beat->count, __ATOMIC_RELAXED);
     beat->digest_sent = digest;
     beat->is_requested = false;
     beat_send(proxy, &state.message, packed, muster__host_state__pack(&state.message, packed),

@@ -38,6 +38,25 @@ char *proxy_ranks_text(const struct proxy *proxy, char text[RANKS_TEXT_SIZE])
     return text;
 }
 
+static void splits_fill(const struct segment *s, seat_id seat, struct own_rank *out)
+{
+    Muster__RankState *rank = &out->message;
+    rank->splits = out->splits;
+    for (uint64_t back = 0; back < 2; back++) {
+        uint64_t generation = rank->generation - back;
+        struct arrival arrival;
+        uint32_t site;
+        if (!slot_read_generation(&segment_record(s, 0, seat)->slot[generation & 1], generation,
+                                  &arrival, &site) ||
+            muster_wire_call_id(arrival.stamp, arrival.label) != SPLIT_CALL_ID)
+            continue;
+        Muster__SplitWord *split = out->splits[rank->n_splits++] = &out->split[back];
+        muster__split_word__init(split);
+        split->generation = generation;
+        split->word = arrival.word;
+    }
+}
+
 static Muster__RankState *rank_state_fill(const struct proxy *proxy, seat_id seat,
                                           struct own_rank *out)
 {
@@ -57,6 +76,7 @@ static Muster__RankState *rank_state_fill(const struct proxy *proxy, seat_id sea
         rank->bad_end = observe_bad_end(s, seat, out->bad_end);
         rank->ended_well = observe_good_end(s, seat);
     }
+    splits_fill(s, seat, out);
     rank->has_marks = observe_has_marks(s, seat);
     rank->last_seen = report_last_seen(s, 0, seat, &out->site, &out->last_seen);
     return rank;
@@ -77,6 +97,7 @@ void own_state_fill(const struct proxy *proxy, uint64_t beat, struct own_state *
     state->clock_offset_ns = proxy->clock_offset_ns;
     state->clock_error_ns = proxy->clock_error_ns;
     state->opener_age_ms = proxy_opener_age_ms(proxy);
+    state->split_generation = proxy->split_generation;
     state->ranks = out->ranks;
     SEAT_SET_FOR_EACH (seat, &proxy->identity.seated)
         state->ranks[state->n_ranks++] = rank_state_fill(proxy, seat, &out->seat[seat]);

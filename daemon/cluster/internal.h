@@ -160,6 +160,8 @@ struct proxy {
     bool is_submitted;     /* `partial` has been sent to the store. */
     bool stays;            /* Some local rank is still a member after generation done + 1. */
     uint64_t active_hosts; /* How many hosts take part in done + 1. 0: this host must not submit. */
+    /* The newest split for which this host had a partial result, and for which it lacked words. */
+    uint64_t split_generation, lacked_words_at;
 
     unsigned calls_out; /* Script calls that await a reply. Their callbacks use the proxy. */
     uint64_t sent_ns, sent_wall_ns; /* When the last join or heartbeat was sent. */
@@ -321,6 +323,11 @@ int64_t host_skew_ns(const Muster__HostState *state, uint64_t max_skew_ns);
 void host_state_to_segment(const Muster__HostState *state, const struct segment *s,
                            uint64_t max_skew_ns);
 
+/* Copies every rank's word for the split at a generation into the segment. False while the state of
+ * some host is from before that split. */
+bool split_words_to_segment(const struct membership *membership, const struct segment *s,
+                            uint64_t generation);
+
 /* Records in the segment that ranks have arrived at a generation. `bits` is a Redis bitmap by rank.
  */
 void arrivals_to_segment(const struct segment *s, uint64_t generation, const char *bits,
@@ -335,6 +342,7 @@ struct own_state {
     struct own_rank {
         Muster__RankState message;
         Muster__Arrival last_seen;
+        Muster__SplitWord split[2], *splits[2];
         struct segment_site site;
         char bad_end[SEGMENT_END_TEXT_SIZE];
     } seat[LIMIT_SEATS];
@@ -370,6 +378,9 @@ void proxy_fail_on_mismatch(const struct proxy *proxy, const struct partial *res
  * silent for lost_after. Call it only after taking the result from a heartbeat's reply, so that a
  * generation at which all had arrived still passes. */
 void proxy_check_hosts(const struct proxy *proxy);
+
+/* Breaks the barrier if a split has found that one of its ranks will never open it. */
+void proxy_check_absent(const struct proxy *proxy);
 
 /* Breaks the barrier if a local rank waits, and the store has been silent for lost_after. */
 void proxy_check_store(const struct proxy *proxy);

@@ -202,6 +202,35 @@ void host_state_to_segment(const Muster__HostState *state, const struct segment 
     }
 }
 
+static bool split_word_find(const Muster__RankState *rank, uint64_t generation, uint64_t *word)
+{
+    *word = 0;
+    for (size_t i = 0; i < rank->n_splits; i++) {
+        if (rank->splits[i]->generation == generation) {
+            *word = rank->splits[i]->word;
+            return true;
+        }
+    }
+    return rank->drops && rank->generation <= generation;
+}
+
+/* A rank's word stays in its slot, and so in its host's state, until it arrives two generations
+ * later. It cannot do that before this host has passed the split. */
+bool split_words_to_segment(const struct membership *membership, const struct segment *s,
+                            uint64_t generation)
+{
+    for (uint32_t index = 0; index < membership->count; index++) {
+        const Muster__HostState *state = membership->host[index].state;
+        for (size_t i = 0; i < state->n_ranks; i++) {
+            const Muster__RankState *rank = state->ranks[i];
+            if (rank->rank >= s->shape.job_ranks ||
+                !split_word_find(rank, generation, &s->job_rank[rank->rank].split_word))
+                return false;
+        }
+    }
+    return true;
+}
+
 void arrivals_to_segment(const struct segment *s, uint64_t generation, const char *bits,
                          size_t length)
 {

@@ -5,6 +5,8 @@
 
 #include "common/shm/shm.h"
 
+#define SPLIT_CALL_ID (MUSTER_WIRE_SPLIT + 1) /* As muster_wire_call_id() gives it. */
+
 /* One rank's label or call, on which all ranks must agree. */
 struct partial_value {
     uint64_t key; /* What is compared. 0: no rank gave one. */

@@ -45,6 +45,14 @@ void proxy_take_result(struct proxy *proxy, uint64_t generation, const char *byt
         proxy_fail_on_mismatch(proxy, &result);
         return;
     }
+    if (result.calls.highest.key == SPLIT_CALL_ID && proxy->stays &&
+        !split_words_to_segment(&proxy->membership, &proxy->segment, generation)) {
+        /* A heartbeat brings the other hosts' states, and this result again. */
+        if (proxy->lacked_words_at != generation)
+            proxy_request_heartbeat(proxy);
+        proxy->lacked_words_at = generation;
+        return;
+    }
     proxy->done = generation;
     proxy->active_hosts = result.hosts_staying;
     proxy->result.size = size;
@@ -126,13 +134,15 @@ void proxy_submit(struct proxy *proxy)
         proxy_thread_partial(&proxy->thread, proxy->done + 1, &partial)) {
         partial_pack(&partial, &proxy->partial);
         proxy->stays = partial.hosts_staying;
+        if (partial.calls.highest.key == SPLIT_CALL_ID)
+            proxy->split_generation = proxy->done + 1;
     }
     if (!proxy->partial.size || !proxy->active_hosts || proxy->is_submitted)
         return;
-    if (!proxy->stays) {
+    if (!proxy->stays || proxy->split_generation > proxy->done) {
         /* This host's last partial result goes with a heartbeat, whose host state shows the drops.
          * So other hosts learn of both at once, and never take this host's later silence for a
-         * failure. */
+         * failure. So does one for a split, whose words are in the host state. */
         proxy->is_submitted = true;
         proxy_request_heartbeat(proxy);
         return;

@@ -3,22 +3,7 @@
 import pytest
 
 from harness import results, wait_all, wait_until
-
-NO_GROUP = -1
-
-
-def split(ranks, colours, keys=None, **arguments):
-    keys = keys or [0] * len(ranks)
-    wishes = zip(ranks, colours, keys, strict=True)
-    replies = results(r.send("split", colour=c, key=k, **arguments) for r, c, k in wishes)
-    return [
-        rank.ok("info", h=arguments.get("to", 1)) if reply.expect("OK").has_handle else None
-        for rank, reply in zip(ranks, replies, strict=True)
-    ]
-
-
-def places(infos):
-    return [info and (info.rank, info.ranks, info.group, info.groups) for info in infos]
+from harness.splits import NO_GROUP, places, split
 
 
 def test_groups_are_ordered_by_colour_and_ranks_by_key_then_rank(open_ranks):
