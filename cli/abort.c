@@ -27,17 +27,21 @@ static int abort_main(int argc, char **argv)
         { "reason", required_argument, NULL, 'r' },
         { "user", required_argument, NULL, 'u' },
         { "socket", required_argument, NULL, 's' },
+        SCOPE_OPTION,
         COMMAND_HELP_OPTION,
         { 0 },
     };
     Muster__Abort abort = MUSTER__ABORT__INIT;
     const char *socket = NULL;
+    enum scope scope = SCOPE_ALL;
     for (int option; (option = command_option(argc, argv, ":h", options)) != -1;) {
         if (option == 'r') {
             abort.reason = optarg;
         } else if (option == 'u') {
             abort.has_uid = true;
             abort.uid = user_id(optarg);
+        } else if (option == 'H') {
+            scope = SCOPE_HOST;
         } else {
             socket = optarg;
         }
@@ -56,7 +60,7 @@ static int abort_main(int argc, char **argv)
     check_length("reason", abort.reason, LIMIT_REASON);
 
     struct response response;
-    muster_code code = request_abort(socket, &abort, &response);
+    muster_code code = daemons_request_abort(socket, scope, &abort, &response);
     if (code != MUSTER_OK)
         return response_fail(&response, code);
     print_line(COLOUR_NONE, "Aborted %s%s%s.", abort.job, name ? "/" : "", abort.name);
@@ -68,9 +72,11 @@ const struct command abort_command = {
     .summary = "Break a job's barriers, so that its ranks stop waiting",
     .help = "Usage: muster abort JOB [NAME] [OPTION...]\n\n"
             "Breaks the barrier NAME, or all of the job's. Every rank gets MUSTER_E_ABORTED with\n"
-            "the reason. A barrier that is already broken keeps its verdict.\n\n"
+            "the reason. A barrier that is already broken keeps its verdict. JOB may be Slurm's\n"
+            "number, and may run on other hosts.\n\n"
             "  --reason TEXT  what to tell the ranks\n"
             "  --user USER    the job's owner, by name or number; for administrators\n"
+            "  --this-host    look for no job on other hosts\n"
             "  --socket PATH  ask the daemon there\n\n"
             "Example:\n"
             "  muster abort train-7 --reason 'node is being drained'\n",

@@ -15,6 +15,7 @@
 #include "cli/commands.h"
 #include "cli/lib/launch.h"
 #include "cli/workers/protocol.h"
+#include "common/ipc/store_file.h"
 
 /* Findings: one for each check */
 
@@ -126,22 +127,66 @@ static void check_version(struct findings *findings, const char *socket, const c
                      "musterd at %s is version %s, and this is " MUSTER_VERSION, socket, version);
 }
 
+static bool is_on_path(const char *program)
+{
+    char unused[64];
+    return child_capture((const char *[]){ program, "--version", NULL }, NULL, "", unused,
+                         sizeof unused) == 0;
+}
+
+static void check_private_store(struct findings *findings)
+{
+    const char *program = is_on_path("valkey-server")  ? "valkey-server"
+                          : is_on_path("redis-server") ? "redis-server"
+                                                       : NULL;
+    if (program)
+        findings_add(findings, "store", GRADE_OK, NULL,
+                     "none is set, so 'muster exec' starts %s for a job that spans hosts", program);
+    else
+        findings_add(findings, "store", GRADE_OK, NULL,
+                     "none is set, and a job on one host needs none; for more hosts, run "
+                     "'" STORE_INSTALL_LINE "'");
+}
+
+/* `socket` is the usual daemon's, or NULL if none runs. */
 static void check_store(struct findings *findings, const char *socket)
 {
+    char viewer[SOCKET_PATH_SIZE];
+    const char *named = getenv("MUSTER_STORE");
+    if (named && *named)
+        socket = daemon_for_named_store(viewer) ? viewer : NULL;
+    if (!socket && named && *named)
+        findings_add(findings, "store", GRADE_FAILED, "mend or unset MUSTER_STORE",
+                     "no daemon starts with the store %s", named);
+    else if (!socket)
+        check_private_store(findings);
+    if (!socket)
+        return;
     struct response response;
     uint64_t deadline_ns = clock_monotonic_ns() + STORE_TIMEOUT_NS;
     muster_code code;
     while ((code = request_probe(socket, &response)) == MUSTER_PENDING &&
            clock_monotonic_ns() < deadline_ns)
         clock_sleep(STORE_RETRY_NS);
-    if (code != MUSTER_OK)
+    if (code != MUSTER_OK) {
         findings_add(findings, "store", GRADE_FAILED,
-                     "start it, or mend the section 'store' of musterd's config; until then no "
-                     "barrier can span hosts",
+                     "start it, or mend MUSTER_STORE or the section 'store' of musterd's config; "
+                     "until then no barrier can span hosts",
                      "%s%s", response.error, code == MUSTER_PENDING ? " does not answer" : "");
-    else if (response.error[0])
-        findings_add(findings, "store", GRADE_OK, NULL, "%s answers, and runs scripts",
-                     response.error);
+        return;
+    }
+    struct string address = string_format("%s", response.error);
+    if (!*address.text) {
+        check_private_store(findings);
+        return;
+    }
+    bool is_open = *address.text != '/' && request_metrics(socket, &response) == MUSTER_OK &&
+                   response.metrics && strstr(response.metrics, "\nmuster_store_authenticated 0");
+    response_free(&response);
+    findings_add(findings, "store", is_open ? GRADE_WARNING : GRADE_OK,
+                 is_open ? "give it one, since whoever reaches it can release any barrier" : NULL,
+                 "%s answers, and runs scripts%s", address.text,
+                 is_open ? ", but needs no password" : "");
 }
 
 /* Returns whether a daemon answers where clients look for one. */
@@ -157,6 +202,7 @@ static bool check_daemon(struct findings *findings)
         findings_add(findings, "daemon", GRADE_WARNING,
                      "run 'systemctl enable --now musterd', or start musterd",
                      "none runs, so only jobs under 'muster run' will work");
+        check_store(findings, NULL);
         return false;
     }
     if (code == MUSTER_OK) {

@@ -24,6 +24,7 @@ struct wrapper {
     struct monitor_link monitor;
     int signals;
     pid_t command;
+    bool was_asked_to_end;
     uint64_t term_due_ns; /* When the SIGTERM that is held back must be passed on, or 0. */
 };
 
@@ -76,6 +77,7 @@ static bool has_reached_command(const struct wrapper *wrapper, const struct sign
 static void signal_pass_on(struct wrapper *wrapper, const struct signalfd_siginfo *got)
 {
     int number = (int)got->ssi_signo;
+    wrapper->was_asked_to_end |= number == SIGTERM || number == SIGINT;
     if (number == SIGCHLD || got->ssi_pid == (uint32_t)getpid() ||
         has_reached_command(wrapper, got))
         return;
@@ -134,6 +136,7 @@ static int command_await(struct wrapper *wrapper)
 static void monitor_finish(struct wrapper *wrapper, enum monitor_order order)
 {
     uint64_t deadline_ns = clock_monotonic_ns() + ENDING_TIMEOUT_MS * NS_PER_MS;
+    bool may_stay = order == ORDER_ENDED_WELL && !wrapper->was_asked_to_end;
     order_send(wrapper, order);
     while (wrapper->monitor.fd >= 0 && ms_until(deadline_ns)) {
         struct pollfd sources[] = { { wrapper->signals, POLLIN, 0 },
@@ -142,10 +145,14 @@ static void monitor_finish(struct wrapper *wrapper, enum monitor_order order)
         poll(sources, 2, ms_until(deadline_ns));
         if (sources[1].revents)
             monitor_hear(&wrapper->monitor);
+        if (sources[1].revents && may_stay)
+            deadline_ns = clock_monotonic_ns() + ENDING_TIMEOUT_MS * NS_PER_MS;
         if (sources[0].revents && read(wrapper->signals, &got, sizeof got) == sizeof got &&
             (got.ssi_signo == SIGTERM || got.ssi_signo == SIGINT) &&
-            ms_until(deadline_ns) > HURRIED_ENDING_TIMEOUT_MS)
+            ms_until(deadline_ns) > HURRIED_ENDING_TIMEOUT_MS) {
             deadline_ns = clock_monotonic_ns() + HURRIED_ENDING_TIMEOUT_MS * NS_PER_MS;
+            may_stay = false;
+        }
     }
     if (!wrapper->monitor.pid)
         return;
@@ -168,15 +175,18 @@ static int end_like(int wait_status)
     return child_status(wait_status);
 }
 
-static int wrap(char **argv, bool watches)
+static int wrap(char **argv, bool watches, const struct meeting *meeting)
 {
+    if (socket_is_of_job(getenv("MUSTER_SOCKET"))) /* A launcher has copied an outer job's. */
+        unsetenv("MUSTER_SOCKET");
     sigset_t taken = signals_to_take(), before;
     sigprocmask(SIG_BLOCK, &taken, &before);
     struct wrapper wrapper = { .signals = signalfd(-1, &taken, SFD_CLOEXEC | SFD_NONBLOCK) };
     if (wrapper.signals < 0)
         print_stderr("nothing is watched, since signals cannot be passed on: %s", strerror(errno));
-    if (wrapper.signals < 0 || !monitor_start(&(struct monitor_setup){ .expects_ranks = watches },
-                                              wrapper.signals, &wrapper.monitor)) {
+    if (wrapper.signals < 0 ||
+        !monitor_start(&(struct monitor_setup){ .expects_ranks = watches, .meeting = *meeting },
+                       wrapper.signals, &wrapper.monitor)) {
         sigprocmask(SIG_SETMASK, &before, NULL);
         return become(argv);
     }
@@ -222,14 +232,20 @@ static int exec_main(int argc, char **argv)
     static const struct option options[] = {
         { "no-watch", no_argument, NULL, 'w' },
         { "attach", required_argument, NULL, 'a' },
+        { "first-host", required_argument, NULL, 'f' },
         COMMAND_HELP_OPTION,
         { 0 },
     };
     bool watches = true;
     pid_t attached = 0;
+    const char *first_host = NULL;
     for (int option; (option = command_option(argc, argv, "+:h", options)) != -1;) {
         if (option == 'a')
             attached = command_number("--attach", optarg, 1, INT_MAX);
+        if (option == 'f' && !*optarg)
+            command_usage_error(
+                "--first-host is empty; give the name or address of the job's first host");
+        first_host = option == 'f' ? optarg : first_host;
         watches &= option != 'w';
     }
     if (attached) {
@@ -238,8 +254,10 @@ static int exec_main(int argc, char **argv)
     }
     if (optind == argc)
         command_usage_error("give the command to run, as in 'muster exec -- mpirun ./solver'");
-    if (!monitor_is_inherited())
-        return wrap(argv + optind, watches);
+    /* Across hosts, each must choose its daemon in the same way, and only one has the outer. */
+    struct meeting meeting = meeting_find(argv + optind, first_host);
+    if (!monitor_is_inherited() || meeting.spans_hosts)
+        return wrap(argv + optind, watches, &meeting);
     if (watches)
         adapters_enable(); /* The outer `muster exec` has said what is not watched. */
     return become(argv + optind);
@@ -251,9 +269,13 @@ const struct command exec_command = {
     .help = "Usage: muster exec [OPTION...] -- COMMAND [ARGUMENT...]\n\n"
             "Runs a launcher, or one rank, and watches the collectives of PyTorch, NCCL and MPI.\n"
             "When one turns late, and when the job ends badly, it says on stderr which rank is\n"
-            "the cause. 'muster why' says so at any time. If no daemon runs, one is started.\n"
+            "the cause. 'muster why' says so at any time. If no daemon runs, one is started,\n"
+            "and for a job that spans hosts a private store too.\n"
             "Signals, input and the exit status are passed on.\n\n"
             "  --no-watch    get a daemon, but load no adapter\n"
+            "  --first-host HOST[:PORT]\n"
+            "                say that the job spans hosts, and which is the first. PORT is one\n"
+            "                that the job uses there, and tells it from other jobs\n"
             "  --attach PID  run nothing: start a monitor for as long as that process lives,\n"
             "                and print the value for its MUSTER_EXEC\n\n"
             "Example:\n"

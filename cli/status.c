@@ -268,15 +268,18 @@ static int status_main(int argc, char **argv)
         { "ranks", no_argument, NULL, 'r' },
         { "channels", no_argument, NULL, 'c' },
         { "socket", required_argument, NULL, 's' },
+        SCOPE_OPTION,
         COMMAND_HELP_OPTION,
         { 0 },
     };
     bool as_json = false, with_ranks = false, with_channels = false;
     const char *socket = NULL;
+    enum scope scope = SCOPE_ALL;
     for (int option; (option = command_option(argc, argv, ":h", options)) != -1;) {
         as_json |= option == 'j';
         with_ranks |= option == 'r';
         with_channels |= option == 'c';
+        scope = option == 'H' ? SCOPE_HOST : scope;
         if (option == 's')
             socket = optarg;
     }
@@ -287,7 +290,7 @@ static int status_main(int argc, char **argv)
     Muster__Status status = MUSTER__STATUS__INIT;
     status.job = job ? (char *)job : "";
     status.with_watched = true;
-    muster_code code = request_barriers(socket, &status, &response);
+    muster_code code = daemons_request_barriers(socket, scope, status.job, &status, &response);
     if (code != MUSTER_OK)
         return response_fail(&response, code);
     struct job_fetcher fetcher = { .socket = socket };
@@ -302,14 +305,16 @@ static int status_main(int argc, char **argv)
 const struct command status_command = {
     .name = "status",
     .summary = "Show the open barriers, and who is missing",
-    .help = "Usage: muster status [JOB] [OPTION...]\n\n"
-            "Shows your open barriers and watched groups, or those of one job. Administrators see\n"
-            "everyone's.\n\n"
-            "  --ranks        add a table of each barrier's ranks\n"
-            "  --channels     add a table of each barrier's channels\n"
-            "  --json         print everything as JSON\n"
-            "  --socket PATH  ask the daemon there\n\n"
-            "Example:\n"
-            "  muster status train-7 --ranks\n",
+    .help =
+        "Usage: muster status [JOB] [OPTION...]\n\n"
+        "Shows your open barriers and watched groups, also on other hosts, or those of one job.\n"
+        "JOB may be Slurm's number. Administrators see everyone's on this host.\n\n"
+        "  --ranks        add a table of each barrier's ranks\n"
+        "  --channels     add a table of each barrier's channels\n"
+        "  --json         print everything as JSON\n"
+        "  --this-host    look for no job on other hosts\n"
+        "  --socket PATH  ask the daemon there\n\n"
+        "Example:\n"
+        "  muster status train-7 --ranks\n",
     .run = status_main,
 };

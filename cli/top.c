@@ -332,7 +332,8 @@ static void show_live(struct fetchers *fetchers, Muster__Status *status, int int
     screen_enter();
     do {
         struct response response;
-        muster_code code = request_barriers(fetchers->barriers.socket, status, &response);
+        muster_code code = daemons_request_barriers(fetchers->barriers.socket, fetchers->jobs.scope,
+                                                    status->job, status, &response);
         struct frame frame = frame_of(&response, fetchers);
         struct screen_size room = screen_begin_frame();
         if (code == MUSTER_OK)
@@ -352,15 +353,18 @@ static int top_main(int argc, char **argv)
         { "interval", required_argument, NULL, 'i' },
         { "json", no_argument, NULL, 'j' },
         { "socket", required_argument, NULL, 's' },
+        SCOPE_OPTION,
         COMMAND_HELP_OPTION,
         { 0 },
     };
     bool as_json = false, is_once = !screen_is_terminal();
     const char *socket = NULL;
+    enum scope scope = SCOPE_NEAREST;
     int interval_ms = 1000;
     for (int option; (option = command_option(argc, argv, ":h", options)) != -1;) {
         as_json |= option == 'j';
         is_once |= option == 'o' || option == 'j';
+        scope = option == 'H' ? SCOPE_HOST : scope;
         if (option == 's')
             socket = optarg;
         if (option == 'i')
@@ -375,11 +379,13 @@ static int top_main(int argc, char **argv)
     status.history = GENERATIONS_USED;
     status.with_watched = true;
     struct response response;
-    muster_code code = request_barriers(socket, &status, &response);
+    muster_code code = daemons_request_barriers(socket, scope, status.job, &status, &response);
     if (code != MUSTER_OK)
         return response_fail(&response, code);
-    struct fetchers fetchers = { { .socket = socket, .history = GENERATIONS_USED },
-                                 { .socket = socket, .history = GENERATIONS_USED } };
+    struct fetchers fetchers = {
+        { .socket = socket, .history = GENERATIONS_USED },
+        { .socket = socket, .scope = scope, .history = GENERATIONS_USED }
+    };
     struct frame frame = frame_of(&response, &fetchers);
     if (as_json)
         print_json(frame_json(&frame));
@@ -403,6 +409,7 @@ const struct command top_command = {
             "  --interval TIME  how often to look (1s)\n"
             "  --once           print one view and exit\n"
             "  --json           print one view as JSON\n"
+            "  --this-host      look for no job on other hosts\n"
             "  --socket PATH    ask the daemon there\n\n"
             "Example:\n"
             "  muster top train-7\n",

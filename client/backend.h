@@ -28,7 +28,9 @@ struct mpi_settings {
 struct settings {
     char job[LIMIT_NAME + 1];
     char name[LIMIT_NAME + 1];
-    char socket[SOCKET_PATH_SIZE]; /* Empty until the first connection has found it. */
+    char socket[SOCKET_PATH_SIZE];  /* Empty until the first connection has found it. */
+    char slurm_job[SLURM_JOB_SIZE]; /* connection_open() fills it in. */
+    bool expects_daemon; /* If none listens, it is restarting, so the open waits a while. */
     seat_id seat;
     rank_id rank;
     struct family family;

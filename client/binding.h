@@ -21,8 +21,9 @@ char *binding_list_inherited(const char *job, char text[BINDING_INHERITED_SIZE])
  * MASTER_PORT does not count. */
 bool binding_launcher_covers(int32_t ranks) PRIVATE_EXPORT(binding_launcher_covers);
 
-/* The job that an open would get from the launcher, or "". */
-void binding_launcher_job(char job[LIMIT_NAME + 1]) PRIVATE_EXPORT(binding_launcher_job);
+/* The job that an open would get from the launcher, or "". Returns whether all hosts get that
+ * name, and no other job does. */
+bool binding_launcher_job(char job[LIMIT_NAME + 1]) PRIVATE_EXPORT(binding_launcher_job);
 
 /* The rank and the sizes that the launcher gives. Each is -1 if it is not known. */
 struct binding_place {

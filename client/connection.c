@@ -3,11 +3,13 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "client/launcher.h"
 #include "common/util/process.h"
 
 #define REPLY_NS (10 * NS_PER_S)
@@ -41,6 +43,7 @@ static int open_send(int fd, struct settings *settings, uint64_t incarnation, in
     open.n_family = family_count(&settings->family);
     open.node = settings->node;
     open.is_one_launch = settings->is_one_launch;
+    open.slurm_job = settings->slurm_job;
     open.script_depth = settings->script_depth;
 
     Muster__Watch watch = MUSTER__WATCH__INIT;
@@ -159,9 +162,13 @@ muster_code connection_open(struct connection *connection, struct settings *sett
 {
     *connection =
         (struct connection){ .lock = PTHREAD_MUTEX_INITIALIZER, .fd = -1, .inbox_fd = -1 };
+    launcher_slurm_job(settings->slurm_job);
     uint64_t held_ns = (settings->timeout_ms ? settings->timeout_ms : HELD_MS) * NS_PER_MS;
     uint64_t started_ns = uptime_ns();
-    uint64_t restart_ends_ns = 0;
+    /* A job's own daemon is started again at once if it ends. */
+    bool expects_daemon = settings->expects_daemon || socket_is_of_job(getenv("MUSTER_SOCKET"));
+    uint64_t restart_ends_ns =
+        expects_daemon && !settings->shape.is_watch ? started_ns + RESTART_NS : 0;
     muster_code code;
 
     for (;; clock_sleep(RETRY_NS)) {

@@ -116,6 +116,17 @@ static muster_code slurm_finish(struct launch *launch)
                      list);
 }
 
+void launcher_slurm_job(char text[SLURM_JOB_SIZE])
+{
+    const char *job = variable_or_empty("SLURM_JOB_ID");
+    const char *array = variable_text("SLURM_ARRAY_JOB_ID");
+    if (array)
+        snprintf(text, SLURM_JOB_SIZE, "%.12s %.12s_%.12s", job, array,
+                 variable_or_empty("SLURM_ARRAY_TASK_ID"));
+    else
+        snprintf(text, SLURM_JOB_SIZE, "%.12s", job);
+}
+
 /* Kubeflow gives each pod one rank, unless the pod runs a launcher of its own. */
 static muster_code kubeflow_finish(struct launch *launch)
 {
@@ -642,13 +653,14 @@ void launcher_job(const struct launch *launch, int32_t given_ranks, const char *
     }
 }
 
-void binding_launcher_job(char job[LIMIT_NAME + 1])
+bool binding_launcher_job(char job[LIMIT_NAME + 1])
 {
     struct launch launch;
     struct launch_job found = { 0 };
     if (launcher_read(&launch) == MUSTER_OK && launch.launcher)
         launcher_job(&launch, 0, NULL, &found);
     memcpy(job, found.name, sizeof found.name);
+    return found.is_shared;
 }
 
 struct binding_place binding_launcher_place(void)

@@ -72,6 +72,9 @@ bool launcher_gave_job(const struct launch *launch);
  * parent. */
 struct family launcher_family_by_parent(void);
 
+/* Writes Open.slurm_job, which is empty outside Slurm. */
+void launcher_slurm_job(char text[SLURM_JOB_SIZE]);
+
 /* Reads a count from a variable, and leaves *out alone if that is unset or empty. */
 muster_code launcher_number(const char *variable, int32_t *out);
 

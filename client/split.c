@@ -180,6 +180,7 @@ static muster_code split_run(struct split *split, int32_t colour, int32_t key,
 
     struct settings settings = member_settings(parent->member);
     settings.after_incarnation = 0;
+    settings.expects_daemon = settings.shape.job_ranks != 0;
     settings.family = (struct family){ 0 }; /* The group's name is unique, so it needs no family. */
     settings.shape.first_generation = 1;
     group_name(&settings, parent, colour, result.generation);

@@ -45,6 +45,9 @@ struct config_store {
     char host_name[LIMIT_HOST_NAME + 1];
     uint64_t lost_after_ms;
     uint64_t max_clock_skew_ms;
+    /* From the command line, in place of an address. See daemon/cluster/private_store.c. */
+    const char *private_names; /* With spaces between them. NULL: the store is not private. */
+    const char *first_host;    /* Or NULL. */
 };
 
 struct config {

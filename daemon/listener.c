@@ -42,9 +42,9 @@ static bool socket_folder_make(const char *path)
     char own[SOCKET_PATH_SIZE];
     char copy[SOCKET_PATH_SIZE];
     socket_user_path(own);
-    bool is_own = strcmp(path, own) == 0;
     snprintf(copy, sizeof copy, "%s", path);
     const char *folder = dirname(copy);
+    bool is_own = strcmp(folder, dirname(own)) == 0;
     mode_t mask = umask(0);
     int made = mkdir(folder, is_own ? 0700 : 0755);
     umask(mask);

@@ -33,6 +33,8 @@ static const char usage[] =
     "                   Exit after this long, such as 10m, without a barrier or a client\n"
     "  --on-demand      Go into the background unless a daemon listens already, as 'muster run'\n"
     "                   and Python do: with the user's settings, and until idle for 10m\n"
+    "  --for-job, --private-store NAMES, --first-host HOST\n"
+    "                   How 'muster exec' starts a daemon for one job\n"
     "  --version        Print the version and exit\n"
     "  --help           Print this text and exit\n"
     "\n"
@@ -49,6 +51,9 @@ static int options_parse(struct options *options, int count, char **arguments)
         { "check", no_argument, NULL, 'k' },
         { "exit-when-idle", required_argument, NULL, 'i' },
         { "on-demand", no_argument, NULL, 'o' },
+        { "for-job", no_argument, NULL, 'j' },
+        { "private-store", required_argument, NULL, 'p' },
+        { "first-host", required_argument, NULL, 'f' },
         { "version", no_argument, NULL, 'v' },
         { "help", no_argument, NULL, 'h' },
         { 0 },
@@ -69,6 +74,15 @@ static int options_parse(struct options *options, int count, char **arguments)
             break;
         case 'o':
             options->is_on_demand = true;
+            break;
+        case 'j':
+            options->is_for_job = true;
+            break;
+        case 'p':
+            options->private_store = optarg;
+            break;
+        case 'f':
+            options->first_host = optarg;
             break;
         case 'i':
             if (!quantity_parse(optarg, QUANTITY_MS, &options->idle_ms) && options->idle_ms)

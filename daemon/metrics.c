@@ -191,6 +191,20 @@ static void daemon_write(FILE *out, const struct server *server)
                 log_lines_lost());
 }
 
+static void store_write(FILE *out, const struct core *core)
+{
+    if (!core->hooks)
+        return;
+    struct store_health health = core->hooks->health(core->cluster);
+    count_write(out, "store_up", "gauge", "0 if the store failed its last test or call.",
+                health.is_up);
+    count_write(out, "store_failures_total", "counter", "Times that the store began to fail.",
+                health.failures);
+    count_write(out, "store_authenticated", "gauge",
+                "1 if the daemon gives the store a password or a certificate.",
+                health.is_authenticated);
+}
+
 char *metrics_text(const struct server *server)
 {
     char *text = NULL;
@@ -202,6 +216,7 @@ char *metrics_text(const struct server *server)
     events_write(out, &server->core.counters);
     generations_write(out, &server->core.counters);
     daemon_write(out, server);
+    store_write(out, &server->core);
     bool is_whole = !ferror(out);
     if (fclose(out) == 0 && is_whole)
         return text;

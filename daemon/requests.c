@@ -22,10 +22,11 @@ struct listing {
     char job[LIMIT_NAME + 1];
 };
 
-static bool listing_includes(const struct listing *listing, uid_t uid, const char *job)
+static bool listing_includes(const struct listing *listing, uid_t uid, const char *job,
+                             const char *slurm_job)
 {
     return (listing->is_of_all_users || uid == listing->connection->account->uid) &&
-           (!listing->job[0] || strcmp(listing->job, job) == 0);
+           job_is_wanted(listing->job, job, slurm_job);
 }
 
 /* Sends a barrier or a watched job. Neither means that memory ran out, and ends the listing with an
@@ -52,7 +53,8 @@ static void listing_send(struct listing *listing, Muster__Barrier *barrier, Must
 static bool listing_send_open(struct listing *listing)
 {
     for (struct barrier *barrier; (barrier = cursor_next(&listing->cursor));) {
-        if (barrier->watched || !listing_includes(listing, barrier->id->uid, barrier->id->job) ||
+        if (barrier->watched ||
+            !listing_includes(listing, barrier->id->uid, barrier->id->job, barrier->slurm_job) ||
             !registry_sample(barrier, &listing->newest) || barrier_is_recovering(barrier))
             continue;
         Muster__Barrier *report = report_new(barrier, listing->history, NULL);
@@ -77,7 +79,7 @@ static bool listing_send_job(struct listing *listing)
             return false;
         listing->last_job = job->incarnation;
         listing->last_job_uid = job->uid;
-    } while (!listing_includes(listing, job->uid, job->name));
+    } while (!listing_includes(listing, job->uid, job->name, job->slurm_job));
     if (listing->with_stacks)
         job_want_stacks(job);
     Muster__WatchedJob *report = job_report_new(job, listing->history);
@@ -91,7 +93,7 @@ static bool listing_send_ended(struct listing *listing)
 {
     const struct ended_barrier *entry =
         ended_after(&listing->connection->core->ended, listing->last_ended);
-    while (entry && (!listing_includes(listing, entry->uid, entry->job) ||
+    while (entry && (!listing_includes(listing, entry->uid, entry->job, entry->slurm_job) ||
                      (entry->is_job && !listing->with_watched)))
         entry = TAILQ_NEXT(entry, link);
     if (!entry)
@@ -103,15 +105,7 @@ static bool listing_send_ended(struct listing *listing)
         muster__watched_job__free_unpacked(job, NULL);
         return true;
     }
-    Muster__Barrier *barrier = muster__barrier__unpack(NULL, entry->size, entry->packed);
-    if (barrier && !listing->history) {
-        muster__history__free_unpacked(barrier->history, NULL);
-        barrier->history = NULL;
-        if (barrier->part) {
-            muster__history__free_unpacked(barrier->part->history, NULL);
-            barrier->part->history = NULL;
-        }
-    }
+    Muster__Barrier *barrier = ended_unpack(entry, listing->history);
     listing_send(listing, barrier, NULL);
     muster__barrier__free_unpacked(barrier, NULL);
     return true;
@@ -330,16 +324,6 @@ static bool serve_status(struct session *session, const Muster__Status *status,
     return true;
 }
 
-static void barrier_abort(struct barrier *barrier, const char *reason)
-{
-    struct snapshot now;
-    verdict_abort(&barrier->segment, verdict_daemon(&barrier->segment), reason);
-    snapshot_take(&barrier->segment, 0, &now);
-    for (seat_id seat = 0; seat < barrier->shape.seats && !now.is_complete; seat++)
-        if (barrier->seat[seat].claim == CLAIM_MEMBER)
-            script_ranks_clear_abort(barrier->core, barrier->seat[seat].holder);
-}
-
 static bool serve_abort(struct session *session, const Muster__Abort *abort,
                         struct outcome *outcome)
 {
@@ -353,22 +337,7 @@ static bool serve_abort(struct session *session, const Muster__Abort *abort,
                       strlen(abort->reason), LIMIT_REASON);
 
     bool has_found = script_ranks_abort(core, uid, abort);
-    struct cursor cursor;
-    cursor_open(&cursor, core);
-    for (struct barrier *barrier; (barrier = cursor_next(&cursor));) {
-        if (barrier->watched || barrier->id->uid != uid ||
-            strcmp(barrier->id->job, abort->job) != 0 ||
-            (abort->name[0] && strcmp(barrier->id->name, abort->name) != 0))
-            continue;
-        has_found = true;
-        if (barrier_is_recovering(barrier))
-            refuse(outcome, MUSTER_PENDING,
-                   "musterd has restarted, and no rank has handed %s/%s back yet; try again",
-                   barrier->id->job, barrier->id->name);
-        else
-            barrier_abort(barrier, abort->reason);
-        registry_review(barrier, NULL);
-    }
+    has_found |= registry_abort(core, uid, abort, NULL, outcome);
     if (!has_found)
         refuse(outcome, MUSTER_E_INVALID,
                "uid %u has no open barrier %.255s/%.255s; see 'muster status'", uid, abort->job,
@@ -440,6 +409,9 @@ static bool serve_monitor(struct session *session, const Muster__Monitor *monito
         monitor_serve(session->connection.core, &session->monitor, session->peer.uid, monitor);
     if (!reply.monitored)
         return refuse_for_memory(outcome);
+    const struct core *core = session->connection.core;
+    reply.monitored->is_last = session->server->options.is_for_job && !monitors_have_command(core);
+    reply.monitored->must_stay = reply.monitored->is_last && core_is_needed(core);
     connection_reply(&session->connection, &reply, -1);
     free(reply.monitored);
     return true;
@@ -516,6 +488,10 @@ static void on_closed(struct connection *connection)
         barrier_unseat(&session->ref);
         registry_review(barrier, NULL);
     }
+    /* A scheduler kills what is left of a job, so its daemon ends with it, and in good order. */
+    if (session->monitor.is_leaving && session->server->options.is_for_job &&
+        LIST_EMPTY(&connection->core->monitors))
+        uv_stop(connection->core->loop);
 }
 
 static void on_release(struct connection *connection)

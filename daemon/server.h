@@ -14,6 +14,8 @@ struct options {
     /* With --on-demand, the user's own config and state_dir are the defaults on any socket but the
      * system's. */
     bool is_on_demand;
+    bool is_for_job; /* Exit with the last `muster exec`. */
+    const char *private_store, *first_host;
     bool only_checks;
     uint64_t idle_ms; /* 0: never exit for being idle. */
 };
@@ -91,7 +93,8 @@ void on_demand_detach(const struct config *config, int to_parent);
 /* Stops the loop once options.idle_ms has passed without a barrier or a client. */
 void idle_start(struct server *server);
 
-/* Whether the daemon has a barrier, a proxy or a client. */
+/* Whether the daemon has a barrier, a proxy or a client. For a job's own daemon, only clients and
+ * other hosts' needs count. */
 bool server_is_in_use(const struct server *server);
 
 /* metrics.c */

@@ -152,6 +152,8 @@ bool server_is_in_use(const struct server *server)
          account = LIST_NEXT(account, link))
         if (account->held.connections)
             return true;
+    if (server->options.is_for_job)
+        return core_is_needed(core);
     return !TAILQ_EMPTY(&core->barriers) || core_has_proxies(core);
 }
 

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -25,19 +26,45 @@ static bool path_set(char *field, size_t size, const char *path, const char *wha
  * if is_own. NULL if there is none. */
 static const char *usual_file(const char *socket, bool is_own, char path[PATH_MAX])
 {
-    const char *folder = getenv("XDG_CONFIG_HOME");
-    const char *home = getenv("HOME");
     if (strcmp(socket, SOCKET_SYSTEM_PATH) == 0)
         snprintf(path, PATH_MAX, SETTINGS_SYSTEM_FILE);
-    else if (is_own && folder && folder[0] == '/')
-        snprintf(path, PATH_MAX, "%s/muster/musterd.yaml", folder);
-    else if (is_own && home && home[0] == '/')
-        snprintf(path, PATH_MAX, "%s/.config/muster/musterd.yaml", home);
-    else
+    else if (!is_own || !user_settings_path(path))
         return NULL;
     /* If the system's config folder is unreadable, the path is returned all the same, so that
      * loading it fails. Otherwise the administrator's limits would silently not apply. */
     return access(path, F_OK) == 0 || (errno == EACCES && !is_own) ? path : NULL;
+}
+
+/* $MUSTER_STORE goes before the file, and a private store comes last. */
+static bool store_choose(struct config_store *store, const struct options *options)
+{
+    const char *address = options->is_on_demand ? getenv("MUSTER_STORE") : NULL;
+    const char *password_file = getenv("MUSTER_STORE_PASSWORD_FILE");
+    bool is_named = address && address[0];
+    bool is_private = !is_named && !store->address[0] && options->private_store;
+    /* The file's credentials must not go to another store than the file's. */
+    if (is_private || (is_named && store->address[0] && strcmp(address, store->address) != 0))
+        store->user[0] = store->password_file[0] = store->tls_ca_file[0] = store->tls_cert_file[0] =
+            store->tls_key_file[0] = store->tls_server_name[0] = '\0';
+    if (is_private) {
+        store->private_names = options->private_store;
+        store->first_host = options->first_host;
+    }
+    if (!is_named)
+        return true;
+    if (strlen(address) >= sizeof store->address) {
+        log_error("MUSTER_STORE is too long for an address; give HOST:PORT");
+        return false;
+    }
+    snprintf(store->address, sizeof store->address, "%s", address);
+    if (!password_file || !password_file[0])
+        return true;
+    /* Not realpath(), since a secret is often a link that is renewed. The daemon leaves its folder.
+     */
+    char here[PATH_MAX] = "", whole[2 * PATH_MAX];
+    bool is_relative = password_file[0] != '/' && getcwd(here, sizeof here);
+    snprintf(whole, sizeof whole, "%s%s%s", here, is_relative ? "/" : "", password_file);
+    return path_set(store->password_file, sizeof store->password_file, whole, "password file");
 }
 
 bool settings_read(struct config *config, const struct options *options)
@@ -58,6 +85,8 @@ bool settings_read(struct config *config, const struct options *options)
         log_error("%s", error);
         return false;
     }
+    if (!store_choose(&config->store, options))
+        return false;
     if ((options->socket || !config->socket[0]) &&
         !path_set(config->socket, sizeof config->socket, socket, "socket path"))
         return false;

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import Daemon, Ledger, Puppet, results, sanitizers
+from harness.bare_hosts import BareHosts
 from harness.build import IS_EMULATED, MUSTERD
 from harness.cluster import STORE_PROGRAM, Relay, Store, launcher_variables
 from harness.daemon import end_daemons_under
@@ -20,7 +21,7 @@ LAUNCHER_NAMES = {"MUSTER_RANK", "MUSTER_RANKS", "MUSTER_JOB", "MASTER_ADDR", "M
 LAUNCHER_NAMES |= {"MUSTER_HOST_RANK", "MUSTER_HOST_RANKS", "MUSTER_INHERITED", "NODE_RANK"}
 LAUNCHER_NAMES |= {"GROUP_RANK", "GROUP_WORLD_SIZE", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"}
 LAUNCHER_NAMES |= {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NOTIFY_SOCKET"}
-LAUNCHER_NAMES |= {"JOURNAL_STREAM", "WATCHDOG_USEC", "WATCHDOG_PID"}
+LAUNCHER_NAMES |= {"JOURNAL_STREAM", "WATCHDOG_USEC", "WATCHDOG_PID", "MUSTER_STORE"}
 
 
 def pytest_addoption(parser):
@@ -206,3 +207,12 @@ def site(can_span_hosts, folder, cleanup):
     yield made
     for host in made.hosts:
         print(f"{host.node.name}'s log:\n{host.log()[-2000:]}")
+
+
+@pytest.fixture
+def bare_hosts(can_span_hosts, folder, cleanup, spawn):
+    """Three hosts in network namespaces, with no daemon and no store."""
+    try:
+        return BareHosts(cleanup, folder, spawn, 3)
+    except NoNamespacesError as error:
+        pytest.skip(f"needs network namespaces: {error}")

@@ -346,19 +346,6 @@ void parts_merge_history(Muster__Barrier *barrier, struct parts *parts,
 
 /* remote.c: fetching the other hosts' parts. A host that sends none is a silent host. */
 
-/* Takes the answers to a Canvass. */
-struct canvass_reader {
-    void (*take)(void *context, const uint8_t *bytes, size_t size); /* One host's, unchecked. */
-    uint64_t (*timeout_ns)(void *context); /* How long to wait for more. 0: all have come. */
-    void *context;
-    size_t hosts_max;
-};
-
-/* Asks the other hosts through the daemon. Returns false if the daemon did not take the request.
- * *error says what went wrong, or is empty. */
-bool canvass_run(const char *socket, Muster__Canvass *asked, const struct canvass_reader *reader,
-                 struct string *error);
-
 /* How the fetch went for one barrier. */
 struct remote_result {
     struct remote_result *next;
@@ -403,12 +390,13 @@ json_t *remote_silent_json(const struct remote_result *remote);
 #define SELECTION_OPTIONS                                                                          \
     { "name", required_argument, NULL, 'N' }, { "incident", required_argument, NULL, 'I' },        \
         { "state-dir", required_argument, NULL, 'D' }, { "socket", required_argument, NULL, 'S' }, \
-        COMMAND_HELP_OPTION
+        SCOPE_OPTION, COMMAND_HELP_OPTION
 
 #define SELECTION_HELP                                                                             \
     "  --name NAME      only the barrier of this name\n"                                           \
     "  --incident FILE  read this incident file, and ask no daemon; repeat for more hosts\n"       \
     "  --state-dir DIR  look for incident files in this state folder\n"                            \
+    "  --this-host      look for no job on other hosts\n"                                          \
     "  --socket PATH    ask the daemon there\n"
 
 /* The caller sets `history`, and zeroes the rest. */
@@ -416,6 +404,7 @@ struct selection {
     const char *job, *name, *state_dir, *socket;
     const char **files; /* Of --incident. */
     size_t file_count;
+    bool is_of_this_host;
     uint32_t history; /* The most generations, and marks of a rank, to ask for. */
 
     struct barrier_info *infos; /* The selected barriers, sorted by job and name. */

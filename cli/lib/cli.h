@@ -206,4 +206,61 @@ int response_fail(const struct response *response, muster_code code);
 
 int exit_status_of(muster_code failure);
 
+/* Sorts the barriers again, after some were added. */
+void response_sort(struct response *response);
+
+/* Whether a daemon is still fetching other hosts' arrivals, after a pause to let it. False a second
+ * after start_ns. *pause_ns starts at 0. */
+bool response_awaits_fetch(const struct response *response, uint64_t start_ns, uint64_t *pause_ns);
+
+/* canvass.c: asking other hosts */
+
+#define CANVASS_TIMEOUT_NS (3 * NS_PER_S) /* The usual one, since the last piece. */
+
+/* Takes the answers to a Canvass. */
+struct canvass_reader {
+    void (*take)(void *context, const uint8_t *bytes, size_t size); /* One host's, unchecked. */
+    uint64_t (*timeout_ns)(void *context); /* How long to wait for more. 0: all have come. */
+    void *context;
+    size_t hosts_max;
+    bool is_for_every_daemon; /* It ends once all have answered, or the store fails. */
+};
+
+/* Asks the other hosts through the daemon. Returns false if the daemon did not take the request.
+ * *error says what went wrong, or is empty. */
+bool canvass_run(const char *socket, Muster__Canvass *asked, const struct canvass_reader *reader,
+                 struct string *error);
+
+/* daemons.c: the user's jobs, wherever they run. Without a socket of the user's choice, that means
+ * the usual daemon, those of single jobs on this host, and other hosts through any store. */
+
+enum scope {
+    SCOPE_DAEMON,  /* Only the one daemon, as request_barriers(). */
+    SCOPE_HOST,    /* No other hosts. */
+    SCOPE_NEAREST, /* Other hosts only if nothing that is wanted is open on this one. */
+    SCOPE_ALL
+};
+
+#define SCOPE_OPTION                                                                               \
+    {                                                                                              \
+        "this-host", no_argument, NULL, 'H'                                                        \
+    }
+
+/* Whether the user has named a daemon, so that no other of this host is asked. */
+bool daemon_is_named(const char *socket);
+
+/* Other hosts are asked only about the job `wanted`, which may be "". */
+muster_code daemons_request_barriers(const char *socket, enum scope scope, const char *wanted,
+                                     Muster__Status *status, struct response *response);
+muster_code daemons_request_abort(const char *socket, enum scope scope, Muster__Abort *abort,
+                                  struct response *response);
+
+/* The daemon through which to ask about the barrier of this Part.party, or the watched job of this
+ * job_hash_of(). It is `socket`, unless another daemon gave the description. */
+const char *daemon_route(const char *socket, uint64_t key);
+
+/* Gets a daemon through which the store of $MUSTER_STORE is asked. False if that is unset, or after
+ * printing an error. */
+bool daemon_for_named_store(char socket[SOCKET_PATH_SIZE]);
+
 #endif

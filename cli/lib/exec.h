@@ -15,6 +15,34 @@ struct string adapters_enable(void);
 /* The adapters that this build or install lacks, as in "NCCL and MPI", or an empty string. */
 struct string adapters_lacking(void);
 
+/* job_daemon.c: a daemon for one job */
+
+/* What the command and its environment say about the job's other hosts. */
+struct meeting {
+    bool spans_hosts;
+    bool is_launched;   /* A launcher around `muster exec` says so. */
+    bool is_host_given; /* By --first-host. */
+    int32_t rank;       /* 0 on the first host. -1: the first host is the one that has `host`. */
+    char host[256];     /* The first host, or empty. */
+    char name[LIMIT_NAME + 1]; /* A port or a name, which tells the job from others of that host. */
+};
+
+/* It asks nobody, and so never blocks. first_host may be NULL. With a $MUSTER_SOCKET of the user's
+ * choice, nothing counts as spanning hosts. */
+struct meeting meeting_find(char *const *argv, const char *first_host);
+
+struct job_daemon {
+    struct meeting meeting;
+    char socket[SOCKET_PATH_SIZE]; /* Empty: the job uses the usual daemon. */
+    char names[17 * 128];          /* Of its private store. */
+    bool hosts_store;
+};
+
+void job_daemon_choose(struct job_daemon *daemon, const struct meeting *meeting);
+
+/* As daemon_get(), for a job that has a socket. */
+muster_code job_daemon_get(const struct job_daemon *daemon, int *fd, char error[SOCKET_ERROR_SIZE]);
+
 /* stacks.c: taking ranks' stacks with py-spy and eu-stack */
 
 struct stack_taker {
@@ -54,6 +82,9 @@ enum monitor_order {
     ORDER_NOT_STARTED = 'N'
 };
 
+/* After ORDER_ENDED_WELL, the monitor sends a byte whenever other hosts still need this one. That
+ * keeps the wrapper from ending, since a scheduler would then kill the daemon and its store. */
+
 /* The longest that the wrapper awaits the answer to ORDER_TERMINATING. */
 #define EXEC_SIGTERM_DELAY_NS (2 * NS_PER_S)
 
@@ -67,7 +98,8 @@ struct monitor_link {
 
 struct monitor_setup {
     bool expects_ranks; /* Say so if none was ever watched. */
-    pid_t attached;     /* Not 0: there is no wrapper, and the monitor lives as long as this. */
+    struct meeting meeting;
+    pid_t attached; /* Not 0: there is no wrapper, and the monitor lives as long as this. */
 };
 
 /* Starts a monitor, and gives it a few seconds to get a daemon. A signal that makes `signals`

@@ -66,9 +66,11 @@ static void incident_keep(struct incidents *incidents, Muster__Incident *message
     (*list)[(*count)++] = (struct incident){ message, allocated(strdup(path)) };
 }
 
-static const char *incident_job(const Muster__Incident *incident)
+static bool incident_is_wanted(const Muster__Incident *incident, const char *wanted)
 {
-    return incident->watched_job ? incident->watched_job->job : incident->barrier->job;
+    const Muster__WatchedJob *job = incident->watched_job;
+    return job ? job_is_wanted(wanted, job->job, job->slurm_job)
+               : job_is_wanted(wanted, incident->barrier->job, incident->barrier->slurm_job);
 }
 
 bool incidents_add_file(struct incidents *incidents, const char *path)
@@ -89,7 +91,8 @@ static bool is_worth_reading(const char *path, const char *job)
         print_stderr("%s is no plain file, so it is no incident", path);
         return false;
     }
-    int fd = *job ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
+    bool may_be_of_slurm = !job[strspn(job, "0123456789_")]; /* The start does not show that. */
+    int fd = !may_be_of_slurm ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
     if (fd < 0)
         return true;
     ssize_t size = read(fd, start, sizeof start);
@@ -109,7 +112,7 @@ static void incidents_add_user(struct incidents *incidents, const char *folder, 
             !is_worth_reading(path, job))
             continue;
         Muster__Incident *incident = incident_read(path, true);
-        if (incident && (!*job || strcmp(job, incident_job(incident)) == 0))
+        if (incident && incident_is_wanted(incident, job))
             incident_keep(incidents, incident, path);
         else
             muster__incident__free_unpacked(incident, NULL);

@@ -224,8 +224,9 @@ static struct string hosts_ask(struct run *run, struct job_fetcher *fetcher)
         fetcher->ranks_seen = allocated(json_object());
     const json_t *before = json_object_get(fetcher->ranks_seen, key.text);
     run->expected = before ? (uint32_t)json_integer_value(before) : own->size;
-    struct canvass_reader reader = { answer_take, answer_timeout_ns, run, own->size };
-    if (!canvass_run(fetcher->socket, &asked, &reader, &error) && !own->has_store)
+    struct canvass_reader reader = { answer_take, answer_timeout_ns, run, own->size, false };
+    if (!canvass_run(daemon_route(fetcher->socket, asked.job_hash), &asked, &reader, &error) &&
+        !own->has_store)
         return string_format("musterd has no store, through which it could ask other hosts");
     run_choose(run);
     if (run->current < own->size)
@@ -311,8 +312,8 @@ bool job_request(struct job_fetcher *fetcher, const char *name, uint64_t incarna
     status.history = fetcher->history;
     status.with_ended = status.with_watched = true;
     status.with_stacks = fetcher->with_stacks;
-    if (fetcher->no_daemon_reason ||
-        request_barriers(fetcher->socket, &status, &response) != MUSTER_OK)
+    if (fetcher->no_daemon_reason || daemons_request_barriers(fetcher->socket, fetcher->scope, name,
+                                                              &status, &response) != MUSTER_OK)
         return false;
     struct job_source *sources;
     const struct job_source *own = NULL;

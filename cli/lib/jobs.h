@@ -114,6 +114,7 @@ json_t *job_json(const struct watched_job *job);
 /* The caller sets what it needs, and zeroes the rest. */
 struct job_fetcher {
     const char *socket;
+    enum scope scope;
     /* If not NULL, no daemon is asked, and users get this text as the reason for unseen ranks. */
     const char *no_daemon_reason;
     const struct incidents *incidents; /* Or NULL. */

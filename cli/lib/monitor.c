@@ -21,6 +21,10 @@
 
 #define POLL_EVERY_MS 100
 #define START_TIMEOUT_MS 5000
+#define SPANNING_START_TIMEOUT_MS                                                                  \
+    60000                              /* Without its daemon, this host would be lost to the job. */
+#define BAD_END_STAY_NS (2 * NS_PER_S) /* A launcher should soon learn of a failure. */
+#define STAY_NOTICE_NS (10 * NS_PER_S)
 #define REPLY_TIMEOUT_NS (4 * NS_PER_S)
 #define HURRIED_REPLY_TIMEOUT_NS (500 * NS_PER_MS) /* While the wrapper waits. */
 /* Tools may stop a rank, so they must be gone before the wrapper passes SIGTERM on. */
@@ -40,9 +44,12 @@ struct monitor {
     uint64_t id;
     int wrapper, daemon; /* Connections, or -1. */
     char socket[SOCKET_PATH_SIZE];
+    struct job_daemon own;               /* The job's own daemon, if it has one. */
+    bool is_leaving, is_last, must_stay; /* As in Monitor and Monitored. */
     char job[LIMIT_NAME + 1], job_to_check[LIMIT_NAME + 1];
     json_t *said; /* An object whose keys are the notices that were printed. */
     bool has_lost_daemon;
+    uint64_t restart_ns;     /* No daemon of the job's own is started before this time. */
     uint64_t terminating_ns; /* When an ORDER_TERMINATING came that awaits its answer, or 0. */
     enum monitor_order end;  /* 0 while the command runs. */
 };
@@ -133,6 +140,11 @@ static Muster__Reply *daemon_call(struct monitor *monitor, Muster__Request *requ
     int err = socket_receive(monitor->daemon, &reply, NULL, clock_monotonic_ns() + 50 * NS_PER_MS);
     if (!err && reply->code == MUSTER_OK)
         return reply;
+    if (err && err != -ETIMEDOUT && *monitor->own.socket) { /* daemon_reconnect() starts another. */
+        close(monitor->daemon);
+        monitor->daemon = -1;
+        return NULL;
+    }
     daemon_lose(monitor, !err                ? reply->message
                          : err == -ETIMEDOUT ? "it is stopped or too busy"
                                              : "it has ended");
@@ -144,10 +156,18 @@ static Muster__Reply *daemon_call(struct monitor *monitor, Muster__Request *requ
 static void daemon_reconnect(struct monitor *monitor)
 {
     char path[SOCKET_PATH_SIZE], error[SOCKET_ERROR_SIZE];
-    if (socket_connect(*monitor->socket ? monitor->socket : NULL,
-                       clock_monotonic_ns() + POLL_EVERY_MS * NS_PER_MS, &monitor->daemon, path,
-                       error) != MUSTER_OK)
+    uint64_t now_ns = clock_monotonic_ns();
+    if (*monitor->own.socket && now_ns >= monitor->restart_ns) {
+        if (job_daemon_get(&monitor->own, &monitor->daemon, error) == MUSTER_OK)
+            return;
         monitor->daemon = -1;
+        monitor->restart_ns = clock_monotonic_ns() + REPLY_TIMEOUT_NS;
+        daemon_lose(monitor, error);
+    } else if (socket_connect(*monitor->socket ? monitor->socket : NULL,
+                              clock_monotonic_ns() + POLL_EVERY_MS * NS_PER_MS, &monitor->daemon,
+                              path, error) != MUSTER_OK) {
+        monitor->daemon = -1;
+    }
 }
 
 static void stack_give(void *context, Muster__Stack *stack)
@@ -172,6 +192,9 @@ static bool daemon_poll(struct monitor *monitor, const char *late_job, bool clai
     asked.id = monitor->id;
     asked.late_job = (char *)late_job;
     asked.claims_ending = claims_ending;
+    asked.hosts_store = monitor->own.hosts_store;
+    asked.is_leaving = monitor->is_leaving;
+    monitor->is_last = monitor->must_stay = false;
     Muster__Request request = REQUEST_OF(MONITOR, .monitor = &asked);
     Muster__Reply *reply = daemon_call(monitor, &request);
     bool tells_ending = false;
@@ -186,6 +209,9 @@ static bool daemon_poll(struct monitor *monitor, const char *late_job, bool clai
         stacks_take(told->targets, told->n_targets,
                     &(struct stack_taker){ stack_give, stacks_are_called_off, monitor });
         tells_ending = told->tells_ending;
+        monitor->own.hosts_store |= told->hosts_store; /* In case it outlives rank 0's monitor. */
+        monitor->is_last = told->is_last;
+        monitor->must_stay = told->must_stay;
     }
     muster__reply__free_unpacked(reply, NULL);
     return tells_ending;
@@ -347,7 +373,19 @@ static void monitor_prepare(struct monitor *monitor)
 {
     char error[SOCKET_ERROR_SIZE];
     bool may_move = !monitor->setup.attached; /* A running process keeps its environment. */
-    if (daemon_get(may_move, &monitor->daemon, monitor->socket, error) != MUSTER_OK) {
+    if (may_move)
+        job_daemon_choose(&monitor->own, &monitor->setup.meeting);
+    if (*monitor->own.socket && monitor->setup.meeting.spans_hosts && !*monitor->own.names &&
+        !getenv("MUSTER_STORE"))
+        monitor_say_once("this job spans hosts, but has no name that all of them share; set "
+                         "MUSTER_JOB to a name that only this run has");
+    memcpy(monitor->socket, monitor->own.socket, sizeof monitor->socket);
+    if (*monitor->own.socket && job_daemon_get(&monitor->own, &monitor->daemon, error)) {
+        monitor_say_once(error);
+        monitor->own.socket[0] = '\0';
+    }
+    if (!*monitor->own.socket &&
+        daemon_get(may_move, &monitor->daemon, monitor->socket, error) != MUSTER_OK) {
         monitor->daemon = -1;
         monitor->socket[0] = '\0';
         daemon_lose(monitor, error);
@@ -359,6 +397,34 @@ static void monitor_prepare(struct monitor *monitor)
         close(monitor->wrapper);
         monitor->wrapper = -1;
     }
+}
+
+/* A job's own daemon and its store end with the host's last command, once no other host needs them.
+ */
+static void own_daemon_leave(struct monitor *monitor)
+{
+    uint64_t start_ns = clock_monotonic_ns();
+    monitor->is_leaving = true;
+    for (daemon_poll(monitor, "", false); monitor->must_stay; daemon_poll(monitor, "", false)) {
+        uint64_t stayed_ns = clock_monotonic_ns() - start_ns;
+        bool may_stay =
+            monitor->end == ORDER_ENDED_WELL && send(monitor->wrapper, "", 1, MSG_NOSIGNAL) == 1;
+        if (!may_stay && stayed_ns > BAD_END_STAY_NS)
+            break;
+        if (stayed_ns > STAY_NOTICE_NS)
+            notice_say(monitor,
+                       "the command has ended, but other hosts' barriers still need this one");
+        clock_sleep(10 * NS_PER_MS);
+    }
+    if (!monitor->is_last)
+        return;
+    struct ucred peer = { 0 };
+    getsockopt(monitor->daemon, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof peer });
+    struct process daemon = process_identify(peer.pid);
+    close(monitor->daemon);
+    for (uint64_t until_ns = clock_monotonic_ns() + HURRIED_REPLY_TIMEOUT_NS;
+         process_state(daemon) != PROCESS_GONE && clock_monotonic_ns() < until_ns;)
+        clock_sleep(NS_PER_MS);
 }
 
 static void monitor_run(struct monitor *monitor)
@@ -383,6 +449,8 @@ static void monitor_run(struct monitor *monitor)
     if (may_say_nothing_watched && !*monitor->job && !monitor->has_lost_daemon &&
         !json_object_size(monitor->said) && monitor->end != ORDER_NOT_STARTED)
         nothing_watched_say();
+    if (*monitor->own.socket)
+        own_daemon_leave(monitor);
 }
 
 /* In the forked child. It leaves the job's process group, so that it outlives a kill of that. */
@@ -429,8 +497,9 @@ bool monitor_start(const struct monitor_setup *setup, int signals, struct monito
     snprintf(out->variable, sizeof out->variable, "%" PRIx64 " %d %" PRIu64, monitor.id, out->pid,
              process_namespace("pid"));
     struct pollfd sources[] = { { out->fd, POLLIN, 0 }, { signals, POLLIN, 0 } };
-    if (poll(sources, 2, START_TIMEOUT_MS) > 0 && sources[0].revents &&
-        read(out->fd, out->socket, sizeof out->socket - 1) < 0)
+    if (poll(sources, 2,
+             setup->meeting.spans_hosts ? SPANNING_START_TIMEOUT_MS : START_TIMEOUT_MS) > 0 &&
+        sources[0].revents && read(out->fd, out->socket, sizeof out->socket - 1) < 0)
         out->socket[0] = '\0';
     return true;
 }

@@ -96,29 +96,34 @@ muster_code request_status(const char *socket, const char *job, struct response 
     return request_barriers(socket, &status, response);
 }
 
-static bool is_being_fetched(const struct response *response)
+void response_sort(struct response *response)
 {
-    for (size_t i = 0; i < response->count; i++)
-        if (response->barriers[i]->is_being_fetched)
-            return true;
-    return false;
+    if (response->count)
+        qsort(response->barriers, response->count, sizeof(void *), compare_barriers);
 }
 
-/* Asks again for a while if the daemon is still fetching other hosts' arrivals. */
+bool response_awaits_fetch(const struct response *response, uint64_t start_ns, uint64_t *pause_ns)
+{
+    bool is_fetching = false;
+    for (size_t i = 0; i < response->count; i++)
+        is_fetching |= response->barriers[i]->is_being_fetched;
+    if (!is_fetching || clock_monotonic_ns() - start_ns > FETCH_TIMEOUT_NS)
+        return false;
+    *pause_ns = MIN(MAX(2 * *pause_ns, NS_PER_MS), FETCH_PAUSE_MAX_NS);
+    clock_sleep(*pause_ns);
+    return true;
+}
+
 muster_code request_barriers(const char *socket, Muster__Status *status, struct response *response)
 {
     Muster__Request request = REQUEST_OF(STATUS, .status = status);
     muster_code code = request_send(socket, &request, response);
-    uint64_t until_ns = clock_monotonic_ns() + FETCH_TIMEOUT_NS;
-    for (uint64_t pause_ns = NS_PER_MS;
-         is_being_fetched(response) && clock_monotonic_ns() < until_ns;
-         pause_ns = MIN(2 * pause_ns, FETCH_PAUSE_MAX_NS)) {
+    for (uint64_t start_ns = clock_monotonic_ns(), pause_ns = 0;
+         response_awaits_fetch(response, start_ns, &pause_ns);) {
         response_free(response);
-        clock_sleep(pause_ns);
         code = request_send(socket, &request, response);
     }
-    if (response->count)
-        qsort(response->barriers, response->count, sizeof(void *), compare_barriers);
+    response_sort(response);
     return code;
 }
 

@@ -27,6 +27,12 @@ void selection_option(struct selection *selection, int option)
         selection->state_dir = optarg;
     else if (option == 'S')
         selection->socket = optarg;
+    selection->is_of_this_host |= option == 'H';
+}
+
+static enum scope scope_of(const struct selection *selection)
+{
+    return selection->is_of_this_host ? SCOPE_HOST : SCOPE_NEAREST;
 }
 
 static void state_dirs_read(struct selection *selection, bool has_daemon)
@@ -35,15 +41,15 @@ static void state_dirs_read(struct selection *selection, bool has_daemon)
     const char *named = selection->state_dir ? selection->state_dir : getenv("MUSTER_STATE_DIR");
     if (named && *named) {
         incidents_add_state(&selection->incidents, named, selection->job);
-    } else if (has_daemon) {
-        if (selection->response.state_dir[0])
-            incidents_add_state(&selection->incidents, selection->response.state_dir,
-                                selection->job);
-    } else {
-        incidents_add_state(&selection->incidents, INCIDENT_SYSTEM_STATE, selection->job);
-        if (incident_user_state(own))
-            incidents_add_state(&selection->incidents, own, selection->job);
+        return;
     }
+    const char *usual = has_daemon ? selection->response.state_dir : INCIDENT_SYSTEM_STATE;
+    if (*usual)
+        incidents_add_state(&selection->incidents, usual, selection->job);
+    /* The daemons of single jobs write there, and end with their jobs. */
+    if ((!has_daemon || !daemon_is_named(selection->socket)) && incident_user_state(own) &&
+        strcmp(own, usual) != 0)
+        incidents_add_state(&selection->incidents, own, selection->job);
 }
 
 static int files_read(struct selection *selection)
@@ -68,7 +74,8 @@ static int sources_read(struct selection *selection)
     status.job = selection->history ? (char *)selection->job : "";
     status.history = selection->history;
     status.with_ended = status.with_watched = true;
-    muster_code code = request_barriers(selection->socket, &status, &selection->response);
+    muster_code code = daemons_request_barriers(selection->socket, scope_of(selection),
+                                                selection->job, &status, &selection->response);
     if (code == MUSTER_OK || code == MUSTER_E_NO_DAEMON)
         state_dirs_read(selection, code == MUSTER_OK);
     if (code != MUSTER_OK)
@@ -117,7 +124,7 @@ static int info_compare(const void *left, const void *right)
 
 static bool is_asked_for(const struct selection *selection, const Muster__Barrier *barrier)
 {
-    return (!*selection->job || strcmp(selection->job, barrier->job) == 0) &&
+    return job_is_wanted(selection->job, barrier->job, barrier->slurm_job) &&
            (!selection->name || strcmp(selection->name, barrier->name) == 0);
 }
 
@@ -295,7 +302,7 @@ static bool part_is_asked_for(const struct selection *selection, const Muster__W
     for (size_t i = 0; i < part->n_ranks && !has_name; i++)
         for (size_t group = 0; group < part->ranks[i]->n_groups; group++)
             has_name |= strcmp(selection->name, part->ranks[i]->groups[group]->name) == 0;
-    return has_name && (!*selection->job || strcmp(selection->job, part->job) == 0);
+    return has_name && job_is_wanted(selection->job, part->job, part->slurm_job);
 }
 
 /* Whether a watched job had this barrier too. */
@@ -328,6 +335,7 @@ static void jobs_select(struct selection *selection)
 {
     struct job_fetcher *fetcher = &selection->job_fetcher;
     *fetcher = (struct job_fetcher){ .socket = selection->socket,
+                                     .scope = scope_of(selection),
                                      .no_daemon_reason = selection->fetcher.no_daemon_reason,
                                      .incidents = &selection->incidents,
                                      .history = selection->history };

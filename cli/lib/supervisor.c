@@ -1,5 +1,5 @@
-/* The supervisor process, which cleans up however the command is ended, and the daemon that it
- * starts if none runs. launch.h explains the two processes. */
+/* The supervisor process, which cleans up however the command is ended. launch.h explains the two
+ * processes. */
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -12,99 +12,6 @@
 #include <unistd.h>
 
 #include "cli/lib/launch.h"
-
-/* Getting a daemon */
-
-#define CONNECT_TIMEOUT_NS (10 * NS_PER_S)
-#define START_TRIES 3 /* An idle daemon may exit just as it is found. */
-
-/* Connects, and sends an empty request: only the reply shows that the daemon has counted the
- * connection, and so will not exit for being idle. */
-static muster_code daemon_connect(const char *wanted, int *fd, char socket[SOCKET_PATH_SIZE],
-                                  char error[SOCKET_ERROR_SIZE])
-{
-    uint64_t deadline_ns = clock_monotonic_ns() + CONNECT_TIMEOUT_NS;
-    muster_code code = socket_connect(wanted, deadline_ns, fd, socket, error);
-    if (code != MUSTER_OK)
-        return code;
-    Muster__Request nothing = MUSTER__REQUEST__INIT;
-    Muster__Reply *reply;
-    socket_send(*fd, &nothing, -1, deadline_ns);
-    int err = socket_receive(*fd, &reply, NULL, deadline_ns);
-    if (!err) {
-        muster__reply__free_unpacked(reply, NULL);
-        return MUSTER_OK;
-    }
-    snprintf(error, SOCKET_ERROR_SIZE,
-             "musterd at %s did not answer: %s; see its log, and try again", socket,
-             strerror(-err));
-    close(*fd);
-    return MUSTER_E_NO_DAEMON;
-}
-
-/* Returns whether a daemon listens at that socket afterwards. If not, `output` has what musterd
- * said. */
-static bool daemon_start(const char *musterd, const char *socket, char output[SOCKET_ERROR_SIZE])
-{
-    int status = child_capture((const char *[]){ musterd, "--on-demand", "--socket", socket, NULL },
-                               NULL, "", output, SOCKET_ERROR_SIZE);
-    if (status < 0)
-        snprintf(output, SOCKET_ERROR_SIZE, "%s", strerror(-status));
-    first_line(output);
-    return status == 0;
-}
-
-/* Starts a daemon at `socket`. If that fails and it may move, starts one in a temporary folder and
- * stores its path in `socket`. Only this command's ranks will find that daemon by themselves. */
-static bool daemon_start_somewhere(bool may_move, char socket[SOCKET_PATH_SIZE],
-                                   char error[SOCKET_ERROR_SIZE])
-{
-    char musterd[PATH_MAX], output[SOCKET_ERROR_SIZE], second_output[SOCKET_ERROR_SIZE];
-    char folder[TEMP_DIR_SIZE], usual[SOCKET_PATH_SIZE];
-    if (!program_find("daemon/musterd", musterd)) {
-        snprintf(error, SOCKET_ERROR_SIZE,
-                 "cannot find musterd near this program; build or install all of Muster");
-        return false;
-    }
-    if (daemon_start(musterd, socket, output))
-        return true;
-    memcpy(usual, socket, sizeof usual);
-    if (may_move && temp_dir_create(folder)) {
-        snprintf(socket, SOCKET_PATH_SIZE, "%s/muster.sock", folder);
-        if (daemon_start(musterd, socket, second_output)) {
-            print_stderr(
-                "cannot start a daemon at %s (%s); see this job with 'muster status --socket %s'",
-                usual, output, socket);
-            return true;
-        }
-        temp_dir_remove(folder);
-    }
-    snprintf(error, SOCKET_ERROR_SIZE, "cannot start %.400s: %.600s", musterd, output);
-    return false;
-}
-
-muster_code daemon_get(bool may_move, int *fd, char socket[SOCKET_PATH_SIZE],
-                       char error[SOCKET_ERROR_SIZE])
-{
-    const char *named = getenv("MUSTER_SOCKET");
-    muster_code code = daemon_connect(NULL, fd, socket, error);
-    /* Another user may have taken the name of this user's socket folder. That must not stop the
-     * job. */
-    if (code == MUSTER_E_DENIED && !(named && *named))
-        code = MUSTER_E_NO_DAEMON;
-    for (int tries = 0; code == MUSTER_E_NO_DAEMON && tries < START_TRIES; tries++) {
-        if (named && *named)
-            snprintf(socket, SOCKET_PATH_SIZE, "%s", named);
-        else
-            socket_user_path(socket);
-        if (!daemon_start_somewhere(may_move, socket, error))
-            return MUSTER_E_NO_DAEMON;
-        code = daemon_connect(socket, fd, socket, error);
-    }
-    return code;
-}
-
-/* The parent and the supervisor */
 
 /* A pipe on which the parent sends each struct forwarded_signal. -1 once the parent is gone. */
 static int from_parent = -1;

@@ -27,6 +27,16 @@ bool incident_user_state(char path[PATH_MAX])
            snprintf(path, PATH_MAX, "%s/.local/state/muster", home) < PATH_MAX;
 }
 
+bool user_settings_path(char path[PATH_MAX])
+{
+    const char *folder = getenv("XDG_CONFIG_HOME");
+    const char *home = getenv("HOME");
+    if (folder && folder[0] == '/')
+        return snprintf(path, PATH_MAX, "%s/muster/musterd.yaml", folder) < PATH_MAX;
+    return home && home[0] == '/' &&
+           snprintf(path, PATH_MAX, "%s/.config/muster/musterd.yaml", home) < PATH_MAX;
+}
+
 bool incident_is_file_name(const char *name)
 {
     const char *dot = strrchr(name, '.');

@@ -18,6 +18,9 @@
 /* The state folder of the user's own daemon. False: the user has no home. */
 bool incident_user_state(char path[PATH_MAX]);
 
+/* The user's own musterd.yaml, which may not exist. False if the user has no home. */
+bool user_settings_path(char path[PATH_MAX]);
+
 bool incident_is_file_name(const char *name);
 
 /* If the barrier has a postmortem (Barrier.ending) and no verdict, makes the postmortem its

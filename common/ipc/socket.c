@@ -36,6 +36,25 @@ void socket_user_path(char path[SOCKET_PATH_SIZE])
         temporary_socket(path);
 }
 
+bool socket_fallback_path(char path[SOCKET_PATH_SIZE])
+{
+    /* A login creates /run/user/UID. A daemon that was started before the login listens under /tmp.
+     */
+    socket_user_path(path);
+    bool may_be_new = !strncmp(path, LOGIN_FOLDERS, strlen(LOGIN_FOLDERS));
+    temporary_socket(path);
+    return may_be_new;
+}
+
+bool socket_is_of_job(const char *path)
+{
+    const char *name = path ? strrchr(path, '/') : NULL;
+    int end = 0;
+    /* NOLINTNEXTLINE(cert-err34-c): no number is converted. */
+    return name && sscanf(name, "/" SOCKET_JOB_PREFIX "%*16[0-9a-f].sock%n", &end) == 0 &&
+           end == sizeof "/" SOCKET_JOB_PREFIX ".sock" - 1 + 16 && !name[end];
+}
+
 int socket_check_folder(const char *socket_path)
 {
     char copy[SOCKET_PATH_SIZE];
@@ -118,11 +137,8 @@ static muster_code connect_default(uint64_t deadline_ns, int *fd, char path[SOCK
         return MUSTER_E_DENIED;
     }
     int user_fd = err ? err : connect_to(path, deadline_ns);
-    /* A login creates /run/user/UID. A daemon that was started before the login listens under /tmp,
-     * so try there too. */
-    if (nobody_listens(user_fd) && !strncmp(path, LOGIN_FOLDERS, strlen(LOGIN_FOLDERS))) {
-        char other[SOCKET_PATH_SIZE];
-        temporary_socket(other);
+    char other[SOCKET_PATH_SIZE];
+    if (nobody_listens(user_fd) && socket_fallback_path(other)) {
         int other_fd = socket_check_folder(other) ? -ENOENT : connect_to(other, deadline_ns);
         if (other_fd >= 0) {
             user_fd = other_fd;

@@ -25,6 +25,15 @@
  * or else in /tmp/muster-UID. */
 void socket_user_path(char path[SOCKET_PATH_SIZE]);
 
+/* A daemon that serves one job alone listens beside the user's own socket, under a name that starts
+ * like this. */
+#define SOCKET_JOB_PREFIX "job-"
+bool socket_is_of_job(const char *path);
+
+/* The user's own socket for when there is no $XDG_RUNTIME_DIR. False if clients need not try that
+ * beside socket_user_path(). */
+bool socket_fallback_path(char path[SOCKET_PATH_SIZE]);
+
 /* Returns 0 if the socket's folder is this user's alone, -EPERM if it is not, or else -errno. */
 int socket_check_folder(const char *socket_path);
 
@@ -129,6 +138,17 @@ static inline bool family_narrow(struct family *family, const struct family *oth
 static inline bool family_admits(struct family family, struct family other)
 {
     return family_narrow(&family, &other);
+}
+
+#define SLURM_JOB_SIZE 48
+
+/* Whether a user who asks for `wanted` means this job. "" means any. See Open.slurm_job. */
+static inline bool job_is_wanted(const char *wanted, const char *job, const char *slurm_job)
+{
+    size_t first = strcspn(slurm_job, " ");
+    return !*wanted || !strcmp(wanted, job) ||
+           (strlen(wanted) == first && !strncmp(wanted, slurm_job, first)) ||
+           (slurm_job[first] && !strcmp(wanted, slurm_job + first + 1));
 }
 
 /* What a Canvass calls a watched job. */

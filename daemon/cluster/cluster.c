@@ -433,7 +433,7 @@ static void linger_start(struct cluster *cluster)
 {
     cluster->linger_until_ns = clock_monotonic_ns() + ENDED_KEEP_NS;
     if (!uv_is_active((uv_handle_t *)&cluster->linger))
-        uv_timer_start(&cluster->linger, on_linger_tick, LINGER_TICK_MS, LINGER_TICK_MS);
+        uv_timer_start(&cluster->linger, on_linger_tick, 0, LINGER_TICK_MS);
 }
 
 static void on_store_time(redisAsyncContext *context, void *raw, void *data)
@@ -484,6 +484,29 @@ static bool has_proxies(const struct cluster *cluster)
     return !TAILQ_EMPTY(&cluster->proxies);
 }
 
+static void on_core_tick(struct cluster *cluster)
+{
+    if (store_is_authenticated(&cluster->store) && !cluster->private_store)
+        linger_start(cluster);
+}
+
+static bool is_needed(struct cluster *cluster)
+{
+    bool is_owed = false;
+    for (struct proxy *proxy = TAILQ_FIRST(&cluster->proxies); proxy;
+         proxy = TAILQ_NEXT(proxy, link))
+        is_owed |= group_is_owed_news(proxy);
+    return is_owed || private_store_is_used(cluster);
+}
+
+static struct store_health health(struct cluster *cluster)
+{
+    struct store *store = &cluster->store;
+    store_probe(store);
+    return (struct store_health){ !store->error[0], store_is_authenticated(store),
+                                  store->failures };
+}
+
 static void on_probe(struct cluster *cluster, struct outcome *outcome)
 {
     muster_code code = store_probe(&cluster->store);
@@ -506,6 +529,11 @@ static const struct cluster_hooks hooks = {
     .detach = on_detach,
     .has_proxies = has_proxies,
     .keep_store = keep_store,
+    .tick = on_core_tick,
+    .is_needed = is_needed,
+    .serve_monitor = private_store_serve_monitor,
+    .health = health,
+    .finish = private_store_finish,
     .probe = on_probe,
     .canvass_open = canvass_open,
     .canvass_collect = canvass_collect,
@@ -514,7 +542,7 @@ static const struct cluster_hooks hooks = {
 
 bool cluster_init(struct core *core)
 {
-    if (!core->config->store.address[0]) {
+    if (!core->config->store.address[0] && !core->config->store.private_names) {
         core->no_cluster_reason = "musterd's config has no store.address";
         return true;
     }
@@ -543,5 +571,6 @@ bool cluster_init(struct core *core)
     cluster->wakeup.data = cluster->spinner.data = cluster;
     core->hooks = &hooks;
     core->host_name = cluster->config.host_name;
-    return store_init(&cluster->store);
+    return (!cluster->config.private_names || private_store_init(cluster)) &&
+           store_init(&cluster->store);
 }

@@ -153,7 +153,9 @@ void proxy_check_store(const struct proxy *proxy)
     /* No result can come without these ranks, and their end may be why the store has gone. */
     gone_ranks_check(proxy, MUSTER__SEAT__STATE__DEAD);
     gone_ranks_check(proxy, MUSTER__SEAT__STATE__LEFT);
-    if (proxy_has_lost_store(proxy))
+    if (private_store_is_hopeless(proxy->cluster))
+        proxy_fail(proxy, MUSTER_E_DIED, ": %s", store->error);
+    else if (proxy_has_lost_store(proxy))
         proxy_fail(proxy, MUSTER_E_DIED, ": host %s lost the store at %s (%s)",
                    store->config->host_name, store->config->address, store->error);
 }

@@ -34,6 +34,7 @@ void group_join(struct proxy *proxy)
     char ranks[RANKS_TEXT_SIZE];
     if (proxy->calls_out)
         return;
+    private_store_tell_use(proxy->cluster);
     snprintf(assignment, sizeof assignment, "%s:assignment:%s", proxy->identity.key_prefix,
              proxy->name);
     snprintf(shape_text, sizeof shape_text, "%u/%" PRIu64, shape->job_ranks,
@@ -130,6 +131,31 @@ static bool has_marks(const struct proxy *proxy)
         if (observe_has_marks(&proxy->segment, seat))
             return true;
     return false;
+}
+
+bool group_can_go_on(struct proxy *proxy)
+{
+    for (uint32_t index = 0; index < proxy->membership.count; index++) {
+        const Muster__HostState *state = proxy->membership.host[index].state;
+        for (size_t i = 0; i < state->n_ranks; i++)
+            if (rank_is_gone(state->ranks[i]) && !state->ranks[i]->drops &&
+                state->ranks[i]->generation <= proxy->done)
+                return false;
+    }
+    return !verdict_is_set(&proxy->segment) && !proxy_deserted_for_ms(proxy);
+}
+
+bool group_is_owed_news(struct proxy *proxy)
+{
+    proxy_submit(proxy);
+    if (!proxy_deserted_for_ms(proxy) || private_store_is_hopeless(proxy->cluster) ||
+        proxy_has_lost_store(proxy))
+        return false;
+    if (proxy->partial.size && !verdict_is_set(&proxy->segment))
+        return !have_all_gone(&proxy->membership);
+    /* The first host ends its store once no barrier can go on. */
+    return proxy->heartbeat.digest_stored != proxy_digest(proxy) &&
+           !(proxy->identity.is_announced && proxy->store->error[0]);
 }
 
 bool group_can_leave(struct proxy *proxy)

@@ -189,8 +189,8 @@ struct proxy {
 
 /* Another host's request for the Part of one local incarnation. */
 struct part_task {
-    uint64_t id; /* The id of the request. */
-    Muster__Canvass asked;
+    uint64_t id;            /* The id of the request. */
+    Muster__Canvass *asked; /* Owned. */
     uint64_t incarnation;
     uint64_t received_ns;
 };
@@ -209,8 +209,9 @@ struct cluster {
     struct core *core;
     struct config_store config; /* A copy, with host_name filled in. */
     struct store store;
-    TAILQ_HEAD(, proxy) proxies; /* Oldest first. */
-    uv_timer_t timer;            /* Polls the proxies, while there are any. */
+    struct private_store *private_store; /* NULL unless the store is one. */
+    TAILQ_HEAD(, proxy) proxies;         /* Oldest first. */
+    uv_timer_t timer;                    /* Polls the proxies, while there are any. */
     uv_async_t wakeup; /* Has the loop serve the proxies at once. Any thread may send it. */
     uv_idle_t spinner;
     uv_timer_t linger; /* Keeps the store connected after the last proxy has gone. */
@@ -485,6 +486,13 @@ void group_review(struct proxy *proxy);
  * towards refusing it. */
 bool group_is_younger_job(struct proxy *proxy, const struct host *host);
 
+/* Whether a local rank is alive, and no rank has gone that the barrier needs. */
+bool group_can_go_on(struct proxy *proxy);
+
+/* Whether the local ranks have gone, and other hosts have yet to get their last arrival or word of
+ * their end. */
+bool group_is_owed_news(struct proxy *proxy);
+
 /* Whether the proxy can be freed: its barrier is gone, and no other host needs anything from it. */
 bool group_can_leave(struct proxy *proxy);
 
@@ -536,7 +544,7 @@ void mark_answer_receive(struct proxy *proxy, struct host *sender,
                          const Muster__HostAnswer *answer);
 void marks_finish(struct proxy *proxy);
 
-/* status.c. struct cluster_hooks describes status_refresh() and canvass_*(). */
+/* status.c. struct cluster_hooks describes status_refresh(). */
 
 bool status_refresh(const struct barrier *barrier);
 void state_request_receive(const struct proxy *proxy, const struct host *sender, uint64_t id);
@@ -545,10 +553,35 @@ void state_request_receive(const struct proxy *proxy, const struct host *sender,
  * the caller frees only the rest of the answer. */
 void state_answer_receive(struct proxy *proxy, struct host *sender, Muster__HostAnswer *answer);
 
+/* canvass.c. struct cluster_hooks describes canvass_*(). */
+
 struct canvass *canvass_open(struct cluster *cluster, const Muster__Canvass *asked, uid_t asker,
                              struct outcome *outcome);
 Muster__Pieces *canvass_collect(struct canvass *canvass);
 void canvass_close(struct canvass *canvass);
 void part_request_receive(struct cluster *cluster, const Muster__HostRequest *request);
+
+/* survey.c */
+
+/* Packs the HostStatus for a Canvass that has a Status or an Abort. The caller frees the bytes.
+ * NULL: out of memory. */
+uint8_t *survey_answer(struct cluster *cluster, const Muster__Canvass *asked, size_t *size);
+
+/* private_store.c. All but the first may be called for any store. */
+
+bool private_store_init(struct cluster *cluster); /* False: out of memory. */
+const char *private_store_serve_monitor(struct cluster *cluster, const Muster__Monitor *request,
+                                        Muster__Monitored *reply);
+
+/* Tells the store whether this host's barriers can go on, if that is due. */
+void private_store_tell_use(struct cluster *cluster);
+
+/* Whether the store's error is that the first host cannot run one. */
+bool private_store_is_hopeless(const struct cluster *cluster);
+
+/* Whether this host runs the store, and barriers of other hosts can go on. On another host:
+ * whether it is just telling the store that its own cannot. */
+bool private_store_is_used(struct cluster *cluster);
+void private_store_finish(struct cluster *cluster);
 
 #endif

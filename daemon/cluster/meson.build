@@ -8,6 +8,7 @@ openssl = dependency('openssl', version: '>= 3.0', required: tls)
 cluster_sources = []
 if hiredis.found()
   cluster_sources = files(
+    'canvass.c',
     'cluster.c',
     'failures.c',
     'group.c',
@@ -17,12 +18,14 @@ if hiredis.found()
     'membership.c',
     'messages.c',
     'partial.c',
+    'private_store.c',
     'proxy.c',
     'proxy_thread.c',
     'restart.c',
     'spin.c',
     'status.c',
     'store.c',
+    'survey.c',
     'tls.c',
   )
   scripts = {

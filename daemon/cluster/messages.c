@@ -20,11 +20,10 @@
 /* The scripts of an answer queue. KEYS[1] is its allowance: the bytes that answers may still take,
  * which bounds the store's memory. KEYS[2] is its list of answers. */
 
-/* Makes the queue, and publishes the request. ARGV: the allowance in bytes, how long to keep it in
- * ms, the store's pub/sub channel, the packed request. */
+/* Makes the queue, publishes the request, and gives how many daemons got it. ARGV: the allowance in
+ * bytes, how long to keep it in ms, the store's pub/sub channel, the packed request. */
 static const char broadcast_script[] = "redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])\n"
-                                       "redis.call('PUBLISH', ARGV[3], ARGV[4])\n"
-                                       "return ''";
+                                       "return redis.call('PUBLISH', ARGV[3], ARGV[4])";
 
 /* Appends an answer if the allowance covers it. ARGV: the packed answer, how long to keep the list
  * in ms. */

@@ -73,7 +73,8 @@ static bool host_port_parse(struct store_address *address, const char *text)
 {
     if (strchr(text, '@')) { /* The message leaves the address out: it may hold a password. */
         log_error(
-            "store.address takes no user or password; set store.user and store.password_file");
+            "store.address takes no user or password; set store.user and store.password_file, or "
+            "beside MUSTER_STORE the variable MUSTER_STORE_PASSWORD_FILE");
         return false;
     }
     const char *colon = strrchr(text, ':');
@@ -86,7 +87,7 @@ static bool host_port_parse(struct store_address *address, const char *text)
     int bracket = text[0] == '[' && colon[-1] == ']';
     snprintf(address->host, sizeof address->host, "%.*s", (int)(colon - text) - 2 * bracket,
              text + bracket);
-    address->port = colon + 1;
+    address->port = (uint16_t)port;
     return true;
 }
 
@@ -233,6 +234,7 @@ static void store_fail(struct store *store, const char *why)
         return;
     store->has_failed = true;
     store->failed_ns = clock_monotonic_ns();
+    store->failures += !store->error[0];
     if (!store->error[0])
         log_error("the store at %s fails: %s; trying again while barriers need it",
                   store->config->address, why);
@@ -242,7 +244,7 @@ static void store_fail(struct store *store, const char *why)
 bool store_init(struct store *store)
 {
     store->lookup.data = store;
-    return address_init(&store->address, store->config);
+    return store->locate || address_init(&store->address, store->config);
 }
 
 bool store_is_ready(const struct store *store)
@@ -354,8 +356,7 @@ static bool connection_open(struct store *store, const char *ip, redisAsyncConte
 {
     const struct config_store *config = store->config;
     redisAsyncContext *context =
-        ip ? redisAsyncConnect(ip, (int)strtol(store->address.port, NULL, 10))
-           : redisAsyncConnectUnix(config->address);
+        ip ? redisAsyncConnect(ip, store->address.port) : redisAsyncConnectUnix(config->address);
     if (context && context->err) {
         store_fail(store, context->errstr);
         redisAsyncFree(context);
@@ -366,6 +367,8 @@ static bool connection_open(struct store *store, const char *ip, redisAsyncConte
         return false;
     }
     context->data = store;
+    if (store->locate)
+        redisAsyncCommand(context, on_authenticated, NULL, "AUTH %s", store->password);
     if (!config->password_file[0])
         return true;
     char password[PASSWORD_SIZE];
@@ -459,7 +462,10 @@ void store_poll(struct store *store)
     store->retry_ns = now_ns + RETRY_NS;
     store->progress_ns = now_ns;
     const struct addrinfo hints = { .ai_socktype = SOCK_STREAM };
-    if (store->address.port)
+    const char *lack = store->locate ? store->locate(store->cluster) : NULL;
+    if (lack)
+        store_fail(store, lack);
+    else if (store->address.port)
         store->is_looking_up = !uv_getaddrinfo(store->loop, &store->lookup, on_looked_up,
                                                store->address.host, NULL, &hints);
     else

@@ -14,6 +14,7 @@
 #define STORE_PREFIX "muster:3:"
 #define STORE_CHANNEL_OF_ALL STORE_PREFIX "all" /* Every daemon subscribes to this channel. */
 #define STORE_WORDS_MAX 30
+#define STORE_PASSWORD_SIZE 33
 
 struct cluster;
 
@@ -42,8 +43,8 @@ enum store_script {
 
 struct store_address {
     char host[CONFIG_TEXT_SIZE];
-    const char *port; /* Points into the config. NULL for a Unix socket. */
-    struct tls *tls;  /* NULL without TLS. It is never freed. */
+    uint16_t port;   /* 0 for a Unix socket. */
+    struct tls *tls; /* NULL without TLS. It is never freed. */
 };
 
 struct store {
@@ -59,8 +60,12 @@ struct store {
     void (*on_channel)(struct cluster *cluster, const char *channel, const char *message,
                        size_t size);
     void (*on_ready)(struct cluster *cluster); /* Called each time that the link has come up. */
+    /* For a private store, else NULL. Sets `address` and `password` before each try to connect.
+     * Returns NULL, or why there is no store to connect to. */
+    const char *(*locate)(struct cluster *cluster);
 
     struct store_address address;
+    char password[STORE_PASSWORD_SIZE]; /* Only that of a private store is kept. */
     uv_getaddrinfo_t lookup;
     bool is_looking_up;
     unsigned attempts;                   /* Chooses which IP address is tried next. */
@@ -77,7 +82,8 @@ struct store {
     uint64_t retry_ns; /* No new connection is tried before this time. */
     uint64_t probe_passed_ns, failed_ns;
     bool probe_is_out;
-    char error[256]; /* Why the link last failed. Empty once it works again. */
+    char error[512];   /* Why the link last failed. Empty once it works again. */
+    uint64_t failures; /* How often `error` has turned from empty to set. */
 };
 
 /* A command and its arguments. It points to the bytes and texts that it is given, so they must last
@@ -100,6 +106,12 @@ void store_poll(struct store *store);
 muster_code store_probe(struct store *store);
 
 bool store_is_ready(const struct store *store);
+
+/* Whether the store can tell this daemon from a stranger. */
+static inline bool store_is_authenticated(const struct store *store)
+{
+    return store->locate || store->config->password_file[0] || store->config->tls_cert_file[0];
+}
 
 /* Begins a call of a script. The caller adds the script's keys, and then its arguments. */
 struct store_call store_call_start(const struct store *store, enum store_script script);

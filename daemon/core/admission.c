@@ -47,7 +47,8 @@ static bool span_is_valid(const struct open_request *a, const Muster__Open *open
     if (!a->core->hooks && !open->incarnation)
         return refuse(a->outcome, MUSTER_E_UNSUPPORTED,
                       "this job spans hosts (%u of its %u ranks are here), but %s; give it a "
-                      "store, or set the option this_host to meet only this host's ranks",
+                      "store, start the job with 'muster exec', or set the option this_host to "
+                      "meet only this host's ranks",
                       shape_local_seats(&a->shape), open->job_ranks, a->core->no_cluster_reason);
     if (open->job_ranks > LIMIT_RANKS)
         return refuse(a->outcome, MUSTER_E_LIMIT,
@@ -374,6 +375,8 @@ bool admission_open(struct core *core, const struct requester *requester, const 
     if (!barrier->was_deserted)
         barrier->last_alive = process_newest();
     family_narrow(&barrier->family, &a.family);
+    if (!barrier->slurm_job[0])
+        snprintf(barrier->slurm_job, sizeof barrier->slurm_job, "%s", open->slurm_job);
     barrier->is_one_launch |= open->is_one_launch;
     barrier_seat(barrier, a.seat, requester->process, requester->ref);
     state_save_barrier(barrier);

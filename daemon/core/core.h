@@ -95,6 +95,7 @@ struct barrier {
     uint64_t incarnation;
     struct family family; /* The family numbers that all its ranks so far share. */
     bool is_one_launch;   /* No other launch has its job and family. */
+    char slurm_job[SLURM_JOB_SIZE];
     /* The timeout of the rank that opened first, which is how long the barrier lingers once it is
      * deserted. Each rank waits by a timeout of its own. */
     uint64_t first_timeout_ms;
@@ -333,6 +334,7 @@ struct ended_barrier {
     uid_t uid;
     uint64_t incarnation, group_id;
     const char *job;
+    char slurm_job[SLURM_JOB_SIZE];
     size_t size;
     bool is_job;
     uint8_t packed[]; /* A Barrier message, or with is_job a WatchedJob. */
@@ -349,6 +351,9 @@ struct ended {
 /* Keeps the description of a barrier that is about to be freed. */
 void ended_record(struct barrier *barrier);
 void ended_record_job(struct core *core, const Muster__WatchedJob *job);
+
+/* The entry's Barrier, which the caller frees with muster__barrier__free_unpacked(). */
+Muster__Barrier *ended_unpack(const struct ended_barrier *entry, bool with_history);
 
 /* The first ended barrier whose number is above `number`, or NULL. The pointer lasts until the next
  * call. */
@@ -441,6 +446,11 @@ struct cursor {
 struct cluster;
 struct canvass;
 
+struct store_health {
+    bool is_up, is_authenticated;
+    uint64_t failures;
+};
+
 /* What daemon/cluster/ does for barriers that span hosts. */
 struct cluster_hooks {
     /* Called once this daemon has locked the state folder, before any restore(). */
@@ -481,6 +491,24 @@ struct cluster_hooks {
     /* A watched job may have ranks on other hosts. Stays in touch with the store, so that those can
      * ask about it, and updates core->store_clock. Call it at each sample. */
     void (*keep_store)(struct cluster *cluster);
+
+    /* Call it at each round of samples. Stays in touch with the store, if other hosts may ask about
+     * barriers of this host alone. */
+    void (*tick)(struct cluster *cluster);
+
+    /* Whether other hosts need this daemon, though its own ranks have gone. */
+    bool (*is_needed)(struct cluster *cluster);
+
+    /* Runs the job's private store if the monitor asks for that. Sets reply->hosts_store, and
+     * returns why the job has no store, or "". */
+    const char *(*serve_monitor)(struct cluster *cluster, const Muster__Monitor *request,
+                                 Muster__Monitored *reply);
+
+    /* Starts a test of the store, and tells what is known so far. */
+    struct store_health (*health)(struct cluster *cluster);
+
+    /* The daemon is about to exit. */
+    void (*finish)(struct cluster *cluster);
 
     /* Sets the outcome to the reply to a Probe. */
     void (*probe)(struct cluster *cluster, struct outcome *outcome);
@@ -534,6 +562,17 @@ static inline bool core_has_proxies(const struct core *core)
 {
     return core->hooks && core->hooks->has_proxies(core->cluster);
 }
+
+static inline bool core_is_needed(const struct core *core)
+{
+    return core->hooks && core->hooks->is_needed(core->cluster);
+}
+
+/* Breaks the user's barriers that the request names. Unless it is NULL, may_abort() must accept
+ * each. Returns whether there was any. Sets the outcome if one cannot be broken yet. */
+bool registry_abort(struct core *core, uid_t uid, const Muster__Abort *abort,
+                    bool (*may_abort)(const struct barrier *, const Muster__Abort *),
+                    struct outcome *outcome);
 
 /* The oldest incarnation of a name, or NULL. TAILQ_NEXT() by in_name gives the others. */
 struct barrier *registry_oldest(const struct core *core, const struct barrier_name *id);

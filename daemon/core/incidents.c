@@ -72,6 +72,7 @@ void ended_record_job(struct core *core, const Muster__WatchedJob *job)
     struct ended_barrier about = {
         .uid = job->uid, .incarnation = job->incarnation, .job = job->job, .is_job = true
     };
+    snprintf(about.slurm_job, sizeof about.slurm_job, "%s", job->slurm_job);
     ended_add(&core->ended, &about, &job->base);
 }
 
@@ -206,7 +207,22 @@ void ended_record(struct barrier *barrier)
                                        .incarnation = report->incarnation,
                                        .group_id = report->part ? report->part->party : 0,
                                        .job = report->job };
+        memcpy(about.slurm_job, barrier->slurm_job, sizeof about.slurm_job);
         ended_add(&barrier->core->ended, &about, &report->base);
         report_free(report);
     }
+}
+
+Muster__Barrier *ended_unpack(const struct ended_barrier *entry, bool with_history)
+{
+    Muster__Barrier *barrier = muster__barrier__unpack(NULL, entry->size, entry->packed);
+    if (barrier && !with_history) {
+        muster__history__free_unpacked(barrier->history, NULL);
+        barrier->history = NULL;
+        if (barrier->part) {
+            muster__history__free_unpacked(barrier->part->history, NULL);
+            barrier->part->history = NULL;
+        }
+    }
+    return barrier;
 }

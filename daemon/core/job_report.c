@@ -292,6 +292,7 @@ Muster__WatchedJob *job_report_new(const struct job *job, size_t history)
     const struct core *core = job->core;
     Muster__WatchedJob *out = &report->message;
     muster__watched_job__init(out);
+    out->slurm_job = (char *)job->slurm_job;
     out->job = (char *)job->name;
     out->uid = job->uid;
     out->incarnation = job->incarnation;

@@ -103,6 +103,7 @@ bool jobs_admit(struct barrier *barrier, const Muster__Open *open)
     }
     /* After a restart, ranks come back in any order. The job's files must keep their name. */
     job->incarnation = MIN(job->incarnation, barrier->incarnation);
+    snprintf(job->slurm_job, sizeof job->slurm_job, "%s", open->slurm_job);
     rank->job = job;
     rank->barrier = barrier;
     rank->watch = *open->watch;
@@ -495,6 +496,10 @@ Muster__Monitored *monitor_serve(struct core *core, struct monitor *monitor, uid
     out->message.targets = out->targets;
     out->message.notices = out->notices;
     notice_add(out, monitor->refusal);
+    monitor->is_leaving = request->is_leaving;
+    const char *lack =
+        core->hooks ? core->hooks->serve_monitor(core->cluster, request, &out->message) : "";
+    notice_add(out, monitor->job[0] ? lack : "");
     for (struct job *job = TAILQ_FIRST(&core->jobs); job && monitor->id;
          job = TAILQ_NEXT(job, link)) {
         if (job->uid != uid)
@@ -514,6 +519,14 @@ Muster__Monitored *monitor_serve(struct core *core, struct monitor *monitor, uid
     if (request->claims_ending && monitor->job[0])
         endings_set_told(core, uid, job_hash_of(monitor->job));
     return &out->message;
+}
+
+bool monitors_have_command(const struct core *core)
+{
+    const struct monitor *monitor = LIST_FIRST(&core->monitors);
+    while (monitor && monitor->is_leaving)
+        monitor = LIST_NEXT(monitor, link);
+    return monitor != NULL;
 }
 
 void monitor_close(struct monitor *monitor)

@@ -51,6 +51,7 @@ struct job {
     bool has_incident, owes_incident; /* Its file is on disk, and that file is out of date. */
     uint64_t incident_ns;             /* When that file was last written. */
     char name[LIMIT_NAME + 1];
+    char slurm_job[SLURM_JOB_SIZE];
 };
 
 /* A `muster exec` that is connected. Its session owns it, and it starts zeroed. */
@@ -59,6 +60,7 @@ struct monitor {
     uid_t uid;
     uint64_t id; /* 0 until its first Monitor request. */
     bool ending_is_told;
+    bool is_leaving; /* Its command has ended. */
     char job[LIMIT_NAME + 1];
     char refusal[LIMIT_REASON + 1]; /* Why one of its ranks could not be watched, or empty. */
 };
@@ -92,6 +94,10 @@ bool rank_stacks_are_due(const struct watched_rank *rank);
 /* Serves a Monitor. The caller frees the result with free(). NULL: out of memory. */
 Muster__Monitored *monitor_serve(struct core *core, struct monitor *monitor, uid_t uid,
                                  const Muster__Monitor *request);
+
+/* Whether the command of any monitor still runs. */
+bool monitors_have_command(const struct core *core);
+
 void monitor_close(struct monitor *monitor);
 
 /* Lets a monitor know why the Open of one of its ranks was refused. */

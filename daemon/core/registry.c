@@ -215,6 +215,41 @@ bool registry_review(struct barrier *barrier, const struct process *newest)
     return false;
 }
 
+static void barrier_abort(struct barrier *barrier, const char *reason)
+{
+    struct snapshot now;
+    verdict_abort(&barrier->segment, verdict_daemon(&barrier->segment), reason);
+    snapshot_take(&barrier->segment, 0, &now);
+    for (seat_id seat = 0; seat < barrier->shape.seats && !now.is_complete; seat++)
+        if (barrier->seat[seat].claim == CLAIM_MEMBER)
+            script_ranks_clear_abort(barrier->core, barrier->seat[seat].holder);
+}
+
+bool registry_abort(struct core *core, uid_t uid, const Muster__Abort *abort,
+                    bool (*may_abort)(const struct barrier *, const Muster__Abort *),
+                    struct outcome *outcome)
+{
+    bool has_found = false;
+    struct cursor cursor;
+    cursor_open(&cursor, core);
+    for (struct barrier *barrier; (barrier = cursor_next(&cursor));) {
+        if (barrier->watched || barrier->id->uid != uid || !abort->job[0] ||
+            !job_is_wanted(abort->job, barrier->id->job, barrier->slurm_job) ||
+            (may_abort && !may_abort(barrier, abort)) ||
+            (abort->name[0] && strcmp(barrier->id->name, abort->name) != 0))
+            continue;
+        has_found = true;
+        if (barrier_is_recovering(barrier))
+            refuse(outcome, MUSTER_PENDING,
+                   "musterd has restarted, and no rank has handed %s/%s back yet; try again",
+                   barrier->id->job, barrier->id->name);
+        else
+            barrier_abort(barrier, abort->reason);
+        registry_review(barrier, NULL);
+    }
+    return has_found;
+}
+
 void registry_save_again(struct core *core)
 {
     for (struct barrier *barrier = TAILQ_FIRST(&core->barriers); barrier;
@@ -281,6 +316,8 @@ static void on_tick(uv_timer_t *timer)
     struct process newest = process_newest();
     if (!core->sample_cursor.is_open) {
         jobs_sample(core);
+        if (core->hooks)
+            core->hooks->tick(core->cluster);
         cursor_open(&core->sample_cursor, core);
     }
 
@@ -347,6 +384,8 @@ void core_finish(struct core *core)
         verdict_review(barrier);
         incident_record_postmortem(barrier);
     }
+    if (core->hooks)
+        core->hooks->finish(core->cluster);
     state_files_finish(&core->state_files);
     incident_writer_finish(&core->incident_writer);
 }

@@ -421,6 +421,7 @@ static void report_fill(struct report *report, const struct barrier *barrier,
         out->state = MUSTER__BARRIER__STATE__WAITING;
 
     uint32_t ranks = shape_ranks(&barrier->shape);
+    out->slurm_job = (char *)barrier->slurm_job;
     out->spans_hosts = barrier->shape.job_ranks != 0;
     for (rank_id rank = 0; rank < ranks; rank++) {
         struct rank_report *own = &report->rank[rank];

@@ -14,7 +14,8 @@ PROGRAMS = PACKAGE / "bin"
 LIBRARIES = PACKAGE / "lib"
 
 _TRIES = 2  # An idle daemon may exit just as this process finds it.
-_DAEMON_VARIABLES = ("HOME", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME")
+_DAEMON_VARIABLES = ["HOME", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME"]
+_DAEMON_VARIABLES += ["MUSTER_STORE", "MUSTER_STORE_PASSWORD_FILE"]
 
 
 def include_dir() -> str:

@@ -45,12 +45,13 @@ class Stragglers:
         return self.text
 
 
-def _muster(*arguments: str, stderr: int | None = None) -> bytes:
+def _muster(*arguments: str, stderr: int | None = None, env: dict[str, str] | None = None) -> bytes:
     done = subprocess.run(
         [PROGRAMS / "muster", *arguments],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=stderr,
+        env=env,
         timeout=_TIMEOUT_S,
         check=False,
     )
@@ -62,7 +63,9 @@ def _muster(*arguments: str, stderr: int | None = None) -> bytes:
 
 def _enable_nccl_plugin() -> None:
     """`muster exec` knows whether the user has a plugin of their own, so its choice is copied."""
-    for entry in _muster("exec", "--", "env", "-0").split(b"\0"):
+    # With a socket named, that command starts no daemon of its own for a job that spans hosts.
+    env = os.environ | {"MUSTER_SOCKET": _native.user_socket()}
+    for entry in _muster("exec", "--", "env", "-0", env=env).split(b"\0"):
         name, _, value = entry.partition(b"=")
         if name in _NCCL_VARIABLES:
             os.environb[name] = value

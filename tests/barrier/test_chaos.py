@@ -5,6 +5,7 @@ import pytest
 
 from harness.chaos import Chaos
 from harness.chaos_hosts import HostsChaos
+from harness.chaos_private import PrivateStoreChaos
 from harness.site import clocks_can_be_set
 
 
@@ -36,6 +37,15 @@ def test_the_promises_are_kept_across_hosts(hosts_chaos, pytestconfig):
     )
     chaos = hosts_chaos(seed=seed, most_ranks=ranks)
     chaos.run(generations=10 * faults, faults=faults)
+    print(chaos.summary())
+
+
+def test_the_promises_are_kept_with_a_private_store(bare_hosts, spawn, new_ledger, pytestconfig):
+    faults, ranks, seed = (
+        pytestconfig.getoption(f"chaos_{name}") for name in ("host_faults", "ranks", "seed")
+    )
+    chaos = PrivateStoreChaos(None, spawn, new_ledger, seed, ranks, gap=20, hosts=bare_hosts)
+    chaos.run(generations=5 * faults, faults=faults // 2)
     print(chaos.summary())
 
 

@@ -15,12 +15,13 @@ from typing import Any
 from .chaos import Chaos, Round
 from .puppet import Puppet, one_verdict
 from .site import Host, Site
+from .waiting import wait_until
 
 OF_THE_STORE = ["flush", "script_flush", "store_restart", "stale_restart", "failover", "hang_up"]
 HARMLESS = [*OF_THE_STORE, "failover", "cut", "cut", "cut", "delay", "delay", "skew", "skew"]
-HARMLESS += ["stop", "daemon_stop"]
+HARMLESS += ["stop", "daemon_stop", "daemon_restart", "daemon_restart"]
 OF_A_RANK = ["kill", "abort", "close"]
-OF_A_HOST = ["partition", "daemon_restart", "host_death", "store_down", "split_brain"]
+OF_A_HOST = ["partition", "daemon_death", "host_death", "store_down", "split_brain"]
 PATIENT, HASTY = "10s", "1s"
 HASTY_TIMEOUT_MS = 6000
 # Dealt like a deck of cards, so that a short run has them all.
@@ -177,13 +178,24 @@ class HostsRound(Round):
         self.linger(1 if self.is_hasty else 0.1)
         host.resume()
 
+    def daemon_restart(self) -> None:
+        """A rank must live to hand the barrier back, so a patient round waits for that."""
+        host = self.any_host()
+        host.kill(self.dice.choice([signal.SIGKILL, signal.SIGTERM]))
+        self.linger()
+        if self.dice.random() < 0.3:
+            self.strike(self.dice.choice(OF_THE_STORE))
+        host.start()
+        if not self.is_hasty:
+            wait_until(lambda: host.barriers(name=f"step{self.chaos.names}"))
+
     # Faults that lose a host or the store.
 
     def partition(self) -> None:
         self.host.node.cut(self.dice.choice(["in", "out", "both"]))
 
-    def daemon_restart(self) -> None:
-        self.host.restart(self.dice.choice([signal.SIGKILL, signal.SIGTERM]))
+    def daemon_death(self) -> None:
+        self.host.kill(self.dice.choice([signal.SIGKILL, signal.SIGTERM]))
 
     def host_death(self) -> None:
         self.host.node.cut()

@@ -31,7 +31,7 @@ def listener_pid(path: Path) -> int | None:
 
 def end_daemons_under(folder: Path) -> None:
     """Those that jobs started on demand, which would stay for minutes."""
-    for path in folder.rglob("muster.sock"):
+    for path in [*folder.rglob("muster.sock"), *folder.rglob("*-????????????????.sock")]:
         if (pid := listener_pid(path)) and pid != os.getpid():
             os.kill(pid, signal.SIGTERM)
             wait_until(lambda pid=pid: is_gone(pid), "the daemon on demand to end")
@@ -105,8 +105,8 @@ class Daemon(Child):
         return done
 
     def status(self) -> dict[str, Any]:
-        """`muster status --json`, parsed."""
-        done = self.cli("status", "--json")
+        """`muster status --json` of this host, parsed."""
+        done = self.cli("status", "--json", "--this-host")
         assert done.returncode in (0, 1), done.stderr
         status: dict[str, Any] = json.loads(done.stdout)
         return status

@@ -3,7 +3,10 @@
 import re
 from contextlib import ExitStack
 
-from harness.build import ROOT
+import pytest
+
+from harness import DEADLINE_S, wait_until
+from harness.build import MUSTER, ROOT
 from harness.python import TORCH_PYTHON, finish, free_port, import_muster, needs, script, started
 
 import_muster()
@@ -78,3 +81,39 @@ def test_any_group_may_span_hosts(start_hosts, folder):
         print("done")
     """
     assert torchrun_on(start_hosts(2), script(folder, source)).count("done") == 4
+
+
+@pytest.mark.parametrize("rendezvous", ["static", "c10d"])
+def test_torchrun_needs_no_set_up_under_muster_exec(bare_hosts, folder, rendezvous):
+    source = """
+        import os, sys, time, torch, torch.distributed as dist, muster
+        dist.init_process_group("gloo")
+        pair = muster.Barrier(timeout=120).split(dist.get_rank() % 2)
+        os.write(1, f"<{pair.sum(dist.get_rank())}>".encode())
+        while dist.get_rank() == 3 and not os.path.exists(f"{sys.argv[1]}/go"):
+            time.sleep(0.05)
+        dist.all_reduce(torch.ones(1))
+        dist.destroy_process_group()
+    """
+    *hosts, login = bare_hosts
+    first = hosts[0].node.address
+    with ExitStack() as stack:
+        nodes = []
+        for node, host in enumerate(hosts):
+            command = [*host.node.enter, MUSTER, "exec", "--", TORCH_PYTHON]
+            command += ["-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node=2"]
+            if rendezvous == "static":
+                command += [f"--master_addr={first}", "--node-rank", node]
+            else:
+                command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={first}"]
+                command += [f"--local-addr={host.node.address}"]
+            command += [script(folder, source), folder]
+            nodes.append(
+                stack.enter_context(started(*command, **host.env, GLOO_SOCKET_IFNAME="eth0"))
+            )
+        late = r"rank 3 on \S+ has not entered it"
+        wait_until(lambda: re.search(late, login.cli("why").stdout), timeout=4 * DEADLINE_S)
+        (folder / "go").touch()
+        output = "".join(map(finish, nodes))
+    assert sorted(re.findall(r"<\d>", output)) == ["<2>", "<2>", "<4>", "<4>"], output
+    wait_until(lambda: not any(bare_hosts.store_files.iterdir()))
