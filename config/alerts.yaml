@@ -10,6 +10,14 @@ groups:
           summary: musterd on {{ $labels.instance }} does not answer, so no barrier can be opened.
           action: Run 'systemctl status musterd' there.
 
+      - alert: MusterStoreDown
+        expr: muster_store_up == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: musterd on {{ $labels.instance }} cannot use the store, so no barrier can span hosts.
+          action: Run 'muster doctor' there.
+
       - alert: MusterBarrierStuck
         expr: muster_barriers{state="late"} > 0 and ignoring (state) muster_longest_wait_seconds > 300
         labels: {severity: warning}

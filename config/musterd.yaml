@@ -40,7 +40,8 @@ metrics:
   # 0.0.0.0 lets other hosts in.
   address: 127.0.0.1
 
-# Valkey or Redis, for barriers that span hosts. One host needs none. A change needs a restart.
+# Valkey or Redis, for barriers that span hosts. Without one, `muster exec` starts a private store
+# for each such job. A change needs a restart.
 store:
   # HOST:PORT, rediss://HOST:PORT for TLS, or the path of a Unix socket.
   #address: store.example:6379

@@ -394,8 +394,10 @@ void private_store_tell_use(struct cluster *cluster)
     store_call_number(&call, cluster->store.daemon_id);
     store_call_number(&call, uses ? cluster->config.lost_after_ms / 1000 + 3 : 0);
     own->use_is_out = store_send(&cluster->store, &call, on_use_reply, own);
-    own->has_told_use = own->use_is_out ? uses : own->has_told_use;
-    own->use_sent_ns = now_ns;
+    if (own->use_is_out) {
+        own->has_told_use = uses;
+        own->use_sent_ns = now_ns;
+    }
     /* A new server has yet to hear from the others. */
     if (own->others_use_it && (!own->ready_ns || now_ns - own->ready_ns < 2 * USE_RENEW_NS))
         own->held_until_ns = now_ns + 2 * USE_RENEW_NS;

@@ -25,8 +25,10 @@ tests:
       - {series: 'muster_skewed_ranks{instance="bad"}', values: 1x20}
       - {series: 'muster_config_last_reload_successful{instance="good"}', values: 1x20}
       - {series: 'muster_config_last_reload_successful{instance="bad"}', values: 0x20}
+      - {series: 'muster_store_up{instance="good"}', values: 1x17 0x2}
+      - {series: 'muster_store_up{instance="bad"}', values: 0x20}
     promql_expr_test:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 20m
         exp_samples:
-          - {labels: '{instance="bad"}', value: 7}
+          - {labels: '{instance="bad"}', value: 8}

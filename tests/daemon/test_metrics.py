@@ -116,8 +116,8 @@ def test_each_alert_fires_and_only_then():
     promtool("test", "rules", "alerts_test.yaml", cwd=ROOT / "tests/daemon")
 
 
-def test_the_rules_use_real_series_and_the_manual_has_each(daemon):
-    text = daemon.cli("metrics").stdout
+def test_the_rules_use_real_series_and_the_manual_has_each(start_hosts):
+    text = start_hosts(1)[0].cli("metrics").stdout
     used = re.findall(r'muster_\w+(?:\{\w+="\w+"\})?', RULES.read_text())
     assert used
     assert [series for series in used if f"\n{series}" not in text] == []
