@@ -119,6 +119,9 @@ static muster_code local_partners_look(const struct split *split, const struct s
  * heartbeat that was sent afterwards has not found it in the group. */
 static muster_code remote_partners_look(struct split *split, const struct segment *group)
 {
+    const struct segment *parent = &split->parent->member->segment;
+    if (observe_seat(group, shape_proxy_seat(&group->shape)) != SEAT_OPEN)
+        return MUSTER_E_BROKEN;
     /* Pairs with the daemon's release store: the remote ranks are as new as this heartbeat. */
     uint64_t caught_up = __atomic_load_n(&group->proxy->caught_up_beat, __ATOMIC_ACQUIRE);
     muster_code code = MUSTER_OK;
@@ -128,8 +131,12 @@ static muster_code remote_partners_look(struct split *split, const struct segmen
         if (remote.state != MUSTER__SEAT__STATE__NEVER_JOINED)
             continue;
         code = MUSTER_PENDING;
-        remote_rank_read(&split->parent->member->segment, split->partner[rank].rank, &remote);
-        if (remote.state != MUSTER__SEAT__STATE__DEAD && remote.state != MUSTER__SEAT__STATE__LEFT)
+        remote_rank_read(parent, split->partner[rank].rank, &remote);
+        /* The flag publishes nothing, so relaxed is enough. */
+        if (remote.state != MUSTER__SEAT__STATE__DEAD &&
+            remote.state != MUSTER__SEAT__STATE__LEFT &&
+            !__atomic_load_n(&parent->job_rank[split->partner[rank].rank].is_lost,
+                             __ATOMIC_RELAXED))
             continue;
         if (split->gone_rank_plus_one != rank + 1) {
             split->gone_rank_plus_one = rank + 1;
@@ -187,7 +194,16 @@ static muster_code split_run(struct split *split, int32_t colour, int32_t key,
     code = group_place(split, &settings);
     if (code == MUSTER_OK)
         code = member_open_like(parent->member, &settings, group);
-    return code == MUSTER_OK ? partners_await(split, &(*group)->member->segment) : code;
+    if (code != MUSTER_OK)
+        return code;
+    /* The count lets the daemon break the group if the store is lost. It publishes nothing. */
+    const struct segment *s = &(*group)->member->segment;
+    if (s->proxy)
+        __atomic_add_fetch(&s->proxy->splits_waiting, 1, __ATOMIC_RELAXED);
+    code = partners_await(split, s);
+    if (s->proxy)
+        __atomic_sub_fetch(&s->proxy->splits_waiting, 1, __ATOMIC_RELAXED);
+    return code;
 }
 
 muster_code muster_split(muster_barrier *barrier, int32_t colour, int32_t key,

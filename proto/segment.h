@@ -219,14 +219,17 @@ struct segment_proxy {
     uint64_t caught_up_beat; /* The last after which `remote` had every change in the store. */
     /* A rank of another host that will never open, plus one, or 0. A split sets it. */
     uint32_t absent_plus_one;
-    uint64_t membership_id; /* Publishes the ids in every segment_job_rank. */
-    uint64_t done;          /* The last generation with a result, or 0. Publishes that result. */
+    uint32_t splits_waiting; /* How many ranks are in the split that has made this barrier. */
+    uint64_t membership_id;  /* Publishes the ids in every segment_job_rank. */
+    uint64_t done;           /* The last generation with a result, or 0. Publishes that result. */
     struct packed_partial result[2]; /* By the generation's parity. */
     char group[64];                  /* The last part of the group's key. */
 };
 
 struct segment_job_rank {
     uint64_t daemon_id, proxy_id; /* Of the rank's host. */
+    uint64_t beat;                /* The number of that host's newest heartbeat that was read. */
+    uint64_t is_lost; /* That host has been silent for lost_after. It only ends a split's wait. */
     uint64_t split_word; /* What the rank gave to the last split. The proxy's stamp publishes it. */
 };
 

@@ -102,7 +102,11 @@ void proxy_check_absent(const struct proxy *proxy)
     remote_rank_read(s, rank.rank, &remote);
     rank.pid = remote.pid;
     rank.state = (Muster__Seat__State)remote.state;
-    gone_rank_fail(proxy, &rank, remote.host);
+    if (rank_is_gone(&rank))
+        gone_rank_fail(proxy, &rank, remote.host);
+    else
+        proxy_fail(proxy, MUSTER_E_DIED, ": host %s was lost, with rank %u", remote.host,
+                   rank.rank);
 }
 
 /* Breaks the barrier if a rank has died or left, as `how` says, without arriving at the generation
@@ -132,6 +136,22 @@ static void lost_host_fail(const struct proxy *proxy, const Muster__HostState *s
                    rank_set_phrase(&ranks, text));
 }
 
+void proxy_excuse_if_suspended(const struct proxy *proxy, struct host *suspect)
+{
+    bool has_stopped_rank = false;
+    if (!proxy_is_past_lost_after(proxy, 2 * suspect->silent_ns))
+        return;
+    SEAT_SET_FOR_EACH (seat, &proxy->identity.seated) {
+        if (observe_seat(&proxy->segment, seat) != SEAT_OPEN)
+            continue;
+        if (process_state(proxy->identity.holder[seat]) != PROCESS_STOPPED)
+            return;
+        has_stopped_rank = true;
+    }
+    if (has_stopped_rank)
+        suspect->silent_ns = 0;
+}
+
 void proxy_check_hosts(const struct proxy *proxy)
 {
     if (verdict_is_set(&proxy->segment) || !someone_waits(proxy))
@@ -148,11 +168,15 @@ void proxy_check_hosts(const struct proxy *proxy)
 void proxy_check_store(const struct proxy *proxy)
 {
     const struct store *store = proxy->store;
-    if (!store->error[0] || verdict_is_set(&proxy->segment) || !someone_waits(proxy))
+    if (!store->error[0] || verdict_is_set(&proxy->segment))
         return;
-    /* No result can come without these ranks, and their end may be why the store has gone. */
-    gone_ranks_check(proxy, MUSTER__SEAT__STATE__DEAD);
-    gone_ranks_check(proxy, MUSTER__SEAT__STATE__LEFT);
+    if (someone_waits(proxy)) {
+        /* No result can come without these ranks, and their end may be why the store has gone. */
+        gone_ranks_check(proxy, MUSTER__SEAT__STATE__DEAD);
+        gone_ranks_check(proxy, MUSTER__SEAT__STATE__LEFT);
+    } else if (!__atomic_load_n(&proxy->segment.proxy->splits_waiting, __ATOMIC_RELAXED)) {
+        return; /* That count publishes nothing. */
+    }
     if (private_store_is_hopeless(proxy->cluster))
         proxy_fail(proxy, MUSTER_E_DIED, ": %s", store->error);
     else if (proxy_has_lost_store(proxy))

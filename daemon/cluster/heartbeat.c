@@ -29,6 +29,7 @@ enum reply_item {
     REPLY_VERDICT,
     REPLY_HOST_LIST,
     REPLY_SUSPECTS,
+    REPLY_SUSPECTS_COUNTED,
     REPLY_ARRIVED,
     REPLY_STATES
 };
@@ -67,6 +68,7 @@ static void state_take(struct proxy *proxy, const redisReply *packed)
         return;
     first_loss_record(proxy, host->state);
     host_state_to_segment(host_newest_state(host), &proxy->segment, max_skew_ns);
+    progress_save_host(proxy, host);
     int64_t skew_ns = host_skew_ns(host->state, max_skew_ns);
     char amount[TEXT_DURATION_SIZE];
     if (!skew_ns || host->clock_is_logged)
@@ -80,18 +82,26 @@ static void state_take(struct proxy *proxy, const redisReply *packed)
 /* Times the silence of the suspects that the store has named. If a suspect is finished, or is
  * outside the membership, the next heartbeat removes it from the store's list, so that the store
  * names another host. */
-static void suspects_take(struct proxy *proxy, const char *names, uint64_t gap_ns)
+static void suspects_take(struct proxy *proxy, const char *names, const char *are_counted,
+                          uint64_t gap_ns)
 {
     char *finished = proxy->heartbeat.finished;
     size_t left = strlen(names);
     proxy->membership.round++;
     for (int i = 0; i < PROXY_SUSPECTS && left >= PROXY_NAME_SIZE - 1; i++) {
         struct host *host = membership_find(&proxy->membership, proxy_id_of_name(names));
-        if (host ? host_is_finished(host->state, proxy->done) : proxy->membership.id != 0)
+        /* The store has a counted host's partial result for the next generation. */
+        bool is_counted = strlen(are_counted) > (size_t)i && are_counted[i] == '1';
+        if (host ? host_is_finished(host->state, proxy->done) ||
+                       (is_counted && host_has_dropped(host->state))
+                 : proxy->membership.id != 0) {
             finished += sprintf(finished, "%.*s ", PROXY_NAME_SIZE - 1, names);
-        else if (host)
+        } else if (host) {
             membership_suspect(&proxy->membership, host,
                                MIN(gap_ns, GAP_MOST_PERIODS * proxy_period_ns(proxy)));
+            proxy_excuse_if_suspended(proxy, host);
+            progress_save_host(proxy, host);
+        }
         names += MIN(left, PROXY_NAME_SIZE);
         left -= MIN(left, PROXY_NAME_SIZE);
     }
@@ -138,7 +148,8 @@ static void on_heartbeat_reply(redisAsyncContext *context, void *raw, void *data
     beat->owes_host_list = proxy->membership.id && strcmp(host_list, "wanted") == 0;
     beat->finished[0] = '\0';
     if (strcmp(host_list, "listed") == 0)
-        suspects_take(proxy, reply->element[REPLY_SUSPECTS]->str, gap_ns);
+        suspects_take(proxy, reply->element[REPLY_SUSPECTS]->str,
+                      reply->element[REPLY_SUSPECTS_COUNTED]->str, gap_ns);
 
     bool has_more = reply_number(reply, REPLY_HAS_MORE);
     if (!has_more) {

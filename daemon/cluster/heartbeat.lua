@@ -159,7 +159,12 @@ local names, is_named = { me }, { [me] = true }
 local function name(proxy)
     if not is_named[proxy] then names[#names + 1], is_named[proxy] = proxy, true end
 end
-for _, proxy in ipairs(suspects) do name(proxy) end
+local are_counted = '' -- Whether each suspect has submitted for the next generation.
+for _, proxy in ipairs(suspects) do
+    name(proxy)
+    local is_counted = stands_still and redis.call('HGET', merge_key, proxy) == done
+    are_counted = are_counted .. (is_counted and '1' or '0')
+end
 for proxy in string.gmatch(wanted, '%S+') do name(proxy) end
 local unread = cursor >= changed_at and {} or
     redis.call('ZRANGEBYSCORE', changed, cursor + 1, '+inf', 'WITHSCORES',
@@ -174,6 +179,6 @@ return { done, done ~= my_done and result or '', time[1], time[2], has_assignmen
          string.format('%.0f', cursor), #unread == 2 * CHANGED_AT_ONCE and '1' or '0',
          has_verdict and '1' or '0',
          has_verdict and wants_verdict and redis.call('HGET', info, 'verdict') or '',
-         list_status, table.concat(suspects, ' '),
+         list_status, table.concat(suspects, ' '), are_counted,
          stands_still and arrived_at == done + 1 and redis.call('GET', arrived) or '',
          redis.call('HMGET', group, unpack(names)) }

@@ -310,6 +310,7 @@ static inline bool rank_is_gone(const Muster__RankState *rank)
 }
 
 bool host_has_live_rank(const Muster__HostState *state);
+bool host_has_dropped(const Muster__HostState *state); /* With all of its ranks. */
 
 /* Whether all the host's ranks have dropped or gone without arriving beyond generation `done`. Such
  * a host submits nothing more, so its silence is no failure. */
@@ -379,6 +380,10 @@ void proxy_fail_on_mismatch(const struct proxy *proxy, const struct partial *res
  * silent for lost_after. Call it only after taking the result from a heartbeat's reply, so that a
  * generation at which all had arrived still passes. */
 void proxy_check_hosts(const struct proxy *proxy);
+
+/* Starts a suspect's silence afresh while all local ranks are stopped. In a suspended job, no rank
+ * can hand its barrier to a restarted daemon. */
+void proxy_excuse_if_suspended(const struct proxy *proxy, struct host *suspect);
 
 /* Breaks the barrier if a split has found that one of its ranks will never open it. */
 void proxy_check_absent(const struct proxy *proxy);
@@ -458,6 +463,7 @@ void proxy_save(struct proxy *proxy, const struct barrier *barrier);
 
 void progress_save_group(const struct proxy *proxy);
 void progress_save_membership(const struct proxy *proxy);
+void progress_save_host(const struct proxy *proxy, const struct host *host);
 void progress_save_result(const struct proxy *proxy);
 
 /* Takes up the progress that an earlier daemon saved in proxy->segment. False if it makes no sense.

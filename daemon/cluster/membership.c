@@ -166,6 +166,14 @@ bool host_has_live_rank(const Muster__HostState *state)
     return false;
 }
 
+bool host_has_dropped(const Muster__HostState *state)
+{
+    bool has_dropped = state->n_ranks == state->host_ranks;
+    for (size_t i = 0; i < state->n_ranks; i++)
+        has_dropped &= state->ranks[i]->drops != 0;
+    return has_dropped;
+}
+
 bool host_is_finished(const Muster__HostState *state, uint64_t done)
 {
     bool is_finished = true;
@@ -221,6 +229,9 @@ bool split_words_to_segment(const struct membership *membership, const struct se
 {
     for (uint32_t index = 0; index < membership->count; index++) {
         const Muster__HostState *state = membership->host[index].state;
+        /* A rank that is left out would keep an old word. */
+        if (state->n_ranks < state->host_ranks)
+            return false;
         for (size_t i = 0; i < state->n_ranks; i++) {
             const Muster__RankState *rank = state->ranks[i];
             if (rank->rank >= s->shape.job_ranks ||

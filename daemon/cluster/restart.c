@@ -48,6 +48,19 @@ void progress_save_membership(const struct proxy *proxy)
     __atomic_store_n(&s->proxy->membership_id, proxy->membership.id, __ATOMIC_RELEASE);
 }
 
+void progress_save_host(const struct proxy *proxy, const struct host *host)
+{
+    bool is_lost = proxy_is_past_lost_after(proxy, membership_silence_ns(&proxy->membership, host));
+    for (size_t i = 0; i < host->state->n_ranks; i++) {
+        uint32_t rank = host->state->ranks[i]->rank;
+        if (rank >= proxy->segment.shape.job_ranks)
+            continue;
+        /* Keeps the remote rank's stores before it. A split's load of is_lost needs no order. */
+        __atomic_store_n(&proxy->segment.job_rank[rank].beat, host->state->beat, __ATOMIC_RELEASE);
+        __atomic_store_n(&proxy->segment.job_rank[rank].is_lost, is_lost, __ATOMIC_RELAXED);
+    }
+}
+
 void progress_save_result(const struct proxy *proxy)
 {
     struct packed_partial *saved = &proxy->segment.proxy->result[proxy->done & 1];
@@ -80,6 +93,8 @@ static bool host_load(struct proxy *proxy, rank_id first)
     Muster__HostState state = MUSTER__HOST_STATE__INIT;
     state.daemon_id = s->job_rank[first].daemon_id;
     state.proxy_id = s->job_rank[first].proxy_id;
+    /* So that no older state counts, but the same one can be read again in full. */
+    state.beat = MAX(s->job_rank[first].beat, 1) - 1;
     state.job_ranks = s->shape.job_ranks;
     state.first_generation = s->shape.first_generation;
     state.host = remote.host;

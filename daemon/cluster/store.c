@@ -259,10 +259,14 @@ static const redisReply *reply_check(const redisAsyncContext *context, const red
     struct store *store = context->data;
     if (reply && reply->type == type)
         return reply;
-    if (!reply)
+    if (!reply) {
         store_fail(store, context->err ? context->errstr : "the connection was closed");
-    else
-        store_fail(store, reply->type == REDIS_REPLY_ERROR ? reply->str : "an unexpected answer");
+        return NULL;
+    }
+    store_fail(store, reply->type == REDIS_REPLY_ERROR ? reply->str : "an unexpected answer");
+    /* If the store has refused to skip a reply, the next one has no callback, and hiredis would
+     * abort. This makes it read no further. */
+    redisAsyncFree((redisAsyncContext *)context);
     return NULL;
 }
 
@@ -279,9 +283,12 @@ const redisReply *store_reply(const redisAsyncContext *context, const void *repl
     return checked;
 }
 
-const redisReply *store_any_reply(const redisAsyncContext *context, const void *reply)
+const redisReply *store_any_reply(const redisAsyncContext *context, const void *raw)
 {
-    return store_reply(context, reply, reply ? ((const redisReply *)reply)->type : 0);
+    const redisReply *reply = raw;
+    bool may_be_for_skip = reply && reply->type == REDIS_REPLY_ERROR &&
+                           (!strncmp(reply->str, "BUSY", 4) || strcasestr(reply->str, "'client"));
+    return store_reply(context, reply, reply && !may_be_for_skip ? reply->type : 0);
 }
 
 static void on_authenticated(redisAsyncContext *context, void *reply, void *unused)

@@ -141,6 +141,6 @@ const redisReply *store_reply(const redisAsyncContext *context, const void *repl
 
 /* As store_reply(), but it also returns an error reply, and keeps the link. It is for calls that
  * barriers do not depend on. */
-const redisReply *store_any_reply(const redisAsyncContext *context, const void *reply);
+const redisReply *store_any_reply(const redisAsyncContext *context, const void *raw);
 
 #endif

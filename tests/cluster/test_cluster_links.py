@@ -158,3 +158,17 @@ def test_a_store_that_goes_back_to_an_opening_lets_nobody_pass_on_its_arrivals(s
     site.store.start()
     second.ok("open", job="j", timeout_ms=3000)
     assert second.call("wait").code in ("MUSTER_E_DIED", "MUSTER_E_MISMATCH", "MUSTER_E_TIMEOUT")
+
+
+def test_a_store_that_starts_to_refuse_a_command_stops_nothing(start_hosts, job_on, store):
+    hosts = start_hosts(2)
+    ranks = job_on(hosts, 2)
+    for _ in range(2):
+        wait_all(ranks)
+    hosts[0].relay.to_store.clear()
+    waiting = ranks[0].send("wait")
+    assert not waiting.poll(0.4)  # The relay holds the arrival, and a heartbeat behind it.
+    store.call("ACL", "SETUSER", "default", "-client")
+    hosts[0].relay.heal()
+    assert ranks[1].ok("wait").release == waiting.expect("OK").release
+    assert hosts[0].is_alive()

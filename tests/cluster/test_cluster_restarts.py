@@ -136,3 +136,48 @@ def test_a_scribbled_group_names_no_other_key(start_hosts, job_on, store):
     hosts[1].start()
     ranks[1].call("wait").expect("DIED", "could not go on")
     assert "fails" not in hosts[1].log()
+
+
+def test_an_old_copy_of_the_store_does_not_undo_a_drop(start_hosts, job_on, store):
+    hosts = start_hosts(2, lost_after="2s")
+    early, dropper, late = job_on(hosts, 3)
+    wait_all([early, dropper, late])
+    store.call("SAVE")
+    dropper.ok("drop")
+    dropper.ok("close")
+    wait_all([early, late])
+    wait_until(lambda: hosts[0].barriers()[0]["seats"][1]["state"] == "left")
+    store.restart()
+    hosts[0].restart()
+    wait_all([early, late])
+    waiting = early.send("wait")
+    assert not waiting.poll(3)  # Longer than lost_after.
+    assert late.ok("wait").release == waiting.expect("OK").release
+
+
+def test_a_host_that_has_dropped_and_closed_may_restart(start_hosts, job_on):
+    hosts = start_hosts(2, lost_after="2s")
+    early, dropper, late = ranks = job_on(hosts, 3)
+    wait_all(ranks)
+    dropper.ok("drop")
+    dropper.ok("close")
+    wait_until(lambda: hosts[0].barriers()[0]["seats"][1]["state"] == "left")
+    hosts[1].restart(signal.SIGTERM)
+    waiting = early.send("wait")
+    assert not waiting.poll(3)  # Longer than lost_after.
+    assert late.ok("wait").release == waiting.expect("OK").release
+
+
+def test_a_restart_under_a_suspended_job_only_delays(start_hosts, job_on):
+    hosts = start_hosts(2, lost_after="2s")
+    ranks = job_on(hosts, 2)
+    wait_all(ranks)
+    waiting = ranks[0].send("wait")
+    hosts[0].wait_for_barrier(generation=2, missing=[1])
+    for rank in ranks:
+        rank.stop()
+    hosts[1].restart(signal.SIGTERM)
+    assert not waiting.poll(3)  # Longer than lost_after.
+    for rank in ranks:
+        rank.resume()
+    assert ranks[1].ok("wait").release == waiting.expect("OK").release

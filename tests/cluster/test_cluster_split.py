@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from harness import results, wait_all
+from harness import results, wait_all, wait_until
+from harness.cluster import wait_until_heard
 from harness.splits import NO_GROUP, places, split
 
 
@@ -77,3 +78,53 @@ def test_a_rank_that_is_killed_inside_a_split_is_dead_in_its_group(start_hosts, 
         if not colour:
             rank.call("wait", h=1).expect("DIED", "rank 0", "host0")
     wait_all([rank for rank, colour in zip(others, colours, strict=True) if colour], h=1)
+
+
+def test_a_split_takes_no_words_from_a_state_that_lacks_ranks(start_hosts, rank_on, store):
+    hosts = start_hosts(2)
+    r0, r1, r2 = (rank_on(hosts, rank, 4) for rank in range(3))
+    first = r1.send("split", colour=1)
+    wait_until(lambda: hosts[0].barriers()[0]["missing"] == [0, 2, 3])
+    assert not first.poll(0.6)  # Time for a heartbeat to store rank 1's word.
+    store.call("SAVE")
+    r3 = rank_on(hosts, 3, 4)
+    for host in hosts:
+        wait_until_heard(host, 3)
+    hosts[1].relay.cut()
+    store.restart()
+    hosts[0].restart()
+    near = [rank.send("split", colour=0) for rank in (r0, r2)]
+    r3.send("split", colour=0)
+    assert not near[0].poll(1)
+    hosts[1].relay.heal()
+    for each in [first, *near]:
+        each.expect("OK")
+    assert places([rank.ok("info", h=1) for rank in (r0, r2)]) == [(0, 3, 0, 2), (1, 3, 0, 2)]
+
+
+def test_a_split_ends_after_an_old_copy_of_the_store_and_a_restart(start_hosts, job_on, store):
+    hosts = start_hosts(3, lost_after="2s")
+    *ranks, dropper = job_on(hosts, 3)
+    wait_all([*ranks, dropper])
+    store.call("SAVE")
+    dropper.ok("drop")
+    dropper.ok("close")
+    wait_all(ranks)
+    wait_until(lambda: all(h.barriers()[0]["seats"][2]["state"] == "left" for h in hosts[:2]))
+    store.restart()
+    hosts[0].restart()
+    wait_all(ranks)
+    assert places(split(ranks, [0, 0])) == [(0, 2, 0, 1), (1, 2, 0, 1)]
+
+
+def test_a_host_that_is_lost_inside_a_split_is_named(start_hosts, job_on):
+    hosts = start_hosts(2, lost_after="2s")
+    stayer, victim = ranks = job_on(hosts, 2)
+    wait_all(ranks)
+    sent = victim.send("split", colour=0)
+    hosts[0].wait_for_barrier(generation=2, missing=[0])
+    assert not sent.poll(0.3)  # Time for a heartbeat to store its word.
+    hosts[1].kill()
+    victim.kill()
+    stayer.ok("split", colour=0)
+    stayer.call("wait", h=1).expect("DIED", "host host1 was lost, with rank 1")

@@ -167,7 +167,8 @@ def test_the_files_and_build_options_that_are_named_exist(page):
     assert set(re.findall(r"(?<!\w)-D(?!b_|c_)([a-z_]+)", text)) <= set(options)
 
 
-def test_the_functions_constants_and_metrics_that_are_named_exist(daemon):
+def test_the_functions_constants_and_metrics_that_are_named_exist(start_hosts):
+    start_hosts(1)  # Some metrics need a store.
     sources = ["*/include/**/*.h", "cli/**/*.c", "client/*.c", "daemon/**/*.c", "proto/*.h"]
     sources += ["common/*/*.[ch]", "tests/**/*.py", "tools/test"]
     texts = [path.read_text() for pattern in sources for path in ROOT.glob(pattern)]
