@@ -177,7 +177,8 @@ static int end_like(int wait_status)
 
 static int wrap(char **argv, bool watches, const struct meeting *meeting)
 {
-    if (socket_is_of_job(getenv("MUSTER_SOCKET"))) /* A launcher has copied an outer job's. */
+    /* A launcher may have copied an outer job's. */
+    if (socket_is_named(getenv("MUSTER_SOCKET"), SOCKET_JOB_PREFIX))
         unsetenv("MUSTER_SOCKET");
     sigset_t taken = signals_to_take(), before;
     sigprocmask(SIG_BLOCK, &taken, &before);

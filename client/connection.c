@@ -1,4 +1,5 @@
 /* A seat's connection to the daemon: the open, inboxes, and the hand-back after a restart. */
+#include "client/binding.h"
 #include "client/client.h"
 
 #include <errno.h>
@@ -166,7 +167,9 @@ muster_code connection_open(struct connection *connection, struct settings *sett
     uint64_t held_ns = (settings->timeout_ms ? settings->timeout_ms : HELD_MS) * NS_PER_MS;
     uint64_t started_ns = uptime_ns();
     /* A job's own daemon is started again at once if it ends. */
-    bool expects_daemon = settings->expects_daemon || socket_is_of_job(getenv("MUSTER_SOCKET"));
+    bool expects_daemon = settings->expects_daemon ||
+                          socket_is_named(getenv("MUSTER_SOCKET"), SOCKET_JOB_PREFIX) ||
+                          (getenv(BINDING_EXEC) && getenv("SLURM_JOB_ID"));
     uint64_t restart_ends_ns =
         expects_daemon && !settings->shape.is_watch ? started_ns + RESTART_NS : 0;
     muster_code code;

@@ -1,5 +1,6 @@
 /* The listening socket and the state folder beside it: claims both, accepts connections, and makes
  * both anew if they are deleted. */
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
@@ -19,6 +20,7 @@
 /* A daemon that was just told to stop, or killed, may hold the lock a moment longer. */
 #define LOCK_TIMEOUT_NS (2 * NS_PER_S)
 #define LOCK_RETRY_NS (5 * NS_PER_MS)
+#define LEFTOVERS_KEPT_S (24 * 3600)
 
 static bool someone_listens(const char *path)
 {
@@ -104,11 +106,60 @@ static enum endpoint_claim path_claim(const struct endpoint *endpoint, uint64_t 
     return ENDPOINT_FAILED;
 }
 
+/* If no daemon holds this state folder, removes its socket, and a day later the folder. Until then
+ * the job may still start a daemon that needs the notes. */
+static void leftover_remove(const char *socket_path, const char *state_path)
+{
+    struct stat folder;
+    DIR *notes = opendir(state_path);
+    if (!notes)
+        return;
+    if (flock(dirfd(notes), LOCK_EX | LOCK_NB) == 0 && fstat(dirfd(notes), &folder) == 0) {
+        bool is_old = time(NULL) - folder.st_mtime > LEFTOVERS_KEPT_S;
+        if (unlink(socket_path) == 0)
+            futimens(dirfd(notes), NULL);
+        else if (is_old)
+            for (const struct dirent *note; (note = readdir(notes));)
+                unlinkat(dirfd(notes), note->d_name, 0);
+        rmdir(state_path); /* Only if it is empty. */
+    }
+    closedir(notes);
+}
+
+static bool is_short_lived(const char *socket_path)
+{
+    return socket_is_named(socket_path, SOCKET_JOB_PREFIX) ||
+           socket_is_named(socket_path, SOCKET_SLURM_PREFIX) ||
+           socket_is_named(socket_path, SOCKET_VIEW_PREFIX);
+}
+
+/* Schedulers kill the daemons of single jobs, and no later daemon reuses their names. */
+static void leftovers_remove(const char *own)
+{
+    char copy[SOCKET_PATH_SIZE], socket_path[PATH_MAX], state_path[PATH_MAX];
+    snprintf(copy, sizeof copy, "%s", own);
+    const char *folder = dirname(copy);
+    DIR *listing = is_short_lived(own) && socket_check_folder(own) == 0 ? opendir(folder) : NULL;
+    for (const struct dirent *entry; listing && (entry = readdir(listing));) {
+        const char *suffix = strrchr(entry->d_name, '.');
+        if (!suffix || strcmp(suffix, STATE_FOLDER_SUFFIX) != 0)
+            continue;
+        snprintf(state_path, sizeof state_path, "%s/%s", folder, entry->d_name);
+        snprintf(socket_path, sizeof socket_path, "%s/%.*s", folder, (int)(suffix - entry->d_name),
+                 entry->d_name);
+        if (is_short_lived(socket_path) && strcmp(socket_path, own) != 0)
+            leftover_remove(socket_path, state_path);
+    }
+    if (listing)
+        closedir(listing);
+}
+
 enum endpoint_claim endpoint_claim(struct endpoint *endpoint, const char *path, int passed_socket)
 {
     *endpoint = (struct endpoint){ .socket = passed_socket, .is_passed = passed_socket >= 0 };
     snprintf(endpoint->path, sizeof endpoint->path, "%s", path);
     snprintf(endpoint->state_path, sizeof endpoint->state_path, "%s" STATE_FOLDER_SUFFIX, path);
+    leftovers_remove(path);
     return path_claim(endpoint, LOCK_TIMEOUT_NS, &endpoint->state_folder);
 }
 

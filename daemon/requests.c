@@ -336,7 +336,7 @@ static bool serve_abort(struct session *session, const Muster__Abort *abort,
         return refuse(outcome, MUSTER_E_LIMIT, "the reason has %zu bytes; shorten it to at most %d",
                       strlen(abort->reason), LIMIT_REASON);
 
-    bool has_found = script_ranks_abort(core, uid, abort);
+    bool has_found = script_ranks_abort(core, uid, abort, false);
     has_found |= registry_abort(core, uid, abort, NULL, outcome);
     if (!has_found)
         refuse(outcome, MUSTER_E_INVALID,

@@ -1,7 +1,5 @@
 /* Gets a daemon, and starts one on demand if none runs: the user's own, one for a single job, or
  * one through which a command asks a store. */
-#include <inttypes.h>
-#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -80,20 +78,6 @@ static bool daemon_start_somewhere(bool may_move, char socket[SOCKET_PATH_SIZE],
     return false;
 }
 
-void socket_beside_users(const char *prefix, uint64_t hash, char socket[SOCKET_PATH_SIZE])
-{
-    char own[SOCKET_PATH_SIZE];
-    socket_user_path(own);
-    snprintf(socket, SOCKET_PATH_SIZE, "%.80s/%s%016" PRIx64 ".sock", dirname(own), prefix, hash);
-}
-
-uint64_t slurm_step_hash(uint64_t hash)
-{
-    const char *job = getenv("SLURM_JOB_ID"), *step = getenv("SLURM_STEP_ID");
-    struct string text = string_format("%s.%s", job ? job : "", step ? step : "");
-    return hash_number(hash, hash_bytes(text.text, strlen(text.text)));
-}
-
 muster_code daemon_get_at(const char *socket, const char *const *options, const char *const *env,
                           int *fd, char error[SOCKET_ERROR_SIZE])
 {
@@ -118,15 +102,11 @@ muster_code daemon_get(bool may_move, int *fd, char socket[SOCKET_PATH_SIZE],
      * job. */
     if (code == MUSTER_E_DENIED && !(named && *named))
         code = MUSTER_E_NO_DAEMON;
-    if (code == MUSTER_E_NO_DAEMON && may_move && !(named && *named) && getenv("SLURM_JOB_ID")) {
-        socket_beside_users(SOCKET_JOB_PREFIX, slurm_step_hash(HASH_START), socket);
-        code = daemon_get_at(socket, NULL, NULL, fd, error);
-    }
     for (int tries = 0; code == MUSTER_E_NO_DAEMON && tries < START_TRIES; tries++) {
         if (named && *named)
             snprintf(socket, SOCKET_PATH_SIZE, "%s", named);
         else
-            socket_user_path(socket);
+            socket_on_demand_path(socket);
         if (!daemon_start_somewhere(may_move, socket, error))
             return MUSTER_E_NO_DAEMON;
         code = daemon_connect(socket, fd, socket, error);

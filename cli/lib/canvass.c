@@ -104,6 +104,8 @@ static void pieces_collect(struct query *query)
             until_ns = clock_monotonic_ns() + query->reader->timeout_ns(query->reader->context);
         else
             clock_sleep(POLL_EVERY_NS);
+        if (query->reader->is_for_every_daemon && !pieces->daemons && !*pieces->trouble)
+            query->error = string_format("the store does not answer");
         if (query->reader->is_for_every_daemon &&
             (*pieces->trouble || (pieces->daemons && query->answers >= pieces->daemons)))
             until_ns = 0;

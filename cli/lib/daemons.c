@@ -3,6 +3,7 @@
  * The command never talks to a store. For one that no daemon here uses, it starts a daemon of its
  * own, which exits when it has been idle for a moment. */
 #include <dirent.h>
+#include <errno.h>
 #include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +14,6 @@
 #include "common/ipc/incident.h"
 #include "common/ipc/store_file.h"
 
-#define VIEW_PREFIX "view-"
 #define ANSWER_TIMEOUT_NS NS_PER_S
 
 struct daemon {
@@ -48,7 +48,8 @@ static void job_daemons_add(struct daemons *daemons, char own[SOCKET_PATH_SIZE])
     DIR *listing = folder ? opendir(folder) : NULL;
     for (const struct dirent *entry; listing && (entry = readdir(listing));) {
         struct string path = string_format("%s/%s", folder, entry->d_name);
-        if (socket_is_of_job(path.text))
+        if (socket_is_named(path.text, SOCKET_JOB_PREFIX) ||
+            socket_is_named(path.text, SOCKET_SLURM_PREFIX))
             daemon_add(daemons, path.text, true);
     }
     if (listing)
@@ -82,7 +83,8 @@ static bool viewer_get(const char *name, const char *key, char socket[SOCKET_PAT
                               name,
                               NULL };
     int fd;
-    socket_beside_users(VIEW_PREFIX, job_hash_of(key), socket);
+    socket_user_path(socket);
+    socket_rename(socket, SOCKET_VIEW_PREFIX, job_hash_of(key));
     if (daemon_get_at(socket, options, (const char *[]){ name ? "MUSTER_STORE" : NULL, NULL }, &fd,
                       error) != MUSTER_OK) {
         print_stderr("other hosts are left out: %s", error);
@@ -260,7 +262,9 @@ static bool survey_run(struct survey *survey, const char *usual, Muster__Status 
     struct string error;
     if (!canvass_run(daemon_socket(survey->daemon, usual), &asked, &reader, &error))
         return false;
-    if (*error.text && !survey->daemon->is_private && !has_warned) {
+    bool has_ended = survey->daemon->is_private && (strstr(error.text, strerror(ECONNREFUSED)) ||
+                                                    strstr(error.text, STORE_ENDED));
+    if (*error.text && !has_ended && !has_warned) {
         print_stderr("other hosts are left out: %s", error.text);
         has_warned = true;
     }
@@ -326,31 +330,93 @@ muster_code daemons_request_barriers(const char *socket, enum scope scope, const
     return response->count || response->watched_count ? MUSTER_OK : code;
 }
 
-muster_code daemons_request_abort(const char *socket, enum scope scope, Muster__Abort *abort,
-                                  struct response *response)
+/* Aborting */
+
+static bool is_slurm_number(const char *job)
 {
-    muster_code usual = request_abort(socket, abort, response), code = usual;
-    if ((abort->has_uid && abort->uid != geteuid()) ||
-        (code != MUSTER_OK && code != MUSTER_E_NO_DAEMON && code != MUSTER_E_INVALID))
-        return code;
-    bool has_found = code == MUSTER_OK, has_asked = false;
-    struct daemons daemons = daemons_of_host(socket);
-    for (size_t i = 1; i < daemons.count; i++) {
-        struct response more;
-        muster_code its = request_abort(daemons.all[i].socket, abort, &more);
-        has_found |= its == MUSTER_OK;
-        has_asked |= its == MUSTER_E_INVALID;
+    return !job[strspn(job, "0123456789_")];
+}
+
+/* Jobs of different stores are unrelated, even if they have one name. Returns false, with the
+ * reason, if the name fits several, or one of a Slurm job other than the caller's. */
+static bool name_is_clear(const char *socket, const struct daemons *stores, char *name,
+                          struct response *response)
+{
+    Muster__Status status = MUSTER__STATUS__INIT;
+    status.job = name;
+    const char *own = getenv("SLURM_JOB_ID");
+    char numbers[256] = "";
+    size_t count = 0;
+    bool is_anothers = false;
+    struct response all = { 0 };
+    for (size_t i = 0; i < stores->count; i++) {
+        struct survey survey = { .daemon = &stores->all[i] };
+        survey_run(&survey, socket, &status, NULL);
+        size_t known = all.count; /* Two daemons may lead to one store. */
+        response_merge(&all, &survey.found, survey.daemon);
+        if (all.count == known)
+            continue;
+        const char *slurm_job = all.barriers[known]->slurm_job;
+        count++;
+        is_anothers |= own && *own && *slurm_job && !job_is_wanted(own, "", slurm_job);
+        if (*slurm_job)
+            text_append(numbers, sizeof numbers, "%s%.*s", *numbers ? " or " : "",
+                        (int)strcspn(slurm_job, " "), slurm_job);
     }
-    free(daemons.all);
-    daemons = scope == SCOPE_ALL ? daemons_of_stores(socket, usual != MUSTER_E_NO_DAEMON)
-                                 : (struct daemons){ 0 };
-    for (size_t i = 0; i < daemons.count; i++) {
-        struct survey survey = { .daemon = &daemons.all[i] };
-        has_asked |= survey_run(&survey, socket, NULL, abort);
+    response_free(&all);
+    if (count < 2 && !is_anothers)
+        return true;
+    snprintf(
+        response->error, sizeof response->error,
+        "nothing was aborted, since %.255s is the name of %s; run this on a host of the job%s%s",
+        name, count < 2 ? "another Slurm job" : "several jobs",
+        *numbers ? ", or give Slurm's number: " : "", numbers);
+    return false;
+}
+
+/* Returns whether any host had such a barrier. */
+static bool other_hosts_abort(const char *socket, const struct daemons *daemons,
+                              Muster__Abort *abort, bool *has_asked)
+{
+    bool has_found = false;
+    for (size_t i = 0; i < daemons->count; i++) {
+        struct survey survey = { .daemon = &daemons->all[i] };
+        *has_asked |= survey_run(&survey, socket, NULL, abort);
         has_found |= survey.has_aborted;
         response_free(&survey.found);
     }
-    free(daemons.all);
+    return has_found;
+}
+
+muster_code daemons_request_abort(const char *socket, enum scope scope, Muster__Abort *abort,
+                                  struct response *response)
+{
+    muster_code code = request_abort(socket, abort, response);
+    if ((abort->has_uid && abort->uid != geteuid()) ||
+        (code != MUSTER_OK && code != MUSTER_E_NO_DAEMON && code != MUSTER_E_INVALID))
+        return code;
+    bool has_asked = false;
+    struct daemons here = daemons_of_host(socket), asked = { 0 };
+    for (size_t i = 0; i < here.count; i++) {
+        struct response more;
+        muster_code its = i ? request_abort(here.all[i].socket, abort, &more) : code;
+        if (its == MUSTER_OK)
+            daemon_add(&asked, here.all[i].socket, here.all[i].is_private);
+        has_asked |= its == MUSTER_E_INVALID;
+    }
+    free(here.all);
+    /* A name that this host knows means this host's job, so only that job's store is asked. */
+    bool has_found = asked.count, is_number = is_slurm_number(abort->job), is_clear = true;
+    if (scope == SCOPE_ALL && (!has_found || is_number)) {
+        free(asked.all);
+        asked = daemons_of_stores(socket, code != MUSTER_E_NO_DAEMON);
+        is_clear = is_number || name_is_clear(socket, &asked, abort->job, response);
+    }
+    if (scope == SCOPE_ALL && is_clear)
+        has_found |= other_hosts_abort(socket, &asked, abort, &has_asked);
+    free(asked.all);
+    if (!is_clear)
+        return MUSTER_E_INVALID;
     if (has_found || !has_asked || code != MUSTER_E_NO_DAEMON)
         return has_found ? MUSTER_OK : code;
     snprintf(response->error, sizeof response->error,

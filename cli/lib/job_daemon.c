@@ -33,29 +33,40 @@ static bool is_torchrun(const char *word)
            !strcmp(name, "torch.distributed.launch");
 }
 
-/* The rest of the word after "--NAME", in which torchrun takes "_" for "-". NULL if it is not that.
- */
-static const char *option_skip(const char *word, const char *name)
+/* Whether the word is --NAME or --NAME=VALUE. torchrun also takes "_" for "-", and the start of a
+ * name. It refuses a start that several names share. */
+static bool option_is(const char *word, const char *name)
 {
-    if (strncmp(word, "--", 2) != 0)
-        return NULL;
-    for (word += 2; *name; word++, name++)
-        if (*word != *name && !(*word == '_' && *name == '-'))
-            return NULL;
-    return word;
+    size_t length = strcspn(word, "=");
+    bool is = length > 2 && !strncmp(word, "--", 2) && length - 2 <= strlen(name);
+    for (size_t i = 2; is && i < length; i++)
+        is = (word[i] == '_' ? '-' : word[i]) == name[i - 2];
+    return is;
 }
 
+static bool option_takes_next_word(const char *word)
+{
+    static const char *const flags[] = { "standalone", "module",  "no-python",
+                                         "run-path",   "use-env", "virtual-local-rank" };
+    bool takes =
+        word[1] == '-' ? word[2] && !strchr(word, '=') : word[1] != 'm' && strlen(word) == 2;
+    for (size_t i = 0; i < sizeof flags / sizeof *flags; i++)
+        takes &= !option_is(word, flags[i]);
+    return takes;
+}
+
+/* argv[0] is torchrun. Its options end at the script's name, and of two values the last counts. */
 static const char *torchrun_option(char *const *argv, const char *name, const char *variable,
                                    const char *otherwise)
 {
-    for (; *argv; argv++) {
-        const char *rest = option_skip(*argv, name);
-        if (rest && *rest == '=')
-            return rest + 1;
-        if (rest && !*rest && argv[1])
-            return argv[1];
+    const char *value = variable_text(variable) ? variable_text(variable) : otherwise;
+    for (argv++; *argv && **argv == '-'; argv++) {
+        const char *word = *argv, *equals = strchr(word, '=');
+        argv += argv[1] && option_takes_next_word(word);
+        if (option_is(word, name))
+            value = equals ? equals + 1 : *argv;
     }
-    return variable_text(variable) ? variable_text(variable) : otherwise;
+    return value;
 }
 
 /* Takes HOST, HOST:PORT or [IPV6]:PORT. */
@@ -78,8 +89,10 @@ static bool torchrun_read(char *const *argv, struct meeting *meeting)
     if (strtol(strchr(nodes, ':') ? strchr(nodes, ':') + 1 : nodes, NULL, 10) < 2)
         return false;
     const char *endpoint = torchrun_option(argv, "rdzv-endpoint", "PET_RDZV_ENDPOINT", "");
-    bool is_static =
-        !strcmp(torchrun_option(argv, "rdzv-backend", "PET_RDZV_BACKEND", "static"), "static");
+    const char *backend = torchrun_option(argv, "rdzv-backend", "PET_RDZV_BACKEND", "static");
+    bool is_static = !strcmp(backend, "static");
+    if (!is_static && strcmp(backend, "c10d") != 0)
+        return true; /* The endpoint is a server such as etcd, and no host of the job. */
     if (*endpoint || !is_static)
         address_take(meeting, *endpoint ? endpoint : "localhost", RENDEZVOUS_PORT);
     else
@@ -95,7 +108,7 @@ struct meeting meeting_find(char *const *argv, const char *first_host)
 {
     struct meeting meeting = { .rank = -1 };
     const char *named = variable_text("MUSTER_SOCKET");
-    if (named && !socket_is_of_job(named))
+    if (named && !socket_is_named(named, SOCKET_JOB_PREFIX))
         return meeting;
     struct binding_place place = binding_launcher_place();
     const char *port = variable_text("MASTER_PORT"), *job = variable_text("MUSTER_JOB");
@@ -164,9 +177,12 @@ static void names_by_address(struct job_daemon *daemon)
     name_add(daemon, meeting->name, is_loopback(meeting->host) ? own : meeting->host);
     if (!*daemon->names) /* This host is called localhost. */
         name_add(daemon, meeting->name, "");
-    bool is_here = !strcmp(meeting->host, own);
     struct addrinfo *found = NULL;
     getaddrinfo(meeting->host, NULL, &(struct addrinfo){ .ai_socktype = SOCK_STREAM }, &found);
+    /* A new pod may start before its name can be looked up. */
+    size_t label = strcspn(own, ".");
+    bool is_here = !strcmp(meeting->host, own) || (!found && strcspn(meeting->host, ".") == label &&
+                                                   !strncmp(meeting->host, own, label));
     for (const struct addrinfo *address = found; address; address = address->ai_next) {
         address_name_add(daemon, address->ai_addr);
         is_here |= address_is_own(address);
@@ -204,38 +220,49 @@ static void names_choose(struct job_daemon *daemon)
 
 /* The daemon */
 
-static bool usual_daemon_has_store(bool *is_sites)
+/* A user's own daemon does not count. It may run on only some of the hosts, which must all choose
+ * alike. */
+static bool site_has_store(void)
 {
-    char socket[SOCKET_PATH_SIZE];
     struct response response;
+    muster_code code = request_probe(SOCKET_SYSTEM_PATH, &response);
+    return code == MUSTER_OK ? *response.error != 0
+                             : code == MUSTER_PENDING || code == MUSTER_E_UNSUPPORTED;
+}
+
+/* The steps of a Slurm job share its daemon. That ends with the step that started it, and then
+ * another step's monitor starts it again. */
+static void slurm_daemon_choose(char socket[SOCKET_PATH_SIZE])
+{
+    char error[SOCKET_ERROR_SIZE];
     int fd;
-    if (socket_connect(NULL, clock_monotonic_ns() + NS_PER_S, &fd, socket, response.error))
-        return *is_sites = false;
-    close(fd);
-    *is_sites = !strcmp(socket, SOCKET_SYSTEM_PATH);
-    muster_code code = request_probe(socket, &response);
-    /* Under Slurm, a user's daemon may be another job's, and end with that. */
-    return (code == MUSTER_OK ? *response.error != 0
-                              : code == MUSTER_PENDING || code == MUSTER_E_UNSUPPORTED) &&
-           (*is_sites || !variable_text("SLURM_JOB_ID"));
+    muster_code code = socket_connect(NULL, clock_monotonic_ns() + NS_PER_S, &fd, socket, error);
+    if (code == MUSTER_OK)
+        close(fd);
+    else if (code == MUSTER_E_NO_DAEMON)
+        socket_on_demand_path(socket);
+    if (!socket_is_named(socket, SOCKET_SLURM_PREFIX))
+        socket[0] = '\0';
 }
 
 void job_daemon_choose(struct job_daemon *daemon, const struct meeting *meeting)
 {
     *daemon = (struct job_daemon){ .meeting = *meeting };
-    bool is_sites, is_under_slurm = variable_text("SLURM_JOB_ID");
-    if (variable_text("MUSTER_SOCKET") || (!meeting->spans_hosts && !is_under_slurm))
-        return;
-    bool has_store = usual_daemon_has_store(&is_sites);
-    if (meeting->spans_hosts ? has_store && !variable_text("MUSTER_STORE") : is_sites)
-        return;
-    if (meeting->spans_hosts)
-        names_choose(daemon);
     const char *store = variable_text("MUSTER_STORE");
-    uint64_t hash = hash_bytes(daemon->names, strcspn(daemon->names, " "));
-    socket_beside_users(SOCKET_JOB_PREFIX,
-                        slurm_step_hash(hash_number(hash, job_hash_of(store ? store : ""))),
-                        daemon->socket);
+    const char *job = variable_text("SLURM_JOB_ID"), *step = variable_text("SLURM_STEP_ID");
+    if (variable_text("MUSTER_SOCKET"))
+        return;
+    if (!meeting->spans_hosts && job)
+        slurm_daemon_choose(daemon->socket);
+    if (!meeting->spans_hosts || (!store && site_has_store()))
+        return;
+    names_choose(daemon);
+    struct string rest =
+        string_format("%s.%s %s", job ? job : "", step ? step : "", store ? store : "");
+    socket_user_path(daemon->socket);
+    socket_rename(daemon->socket, SOCKET_JOB_PREFIX,
+                  hash_number(hash_bytes(daemon->names, strcspn(daemon->names, " ")),
+                              job_hash_of(rest.text)));
 }
 
 muster_code job_daemon_get(const struct job_daemon *daemon, int *fd, char error[SOCKET_ERROR_SIZE])

@@ -85,24 +85,16 @@ int worker_count_cards(const char *built, char path[PATH_MAX]);
 /* autostart.c: getting a daemon */
 
 /* Connects to the daemon. If none runs, one is started where clients look: at $MUSTER_SOCKET, or
- * else at the user's own socket. may_move allows another place: under Slurm the step's own socket,
- * and after a failure a temporary folder. After MUSTER_OK the caller closes *fd, and until then the
- * daemon does not exit for being idle. */
+ * else at socket_on_demand_path(). may_move allows a temporary folder if that fails. After
+ * MUSTER_OK the caller closes *fd, and until then the daemon does not exit for being idle. */
 muster_code daemon_get(bool may_move, int *fd, char socket[SOCKET_PATH_SIZE],
                        char error[SOCKET_ERROR_SIZE]);
 
-/* The same for a socket from socket_beside_users(). A new daemon gets these options and changes to
+/* The same for a socket from socket_rename(). A new daemon gets these options and changes to
  * its environment. Both lists end with NULL, or are NULL. */
 #define DAEMON_OPTIONS_MOST 8 /* With the NULL. */
 muster_code daemon_get_at(const char *socket, const char *const *options, const char *const *env,
                           int *fd, char error[SOCKET_ERROR_SIZE]);
-
-/* Names a socket in the folder of the user's own. */
-void socket_beside_users(const char *prefix, uint64_t hash, char socket[SOCKET_PATH_SIZE]);
-
-/* Adds Slurm's job and step to a hash. Slurm kills all that a step has started when the step ends,
- * so two steps must not share a daemon that one of them started. */
-uint64_t slurm_step_hash(uint64_t hash);
 
 /* supervisor.c: lets a command clean up however it is ended, even by SIGKILL.
  *

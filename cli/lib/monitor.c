@@ -21,8 +21,8 @@
 
 #define POLL_EVERY_MS 100
 #define START_TIMEOUT_MS 5000
-#define SPANNING_START_TIMEOUT_MS                                                                  \
-    60000                              /* Without its daemon, this host would be lost to the job. */
+/* Without its daemon, this host would be lost to the job. */
+#define SPANNING_START_TIMEOUT_MS 60000
 #define BAD_END_STAY_NS (2 * NS_PER_S) /* A launcher should soon learn of a failure. */
 #define STAY_NOTICE_NS (10 * NS_PER_S)
 #define REPLY_TIMEOUT_NS (4 * NS_PER_S)
@@ -35,8 +35,7 @@
 
 #define NOTHING_WATCHED                                                                            \
     "no collective was watched on this host. Muster sees PyTorch, NCCL from 2.27 on, and MPI "     \
-    "that "                                                                                        \
-    "is linked dynamically. For ranks on other hosts, put muster exec inside the launcher"
+    "that is linked dynamically. For ranks on other hosts, put muster exec inside the launcher"
 
 struct monitor {
     struct monitor_setup setup;
@@ -365,7 +364,8 @@ static bool is_found_by_clients(const char *socket)
     const char *named = getenv("MUSTER_SOCKET");
     socket_user_path(own);
     return named && *named ? !strcmp(socket, named)
-                           : !strcmp(socket, own) || !strcmp(socket, SOCKET_SYSTEM_PATH);
+                           : !strcmp(socket, own) || !strcmp(socket, SOCKET_SYSTEM_PATH) ||
+                                 socket_is_named(socket, SOCKET_SLURM_PREFIX);
 }
 
 /* Gets a daemon, and then tells the wrapper to go on. */
@@ -375,10 +375,14 @@ static void monitor_prepare(struct monitor *monitor)
     bool may_move = !monitor->setup.attached; /* A running process keeps its environment. */
     if (may_move)
         job_daemon_choose(&monitor->own, &monitor->setup.meeting);
-    if (*monitor->own.socket && monitor->setup.meeting.spans_hosts && !*monitor->own.names &&
+    const struct meeting *meeting = &monitor->setup.meeting;
+    if (*monitor->own.socket && meeting->spans_hosts && !*monitor->own.names &&
         !getenv("MUSTER_STORE"))
-        monitor_say_once("this job spans hosts, but has no name that all of them share; set "
-                         "MUSTER_JOB to a name that only this run has");
+        monitor_say_once(meeting->is_launched
+                             ? "this job spans hosts, but has no name that all of them share; set "
+                               "MUSTER_JOB to a name that only this run has"
+                             : "this job spans hosts, but does not say which is the first; give "
+                               "--first-host, or set MUSTER_STORE");
     memcpy(monitor->socket, monitor->own.socket, sizeof monitor->socket);
     if (*monitor->own.socket && job_daemon_get(&monitor->own, &monitor->daemon, error)) {
         monitor_say_once(error);
@@ -413,7 +417,7 @@ static void own_daemon_leave(struct monitor *monitor)
             break;
         if (stayed_ns > STAY_NOTICE_NS)
             notice_say(monitor,
-                       "the command has ended, but other hosts' barriers still need this one");
+                       "the command has ended, but other hosts' barriers may still need this one");
         clock_sleep(10 * NS_PER_MS);
     }
     if (!monitor->is_last)
@@ -449,7 +453,7 @@ static void monitor_run(struct monitor *monitor)
     if (may_say_nothing_watched && !*monitor->job && !monitor->has_lost_daemon &&
         !json_object_size(monitor->said) && monitor->end != ORDER_NOT_STARTED)
         nothing_watched_say();
-    if (*monitor->own.socket)
+    if (*monitor->own.socket && monitor->setup.meeting.spans_hosts)
         own_daemon_leave(monitor);
 }
 

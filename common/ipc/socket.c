@@ -1,4 +1,5 @@
 #include <errno.h>
+#include <inttypes.h>
 #include <libgen.h>
 #include <poll.h>
 #include <stdio.h>
@@ -46,13 +47,34 @@ bool socket_fallback_path(char path[SOCKET_PATH_SIZE])
     return may_be_new;
 }
 
-bool socket_is_of_job(const char *path)
+bool socket_is_named(const char *path, const char *prefix)
 {
     const char *name = path ? strrchr(path, '/') : NULL;
-    int end = 0;
-    /* NOLINTNEXTLINE(cert-err34-c): no number is converted. */
-    return name && sscanf(name, "/" SOCKET_JOB_PREFIX "%*16[0-9a-f].sock%n", &end) == 0 &&
-           end == sizeof "/" SOCKET_JOB_PREFIX ".sock" - 1 + 16 && !name[end];
+    if (!name || strncmp(++name, prefix, strlen(prefix)) != 0)
+        return false;
+    name += strlen(prefix);
+    return strspn(name, "0123456789abcdef") == 16 && !strcmp(name + 16, ".sock");
+}
+
+void socket_rename(char path[SOCKET_PATH_SIZE], const char *prefix, uint64_t hash)
+{
+    char old[SOCKET_PATH_SIZE];
+    memcpy(old, path, sizeof old);
+    snprintf(path, SOCKET_PATH_SIZE, "%.79s/%s%016" PRIx64 ".sock", dirname(old), prefix, hash);
+}
+
+static bool socket_rename_for_slurm(char path[SOCKET_PATH_SIZE])
+{
+    const char *job = secure_getenv("SLURM_JOB_ID");
+    if (job && *job)
+        socket_rename(path, SOCKET_SLURM_PREFIX, hash_bytes(job, strlen(job)));
+    return job && *job;
+}
+
+void socket_on_demand_path(char path[SOCKET_PATH_SIZE])
+{
+    socket_user_path(path);
+    socket_rename_for_slurm(path);
 }
 
 int socket_check_folder(const char *socket_path)
@@ -112,6 +134,25 @@ static muster_code explain(int err, const char *path, char error[SOCKET_ERROR_SI
     return code;
 }
 
+/* Tries the Slurm job's socket or else the user's own, in both places where it may be. Returns as
+ * connect_to(), and `path` is the socket that the result is about. */
+static int connect_to_own(bool is_slurm_jobs, uint64_t deadline_ns, char path[SOCKET_PATH_SIZE])
+{
+    char other[SOCKET_PATH_SIZE];
+    bool has_other = socket_fallback_path(other);
+    socket_user_path(path);
+    if (is_slurm_jobs && !(socket_rename_for_slurm(path) && socket_rename_for_slurm(other)))
+        return -ENOENT;
+    int err = socket_check_folder(path);
+    int fd = err ? err : connect_to(path, deadline_ns);
+    if (!nobody_listens(fd) || !has_other || socket_check_folder(other))
+        return fd;
+    int other_fd = connect_to(other, deadline_ns);
+    if (other_fd >= 0)
+        memcpy(path, other, sizeof other);
+    return other_fd >= 0 ? other_fd : fd;
+}
+
 static muster_code connect_default(uint64_t deadline_ns, int *fd, char path[SOCKET_PATH_SIZE],
                                    char error[SOCKET_ERROR_SIZE])
 {
@@ -128,23 +169,16 @@ static muster_code connect_default(uint64_t deadline_ns, int *fd, char path[SOCK
 
     char shown[SHOWN_PATH_SIZE];
     socket_user_path(path);
-    int err = socket_check_folder(path);
-    if (err == -EPERM) {
+    if (socket_check_folder(path) == -EPERM) {
         snprintf(error, SOCKET_ERROR_SIZE,
                  "the folder of %s is not yours alone; it must belong to you and have mode 0700, "
                  "or set MUSTER_SOCKET",
                  text_escape(path, shown, sizeof shown));
         return MUSTER_E_DENIED;
     }
-    int user_fd = err ? err : connect_to(path, deadline_ns);
-    char other[SOCKET_PATH_SIZE];
-    if (nobody_listens(user_fd) && socket_fallback_path(other)) {
-        int other_fd = socket_check_folder(other) ? -ENOENT : connect_to(other, deadline_ns);
-        if (other_fd >= 0) {
-            user_fd = other_fd;
-            memcpy(path, other, sizeof other);
-        }
-    }
+    int user_fd = connect_to_own(true, deadline_ns, path);
+    if (nobody_listens(user_fd))
+        user_fd = connect_to_own(false, deadline_ns, path);
     if (user_fd >= 0) {
         *fd = user_fd;
         return MUSTER_OK;

@@ -25,10 +25,18 @@
  * or else in /tmp/muster-UID. */
 void socket_user_path(char path[SOCKET_PATH_SIZE]);
 
-/* A daemon that serves one job alone listens beside the user's own socket, under a name that starts
- * like this. */
-#define SOCKET_JOB_PREFIX "job-"
-bool socket_is_of_job(const char *path);
+/* Short-lived daemons listen beside the user's own socket, under names that start like these. */
+#define SOCKET_JOB_PREFIX "job-"     /* For one job that spans hosts. */
+#define SOCKET_SLURM_PREFIX "slurm-" /* For all else in one Slurm job. */
+#define SOCKET_VIEW_PREFIX "view-"   /* For commands that ask a store. */
+bool socket_is_named(const char *path, const char *prefix);
+
+/* Where a daemon is started on demand: the user's own socket, or under Slurm the job's. Slurm kills
+ * all that a job has started, so two jobs must not share a daemon that one of them started. */
+void socket_on_demand_path(char path[SOCKET_PATH_SIZE]);
+
+/* Replaces the last part of a path from socket_user_path(). */
+void socket_rename(char path[SOCKET_PATH_SIZE], const char *prefix, uint64_t hash);
 
 /* The user's own socket for when there is no $XDG_RUNTIME_DIR. False if clients need not try that
  * beside socket_user_path(). */
@@ -38,9 +46,9 @@ bool socket_fallback_path(char path[SOCKET_PATH_SIZE]);
 int socket_check_folder(const char *socket_path);
 
 /* Connects to `wanted`; if that is NULL, to $MUSTER_SOCKET; if that is unset, to the system's
- * socket or else the user's own, whose folder must be the user's and 0700. On MUSTER_OK the caller
- * closes *fd, and path says where it leads. Otherwise (NO_DAEMON, DENIED, LIMIT, INVALID) error
- * holds one line with the cause and the fix. */
+ * socket, the Slurm job's or else the user's own, whose folder must be the user's and 0700. On
+ * MUSTER_OK the caller closes *fd, and path says where it leads. Otherwise (NO_DAEMON, DENIED,
+ * LIMIT, INVALID) error holds one line with the cause and the fix. */
 muster_code socket_connect(const char *wanted, uint64_t deadline_ns, int *fd,
                            char path[SOCKET_PATH_SIZE], char error[SOCKET_ERROR_SIZE]);
 

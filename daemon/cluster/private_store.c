@@ -22,6 +22,7 @@
 #define TICK_MS 100
 #define NAMES_MOST 256
 #define START_TRIES 5 /* Another process may take the port first. */
+#define START_NS (5 * NS_PER_S)
 #define EXIT_NOT_FOUND 127
 #define READY_TEXT "eady to accept connections"
 #define USE_RENEW_NS NS_PER_S
@@ -50,6 +51,7 @@ struct private_store {
     int output;      /* A pipe from the server. */
     char said[2048]; /* The end of what it has printed. */
     unsigned failed_starts;
+    uint64_t started_ns;
     uint64_t ready_ns; /* When the server began to listen, or 0. */
     uint16_t port;
     char password[STORE_PASSWORD_SIZE];
@@ -117,11 +119,11 @@ static const char *store_find(struct cluster *cluster)
         return own->is_hopeless ? own->lack : NULL;
     }
     if (cluster->store.address.port)
-        return "the job's first host has ended its store";
+        return STORE_ENDED;
     store_files_folder(folder);
     snprintf(own->lack, sizeof own->lack,
              "the job's first host has listed no store in %.100s; let all hosts share that "
-             "folder, or set MUSTER_STORE",
+             "folder, or set MUSTER_STORE. Or its command has ended",
              folder);
     own->unlisted_since_ns = own->unlisted_since_ns ? own->unlisted_since_ns : clock_monotonic_ns();
     return own->lack;
@@ -131,10 +133,11 @@ static const char *locate(struct cluster *cluster)
 {
     const struct private_store *own = cluster->private_store;
     struct store *store = &cluster->store;
-    const char *lack = !own->is_host      ? store_find(cluster)
-                       : own->is_hopeless ? own->lack
-                       : own->ready_ns    ? NULL
-                                          : "it is starting";
+    const char *lack = !own->is_host                                       ? store_find(cluster)
+                       : own->is_hopeless                                  ? own->lack
+                       : own->ready_ns                                     ? NULL
+                       : clock_monotonic_ns() - own->started_ns < START_NS ? ""
+                                                                           : "it is slow to start";
     if (!lack && own->is_host) {
         store->address = (struct store_address){ "127.0.0.1", own->port, NULL };
         memcpy(store->password, own->password, sizeof store->password);
@@ -269,6 +272,7 @@ __attribute__((noreturn)) static void server_exec(pid_t parent, int input, int o
 static void server_start(struct private_store *own)
 {
     int input[2], output[2];
+    own->started_ns = clock_monotonic_ns();
     own->port = free_port_find();
     own->said[0] = '\0';
     random_hex(own->password, sizeof own->password);

@@ -470,7 +470,9 @@ void store_poll(struct store *store)
     store->progress_ns = now_ns;
     const struct addrinfo hints = { .ai_socktype = SOCK_STREAM };
     const char *lack = store->locate ? store->locate(store->cluster) : NULL;
-    if (lack)
+    if (lack && !*lack)
+        store->retry_ns = 0;
+    else if (lack)
         store_fail(store, lack);
     else if (store->address.port)
         store->is_looking_up = !uv_getaddrinfo(store->loop, &store->lookup, on_looked_up,

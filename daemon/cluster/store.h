@@ -61,7 +61,7 @@ struct store {
                        size_t size);
     void (*on_ready)(struct cluster *cluster); /* Called each time that the link has come up. */
     /* For a private store, else NULL. Sets `address` and `password` before each try to connect.
-     * Returns NULL, or why there is no store to connect to. */
+     * Returns NULL, or why there is no store to connect to, or "" while the store starts. */
     const char *(*locate)(struct cluster *cluster);
 
     struct store_address address;

@@ -147,7 +147,10 @@ uint8_t *survey_answer(struct cluster *cluster, const Muster__Canvass *asked, si
     struct outcome unused;
     Muster__HostStatus answer = MUSTER__HOST_STATUS__INIT;
     answer.host = cluster->config.host_name;
-    answer.has_aborted =
+    /* First, since a script whose wait is broken must not fail its next one too. */
+    answer.has_aborted = asked->abort && survey.shows_one_host &&
+                         script_ranks_abort(survey.core, survey.uid, asked->abort, true);
+    answer.has_aborted |=
         asked->abort && registry_abort(survey.core, survey.uid, asked->abort, may_abort, &unused);
     survey_write(&survey, &answer);
     if (asked->status)

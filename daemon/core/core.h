@@ -631,8 +631,9 @@ uint64_t admission_timeout_ms(const struct core *core, const Muster__Open *open)
 const char *script_ranks_record(struct core *core, uid_t uid, struct process opener,
                                 const Muster__Open *open, uint64_t timeout_ms);
 
-/* Makes the next wait of each of the job's scripts fail. False if no such script still runs. */
-bool script_ranks_abort(struct core *core, uid_t uid, const Muster__Abort *abort);
+/* Makes the next wait of each of the job's scripts fail. False if no such script still runs.
+ * Another host must give Slurm's number, since it cannot see whose scripts have a name. */
+bool script_ranks_abort(struct core *core, uid_t uid, const Muster__Abort *abort, bool is_remote);
 
 /* Call it when an abort has broken the wait of `opener` itself. Its script then knows of the abort,
  * so the script's next wait need not fail. */

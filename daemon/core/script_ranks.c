@@ -28,6 +28,7 @@ struct script_rank {
     uint64_t timeout_ms;   /* That wait's timeout. */
     uint64_t aborted_until_ns;
     char job[LIMIT_NAME + 1];
+    char slurm_job[SLURM_JOB_SIZE];
     char name[LIMIT_NAME + 1]; /* The barrier that was aborted. Empty: all. */
     char reason[LIMIT_REASON + 1];
 };
@@ -66,6 +67,7 @@ const char *script_ranks_record(struct core *core, uid_t uid, struct process ope
     if (!is_same) {
         *rank = (struct script_rank){ .uid = uid, .rank = number, .script = script };
         snprintf(rank->job, sizeof rank->job, "%s", open->job);
+        snprintf(rank->slurm_job, sizeof rank->slurm_job, "%s", open->slurm_job);
     }
     rank->opener = opener;
     rank->timeout_ms = timeout_ms;
@@ -77,12 +79,13 @@ const char *script_ranks_record(struct core *core, uid_t uid, struct process ope
     return rank->reason;
 }
 
-bool script_ranks_abort(struct core *core, uid_t uid, const Muster__Abort *abort)
+bool script_ranks_abort(struct core *core, uid_t uid, const Muster__Abort *abort, bool is_remote)
 {
     bool has_found = false;
     for (struct script_rank *rank = LIST_FIRST(&core->script_ranks); rank;
          rank = LIST_NEXT(rank, link)) {
-        if (rank->uid != uid || strcmp(rank->job, abort->job) != 0 ||
+        if (rank->uid != uid || !abort->job[0] ||
+            !job_is_wanted(abort->job, is_remote ? "" : rank->job, rank->slurm_job) ||
             process_state(rank->script) == PROCESS_GONE)
             continue;
         has_found = true;

@@ -42,7 +42,7 @@ def connect_or_start(connect: Callable[[], None], socket: str | None) -> None:
 
     Ranks need not agree on who starts it: of several daemons on one socket, all but one exit.
     """
-    own = _native.user_socket()
+    own = _native.on_demand_socket()
     # Only the user's own socket gets a daemon started. On any other, a missing daemon is an error.
     if (socket or os.environ.get("MUSTER_SOCKET") or own) == own:
         for _ in range(_TRIES):

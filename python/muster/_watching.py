@@ -64,7 +64,7 @@ def _muster(*arguments: str, stderr: int | None = None, env: dict[str, str] | No
 def _enable_nccl_plugin() -> None:
     """`muster exec` knows whether the user has a plugin of their own, so its choice is copied."""
     # With a socket named, that command starts no daemon of its own for a job that spans hosts.
-    env = os.environ | {"MUSTER_SOCKET": _native.user_socket()}
+    env = os.environ | {"MUSTER_SOCKET": _native.on_demand_socket()}
     for entry in _muster("exec", "--", "env", "-0", env=env).split(b"\0"):
         name, _, value = entry.partition(b"=")
         if name in _NCCL_VARIABLES:

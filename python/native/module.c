@@ -13,12 +13,12 @@ static PyObject *helpers_set(PyObject *module, PyObject *arguments)
     Py_RETURN_NONE;
 }
 
-static PyObject *user_socket(PyObject *module, PyObject *unused)
+static PyObject *on_demand_socket(PyObject *module, PyObject *unused)
 {
     (void)module;
     (void)unused;
     char path[SOCKET_PATH_SIZE];
-    socket_user_path(path);
+    socket_on_demand_path(path);
     return PyUnicode_DecodeFSDefault(path);
 }
 
@@ -74,7 +74,7 @@ static PyObject *stamp_text(PyObject *module, PyObject *number)
 static PyMethodDef functions[] = {
     METHOD("set_helpers", helpers_set, METH_VARARGS, NULL),
     METHOD("load_gpu", gpu_load, METH_O, NULL),
-    METHOD("user_socket", user_socket, METH_NOARGS, NULL),
+    METHOD("on_demand_socket", on_demand_socket, METH_NOARGS, NULL),
     METHOD("launcher_covers", launcher_covers, METH_O, NULL),
     METHOD("launcher_job", launcher_job, METH_NOARGS, NULL),
     METHOD("watched_job", watched_job, METH_NOARGS, NULL),

@@ -1,11 +1,15 @@
 """Commands on a host that has no rank of the job, such as a login node."""
 
 import json
+import os
+import re
+import subprocess
 
 import pytest
 
 from harness import results, wait_all, wait_until
 from harness.bare_hosts import srun_variables
+from harness.build import MUSTER
 from harness.inspection import ALICE, BOB, needs_root
 from harness.metrics import metrics, wait_for_metric
 from harness.watching import watch
@@ -22,7 +26,10 @@ def hosts(start_hosts, store, folder):
     """Their store has a password. The last is the login node."""
     store.call("ACL", "SETUSER", "muster", "on", ">sesame", "~*", "&*", "+@all")
     (folder / "password").write_text("sesame")
-    return start_hosts(3, user="muster", password_file=str(folder / "password"))
+    hosts = start_hosts(3, user="muster", password_file=str(folder / "password"))
+    for host in hosts:
+        wait_for_metric(host, "store_up", 1)
+    return hosts
 
 
 @pytest.fixture
@@ -142,6 +149,55 @@ def test_jobs_with_private_stores_are_found_during_and_after_their_run(bare_host
     for rank in jobs[1]:
         rank.close()
     assert "enough" in login.cli("why", 12).stdout
+
+
+def test_a_name_aborts_one_job_or_none(bare_hosts):
+    jobs = [bare_hosts.srun(1, [0, 0], MUSTER_JOB="train")]
+    jobs += [bare_hosts.srun(number, [0, 1], MUSTER_JOB="eval") for number in (2, 3)]
+    jobs += [
+        [bare_hosts.exec(1 + r, **srun_variables(4, r, [0, 1]), MUSTER_JOB="train") for r in (0, 1)]
+    ]
+    for ranks in jobs:
+        for rank in ranks:
+            rank.ok("open")
+        wait_all(ranks)
+    assert bare_hosts[0].cli("abort", "train").returncode == 0
+    jobs[0][0].call("wait").expect("ABORTED")
+    refused = bare_hosts[2].cli("abort", "eval")
+    assert refused.returncode == 2
+    assert re.search("several jobs.* (2 or 3|3 or 2)", refused.stderr)
+    jobs[1][0].kill()
+    jobs[1][1].kill()
+    wait_until(
+        lambda: "another Slurm job" in bare_hosts[2].cli("abort", "eval", SLURM_JOB_ID="2").stderr
+    )
+    for ranks in jobs[2:]:
+        wait_all(ranks)
+    waiting = jobs[2][0].send("wait")
+    assert bare_hosts[2].cli("abort", "eval").returncode == 0
+    waiting.expect("ABORTED")
+
+
+def test_an_abort_by_number_reaches_a_script_between_its_waits(hosts, cleanup):
+    script = f"{MUSTER} wait a 2>&1; echo; read line; {MUSTER} wait b"
+    env = {k: str(v) for k, v in srun_variables(8, 0, [0]).items()}
+    env = os.environ | env | {"MUSTER_SOCKET": str(hosts[0].socket)}
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    shell = cleanup.enter_context(
+        subprocess.Popen(["sh", "-c", script], env=env, text=True, **pipes)
+    )
+    assert shell.stdout.readline() == "\n"
+    assert hosts[2].cli("abort", "8", "--reason", "enough").returncode == 0
+    assert "enough" in shell.communicate("\n")[1]
+
+
+def test_a_private_store_that_cannot_be_reached_is_not_passed_over_in_silence(bare_hosts):
+    ranks = bare_hosts.srun(1, [0, 1])
+    for rank in ranks:
+        rank.ok("open")
+    wait_all(ranks)
+    bare_hosts[2].node.cut()
+    assert "other hosts are left out" in bare_hosts[2].cli("status").stderr
 
 
 def test_the_metrics_tell_whether_the_store_works(hosts, store):

@@ -1,5 +1,6 @@
 """Under `muster exec`, a job that spans hosts needs no set-up."""
 
+import itertools
 import json
 import os
 import re
@@ -13,8 +14,10 @@ import pytest
 
 from harness import Daemon, results, wait_all, wait_until
 from harness.bare_hosts import srun_variables
+from harness.build import MUSTER
 from harness.cli import is_gone
 from harness.cluster import launcher_variables
+from harness.daemon import listener_pid
 from harness.splits import split
 from harness.watching import watch
 from harness.wire import decode
@@ -175,11 +178,85 @@ def test_a_named_store_is_used_with_its_password(bare_hosts, store, folder):
     assert "NOAUTH" in refused.stdout
 
 
-def test_a_running_daemon_with_a_store_is_used(bare_hosts, store, cleanup):
+def test_the_sites_daemon_and_its_store_are_used(bare_hosts, store, cleanup):
     for host in bare_hosts[:2]:
-        (host.folder / "muster").mkdir(mode=0o700)
+        (site := host.folder / "run/muster").mkdir(parents=True)
         keys = {"address": str(store.socket), "host_name": host.folder.name}
-        cleanup.callback(Daemon(host.folder / "muster", {"store": keys}).close)
+        cleanup.callback(Daemon(site, {"store": keys}).close)
+        mount = f'mount --bind {site.parent} /run; exec "$@"'
+        host.node.enter = [*host.node.enter, "unshare", "--mount", "sh", "-ec", mount, "-"]
+    opened(bare_hosts.srun(7, [0, 1]))
+    assert [host.daemons() for host in bare_hosts] == [[], [], []]
+
+
+def test_a_users_daemon_on_one_host_does_not_part_the_hosts(bare_hosts, store, cleanup):
+    (own := bare_hosts[0].folder / "muster").mkdir(mode=0o700)
+    cleanup.callback(Daemon(own, {"store": {"address": str(store.socket)}}).close)
     place = {"MASTER_ADDR": bare_hosts[0].node.address, "MASTER_PORT": 1, "MUSTER_JOB": "j"}
     opened([bare_hosts.exec(r, **launcher_variables(r, 2, 0, 1), **place) for r in range(2)])
-    assert [host.daemons() for host in bare_hosts] == [[], [], []]
+    assert len(bare_hosts[0].stores()) == 1
+
+
+def test_the_steps_of_a_slurm_job_meet_and_outlive_each_other(bare_hosts, spawn):
+    host, job = bare_hosts[0], {"SLURM_JOB_ID": 7, "MUSTER_JOB": "j"}
+    steps = [bare_hosts.exec(0, SLURM_STEP_ID=step, **job) for step in range(2)]
+    for rank, step in enumerate(steps):
+        step.ok("open", rank=rank, ranks=3)
+    plain = spawn(env=host.env | job)
+    plain.ok("open", rank=2, ranks=3)
+    wait_all([*steps, plain])
+    steps[0].kill()
+    host.kill_one(host.daemons)  # As Slurm does, if that step started it.
+    for rank, puppet in enumerate([steps[1], plain]):
+        puppet.ok("open", h=1, name="later", rank=rank, ranks=2)
+    wait_all([steps[1], plain], h=1)
+
+
+def test_the_first_pod_knows_itself_before_its_name_can_be_looked_up(bare_hosts):
+    bare_hosts[0].node.run("hostname", "job-0")
+    bare_hosts.exec(0, "--first-host", "job-0.invalid", MUSTER_JOB="j").ok(
+        "setenv", name="A", value=1
+    )
+    assert len(wait_until(bare_hosts[0].stores)) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "outcome"),
+    [
+        ("--nnode=2 --master_addr=HERE t.py", "first"),
+        ("--nnodes 1 --nnodes 2 --master-addr HERE -m t", "first"),
+        ("--no-python --nnodes 2 --master-addr HERE t --node-rank 1", "first"),
+        ("-r 3 --nnodes 1:2 --master-addr HERE --node-rank 1 t.py", "other"),
+        ("--standalone --nproc-per-node 2 t.py --nnodes 4", "alone"),
+        ("--nnodes 2 --rdzv-backend etcd-v2 --rdzv-endpoint HERE:2379 t.py", "--first-host"),
+    ],
+)
+def test_torchruns_options_are_read_as_torchrun_reads_them(bare_hosts, folder, line, outcome):
+    program = folder / "bin/torchrun"
+    program.write_text(f"""#!/bin/sh
+        [ "$MUSTER_SOCKET" ] || exec echo alone
+        {MUSTER} doctor --host | grep -q 'and runs scripts' && echo first || echo other""")
+    program.chmod(0o755)
+    words = line.replace("HERE", bare_hosts[0].node.address).split()
+    done = bare_hosts[0].cli("exec", "--no-watch", "--", program, *words)
+    assert outcome in done.stdout + done.stderr
+
+
+def test_what_killed_daemons_left_is_removed_in_time(bare_hosts, spawn):
+    def next_job(number):
+        assert host.cli("exec", "--no-watch", "--", "true", SLURM_JOB_ID=number).returncode == 0
+
+    host = bare_hosts[0]
+    next_job("1")
+    spawn(env=host.env | {"SLURM_JOB_ID": 1}).ok("open", rank=0, ranks=1)
+    (socket,) = host.folder.glob("muster/*.sock")
+    notes = Path(f"{socket}.notes")
+    next_job("2")
+    assert socket.exists()
+    host.kill_one(lambda: [listener_pid(socket)])
+    numbers = itertools.count(5)  # Its other threads may hold the folder a moment longer.
+    wait_until(lambda: next_job(str(next(numbers))) or not socket.exists())
+    assert notes.exists()
+    os.utime(notes, (0, 0))
+    next_job("4")
+    assert not notes.exists()

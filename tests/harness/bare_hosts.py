@@ -47,9 +47,8 @@ class BareHost:
 
     def daemons(self) -> list[int]:
         """The pids of those that serve single jobs."""
-        return [
-            pid for path in self.folder.glob("muster/job-*.sock") if (pid := listener_pid(path))
-        ]
+        paths = [*self.folder.glob("muster/job-*.sock"), *self.folder.glob("muster/slurm-*.sock")]
+        return [pid for path in paths if (pid := listener_pid(path))]
 
     def stores(self) -> list[int]:
         pids = []
