@@ -77,8 +77,10 @@ static void piece_add(struct query *query, const Muster__Piece *piece)
         return;
     query->reader->take(query->reader->context, partial->bytes, partial->size);
     query->answers++;
-    free(partial->bytes);
+    uint8_t *whole = partial->bytes;
     *partial = query->partials[--query->count];
+    query->partials[query->count].bytes = NULL;
+    free(whole);
 }
 
 static void pieces_collect(struct query *query)

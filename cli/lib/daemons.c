@@ -72,7 +72,7 @@ static struct daemons daemons_of_host(const char *socket)
 }
 
 /* `name` is that of a private store, or NULL for the store of the user's settings. */
-static bool viewer_get(const char *name, const char *key, char socket[SOCKET_PATH_SIZE])
+static bool viewer_get(const char *name, uint64_t key, char socket[SOCKET_PATH_SIZE])
 {
     char error[SOCKET_ERROR_SIZE];
     const char *options[] = { "--exit-when-idle",
@@ -84,7 +84,7 @@ static bool viewer_get(const char *name, const char *key, char socket[SOCKET_PAT
                               NULL };
     int fd;
     socket_user_path(socket);
-    socket_rename(socket, SOCKET_VIEW_PREFIX, job_hash_of(key));
+    socket_rename(socket, SOCKET_VIEW_PREFIX, key);
     if (daemon_get_at(socket, options, (const char *[]){ name ? "MUSTER_STORE" : NULL, NULL }, &fd,
                       error) != MUSTER_OK) {
         print_stderr("other hosts are left out: %s", error);
@@ -98,14 +98,15 @@ bool daemon_for_named_store(char socket[SOCKET_PATH_SIZE])
 {
     const char *store = getenv("MUSTER_STORE"), *file = getenv("MUSTER_STORE_PASSWORD_FILE");
     return store && *store &&
-           viewer_get(NULL, string_format("%s %s", store, file ? file : "").text, socket);
+           viewer_get(NULL, job_hash_of(string_format("%s %s", store, file ? file : "").text),
+                      socket);
 }
 
 static void private_store_add(void *daemons, const char *path, const Muster__StoreFile *file)
 {
     char socket[SOCKET_PATH_SIZE];
     (void)path;
-    if (!*file->error && viewer_get(file->names[0], file->names[0], socket))
+    if (!*file->error && viewer_get(file->names[0], job_hash_of(file->names[0]), socket))
         daemon_add(daemons, socket, true);
 }
 
@@ -124,7 +125,7 @@ static struct daemons daemons_of_stores(const char *socket, bool has_usual)
         daemon_add(&daemons, "", false);
     if (!socket &&
         (daemon_for_named_store(viewer) || (!has_usual && !daemon_is_named(socket) &&
-                                            user_has_settings() && viewer_get(NULL, "", viewer))))
+                                            user_has_settings() && viewer_get(NULL, 0, viewer))))
         daemon_add(&daemons, viewer, false);
     if (!daemon_is_named(socket))
         store_files_visit(private_store_add, &daemons);

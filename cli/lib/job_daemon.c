@@ -178,7 +178,8 @@ static void names_by_address(struct job_daemon *daemon)
     if (!*daemon->names) /* This host is called localhost. */
         name_add(daemon, meeting->name, "");
     struct addrinfo *found = NULL;
-    getaddrinfo(meeting->host, NULL, &(struct addrinfo){ .ai_socktype = SOCK_STREAM }, &found);
+    if (getaddrinfo(meeting->host, NULL, &(struct addrinfo){ .ai_socktype = SOCK_STREAM }, &found))
+        found = NULL;
     /* A new pod may start before its name can be looked up. */
     size_t label = strcspn(own, ".");
     bool is_here = !strcmp(meeting->host, own) || (!found && strcspn(meeting->host, ".") == label &&

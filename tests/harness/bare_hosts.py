@@ -1,4 +1,4 @@
-"""Hosts on which nothing is set up. They share the user's state folder, as a cluster shares homes."""
+"""Hosts on which nothing is set up. They share the state folder, as a cluster shares homes."""
 
 import os
 import signal
