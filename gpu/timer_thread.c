@@ -5,7 +5,7 @@
 #include "gpu/host.h"
 
 /* How long to spin for the sampling kernel: longer than another process's time slice. */
-#define SPIN_NS (5 * NS_PER_MS)
+#define TIMER_SPIN_NS (5 * NS_PER_MS)
 #define TRIES 4
 #define GOOD_ERROR_NS (3 * NS_PER_US) /* An estimate this good needs no further try. */
 /* How long a published error must stay true: the longest time between two ticks of the service
@@ -53,11 +53,11 @@ static muster_code estimate_take(struct card *card, uint64_t scale, struct timer
         __atomic_store_n(&exchange->host_ns, host_ns, __ATOMIC_RELAXED);
         if (gpu_ns && (int64_t)(host_ns - gpu_ns) < most_ns)
             most_ns = (int64_t)(host_ns - gpu_ns);
-        if (is_done || clock_monotonic_ns() - started_ns < SPIN_NS)
+        if (is_done || clock_monotonic_ns() - started_ns < TIMER_SPIN_NS)
             continue;
         if (is_stopping(&card->timer))
             return MUSTER_PENDING;
-        clock_sleep(SPIN_NS);
+        clock_sleep(TIMER_SPIN_NS);
         code = vendor_stream_query(card->stream);
         code = code == MUSTER_PENDING ? MUSTER_OK : code;
     }

@@ -238,10 +238,11 @@ static int proxy_take_seat(struct proxy *proxy)
 /* Gives the proxy a mapping of its own. Returns 0 or -errno. */
 static int segment_copy(const struct barrier *barrier, struct segment *out)
 {
-    *out = (struct segment){ 0 };
     int fd = fcntl(barrier->segment.fd, F_DUPFD_CLOEXEC, 0);
-    int err = fd < 0 ? -errno : segment_adopt(out, fd, &barrier->shape);
-    if (err && fd >= 0)
+    if (fd < 0)
+        return -EMFILE; /* The only way in which that fails. */
+    int err = segment_adopt(out, fd, &barrier->shape);
+    if (err)
         close(fd);
     return err;
 }

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import results
+from harness import results, wait_until
 from harness.cluster import launcher_variables
 from harness.gpu import (
     GPU_PUPPET,
@@ -52,6 +52,31 @@ def test_gpu_ranks_meet_across_hosts_and_learn_of_a_death(hosts, ranks, place):
     doomed = Wait(ranks[0], place)
     ranks[1].kill()
     doomed.expect("DIED", "generation 4", "rank 1", "host1")
+
+
+@pytest.mark.parametrize("place", ["stream", "block"])
+def test_a_restart_of_both_daemons_only_delays_gpu_ranks(hosts, ranks, place):
+    meet(ranks, place)
+    first = Wait(ranks[0], place)
+    hosts[1].wait_for_barrier(generation=2, missing=[1])
+    for host in hosts:
+        host.restart()
+    hosts[1].wait_for_barrier(generation=2, missing=[1])
+    assert not first.is_over()
+    Wait(ranks[1], place).expect("OK")
+    first.expect("OK")
+
+
+def test_gpu_ranks_split_across_hosts(hosts, ranks):
+    for reply in results(r.send("split", colour=0, key=-i, to=1) for i, r in enumerate(ranks)):
+        reply.expect("OK")
+    assert [rank.ok("info", h=1).rank for rank in ranks] == [1, 0]
+    ranks[0].ok("enqueue", h=1)
+    wait_until(lambda: any(barrier["missing"] == [0] for barrier in hosts[1].barriers()))
+    assert ranks[0].ok("is_busy", h=1).busy
+    ranks[1].ok("enqueue", h=1)
+    for rank in ranks:
+        rank.ok("drain", h=1)
 
 
 def test_kernels_reduce_across_hosts_and_refuse_single_words(hosts, ranks):
