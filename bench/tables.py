@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the tables of docs/performance.md from reports of `muster bench --json`."""
+"""Prints the tables of docs/reference/performance.md from reports of `muster bench --json`."""
 
 import argparse
 from pathlib import Path

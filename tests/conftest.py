@@ -1,4 +1,4 @@
-"""Fixtures for all tests. docs/testing.md describes them."""
+"""Fixtures for all tests. docs/internals/testing.md describes them."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-/* A watched job's diagnosis as JSON. docs/watching.md lists the fields. */
+/* A watched job's diagnosis as JSON. docs/reference/watching.md lists the fields. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-/* Incident files: their location and their format. docs/incidents.md describes both. */
+/* Incident files: their location and their format. docs/reference/incidents.md describes both. */
 #ifndef COMMON_IPC_INCIDENT_H
 #define COMMON_IPC_INCIDENT_H
 

@@ -1,4 +1,4 @@
-/* The daemon's Unix socket. docs/protocol.md describes what is sent. */
+/* The daemon's Unix socket. docs/internals/protocol.md describes what is sent. */
 #ifndef COMMON_IPC_SOCKET_H
 #define COMMON_IPC_SOCKET_H
 

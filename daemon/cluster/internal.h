@@ -1,4 +1,4 @@
-/* How a barrier spans hosts. docs/cluster.md has the same for users.
+/* How a barrier spans hosts. docs/reference/hosts.md has the same for users.
  *
  * On each host the barrier's segment has one extra seat, which the daemon's *proxy* holds. To the
  * local ranks the proxy is one more rank, and it arrives only once all other hosts have. The

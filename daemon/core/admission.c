@@ -1,5 +1,5 @@
-/* Decides which incarnation an Open joins, and takes seats back after a restart. docs/protocol.md
- * has the rules. */
+/* Decides which incarnation an Open joins, and takes seats back after a restart.
+ * docs/internals/protocol.md has the rules. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>

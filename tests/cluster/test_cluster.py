@@ -340,7 +340,7 @@ def test_every_key_expires_and_shares_the_barriers_slot(start_hosts, job_on, sto
 
 
 def test_a_password_and_the_manuals_rights_are_enough(start_hosts, job_on, store, folder):
-    manual = (ROOT / "docs/cluster.md").read_text()
+    manual = (ROOT / "docs/reference/hosts.md").read_text()
     rights = re.search(r"^ACL SETUSER muster on \S+ (.*?)^```", manual, re.M | re.S)[1].split()
     assert store.call("ACL", "SETUSER", "muster", "on", ">open sesame", *rights).startswith("+OK")
     store.call("ACL", "LOG", "RESET")

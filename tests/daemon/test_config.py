@@ -37,7 +37,7 @@ def test_a_file_that_says_nothing_new_gives_the_defaults(check, text):
 
 def test_the_example_and_the_manual_have_every_key(check):
     found = settings(check(EXAMPLE.replace("\n#admin_group: adm", "\nadmin_group: 0")))
-    manual = (ROOT / "docs" / "daemon.md").read_text()
+    manual = (ROOT / "docs/reference/daemon.md").read_text()
     for key in [*found, "state_dir"]:
         assert f"{key.split('.')[-1]}: " in EXAMPLE
         assert f"`{key}`" in manual

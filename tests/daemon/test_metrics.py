@@ -121,7 +121,7 @@ def test_the_rules_use_real_series_and_the_manual_has_each(start_hosts):
     used = re.findall(r'muster_\w+(?:\{\w+="\w+"\})?', RULES.read_text())
     assert used
     assert [series for series in used if f"\n{series}" not in text] == []
-    manual = (ROOT / "docs" / "service.md").read_text()
+    manual = (ROOT / "docs/reference/service.md").read_text()
     assert [name for name in re.findall(r"TYPE (\w+)", text) if f"`{name}`" not in manual] == []
 
 

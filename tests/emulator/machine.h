@@ -1,4 +1,4 @@
-/* The emulated machine, as the environment describes it. docs/testing.md lists the variables.
+/* The emulated machine, which the variables in docs/internals/testing.md describe.
  *
  * A card is a number that means the same in every process. A device is a process's own number for a
  * card that it sees. */

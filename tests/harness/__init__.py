@@ -1,4 +1,4 @@
-"""Real daemons and real ranks for tests. docs/testing.md shows how to use them."""
+"""Real daemons and real ranks for tests. docs/internals/testing.md shows how to use them."""
 
 from .build import BUILD, MUSTER, MUSTERD, PUPPET, ROOT, program
 from .daemon import Daemon

@@ -9,7 +9,7 @@ from pathlib import Path
 from .build import ROOT
 
 PAGES = [ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")]
-PAGES += sorted(ROOT.glob("docs/*.md"))
+PAGES += sorted(ROOT.glob("docs/**/*.md"))
 FENCE = re.compile(r"^```(\S*)\n(.*?)^```$", re.M | re.S)
 INCLUDES = [f"-I{ROOT}/{part}/include" for part in ("proto", "client", "gpu")]
 
@@ -22,7 +22,7 @@ class Snippet:
     text: str
 
     def __str__(self) -> str:
-        return f"{self.page.name}:{self.line}"
+        return f"{self.page.relative_to(ROOT)}:{self.line}"
 
     @property
     def needs_card(self) -> bool:

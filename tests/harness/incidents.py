@@ -1,4 +1,4 @@
-"""Incident files, written as docs/incidents.md describes them, for jobs with exact times."""
+"""Incident files, for jobs with exact times. docs/reference/incidents.md has the format."""
 
 import os
 import re

@@ -183,7 +183,9 @@ def test_a_garbled_variable_is_named(daemon, spawn, launcher, variable, text):
 
 
 def test_the_manuals_table_has_the_variables_that_are_tested():
-    table = (ROOT / "docs/library.md").read_text().split("## Launchers")[1].split("###")[0]
+    table = (
+        (ROOT / "docs/reference/library.md").read_text().split("## Launchers")[1].split("###")[0]
+    )
     for launcher in [*LAUNCHERS, kubeflow, lightning, muster_run]:
         rank_and_size = list(launcher(0, 1, 0, 1))[:2]
         assert re.search(r"\| `{}`, `{}` \|".format(*rank_and_size), table), launcher
