@@ -111,10 +111,18 @@ static muster_code wait_for_script(muster_barrier *barrier, const char *label,
     return muster_check(barrier);
 }
 
+/* The command cannot get an error that has any other term. */
+static const char *const terms[TERMS] = {
+    [TERM_RANK] = "--rank",
+    [TERM_RANK_AND_RANKS] = "--rank and --ranks",
+    [TERM_THIS_HOST] = "--rank, --ranks and --job",
+};
+
 static int open_and_wait(const muster_options *options, const char *label, bool as_json)
 {
     muster_barrier *barrier;
     muster_result result = { 0 };
+    binding_set_terms(terms);
     script_find();
     muster_code code = binding_open_for_script(options, script.depth, &barrier);
     if (code == MUSTER_OK)

@@ -207,8 +207,7 @@ static inline muster_code handle_check_one_host(const muster_barrier *b, const c
     muster_code code = handle_check(b);
     if (code == MUSTER_OK && b->member->segment.cluster)
         return error_set(MUSTER_E_UNSUPPORTED,
-                         "%s do not cross hosts; use a barrier with the option this_host for them",
-                         what);
+                         "%s do not cross hosts; use a barrier with %s for them", what, error_term(TERM_THIS_HOST));
     return code;
 }
 

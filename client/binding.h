@@ -31,6 +31,10 @@ struct binding_place {
 };
 struct binding_place binding_launcher_place(void) PRIVATE_EXPORT(binding_launcher_place);
 
+/* Makes all later errors of this process use these spellings. C's stays for one that is NULL. The
+ * array and its texts must never change or be freed. */
+void binding_set_terms(const char *const terms[TERMS]) PRIVATE_EXPORT(binding_set_terms);
+
 /* Records the exit status in this process's seats. For a runtime that is about to call _exit(),
  * which runs no exit handlers, and so would look like a kill. */
 void binding_note_exit(int status) PRIVATE_EXPORT(binding_note_exit);

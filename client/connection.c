@@ -87,11 +87,23 @@ static muster_code connect_to_daemon(struct connection *connection, struct setti
     return code;
 }
 
+/* Sets the error line to the daemon's refusal of an open, with its advice in the caller's terms. */
+static muster_code refusal_report(const Muster__Reply *reply)
+{
+    static const char advice[] = ADVICE_THIS_HOST_OPTION ADVICE_THIS_HOST_END;
+    int start = (int)strlen(reply->message) - (int)strlen(advice);
+    if (reply->code != MUSTER_E_UNSUPPORTED || start < 0 ||
+        strcmp(reply->message + start, advice) != 0)
+        return error_set((muster_code)reply->code, "%s", reply->message);
+    return error_set(MUSTER_E_UNSUPPORTED, "%.*s%s" ADVICE_THIS_HOST_END, start, reply->message,
+                     error_term(TERM_THIS_HOST));
+}
+
 static muster_code opened_take(struct connection *connection, struct settings *settings,
                                const Muster__Reply *reply, int segment_fd)
 {
     if (reply->code != MUSTER_OK)
-        return error_set((muster_code)reply->code, "%s", reply->message);
+        return refusal_report(reply);
     if (reply->body_case != MUSTER__REPLY__BODY_OPENED || segment_fd < 0)
         return error_set(MUSTER_E_NO_DAEMON,
                          "%s gave no segment; check that it is musterd's socket", settings->socket);

@@ -119,6 +119,32 @@ void error_say(const char *format, ...)
     text_escape(raw, last_error, sizeof last_error);
 }
 
+static const char *const c_terms[TERMS] = {
+    [TERM_ARRIVE] = "muster_arrive()",
+    [TERM_AWAIT] = "muster_await()",
+    [TERM_STREAM_AWAIT] = "muster_gpu_await()",
+    [TERM_HOST_OPEN] = "muster_open()",
+    [TERM_GPU_OPEN] = "muster_gpu_open()",
+    [TERM_ANY_RANK] = "MUSTER_ANY_RANK",
+    [TERM_RANK] = "the rank in the options",
+    [TERM_RANK_AND_RANKS] = "rank and ranks in the options",
+    [TERM_THIS_HOST] = ADVICE_THIS_HOST_OPTION,
+};
+
+/* Relaxed: the array that it points to is constant. */
+static const char *const *binding_terms = c_terms;
+
+void binding_set_terms(const char *const terms[TERMS])
+{
+    __atomic_store_n(&binding_terms, terms, __ATOMIC_RELAXED);
+}
+
+const char *error_term(enum term term)
+{
+    const char *own = __atomic_load_n(&binding_terms, __ATOMIC_RELAXED)[term];
+    return own ? own : c_terms[term];
+}
+
 void error_say_exhausted(const char *action, int number)
 {
     char text[128];

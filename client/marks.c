@@ -141,8 +141,7 @@ static muster_code search_start(struct search *search, const muster_barrier *b, 
     uint32_t ranks = shape_ranks(&b->member->settings.shape);
     if (rank < MUSTER_ANY_RANK || rank >= (int32_t)ranks)
         return error_set(MUSTER_E_INVALID,
-                         "rank %d is out of range; use 0 to %u, or MUSTER_ANY_RANK", rank,
-                         ranks - 1);
+                         "rank %d is out of range; use 0 to %u, or %s", rank, ranks - 1, error_term(TERM_ANY_RANK));
     *search = (struct search){ .scan.query = { .rank = rank, .after = after },
                                .started_ns = clock_monotonic_ns(),
                                .remote = b->member->segment.cluster ? MUSTER_PENDING : MUSTER_OK };
@@ -267,8 +266,7 @@ static muster_code search_report(const struct search *search, muster_barrier *b,
     case MUSTER_E_UNSUPPORTED:
         return error_set(outcome,
                          "rank %u of %s/%s waits for %d different marks of other hosts already, "
-                         "which is the most; wait for fewer at once, or for MUSTER_ANY_RANK",
-                         settings->rank, settings->job, settings->name, SEGMENT_LOOKUPS);
+                         "which is the most; wait for fewer at once, or use %s", settings->rank, settings->job, settings->name, SEGMENT_LOOKUPS, error_term(TERM_ANY_RANK));
     default:
         return outcome;
     }

@@ -286,8 +286,7 @@ void member_close(struct member *m)
 static muster_code host_open(const struct settings *settings, muster_barrier **out)
 {
     if (settings->mode != MUSTER_MODE_AUTO && settings->mode != MUSTER_MODE_HOST)
-        return error_set(MUSTER_E_INVALID, "mode %s needs a GPU; open with muster_gpu_open()",
-                         mode_name(settings->mode));
+        return error_set(MUSTER_E_INVALID, "mode %s needs a GPU; open with %s", mode_name(settings->mode), error_term(TERM_GPU_OPEN));
     struct member *m;
     muster_code code = member_open(settings, &m);
     if (code != MUSTER_OK)

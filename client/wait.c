@@ -108,9 +108,8 @@ muster_code muster_try_await(muster_barrier *barrier, muster_token token, uint64
         code = failure_give_up(barrier, MUSTER_E_BROKEN, barrier->generation, &barrier->members);
     else if (barrier->phase != PHASE_ARRIVED || token != barrier->generation)
         code = error_set(MUSTER_E_INVALID,
-                         "token %" PRIu64 " is of no arrival that is still to await; pass what the "
-                         "last muster_arrive() gave, until it has passed",
-                         token);
+                         "no unfinished arrival has the token %" PRIu64 "; call %s once after "
+"each %s, with the token that it gave", token, error_term(TERM_AWAIT), error_term(TERM_ARRIVE));
     else
         code = barrier_await(barrier, limit_ms);
     nvtx_range_end(barrier->member);

@@ -229,7 +229,7 @@ muster_code muster_gpu_open(const muster_options *options, int device, muster_ba
     struct settings settings;
     muster_code code = settings_resolve(options, &settings);
     if (code == MUSTER_OK && settings.mode == MUSTER_MODE_HOST)
-        return error_set(MUSTER_E_INVALID, "mode host uses no GPU; open with muster_open()");
+        return error_set(MUSTER_E_INVALID, "mode host uses no GPU; open with %s", error_term(TERM_HOST_OPEN));
     int count = 0;
     if (code == MUSTER_OK)
         code = muster_gpu_count(&count);

@@ -63,8 +63,7 @@ static muster_code estimate_take(struct card *card, uint64_t scale, struct timer
     }
     if (code == MUSTER_OK && exchange->tick_ns == 0)
         return error_set(MUSTER_E_UNSUPPORTED,
-                         "this card's timer stands still, so no wait on it could time out; use "
-                         "muster_open() for a host rank");
+                         "this card's timer stands still, so no wait on it could time out; open the barrier without a GPU");
     *out = timer_estimate_between((int64_t)exchange->least_offset_ns, most_ns, exchange->tick_ns);
     return code;
 }
@@ -107,8 +106,7 @@ static muster_code scale_measure(struct card *card)
     if (code != MUSTER_OK)
         return code;
     return error_set(MUSTER_E_UNSUPPORTED,
-                     "this card has no steady timer, so no wait on it could time out; use "
-                     "muster_open() for a host rank");
+                     "this card has no steady timer, so no wait on it could time out; open the barrier without a GPU");
 }
 
 uint64_t timer_error_ns(const struct timer *timer)

@@ -21,6 +21,11 @@
 #define SOCKET_ERROR_SIZE 1024
 #define SOCKET_SYSTEM_PATH "/run/muster/muster.sock"
 
+/* How the daemon ends its refusal of a barrier that spans hosts. It does not know the caller's
+ * language, so the library respells the option. */
+#define ADVICE_THIS_HOST_OPTION "the option this_host"
+#define ADVICE_THIS_HOST_END " to meet only this host's ranks"
+
 /* The user's own socket: in $XDG_RUNTIME_DIR/muster if that variable names a folder of the user's,
  * or else in /tmp/muster-UID. */
 void socket_user_path(char path[SOCKET_PATH_SIZE]);

@@ -47,8 +47,7 @@ static bool span_is_valid(const struct open_request *a, const Muster__Open *open
     if (!a->core->hooks && !open->incarnation)
         return refuse(a->outcome, MUSTER_E_UNSUPPORTED,
                       "this job spans hosts (%u of its %u ranks are here), but %s; give it a "
-                      "store, start the job with 'muster exec', or set the option this_host to "
-                      "meet only this host's ranks",
+                      "store, start the job with 'muster exec', or set " ADVICE_THIS_HOST_OPTION ADVICE_THIS_HOST_END,
                       shape_local_seats(&a->shape), open->job_ranks, a->core->no_cluster_reason);
     if (open->job_ranks > LIMIT_RANKS)
         return refuse(a->outcome, MUSTER_E_LIMIT,

@@ -53,7 +53,7 @@ static const char *advice_for(CUresult result)
 {
     switch (result) {
     case CUDA_ERROR_NO_DEVICE:
-        return "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use muster_open() for a host rank";
+        return "check nvidia-smi and CUDA_VISIBLE_DEVICES, or open the barrier without a GPU";
     case CUDA_ERROR_OUT_OF_MEMORY:
         return "free GPU memory, or raise 'ulimit -l'";
     case CUDA_ERROR_NO_BINARY_FOR_GPU:
@@ -97,7 +97,7 @@ muster_code vendor_count(int *count)
     if (driver_lacks)
         return error_set(MUSTER_E_GPU,
                          "no CUDA device: %s is missing; install an NVIDIA driver for CUDA 12 or "
-                         "later, or use muster_open() for a host rank",
+                         "later, or open the barrier without a GPU",
                          driver_lacks);
     muster_code code = checked(driver.cuInit(0), "find a CUDA device");
     return code == MUSTER_OK ? checked(driver.cuDeviceGetCount(count), "count the devices") : code;

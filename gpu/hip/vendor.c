@@ -99,15 +99,14 @@ muster_code vendor_count(int *count)
     if (lacks)
         return error_set(MUSTER_E_GPU,
                          "no HIP device: %s is missing; install ROCm or import PyTorch for ROCm "
-                         "first, or use muster_open() for a host rank",
+                         "first, or open the barrier without a GPU",
                          lacks);
     hipError_t result = runtime.hipGetDeviceCount(count);
     if (result == hipSuccess && *count > 0)
         return MUSTER_OK;
     (void)runtime.hipGetLastError();
     return error_set(MUSTER_E_GPU,
-                     "no HIP device (%s); check rocminfo and HIP_VISIBLE_DEVICES, or use "
-                     "muster_open() for a host rank",
+                     "no HIP device (%s); check rocminfo and HIP_VISIBLE_DEVICES, or open the barrier without a GPU",
                      runtime.hipGetErrorName(result == hipSuccess ? hipErrorNoDevice : result));
 }
 

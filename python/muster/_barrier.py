@@ -28,6 +28,7 @@ _T = TypeVar("_T")
 _B = TypeVar("_B", bound="Barrier")
 _LONGEST_STORE_TIMEOUT_MS = 2**31 - 1  # The longest that torch's store can wait.
 _FOREVER_MS = 2**64 - 1
+_HIGHEST_NUMBER = 2**31 - 1
 _FIRST_SLEEP_S = 0.0002
 _LONGEST_SLEEP_S = 0.005
 
@@ -120,13 +121,21 @@ def _number(name: str, value: int | None, lowest: int) -> int:
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if value < lowest:
         raise ValueError(f"{name} is {value}; use {lowest} or more")
+    if value > _HIGHEST_NUMBER:
+        raise ValueError(f"{name} is {value}, which is out of range; use a smaller number")
     return operator.index(value)
 
 
-def _choice(name: str, value: str, choices: tuple[str, ...]) -> int:
+def _text(name: str, value: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a str, not {type(value).__name__}")
-    if value not in choices:
+    if "\0" in value:
+        raise ValueError(f"{name} has a null character")
+    return value
+
+
+def _choice(name: str, value: str, choices: tuple[str, ...]) -> int:
+    if _text(name, value) not in choices:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(choices)}")
     return choices.index(value)
 
@@ -194,12 +203,10 @@ class Barrier(_native.Handle):
             else:
                 rank, ranks = place.rank if rank is None else rank, place.ranks
                 host_rank, host_ranks = place.host_rank, place.host_ranks
-        path = None if socket is None else os.fsdecode(socket)
-        if path and "\0" in path:
-            raise ValueError("socket has a null character")
+        path = None if socket is None else _text("socket", os.fsdecode(socket))
         arguments = (
-            name,
-            job,
+            _text("name", name),
+            None if job is None else _text("job", job),
             None if path is None else os.fsencode(path),
             _number("rank", rank, 0),
             _number("ranks", ranks, 1),
@@ -230,7 +237,7 @@ class Barrier(_native.Handle):
             self.close()
             raise InvalidError(
                 "the launcher started only this worker's parent, as rank 0 of 1, so each worker "
-                "would pass alone; give rank and ranks, or set up torch.distributed first"
+                "would pass alone; give rank= and ranks=, or set up torch.distributed first"
             )
 
     def __enter__(self: _B) -> _B:

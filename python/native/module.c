@@ -93,6 +93,18 @@ static bool type_add(PyObject *module, const char *name, PyObject *type)
     return is_added;
 }
 
+static const char *const terms[TERMS] = {
+    [TERM_ARRIVE] = "arrive()",
+    [TERM_AWAIT] = "wait_for()",
+    [TERM_STREAM_AWAIT] = "wait_for(stream=...)",
+    [TERM_HOST_OPEN] = "device=None",
+    [TERM_GPU_OPEN] = "device=",
+    [TERM_ANY_RANK] = "rank=None",
+    [TERM_RANK] = "rank=",
+    [TERM_RANK_AND_RANKS] = "rank= and ranks=",
+    [TERM_THIS_HOST] = "this_host=True",
+};
+
 /* NOLINTBEGIN(readability-identifier-naming): Python looks for this name. */
 PyMODINIT_FUNC PyInit__native(void);
 
@@ -100,6 +112,7 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     static PyModuleDef definition = { PyModuleDef_HEAD_INIT, .m_name = "muster._native",
                                       .m_size = -1, .m_methods = functions };
+    binding_set_terms(terms);
     PyObject *module = site_init() ? PyModule_Create(&definition) : NULL;
     if (module && type_add(module, "Handle", handle_type_new(wait_methods)) &&
         type_add(module, "Result", result_type_new()) &&

@@ -231,20 +231,20 @@ static PyObject *handle_broadcast(struct handle *self, PyObject *arguments, PyOb
 static char *one_and_timeout[] = { "", "timeout", NULL };
 
 static bool vote_begin(struct use *use, struct handle *self, PyObject *arguments,
-                       PyObject *keywords, int *vote)
+                       PyObject *keywords, const char *format, int *vote)
 {
     uint64_t timeout_ms = 0;
-    return PyArg_ParseTupleAndKeywords(arguments, keywords, "p|$O&", one_and_timeout, vote,
+    return PyArg_ParseTupleAndKeywords(arguments, keywords, format, one_and_timeout, vote,
                                        to_timeout, &timeout_ms) &&
            use_begin_word(use, self, timeout_ms);
 }
 
 static PyObject *vote_count(struct handle *self, PyObject *arguments, PyObject *keywords,
-                            typeof(muster_any) *count)
+                            const char *format, typeof(muster_any) *count)
 {
     struct use use;
     int vote;
-    if (!vote_begin(&use, self, arguments, keywords, &vote))
+    if (!vote_begin(&use, self, arguments, keywords, format, &vote))
         return NULL;
     muster_code code = WITHOUT_GIL(count(use.barrier, vote, &vote));
     return use_end(&use, code) ? PyBool_FromLong(vote) : NULL;
@@ -252,19 +252,19 @@ static PyObject *vote_count(struct handle *self, PyObject *arguments, PyObject *
 
 static PyObject *handle_any(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
-    return vote_count(self, arguments, keywords, muster_any);
+    return vote_count(self, arguments, keywords, "p|$O&:any", muster_any);
 }
 
 static PyObject *handle_all(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
-    return vote_count(self, arguments, keywords, muster_all);
+    return vote_count(self, arguments, keywords, "p|$O&:all", muster_all);
 }
 
 static PyObject *handle_ballot(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
     struct use use;
     int vote;
-    if (!vote_begin(&use, self, arguments, keywords, &vote))
+    if (!vote_begin(&use, self, arguments, keywords, "p|$O&:ballot", &vote))
         return NULL;
     uint64_t bits[LIMIT_SEATS / 64];
     if (!use_end(&use, WITHOUT_GIL(muster_ballot(use.barrier, vote, bits, LIMIT_SEATS / 64))))
@@ -278,12 +278,12 @@ static PyObject *handle_ballot(struct handle *self, PyObject *arguments, PyObjec
 }
 
 static PyObject *reduce(struct handle *self, PyObject *arguments, PyObject *keywords,
-                        typeof(muster_sum) *combine)
+                        const char *format, typeof(muster_sum) *combine)
 {
     int64_t value;
     uint64_t timeout_ms = 0;
     struct use use;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O&|$O&", one_and_timeout, to_int64,
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, format, one_and_timeout, to_int64,
                                      &value, to_timeout, &timeout_ms) ||
         !use_begin_word(&use, self, timeout_ms))
         return NULL;
@@ -293,17 +293,17 @@ static PyObject *reduce(struct handle *self, PyObject *arguments, PyObject *keyw
 
 static PyObject *handle_sum(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
-    return reduce(self, arguments, keywords, muster_sum);
+    return reduce(self, arguments, keywords, "O&|$O&:sum", muster_sum);
 }
 
 static PyObject *handle_min(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
-    return reduce(self, arguments, keywords, muster_min);
+    return reduce(self, arguments, keywords, "O&|$O&:min", muster_min);
 }
 
 static PyObject *handle_max(struct handle *self, PyObject *arguments, PyObject *keywords)
 {
-    return reduce(self, arguments, keywords, muster_max);
+    return reduce(self, arguments, keywords, "O&|$O&:max", muster_max);
 }
 
 /* Calls that need a barrier with a GPU */

@@ -9,6 +9,7 @@ import pytest
 
 from harness import DEADLINE_S, MUSTER
 from harness.cli import muster, read_line, read_rest
+from harness.cluster import launcher_variables
 from harness.incidents import wait_for_incidents
 
 
@@ -33,6 +34,16 @@ def test_it_meets_a_rank_of_the_library(open_ranks):
 def test_a_timeout_gives_status_1_and_names_the_missing(daemon):
     done = muster("wait", "--rank=1", "-n3", "--timeout=50ms", status=1)
     assert "timed out" in done.stderr and "ranks 0,2 missing" in done.stderr
+
+
+def test_errors_name_the_commands_options(daemon, monkeypatch):
+    assert "give --rank and --ranks, or" in muster("wait").stderr
+    for name, value in launcher_variables(0, 4, 0, 2).items():
+        monkeypatch.setenv(name, str(value))
+    # The library refuses the first, and the daemon the second.
+    for job in ([], ["--job=job"]):
+        assert "set --rank, --ranks and --job to meet only" in muster("wait", *job).stderr
+    muster("wait", "--rank=0", "--ranks=1", "--job=job", status=0)
 
 
 def test_labels_must_agree(open_ranks):
