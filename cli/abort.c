@@ -71,8 +71,8 @@ const struct command abort_command = {
     .name = "abort",
     .summary = "Break a job's barriers, so that its ranks stop waiting",
     .help = "Usage: muster abort JOB [NAME] [OPTION...]\n\n"
-            "Breaks the barrier NAME, or all of the job's. Every rank gets MUSTER_E_ABORTED with\n"
-            "the reason. A barrier that is already broken keeps its verdict. JOB may be Slurm's\n"
+            "Breaks the barrier NAME, or all of the job's. Every rank's wait fails, and gives the\n"
+            "reason. A barrier that is already broken keeps its verdict. JOB may be Slurm's\n"
             "number, and may run on other hosts.\n\n"
             "  --reason TEXT  what to tell the ranks\n"
             "  --user USER    the job's owner, by name or number; for administrators\n"

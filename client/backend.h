@@ -207,7 +207,8 @@ static inline muster_code handle_check_one_host(const muster_barrier *b, const c
     muster_code code = handle_check(b);
     if (code == MUSTER_OK && b->member->segment.cluster)
         return error_set(MUSTER_E_UNSUPPORTED,
-                         "%s do not cross hosts; use a barrier with %s for them", what, error_term(TERM_THIS_HOST));
+                         "%s do not cross hosts; use a barrier with %s for them", what,
+                         error_term(TERM_THIS_HOST));
     return code;
 }
 
@@ -217,7 +218,7 @@ static inline muster_code handle_enter(muster_barrier *b)
     muster_code code = handle_check(b);
     /* Pairs with handle_leave(): the last user's changes to the handle are visible. */
     if (code == MUSTER_OK && __atomic_exchange_n(&b->is_busy, 1, __ATOMIC_ACQUIRE))
-        return error_set(MUSTER_E_INVALID, "another thread is using this handle; give each thread "
+        return error_set(MUSTER_E_INVALID, "another thread is using this barrier; give each thread "
                                            "its own rank or channel");
     return code;
 }

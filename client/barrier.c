@@ -214,7 +214,9 @@ static muster_code sleep_until_complete(muster_barrier *b, struct progress *prog
         if (barrier_takes_cancel(b))
             return error_set(MUSTER_E_CANCELLED,
                              "the wait at generation %" PRIu64 " of %s/%s was cancelled; the "
-                             "arrival stands, so finish it with %s, or close the barrier", b->generation, b->member->settings.job, b->member->settings.name, error_term(TERM_AWAIT));
+                             "arrival stands, so finish it with %s, or close the barrier",
+                             b->generation, b->member->settings.job, b->member->settings.name,
+                             error_term(TERM_AWAIT));
 
         uint64_t until_ns = now_ns < deadline_ns ? MIN(deadline_ns, limit_ns) : limit_ns;
         futex_sleep(sleepers_word(b), announced, MIN(sleep_ns, until_ns - now_ns));
@@ -244,10 +246,11 @@ muster_code barrier_refuse(muster_barrier *b)
 {
     if (b->phase == PHASE_ARRIVED)
         return error_set(MUSTER_E_INVALID,
-                         "rank %u has arrived at generation %" PRIu64 " already; call %s first", b->member->settings.rank, b->generation, error_term(TERM_AWAIT));
+                         "rank %u has arrived at generation %" PRIu64 " already; call %s first",
+                         b->member->settings.rank, b->generation, error_term(TERM_AWAIT));
     if (b->phase == PHASE_ARRIVED_ON_STREAM)
-        return error_set(MUSTER_E_INVALID,
-                         "rank %u has arrived on a stream already; call %s first", b->member->settings.rank, error_term(TERM_STREAM_AWAIT));
+        return error_set(MUSTER_E_INVALID, "rank %u has arrived on a stream already; call %s first",
+                         b->member->settings.rank, error_term(TERM_STREAM_AWAIT));
     if (b->phase == PHASE_DROPPED)
         return error_set(MUSTER_E_INVALID,
                          "rank %u has dropped out; close the barrier, or reset it",

@@ -96,7 +96,7 @@ muster_code muster_detail_communicator_open(const muster_detail_communicator *c,
     struct names names = { 0 };
     muster_code code = options_copy(options, &o);
     if (code == MUSTER_OK && !barrier)
-        code = error_set_no_place("handle");
+        code = error_set_no_place("barrier");
     if (code == MUSTER_OK)
         code = place_take(c, &o);
     if (code == MUSTER_OK && c->rank == 0)

@@ -106,7 +106,8 @@ static muster_code opened_take(struct connection *connection, struct settings *s
         return refusal_report(reply);
     if (reply->body_case != MUSTER__REPLY__BODY_OPENED || segment_fd < 0)
         return error_set(MUSTER_E_NO_DAEMON,
-                         "%s gave no segment; check that it is musterd's socket", settings->socket);
+                         "%s gave no shared memory; check that it is musterd's socket",
+                         settings->socket);
     if (!reply->opened->keeps_apart && (settings->family.id[0] || settings->node))
         return error_set(MUSTER_E_UNSUPPORTED,
                          "musterd at %s is older than libmuster " MUSTER_VERSION
@@ -155,7 +156,7 @@ static muster_code open_try(struct connection *connection, struct settings *sett
     }
     if (err == -EMFILE || err == -ENOMEM) {
         connection_withdraw(connection);
-        return error_set_exhausted("receive the barrier's segment", -err);
+        return error_set_exhausted("receive the barrier's shared memory", -err);
     }
     if (err)
         return error_set(MUSTER_E_NO_DAEMON, "%s %s; check that musterd runs there, or restart it",

@@ -573,7 +573,8 @@ muster_code launcher_check_rank(const struct launch *launch)
     return error_set(
         MUSTER_E_INVALID,
         "%s is %s, but %s is %s in a job of the same size; unset the one that is stale, "
-        "or give %s", conflict[0], getenv(conflict[0]), conflict[1], getenv(conflict[1]), error_term(TERM_RANK));
+        "or give %s",
+        conflict[0], getenv(conflict[0]), conflict[1], getenv(conflict[1]), error_term(TERM_RANK));
 }
 
 /* A barrier of one always passes, so a size of 1 must be beyond doubt. */
@@ -593,7 +594,8 @@ muster_code launcher_check_size(const struct launch *launch, const char *variabl
         return MUSTER_OK;
     return error_set(MUSTER_E_INVALID,
                      "%s is 1, but %s is %s, so this rank might pass alone; unset the one that is "
-                     "stale, or give %s", variable, larger, getenv(larger), error_term(TERM_RANK_AND_RANKS));
+                     "stale, or give %s",
+                     variable, larger, getenv(larger), error_term(TERM_RANK_AND_RANKS));
 }
 
 muster_code launcher_check_hosts(const struct launch *launch)

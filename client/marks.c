@@ -140,8 +140,8 @@ static muster_code search_start(struct search *search, const muster_barrier *b, 
         return code;
     uint32_t ranks = shape_ranks(&b->member->settings.shape);
     if (rank < MUSTER_ANY_RANK || rank >= (int32_t)ranks)
-        return error_set(MUSTER_E_INVALID,
-                         "rank %d is out of range; use 0 to %u, or %s", rank, ranks - 1, error_term(TERM_ANY_RANK));
+        return error_set(MUSTER_E_INVALID, "rank %d is out of range; use 0 to %u, or %s", rank,
+                         ranks - 1, error_term(TERM_ANY_RANK));
     *search = (struct search){ .scan.query = { .rank = rank, .after = after },
                                .started_ns = clock_monotonic_ns(),
                                .remote = b->member->segment.cluster ? MUSTER_PENDING : MUSTER_OK };
@@ -260,13 +260,16 @@ static muster_code search_report(const struct search *search, muster_barrier *b,
         return error_set(
             outcome,
             "marks of rank %u of %s/%s were overwritten unread, and \"%s\" may have been "
-            "one; a rank keeps %d marks and %d labels, so wait sooner, or after a later stamp",
+            "one; a rank keeps %d marks and %d labels, so wait sooner, or only for marks "
+            "after a later stamp",
             match->lost_rank, settings->job, settings->name, search->scan.query.label,
             SEGMENT_MARKS, SEGMENT_SITES);
     case MUSTER_E_UNSUPPORTED:
         return error_set(outcome,
                          "rank %u of %s/%s waits for %d different marks of other hosts already, "
-                         "which is the most; wait for fewer at once, or use %s", settings->rank, settings->job, settings->name, SEGMENT_LOOKUPS, error_term(TERM_ANY_RANK));
+                         "which is the most; wait for fewer at once, or use %s",
+                         settings->rank, settings->job, settings->name, SEGMENT_LOOKUPS,
+                         error_term(TERM_ANY_RANK));
     default:
         return outcome;
     }

@@ -166,11 +166,11 @@ static muster_code member_map(struct member *m, int segment_fd)
     int err = mapping_acquire(segment_fd, &m->settings.shape, &m->mapping);
     if (err == -EPROTO)
         return error_set(MUSTER_E_UNSUPPORTED,
-                         "the segment of %s/%s is damaged, or not of libmuster %s's kind; start "
-                         "the job again with one version of Muster",
+                         "the shared memory of %s/%s is damaged, or libmuster %s cannot read it; "
+                         "start the job again with one version of Muster",
                          m->settings.job, m->settings.name, MUSTER_VERSION);
     if (err)
-        return error_set_exhausted("map the barrier's segment", -err);
+        return error_set_exhausted("map the barrier's shared memory", -err);
 
     seat_id seat = m->settings.seat;
     m->segment = m->mapping->segment;
@@ -286,7 +286,8 @@ void member_close(struct member *m)
 static muster_code host_open(const struct settings *settings, muster_barrier **out)
 {
     if (settings->mode != MUSTER_MODE_AUTO && settings->mode != MUSTER_MODE_HOST)
-        return error_set(MUSTER_E_INVALID, "mode %s needs a GPU; open with %s", mode_name(settings->mode), error_term(TERM_GPU_OPEN));
+        return error_set(MUSTER_E_INVALID, "mode %s needs a GPU; open with %s",
+                         mode_name(settings->mode), error_term(TERM_GPU_OPEN));
     struct member *m;
     muster_code code = member_open(settings, &m);
     if (code != MUSTER_OK)
@@ -316,7 +317,7 @@ muster_code member_open_like(const struct member *like, const struct settings *s
 muster_code muster_open(const muster_options *options, muster_barrier **barrier)
 {
     if (!barrier)
-        return error_set_no_place("handle");
+        return error_set_no_place("barrier");
     *barrier = NULL;
     struct settings settings;
     muster_code code = settings_resolve(options, &settings);
@@ -388,7 +389,7 @@ muster_code muster_channel(muster_barrier *barrier, uint32_t index, muster_barri
         return code;
     uint32_t channels = barrier->member->settings.shape.channels;
     if (!channel)
-        return error_set_no_place("handle");
+        return error_set_no_place("channel");
     if (index >= channels)
         return error_set(MUSTER_E_INVALID,
                          "channel %u is out of range; use 0 to %u, or open with more channels",

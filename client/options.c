@@ -99,7 +99,8 @@ static muster_code hosts_take(struct identity *id)
         return error_set(
             MUSTER_E_UNSUPPORTED,
             "this job spans hosts (%d of its %d ranks are here), but rank and ranks are "
-            "not the launcher's; leave them unset, or set %s" ADVICE_THIS_HOST_END, launch->host_ranks, launch->ranks, error_term(TERM_THIS_HOST));
+            "not the launcher's; leave them unset, or set %s" ADVICE_THIS_HOST_END,
+            launch->host_ranks, launch->ranks, error_term(TERM_THIS_HOST));
     o->host_rank = launch->host_rank;
     o->host_ranks = launch->host_ranks;
     id->node = (uint32_t)MAX(launch->node, 0);
@@ -128,7 +129,8 @@ static muster_code numbers_take(struct identity *id)
     if (code == MUSTER_OK && !launch->launcher && (o->rank == -1 || id->is_launchers_size))
         return error_set(MUSTER_E_INVALID,
                          "rank and ranks are not both known; give %s, or start the "
-"program with 'muster run -n N --', torchrun, srun or mpirun", error_term(TERM_RANK_AND_RANKS));
+                         "program with 'muster run -n N --', torchrun, srun or mpirun",
+                         error_term(TERM_RANK_AND_RANKS));
     return code;
 }
 
@@ -165,10 +167,12 @@ static muster_code job_take(struct identity *id)
         return error_set(MUSTER_E_UNSUPPORTED,
                          "this job spans hosts, but %s; set MUSTER_JOB to a name that only this "
                          "run has, or set %s" ADVICE_THIS_HOST_END,
-                         job->error[0] ? job->error : "its launcher gives it no name that all hosts share",
+                         job->error[0] ? job->error
+                                       : "its launcher gives it no name that all hosts share",
                          error_term(TERM_THIS_HOST));
     if (!spans && job->error[0] && !job->name[0])
-        return error_set(MUSTER_E_UNSUPPORTED, "%s; set MUSTER_JOB to a name that only this run has", job->error);
+        return error_set(MUSTER_E_UNSUPPORTED,
+                         "%s; set MUSTER_JOB to a name that only this run has", job->error);
     /* Unrelated programs can get the same job name: they may share a MASTER_PORT that they never
      * bind, run in a launcher's single task, or have no name at all. So only ranks that share a
      * process or a parent may meet. */
@@ -236,7 +240,8 @@ muster_code settings_place_across_hosts(struct settings *settings, int32_t rank,
     if (settings->shape.channels > 1)
         return error_set(MUSTER_E_UNSUPPORTED,
                          "this job spans hosts (%d of its %d ranks are here), but channels do not; "
-                         "open several barriers, or set %s" ADVICE_THIS_HOST_END, host_ranks, ranks, error_term(TERM_THIS_HOST));
+                         "open several barriers, or set %s" ADVICE_THIS_HOST_END,
+                         host_ranks, ranks, error_term(TERM_THIS_HOST));
     settings->seat = (seat_id)host_rank;
     settings->rank = (rank_id)rank;
     settings->shape.seats = (uint32_t)host_ranks + 1;

@@ -245,7 +245,8 @@ muster_code service_hold(struct member *m)
     int err = command_send(m, true);
     if (err == ENOLCK)
         return error_set(MUSTER_E_LIMIT,
-                         "this process holds %d seats, which is the most; close some", MOST_SEATS);
+                         "this process has %d barriers open, which is the most; close some",
+                         MOST_SEATS);
     if (err == EBUSY)
         return error_set(MUSTER_E_TAKEN,
                          "rank %u of %s/%s was taken meanwhile; give each rank to one "

@@ -210,7 +210,7 @@ muster_code muster_split(muster_barrier *barrier, int32_t colour, int32_t key,
                          muster_barrier **group)
 {
     if (!group)
-        return error_set_no_place("handle");
+        return error_set_no_place("barrier");
     *group = NULL;
     if (colour < MUSTER_NO_GROUP)
         return error_set(MUSTER_E_INVALID,

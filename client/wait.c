@@ -109,7 +109,8 @@ muster_code muster_try_await(muster_barrier *barrier, muster_token token, uint64
     else if (barrier->phase != PHASE_ARRIVED || token != barrier->generation)
         code = error_set(MUSTER_E_INVALID,
                          "no unfinished arrival has the token %" PRIu64 "; call %s once after "
-"each %s, with the token that it gave", token, error_term(TERM_AWAIT), error_term(TERM_ARRIVE));
+                         "each %s, with the token that it gave",
+                         token, error_term(TERM_AWAIT), error_term(TERM_ARRIVE));
     else
         code = barrier_await(barrier, limit_ms);
     nvtx_range_end(barrier->member);

@@ -26,7 +26,7 @@ incidents:
 
 # Past a limit, that user gets MUSTER_E_LIMIT and the others go on.
 limits:
-  # Each open seat is one connection.
+  # Each rank takes one connection for each barrier that it has open.
   connections_per_user: 16384
   barriers_per_user: 4096
   # Barriers, their history, and replies that wait to be read. Units: KiB, MiB, GiB or TiB.

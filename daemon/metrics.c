@@ -116,7 +116,7 @@ static void barriers_write(FILE *out, const struct core *core)
                                       { "recovering", totals.recovering },
                                       { "deserted", totals.deserted },
                                       { 0 } });
-    count_write(out, "ranks", "gauge", "Seats that a live rank holds.", totals.ranks);
+    count_write(out, "ranks", "gauge", "Live ranks, summed over the open barriers.", totals.ranks);
     count_write(out, "skewed_ranks", "gauge", "Ranks whose clock is off.", totals.skewed_ranks);
     seconds_write(out, "longest_wait_seconds", "gauge", "The oldest wait that is still going on.",
                   totals.longest_wait_ns);

@@ -225,7 +225,7 @@ static bool serve_open(struct session *session, const Muster__Open *open, struct
     struct core *core = session->connection.core;
     if (session->ref.barrier)
         return refuse(outcome, MUSTER_E_INVALID,
-                      "this connection holds a seat; use one connection for each");
+                      "this connection has a barrier open already; use one connection for each");
     struct requester requester = { .account = connection->account,
                                    .process = process_identify(session->peer.pid),
                                    .ref = &session->ref };
@@ -264,7 +264,7 @@ static bool serve_open(struct session *session, const Muster__Open *open, struct
 static bool session_is_seated(const struct session *session, struct outcome *outcome)
 {
     return session->ref.barrier ||
-           refuse(outcome, MUSTER_E_INVALID, "this connection holds no seat; open one first");
+           refuse(outcome, MUSTER_E_INVALID, "this connection has no barrier open; open one first");
 }
 
 static bool serve_withdraw(struct session *session, struct outcome *outcome)
@@ -273,7 +273,8 @@ static bool serve_withdraw(struct session *session, struct outcome *outcome)
     if (!session_is_seated(session, outcome))
         return false;
     if (!barrier_withdraw(&session->ref))
-        return refuse(outcome, MUSTER_E_INVALID, "this seat is in use; close it instead");
+        return refuse(outcome, MUSTER_E_INVALID,
+                      "this rank is using the barrier already; close it instead");
     if (barrier_count_seats(barrier).unused == shape_local_seats(&barrier->shape))
         registry_remove(barrier);
     else

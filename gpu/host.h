@@ -145,8 +145,8 @@ static inline muster_code gpu_handle_check(const muster_barrier *b)
 {
     muster_code code = handle_check(b);
     if (code == MUSTER_OK && b->member->backend != &gpu_backend)
-        return error_set(MUSTER_E_INVALID,
-                         "this barrier has no GPU of this kind; open it with %s", error_term(TERM_GPU_OPEN));
+        return error_set(MUSTER_E_INVALID, "this barrier has no GPU of this kind; open it with %s",
+                         error_term(TERM_GPU_OPEN));
     return code;
 }
 

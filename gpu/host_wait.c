@@ -33,8 +33,9 @@ static muster_code cancel_take(muster_barrier *b)
 {
     if (!barrier_takes_cancel(b))
         return MUSTER_OK;
-    return error_set(MUSTER_E_CANCELLED, "the wait for this handle's earlier waits on the GPU was "
-                                         "cancelled, and they go on; try again");
+    return error_set(MUSTER_E_CANCELLED,
+                     "this call was cancelled while earlier waits on the GPU were "
+                     "still running; they go on, so try again");
 }
 
 /* The deadline of a host that waits for its own GPU. */

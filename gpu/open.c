@@ -218,7 +218,7 @@ static muster_code gpu_open(const struct settings *settings, int device, muster_
 muster_code muster_gpu_open(const muster_options *options, int device, muster_barrier **barrier)
 {
     if (!barrier)
-        return error_set_no_place("handle");
+        return error_set_no_place("barrier");
     *barrier = NULL;
     /* The loader compares the shared libraries' versions, but not that of a static libmuster. */
     if (strcmp(muster_version(), MUSTER_VERSION) != 0)
@@ -229,7 +229,8 @@ muster_code muster_gpu_open(const muster_options *options, int device, muster_ba
     struct settings settings;
     muster_code code = settings_resolve(options, &settings);
     if (code == MUSTER_OK && settings.mode == MUSTER_MODE_HOST)
-        return error_set(MUSTER_E_INVALID, "mode host uses no GPU; open with %s", error_term(TERM_HOST_OPEN));
+        return error_set(MUSTER_E_INVALID, "mode host uses no GPU; open with %s",
+                         error_term(TERM_HOST_OPEN));
     int count = 0;
     if (code == MUSTER_OK)
         code = muster_gpu_count(&count);

@@ -285,11 +285,12 @@ void probe_describe(const struct segment *s, struct probe_outcome outcome, char 
     static const char *const causes[PROBE_STATES] = {
         [PROBE_UNASKED] = "they were not tested",
         [PROBE_ASKED] = "they were not tested",
-        [PROBE_GONE] = "it was gone before the test",
-        [PROBE_UNANSWERED] = "it did not answer the test, and may have been stopped",
+        [PROBE_GONE] = "one was gone before the test",
+        [PROBE_UNANSWERED] = "one did not answer the test, and may have been stopped",
         [PROBE_NO_ACCESS] = "their cards have no peer access",
         [PROBE_NO_ATOMICS] = "the link between their cards has no native atomics",
-        [PROBE_HIDDEN] = "that card is closed to it; give it all cards (srun --gpu-bind=none)",
+        [PROBE_HIDDEN] =
+            "one cannot see the other's card; give each all cards (srun --gpu-bind=none)",
         [PROBE_NOT_PASSED_ON] = "musterd did not pass on the inbox",
         [PROBE_NOT_MAPPED] = "the driver would not map the inbox",
         [PROBE_LOST] = SEGMENT_NOTE_LOST_WRITE,

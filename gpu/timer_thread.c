@@ -62,8 +62,8 @@ static muster_code estimate_take(struct card *card, uint64_t scale, struct timer
         code = code == MUSTER_PENDING ? MUSTER_OK : code;
     }
     if (code == MUSTER_OK && exchange->tick_ns == 0)
-        return error_set(MUSTER_E_UNSUPPORTED,
-                         "this card's timer stands still, so no wait on it could time out; open the barrier without a GPU");
+        return error_set(MUSTER_E_UNSUPPORTED, "this card's timer stands still, so no wait on it "
+                                               "could time out; open the barrier without a GPU");
     *out = timer_estimate_between((int64_t)exchange->least_offset_ns, most_ns, exchange->tick_ns);
     return code;
 }
@@ -105,8 +105,8 @@ static muster_code scale_measure(struct card *card)
     }
     if (code != MUSTER_OK)
         return code;
-    return error_set(MUSTER_E_UNSUPPORTED,
-                     "this card has no steady timer, so no wait on it could time out; open the barrier without a GPU");
+    return error_set(MUSTER_E_UNSUPPORTED, "this card has no steady timer, so no wait on it could "
+                                           "time out; open the barrier without a GPU");
 }
 
 uint64_t timer_error_ns(const struct timer *timer)

@@ -122,8 +122,8 @@ static const char *store_find(struct cluster *cluster)
         return STORE_ENDED;
     store_files_folder(folder);
     snprintf(own->lack, sizeof own->lack,
-             "the job's first host has listed no store in %.100s; let all hosts share that "
-             "folder, or set MUSTER_STORE. Or its command has ended",
+             "the job's first host has listed no store in %.100s; unless its command has ended, "
+             "let all hosts share that folder, or set MUSTER_STORE",
              folder);
     own->unlisted_since_ns = own->unlisted_since_ns ? own->unlisted_since_ns : clock_monotonic_ns();
     return own->lack;

@@ -47,7 +47,8 @@ static bool span_is_valid(const struct open_request *a, const Muster__Open *open
     if (!a->core->hooks && !open->incarnation)
         return refuse(a->outcome, MUSTER_E_UNSUPPORTED,
                       "this job spans hosts (%u of its %u ranks are here), but %s; give it a "
-                      "store, start the job with 'muster exec', or set " ADVICE_THIS_HOST_OPTION ADVICE_THIS_HOST_END,
+                      "store, start the job with 'muster exec', or set " ADVICE_THIS_HOST_OPTION
+                          ADVICE_THIS_HOST_END,
                       shape_local_seats(&a->shape), open->job_ranks, a->core->no_cluster_reason);
     if (open->job_ranks > LIMIT_RANKS)
         return refuse(a->outcome, MUSTER_E_LIMIT,
@@ -64,8 +65,8 @@ static bool open_is_valid(const struct open_request *a, const Muster__Open *open
 {
     if (open->segment_version != SEGMENT_VERSION)
         return refuse(a->outcome, MUSTER_E_UNSUPPORTED,
-                      "libmuster uses segments of version %u, and musterd of version %d; install "
-                      "both from one release",
+                      "libmuster uses shared memory of version %u, and musterd of version %d; "
+                      "install both from one release",
                       open->segment_version, SEGMENT_VERSION);
     if (!name_is_valid(a->id.job, "job", a->outcome) ||
         !name_is_valid(a->id.name, "barrier's name", a->outcome))
@@ -173,7 +174,7 @@ static enum choice choose_recovering(const struct open_request *a, struct barrie
         return CHOICE_PASS_OVER;
     }
     refuse(a->outcome, MUSTER_PENDING,
-           "musterd has restarted, and waits for a rank of %s/%s to hand the barrier back; if "
+           "musterd has restarted, and waits for a rank of %s/%s to reconnect; if "
            "its ranks are stopped, continue or end them",
            a->id.job, a->id.name);
     return CHOICE_REFUSE;
@@ -325,8 +326,9 @@ static struct barrier *barrier_handed_back(const struct open_request *a, uint64_
         registry_remove(barrier);
     if (err == -EPROTO)
         refuse(a->outcome, MUSTER_E_INVALID,
-               "what was handed back is not the segment of %s/%s; open the barrier anew", a->id.job,
-               a->id.name);
+               "what the rank sent on reconnecting is not the shared memory of %s/%s; open the "
+               "barrier anew",
+               a->id.job, a->id.name);
     else
         refuse_system(a, err);
     return NULL;

@@ -241,7 +241,7 @@ bool registry_abort(struct core *core, uid_t uid, const Muster__Abort *abort,
         has_found = true;
         if (barrier_is_recovering(barrier))
             refuse(outcome, MUSTER_PENDING,
-                   "musterd has restarted, and no rank has handed %s/%s back yet; try again",
+                   "musterd has restarted, and no rank of %s/%s has reconnected yet; try again",
                    barrier->id->job, barrier->id->name);
         else
             barrier_abort(barrier, abort->reason);

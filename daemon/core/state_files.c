@@ -108,7 +108,7 @@ static void batch_end(struct user_queue *user)
         next = TAILQ_NEXT(change, link);
         if (change->err && !user->files->is_failing)
             log_error(
-                "cannot write notes beside the socket: %s; barriers work, but after a restart a "
+                "cannot save state beside the socket: %s; barriers work, but after a restart a "
                 "late rank may miss the others",
                 strerror(change->err));
         if (change->number)
@@ -516,7 +516,7 @@ static bool file_load(struct core *core, const char *name, uint64_t number, barr
     Muster__SavedState *state = state_read(core->state_files.folder, name);
     struct state_file *file = NULL;
     if (!state || !state_is_sound(state))
-        log_error("dropping the note %s, which is torn or of another version", name);
+        log_error("dropping the saved state %s, which is damaged or of another version", name);
     else if (strcmp(state->boot_id, core->state_files.boot_id) == 0)
         file = file_new(number, state->uid);
     if (file && strcmp(file->name, name) == 0) {

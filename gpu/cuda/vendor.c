@@ -64,7 +64,7 @@ static const char *advice_for(CUresult result)
     case CUDA_ERROR_INVALID_CONTEXT:
         return "pass a live stream of the device that the barrier was opened on";
     case CUDA_ERROR_ASSERT:
-        return "a wait that fails on a stream ends the context so; to go on after one, open with "
+        return "a failed stream wait ends the context in this way; to go on after one, open with "
                "the option recover";
     case CUDA_ERROR_NOT_INITIALIZED:
         return "CUDA cannot be used after a fork; start ranks with spawn or exec";

@@ -106,7 +106,8 @@ muster_code vendor_count(int *count)
         return MUSTER_OK;
     (void)runtime.hipGetLastError();
     return error_set(MUSTER_E_GPU,
-                     "no HIP device (%s); check rocminfo and HIP_VISIBLE_DEVICES, or open the barrier without a GPU",
+                     "no HIP device (%s); check rocminfo and HIP_VISIBLE_DEVICES, or open the "
+                     "barrier without a GPU",
                      runtime.hipGetErrorName(result == hipSuccess ? hipErrorNoDevice : result));
 }
 

@@ -153,7 +153,7 @@ async def _poll(attempt: Callable[[], _T | None], timeout: Seconds | None) -> _T
 
 
 class Barrier(_native.Handle):
-    """One rank's seat at a barrier. Opening does not wait for the other ranks.
+    """A barrier, as one of its ranks has it open. Opening does not wait for the other ranks.
 
     rank, ranks and job come from the launcher or torch.distributed unless given. timeout is for
     each wait, and is the daemon's (10 minutes) unless given. With a device, streams and kernels of
@@ -362,7 +362,7 @@ class Barrier(_native.Handle):
         return group
 
     def reset(self, *, rank: int | None = None, ranks: int | None = None) -> None:
-        """Takes a seat in a new incarnation, broken or not, also with fewer ranks."""
+        """Opens the barrier anew, broken or not. Its size and this rank's number may change."""
         self._reset(_number("rank", rank, 0), _number("ranks", ranks, 1))
 
     def device_handle(self) -> Any:

@@ -247,7 +247,7 @@ def _launcher_knows_places(members: Sequence[int]) -> bool:
 
 
 def _join_world() -> None:
-    """Takes this rank's seat at once, so that its death shows before any monitored_barrier."""
+    """Opens the barrier at once, so that this rank's death shows before any monitored_barrier."""
     if dist.get_backend() == "fake":  # torch's fake backend has no other ranks, and no store.
         return
     # A failure here must not fail init_process_group. The first monitored_barrier reports it.

@@ -283,8 +283,8 @@ static PyObject *reduce(struct handle *self, PyObject *arguments, PyObject *keyw
     int64_t value;
     uint64_t timeout_ms = 0;
     struct use use;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, format, one_and_timeout, to_int64,
-                                     &value, to_timeout, &timeout_ms) ||
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, format, one_and_timeout, to_int64, &value,
+                                     to_timeout, &timeout_ms) ||
         !use_begin_word(&use, self, timeout_ms))
         return NULL;
     muster_code code = WITHOUT_GIL(combine(use.barrier, value, &value));

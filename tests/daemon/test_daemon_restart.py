@@ -145,13 +145,13 @@ def test_only_the_barriers_own_segment_is_taken_back(daemon, open_ranks):
         wire.fds.append(unsealed)
         with source.segment() as segment:
             os.write(unsealed, segment)
-        wire.open(source.fds, rank=1, **known).expect("INVALID", "not the segment")
+        wire.open(source.fds, rank=1, **known).expect("INVALID", "not the shared memory")
         wire.open(source.fds, rank=0, **known).expect("TAKEN", f"pid {ranks[0].pid}")
-        wire.open([unsealed], name="new", **known).expect("INVALID", "not the segment")
+        wire.open([unsealed], name="new", **known).expect("INVALID", "not the shared memory")
         assert [barrier.name for barrier in wire.status()] == ["default", "other"]
 
 
 def test_barriers_work_when_notes_cannot_be_written(daemon, open_ranks):
     notes_folder(daemon).rmdir()
     wait_all(open_ranks(3))
-    assert daemon.log().count("cannot write notes") == 1
+    assert daemon.log().count("cannot save state") == 1

@@ -32,7 +32,7 @@ def incarnation(reply):
         ({"timeout_ms": 2**63}, "INVALID", "too large"),
         ({"after_incarnation": 2**64 - 1}, "INVALID", "too large"),
         ({"segment_version": 9}, "UNSUPPORTED", "version 9, and musterd of version 1"),
-        ({"incarnation": 5}, "INVALID", "not the segment"),
+        ({"incarnation": 5}, "INVALID", "not the shared memory"),
     ],
 )
 def test_a_bad_open_is_refused_and_starts_nothing(daemon, connect, fields, code, phrase):
@@ -46,10 +46,10 @@ def test_requests_out_of_order_or_from_the_future_are_refused(connect):
     wire = connect()
     wire.call(version=2, status={}).expect("UNSUPPORTED", "version 2", "version 1")
     wire.call().expect("UNSUPPORTED", "does not know")
-    wire.call(share={}).expect("INVALID", "no seat")
-    wire.call(fetch={"rank": 0}).expect("INVALID", "no seat")
+    wire.call(share={}).expect("INVALID", "no barrier open")
+    wire.call(fetch={"rank": 0}).expect("INVALID", "no barrier open")
     wire.open().expect("OK")
-    wire.open(name="second").expect("INVALID", "holds a seat")
+    wire.open(name="second").expect("INVALID", "open already")
     wire.call(share={}).expect("INVALID", "descriptor")
     wire.call(fetch={"rank": 1}).expect("INVALID", "out of range")
 

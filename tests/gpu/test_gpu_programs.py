@@ -42,7 +42,7 @@ def test_without_a_card_the_error_says_so(vendor, name):
     command = [MUSTER, "run", "-n", "1", "--", example(name, vendor)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S, check=False)
     assert done.returncode == 1
-    assert f"{vendor.upper()} device" in done.stderr and "muster_open()" in done.stderr
+    assert f"{vendor.upper()} device" in done.stderr and "without a GPU" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def test_cards_are_told_apart_by_uuid(daemon, gpu_process):
         segment.write(16 * b"\x55")
     meet(ranks, "block", count=10)
     for info in results(rank.send("info") for rank in ranks):
-        assert (info.mode, "closed to it" in info.note) == ("pinned", True)
+        assert (info.mode, "cannot see the other" in info.note) == ("pinned", True)
 
 
 @only_cuda

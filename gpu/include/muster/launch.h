@@ -168,7 +168,8 @@ MUSTER_MUST_CHECK muster_code launch(const grid_launch *launches, int count,
 {
     using namespace muster_detail;
     if (!launches || count < 1 || count > MUSTER_WIRE_SEATS_MAX)
-        return muster_gpu_refuse(MUSTER_E_INVALID, "there is no launch to make; pass 1 to 256");
+        return muster_gpu_refuse(MUSTER_E_INVALID,
+                                 "there are no launches, or too many; pass 1 to 256");
     muster_code code = MUSTER_OK;
     for (int i = 0; i < count && code == MUSTER_OK; i++)
         code = fit_check(launches, i, kernel);
