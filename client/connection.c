@@ -108,7 +108,8 @@ static muster_code opened_take(struct connection *connection, struct settings *s
         return error_set(MUSTER_E_NO_DAEMON,
                          "%s gave no shared memory; check that it is musterd's socket",
                          settings->socket);
-    if (!reply->opened->keeps_apart && (settings->family.id[0] || settings->node))
+    if (!reply->opened->keeps_apart &&
+        (settings->family.id[0] || settings->node || settings->shape.job_ranks))
         return error_set(MUSTER_E_UNSUPPORTED,
                          "musterd at %s is older than libmuster " MUSTER_VERSION
                          ", and could let this "

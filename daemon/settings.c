@@ -70,7 +70,7 @@ static bool store_choose(struct config_store *store, const struct options *optio
 bool settings_read(struct config *config, const struct options *options)
 {
     char own[SOCKET_PATH_SIZE];
-    socket_user_path(own);
+    (options->is_on_demand ? socket_on_demand_path : socket_user_path)(own);
     const char *socket = options->socket ? options->socket : getenv("MUSTER_SOCKET");
     if (!options->socket && (!socket || !socket[0]))
         socket = geteuid() == 0 && !options->is_on_demand ? SOCKET_SYSTEM_PATH : own;

@@ -1,7 +1,10 @@
-/* The smallest kernel program. Run it with: muster run -n 4 -- ./kernel-cuda */
+/* The smallest kernel program. Run it with: muster run -n 4 -- ./kernel-cuda
+ * With the argument --crash, rank 1 dies before it launches its kernel. */
 #include <muster/device.h>
 #include <muster/gpu.h>
+#include <signal.h>
 #include <stdio.h>
+#include <string.h>
 
 __global__ void steps(muster_device d)
 {
@@ -13,7 +16,14 @@ __global__ void steps(muster_device d)
     }
 }
 
-int main(void)
+static bool is_to_crash(muster_barrier *barrier, const char *argument)
+{
+    muster_info info;
+    return argument && !strcmp(argument, "--crash") &&
+           muster_info_get(barrier, &info) == MUSTER_OK && info.rank == 1;
+}
+
+int main(int, char **argv)
 {
     muster_barrier *barrier;
     muster_device d;
@@ -25,6 +35,8 @@ int main(void)
         (void)cudaSetDevice(device); /* It cannot fail after the open. */
     if (code == MUSTER_OK)
         code = muster_gpu_device(barrier, &d);
+    if (code == MUSTER_OK && is_to_crash(barrier, argv[1]))
+        raise(SIGKILL);
     if (code == MUSTER_OK) {
         steps<<<1, 128>>>(d);
         if (cudaDeviceSynchronize() != cudaSuccess)

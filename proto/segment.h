@@ -1,6 +1,6 @@
 /* The layout of the segment: one sealed memfd for each barrier, mapped by every rank on the host
- * and by the daemon. The parts that GPUs use too are in <muster/detail/wire.h>. A change of layout
- * needs a new SEGMENT_VERSION. */
+ * and by the daemon. The parts that GPUs use too are in <muster/detail/wire.h>. Before a change,
+ * read "Changing shared memory" in CONTRIBUTING.md. */
 #ifndef PROTO_SEGMENT_H
 #define PROTO_SEGMENT_H
 

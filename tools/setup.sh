@@ -11,7 +11,7 @@
     )
     TEST_PACKAGES=(
         libcmocka-dev patchelf python3-dev python3-protobuf python3-pytest python3-pytest-xdist
-        libopenmpi-dev openmpi-bin redis-tools libfaketime iproute2 openssl elfutils
+        libopenmpi-dev openmpi-bin redis-tools libfaketime iproute2 openssl elfutils python3-yaml
         clang cmake groff-base libboost-context-dev libclang-rt-dev protobuf-compiler spin strace
     )
     DEB_PACKAGES=(build-essential debhelper fakeroot libopenmpi-dev systemd)

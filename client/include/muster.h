@@ -18,7 +18,7 @@ extern "C" {
 
 #pragma GCC visibility push(default)
 
-/* One rank's seat at a barrier. */
+/* One rank's handle of a barrier. */
 typedef struct muster_barrier muster_barrier;
 
 /* Opening and closing */
@@ -49,9 +49,9 @@ typedef struct muster_options {
             0, 0                                                                                   \
     }
 
-/* Takes a seat without waiting for the other ranks. Ranks with neither a job nor a launcher meet
- * only within one process and its children, or among the children of one parent. options may be
- * NULL. The caller frees *barrier with muster_close(); after an error it is NULL. Fails with
+/* Joins a barrier, without waiting for the other ranks. Ranks with neither a job nor a launcher
+ * meet only within one process and its children, or among the children of one parent. options may
+ * be NULL. The caller frees *barrier with muster_close(); after an error it is NULL. Fails with
  * INVALID, TAKEN, MISMATCH, NO_DAEMON, DENIED, LIMIT or UNSUPPORTED; or with TIMEOUT if a restarted
  * daemon holds the name for longer than the timeout. Any thread. */
 MUSTER_MUST_CHECK muster_code muster_open(const muster_options *options, muster_barrier **barrier);
@@ -61,7 +61,7 @@ MUSTER_MUST_CHECK muster_code muster_open(const muster_options *options, muster_
  * fine. */
 void muster_close(muster_barrier *barrier);
 
-/* Replaces *barrier, broken or not, with a seat in a new incarnation that has the same options.
+/* Replaces *barrier, broken or not, with a handle of a fresh barrier that has the same options.
  * Pass -1 and 0 to keep rank and size. After an error *barrier is as it was. */
 MUSTER_MUST_CHECK muster_code muster_reset(muster_barrier **barrier, int32_t rank, int32_t ranks);
 

@@ -1,14 +1,18 @@
 """The snippets in the README and docs/ that need a card. Without one they are only compiled."""
 
 import dataclasses
+import os
 import re
+import shlex
+import signal
 
 import pytest
 
-from harness import BUILD, DEADLINE_S
+from harness import BUILD, DEADLINE_S, ROOT
 from harness.cli import muster
 from harness.docs import INCLUDES, compile_cleanly, snippets
-from harness.gpu import CUDA_LIBRARIES, NVCC, VENDOR, build_for_card, only_real
+from harness.gpu import CUDA_LIBRARIES, IS_EMULATED, NVCC, VENDOR, build_for_card, only_real
+from harness.guides import Terminal, step_of, steps_of
 from harness.python import TORCH_PYTHON, import_muster, needs, run_ranks
 
 IN_CUDA = [snippet for snippet in snippets("c", "c++") if snippet.needs_card]
@@ -49,6 +53,7 @@ int main()
     cudaMalloc((void **)&data, 256 * sizeof *data);
     cells = data;
     options.timeout_ms = 20000;
+    options.name = "of the context";
     if (!(code = muster_gpu_open(&options, device, &b)))
         code = muster_gpu_device(b, &d);
     check("the context");
@@ -80,10 +85,14 @@ def as_namespace(snippet):
     )
     names = re.findall(r"void (\w+)\(muster_device d\)", kernels)
     launches = "".join(f"{n}<<<1, 256, 0, stream>>>(d);\n" for n in names if n not in host.text)
+    body = f'{host.located}{launches}check("{snippet}");\n'
+    if "MUSTER_GPU_BY_RANK" in body:  # The other snippets need device 0.
+        body = f"muster_barrier *b; muster_device d; int device;\n{body}"
+        body += "muster_close(b); cudaSetDevice(0);\n"
     return (
         f"namespace at{IN_CUDA.index(snippet)} {{\n"
         f"{dataclasses.replace(snippet, text=kernels).located}"
-        f'void run() {{\n{host.located}{launches}check("{snippet}");\n}}\n}}\n'
+        f"void run() {{\n{body}}}\n}}\n"
     )
 
 
@@ -116,6 +125,23 @@ def test_cuda_runs_as_two_ranks(daemon, folder):
     build_for_card(write_cuda(folder), folder / "job", INCLUDES)
     done = muster("run", "-n", 2, "--", folder / "job", status=0, timeout=4 * DEADLINE_S)
     assert done.stdout == "all ran\n" * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(VENDOR == "hip", reason="the guide is for NVIDIA")
+@pytest.mark.no_asan("the program is built without it")
+@pytest.mark.no_tsan("the program is built without it")
+def test_put_a_barrier_in_my_kernel(cleanup, folder):
+    build, run, crash = steps_of("docs/guides/kernel.md")
+    assert crash == step_of("README.md", "--crash")
+    terminal = Terminal(cleanup, folder, f"{os.environ['PATH']}:/usr/local/cuda/bin")
+    if IS_EMULATED or not NVCC:
+        build_for_card(ROOT / "examples/kernel.cu", folder / "kernel", INCLUDES)
+    else:  # test_install.py tests the real answer of pkg-config.
+        terminal.define(f"pkg-config() {{ echo {shlex.join([*INCLUDES, *CUDA_LIBRARIES])}; }}")
+        terminal.run(build)
+    assert terminal.run(run).count("step 2") == 2
+    terminal.run(crash, status=128 + signal.SIGKILL)
 
 
 @pytest.mark.gpu

@@ -26,7 +26,13 @@ class Snippet:
 
     @property
     def needs_card(self) -> bool:
-        return bool(re.search(r"muster_gpu_|__global__|torch\.cuda|cupy", self.text))
+        return bool(re.search(r"muster_gpu_|__global__|cuda[A-Z]|torch\.cuda|cupy", self.text))
+
+    @property
+    def is_from_example(self) -> bool:
+        """It runs as a part of that example."""
+        words = " ".join(self.text.split())
+        return any(words in " ".join(p.read_text().split()) for p in ROOT.glob("examples/*.py"))
 
     @property
     def located(self) -> str:

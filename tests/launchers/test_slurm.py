@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 from contextlib import ExitStack
 
@@ -12,6 +13,7 @@ from harness import wait_until
 from harness.build import MUSTER, program
 from harness.cli import read_line
 from harness.cluster import STORE_PROGRAM
+from harness.guides import steps_of
 from harness.slurm import PROGRAMS, USERS, Slurm
 
 pytestmark = pytest.mark.skipif(
@@ -76,3 +78,22 @@ def test_a_job_outlives_another_on_its_nodes(slurm, nodes):
         (slurm.home / USERS[0] / f"go{number}").touch()
         assert (process.communicate()[1], process.returncode) == ("", 0)
         wait_until(lambda number=number: not slurm.run("squeue", "-hj", number).stdout)
+
+
+def test_the_guides_batch_script_and_commands(slurm):
+    lines = [step.command for step in steps_of("docs/guides/mpi-slurm.md")]
+    home = slurm.home / USERS[0]
+    (home / "job.sh").write_text("\n".join(lines[3:6]).replace("muster", str(MUSTER)) + "\n")
+    (home / "solver").write_text(f"#!/bin/sh\n{SCRIPT}")
+    (home / "solver").chmod(0o755)
+    number = slurm.run("sbatch", "--parsable", "job.sh").stdout.strip()
+    status, why, history, abort = (
+        [MUSTER, *shlex.split(line.replace("4711", number), comments=True)[1:]]
+        for line in lines[-4:]
+    )
+    wait_until(lambda: re.search(r"(?s)second.*rank 3: never", slurm.run(*why).stdout))
+    assert all("second" in slurm.run(*command).stdout for command in (status, history))
+    on_node = ["srun", "--jobid", number, "--overlap", MUSTER, "why"]
+    assert "rank 3: never" in slurm.run(*on_node).stdout
+    assert slurm.run(*abort).returncode == 0
+    wait_until(lambda: "bad input" in (home / f"slurm-{number}.out").read_text())

@@ -68,7 +68,9 @@ dist.destroy_process_group()
 
 
 def each(*languages, where=lambda snippet: True):
-    chosen = [s for s in snippets(*languages) if not s.needs_card and where(s)]
+    chosen = [
+        s for s in snippets(*languages) if not s.needs_card and not s.is_from_example and where(s)
+    ]
     assert chosen, f"no snippet in {languages} is left to test"
     return pytest.mark.parametrize("snippet", chosen, ids=str)
 
@@ -122,7 +124,8 @@ def test_a_sample_test_passes(daemon, open_ranks, snippet):
     test(daemon, open_ranks)
 
 
-@each("yaml", where=lambda s: "_file:" not in s.text)  # The daemon would look for that file.
+# The daemon would look for a file that is named. test_guides.py has Kubernetes' manifest.
+@each("yaml", where=lambda s: not re.search("_file:|apiVersion", s.text))
 def test_the_daemon_takes_the_settings(folder, snippet):
     (folder / "m.yaml").write_text(snippet.text)
     muster("--check", "--config", folder / "m.yaml", program=MUSTERD, status=0)
@@ -150,7 +153,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 @each_page
 def test_the_programs_know_the_commands_and_options(page):
     for line in set(typed_lines(page)):
-        if found := re.match(r"(?:\S+/)?(musterd?) ([a-z-].*?)(?= -- | [&|#]|$)", line):
+        if found := re.match(r"(?:\S+/)?(musterd?) ([a-z-].*?)(?= -- | --$| [&|#]|$)", line):
             words = shlex.split(found[2])
             # Options are checked from the left, so --help is reached only if they are sound.
             program = MUSTER if found[1] == "muster" else MUSTERD
@@ -203,7 +206,7 @@ def table_heads(output):
     return [[head for head in re.split("  +", line) if head != "HOST"] for line in lines]
 
 
-@each("console", where=lambda s: table_heads(s.text))
+@each("console", where=lambda s: table_heads(s.text) and s.page.parent.name == "reference")
 def test_the_tables_that_are_shown_have_the_real_columns(daemon, open_ranks, snippet):
     ranks = open_ranks(2)
     for _ in range(3):
