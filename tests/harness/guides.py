@@ -13,7 +13,7 @@ from .waiting import DEADLINE_S, wait_until
 
 # What differs from run to run. Ranks, generations and line numbers do not.
 VARYING = r"""(?x) \d{4}-\d\d-\d\d\ [\d:]+ | [\d.]+\ (?:[num]?s)\b | pid\ \d+ | <?\d+%
-                 | [\w./-]*examples/"""
+                 | [\w./-]*examples/ | kernel-\d+-\w+"""
 
 
 @dataclass(frozen=True)
