@@ -170,8 +170,9 @@ static void check_store(struct findings *findings, const char *socket)
         clock_sleep(STORE_RETRY_NS);
     if (code != MUSTER_OK) {
         findings_add(findings, "store", GRADE_FAILED,
-                     "start it, or mend MUSTER_STORE or the section 'store' of musterd's config; "
-                     "until then no barrier can span hosts",
+                     "check that it runs, and its address, user and password in MUSTER_STORE's "
+                     "variables or the section 'store' of musterd's config; until then no barrier "
+                     "can span hosts",
                      "%s%s", response.error, code == MUSTER_PENDING ? " does not answer" : "");
         return;
     }
@@ -201,8 +202,14 @@ static bool check_daemon(struct findings *findings)
     if (code == MUSTER_E_NO_DAEMON && !(named && named[0])) {
         findings_add(findings, "daemon", GRADE_WARNING,
                      "run 'systemctl enable --now musterd', or start musterd",
-                     "none runs, so only jobs under 'muster run' will work");
-        check_store(findings, NULL);
+                     "none runs, so only jobs that start one will work, as under 'muster run'");
+        const char *store = getenv("MUSTER_STORE");
+        if (!(store && *store) && access(SETTINGS_SYSTEM_FILE, F_OK) == 0)
+            findings_add(findings, "store", GRADE_WARNING,
+                         "if it should run, 'sudo musterd --check' may say why it does not",
+                         "not tested, since the daemon of " SETTINGS_SYSTEM_FILE " does not run");
+        else
+            check_store(findings, NULL);
         return false;
     }
     if (code == MUSTER_OK) {

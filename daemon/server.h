@@ -112,8 +112,6 @@ void exporter_stop(struct exporter *exporter);
 
 /* settings.c */
 
-#define SETTINGS_SYSTEM_FILE "/etc/muster/musterd.yaml"
-
 /* Fills *config from the defaults, the config file and the options. Returns false on failure, with
  * the cause logged. Then *config must not be used. */
 bool settings_read(struct config *config, const struct options *options);

@@ -57,6 +57,9 @@ static bool store_choose(struct config_store *store, const struct options *optio
         return false;
     }
     snprintf(store->address, sizeof store->address, "%s", address);
+    const char *user = getenv("MUSTER_STORE_USER");
+    if (user && user[0])
+        snprintf(store->user, sizeof store->user, "%s", user);
     if (!password_file || !password_file[0])
         return true;
     /* Not realpath(), since a secret is often a link that is renewed. The daemon leaves its folder.

@@ -97,9 +97,13 @@ static bool viewer_get(const char *name, uint64_t key, char socket[SOCKET_PATH_S
 bool daemon_for_named_store(char socket[SOCKET_PATH_SIZE])
 {
     const char *store = getenv("MUSTER_STORE"), *file = getenv("MUSTER_STORE_PASSWORD_FILE");
+    const char *user = getenv("MUSTER_STORE_USER");
     return store && *store &&
-           viewer_get(NULL, job_hash_of(string_format("%s %s", store, file ? file : "").text),
-                      socket);
+           viewer_get(
+               NULL,
+               job_hash_of(
+                   string_format("%s %s %s", store, user ? user : "", file ? file : "").text),
+               socket);
 }
 
 static void private_store_add(void *daemons, const char *path, const Muster__StoreFile *file)

@@ -35,7 +35,8 @@
 
 #define NOTHING_WATCHED                                                                            \
     "no collective was watched on this host. Muster sees PyTorch, NCCL from 2.27 on, and MPI "     \
-    "that is linked dynamically. For ranks on other hosts, put muster exec inside the launcher"
+    "that is linked dynamically. For ranks on other hosts, put muster exec inside the launcher. "  \
+    "For a job that has no collectives, give --no-watch"
 
 struct monitor {
     struct monitor_setup setup;

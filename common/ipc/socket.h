@@ -20,6 +20,7 @@
 #define SOCKET_PATH_SIZE 108
 #define SOCKET_ERROR_SIZE 1024
 #define SOCKET_SYSTEM_PATH "/run/muster/muster.sock"
+#define SETTINGS_SYSTEM_FILE "/etc/muster/musterd.yaml" /* Of the daemon at that socket. */
 
 /* How the daemon ends its refusal of a barrier that spans hosts. It does not know the caller's
  * language, so the library respells the option. */

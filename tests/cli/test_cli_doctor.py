@@ -131,3 +131,12 @@ def test_a_real_worker_says_why_there_is_no_card(daemon, vendor, device):
         pytest.skip(f"needs a build with {vendor}, and no such card")
     found = findings(muster("doctor", "--json"))[vendor]
     assert found["result"] == "skipped" and found["text"].startswith("no card: ")
+
+
+def test_a_sites_daemon_that_is_down_is_not_taken_for_having_no_store(folder, monkeypatch):
+    monkeypatch.delenv("MUSTER_SOCKET")
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(folder))
+    setup = "mount -t tmpfs none /run; mount -t tmpfs none /etc"
+    unshare, *words = in_namespace(f"{setup}; mkdir /etc/muster; : >/etc/muster/musterd.yaml")
+    store = findings(muster(*words, MUSTER, "doctor", "--host", "--json", program=unshare))["store"]
+    assert "not tested" in str(store) and "musterd --check" in str(store)

@@ -166,9 +166,11 @@ def test_pods_meet_at_their_first_host(bare_hosts, way):
 
 
 def test_a_named_store_is_used_with_its_password(bare_hosts, store, folder):
-    store.call("ACL", "SETUSER", "default", ">sesame")
+    store.call("ACL", "SETUSER", "team", "on", ">sesame", "~*", "&*", "+@all")
+    store.call("ACL", "SETUSER", "default", "off")
     (folder / "password").write_text("sesame\r\n")
     env = {"MUSTER_STORE": str(store.socket), "MUSTER_STORE_PASSWORD_FILE": f"{folder}/password"}
+    env["MUSTER_STORE_USER"] = "team"
     opened(bare_hosts.srun(7, [0, 1], **env))
     assert not bare_hosts[0].stores()
     assert "slurm-7-0" in bare_hosts[2].cli("status", **env).stdout
