@@ -201,8 +201,8 @@ static bool check_daemon(struct findings *findings)
     const char *named = getenv("MUSTER_SOCKET");
     if (code == MUSTER_E_NO_DAEMON && !(named && named[0])) {
         findings_add(findings, "daemon", GRADE_WARNING,
-                     "run 'systemctl enable --now musterd', or start musterd",
-                     "none runs, so only jobs that start one will work, as under 'muster run'");
+                     "for other jobs start musterd, as with 'systemctl enable --now musterd'",
+                     "none runs; 'muster run', 'muster exec' and the Python package start one");
         const char *store = getenv("MUSTER_STORE");
         if (!(store && *store) && access(SETTINGS_SYSTEM_FILE, F_OK) == 0)
             findings_add(findings, "store", GRADE_WARNING,

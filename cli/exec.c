@@ -198,7 +198,7 @@ static int wrap(char **argv, bool watches, const struct meeting *meeting)
     setenv(BINDING_EXEC, wrapper.monitor.variable, 1);
     if (*wrapper.monitor.socket)
         setenv("MUSTER_SOCKET", wrapper.monitor.socket, 1);
-    struct string notice = watches ? adapters_enable() : (struct string){ "" };
+    struct string notice = watches ? adapters_enable(argv[0]) : (struct string){ "" };
     wrapper.command = child_start(
         &(struct child_setup){ .argv = (const char *const *)argv,
                                .streams = { STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO },
@@ -260,7 +260,7 @@ static int exec_main(int argc, char **argv)
     if (!monitor_is_inherited() || meeting.spans_hosts)
         return wrap(argv + optind, watches, &meeting);
     if (watches)
-        adapters_enable(); /* The outer `muster exec` has said what is not watched. */
+        adapters_enable(argv[optind]); /* The outer `muster exec` has given the notice. */
     return become(argv + optind);
 }
 

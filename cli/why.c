@@ -9,8 +9,7 @@
 
 #define UNWATCHED_HINT                                                                             \
     "No job's collectives are watched here: to find a hang in PyTorch, NCCL or MPI, start the "    \
-    "job "                                                                                         \
-    "with 'muster exec -- COMMAND'."
+    "job with 'muster exec -- COMMAND'."
 
 static json_t *arrival_json(const Muster__Arrival *arrival)
 {
@@ -221,7 +220,9 @@ static int print_selection(struct selection *selection, bool lists_all, bool as_
                              .barriers = as_json ? json_array() : NULL,
                              .jobs = as_json ? json_array() : NULL };
     print_barriers(selection, &output);
+    bool is_watching = false;
     for (size_t i = 0; i < selection->jobs.count; i++) {
+        is_watching |= selection->jobs.all[i].is_open;
         job_examine(&selection->job_fetcher, &selection->jobs.all[i]);
         print_job(&selection->jobs.all[i], &output);
     }
@@ -229,6 +230,8 @@ static int print_selection(struct selection *selection, bool lists_all, bool as_
         print_json(json_pack("{s:o,s:o}", "barriers", output.barriers, "jobs", output.jobs));
     else if (!output.has_printed)
         print_all_is_well(selection);
+    else if (selection->jobs.count && !is_watching && !output.has_found_fault && !*selection->job)
+        print_line(COLOUR_NONE, "That job is over. " UNWATCHED_HINT);
     return output.has_found_fault ? EXIT_FAILED : EXIT_OK;
 }
 

@@ -117,13 +117,26 @@ static bool fits_list(const char *path, const char *separators, const char *what
     return false;
 }
 
-struct string adapters_enable(void)
+static bool is_mpi_launch(const char *command)
+{
+    const char *name = strrchr(command, '/') ? strrchr(command, '/') + 1 : command;
+    return !strncmp(name, "mpirun", 6) || !strncmp(name, "mpiexec", 7) ||
+           getenv("OMPI_COMM_WORLD_RANK") || getenv("PMI_RANK");
+}
+
+struct string adapters_enable(const char *command)
 {
     struct string notice = { "" };
     char path[PATH_MAX];
     if (installed_find(NCCL_ADAPTER, false, path))
         nccl_enable(path, &notice);
-    if (installed_find(MPI_ADAPTER, false, path) && fits_list(path, ": ", "MPI", &notice)) {
+    bool has_mpi = installed_find(MPI_ADAPTER, false, path);
+    if (!has_mpi && is_mpi_launch(command))
+        STRING_APPEND(&notice,
+                      "%sMPI is not watched, since Muster was built without an MPI; "
+                      "install your MPI with its headers, and then Muster again",
+                      *notice.text ? "; " : "");
+    if (has_mpi && fits_list(path, ": ", "MPI", &notice)) {
         list_add("LD_PRELOAD", path);
         /* A program with AddressSanitizer otherwise refuses to start behind a preloaded library. */
         list_add("ASAN_OPTIONS", "verify_asan_link_order=0");

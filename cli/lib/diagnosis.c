@@ -365,15 +365,19 @@ static void waits_follow(struct diagnosis *diagnosis)
 
 /* The verdict */
 
-/* A rank that gave up in a long wait went first, but the cause is whoever it waited for. */
+/* A rank that gave up in a long wait went first, but the cause is whoever it waited for. And Ctrl-C
+ * ends a hang without having caused it. */
 static bool first_is_cause(const struct diagnosis *diagnosis)
 {
     const struct watched_job *job = diagnosis->job;
     if (diagnosis->first.rank == NO_RANK || !diagnosis->first.stands_out)
         return false;
     const Muster__WatchedRank *log = job->ranks[diagnosis->first.rank].log;
+    bool was_interrupted = !strcmp(log->how, "\"KeyboardInterrupt\"");
     for (size_t i = 0; i < diagnosis->wait_count; i++) {
         const struct job_wait *wait = &diagnosis->waits[i];
+        if (wait->is_unusual && was_interrupted)
+            return false;
         if (wait->is_unusual && rank_set_has(&wait->waiting, diagnosis->first.rank) &&
             (log->failed_ns || rank_still_ns(log) >= job->warn_after_ns))
             return false;

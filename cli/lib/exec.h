@@ -8,9 +8,9 @@
 
 /* adapters.c: the variables that load the adapters into a job */
 
-/* Sets them in this process's environment. Returns why an adapter that is there is not used, or an
- * empty string. */
-struct string adapters_enable(void);
+/* Sets them in this process's environment. Returns why an adapter that is there, or that the
+ * command needs, is not used. Otherwise an empty string. */
+struct string adapters_enable(const char *command);
 
 /* The adapters that this build or install lacks, as in "NCCL and MPI", or an empty string. */
 struct string adapters_lacking(void);

@@ -117,7 +117,8 @@ static bool nobody_listens(int err)
 static muster_code explain(int err, const char *path, char error[SOCKET_ERROR_SIZE])
 {
     muster_code code = MUSTER_E_NO_DAEMON;
-    const char *fix = "start musterd, use 'muster run', or set MUSTER_SOCKET to a daemon's socket";
+    const char *fix = "start musterd, start the job with 'muster run' or 'muster exec', or set "
+                      "MUSTER_SOCKET to a daemon's socket";
     char shown[SHOWN_PATH_SIZE];
     char cause[128];
     if (err == -EACCES || err == -EPERM) {

@@ -6,6 +6,7 @@ installs have tests of their own."""
 import os
 import re
 import shlex
+import signal
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,9 @@ def test_my_job_hangs(terminal, folder):
     while not in_readme.is_shown_in("".join(log)):
         log.append(read_line(job.stdout))
         assert log[-1], log
+    os.killpg(job.pid, signal.SIGINT)
+    job.communicate()
+    terminal.repeat(Step(why.command, [why.shown[0].replace("is stuck", "ended in a wait")]))
     terminal.run(report)
     assert "load_batch" in (folder / "hang.html").read_text()
 

@@ -210,3 +210,15 @@ def test_an_attached_monitor_lives_as_long_as_its_process(daemon, spawn, folder)
     wait_until(lambda: is_gone(int(value.split()[1])))
     assert "rank 0 went first" in log.read_text()
     muster("exec", "--attach", rank.pid, status=2)
+
+
+def test_an_install_with_no_adapter_for_mpi_says_so_at_the_start(
+    daemon, folder, cleanup, monkeypatch
+):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(BUILD / "client"))
+    (folder / "bin").mkdir()
+    alone = shutil.copy(MUSTER, folder / "bin")
+    (launcher := folder / "mpirun").symlink_to(shutil.which("cat"))
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    job = cleanup.enter_context(subprocess.Popen([alone, "exec", "--", launcher], **pipes))
+    assert "MPI is not watched" in read_line(job.stderr)

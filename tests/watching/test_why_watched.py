@@ -202,6 +202,8 @@ def test_a_job_that_ended_well_and_only_the_newest_run_is_told_of(daemon, job):
         rank.ok("enter", leave=1)
         rank.send("exit")
     says("Job train has ended, and no collective of its 2 ranks was stuck.\n", status=0)
+    assert "muster exec -- COMMAND" in muster("why").stdout  # The user may mean a newer job.
+    assert "muster exec" not in muster("why", "train").stdout
     assert [rank["state"] for rank in diagnosis()["ranks"]] == ["left", "left"]
 
 
