@@ -8,11 +8,13 @@
         gcc g++ libc6-dev meson ninja-build pkg-config
         libjansson-dev libprotobuf-c-dev libuv1-dev libyaml-dev protobuf-c-compiler
         libhiredis-dev libmicrohttpd-dev libssl-dev libsystemd-dev
+        dpkg-dev # Without it Meson installs into lib64, where Debian looks for no library.
     )
     TEST_PACKAGES=(
         libcmocka-dev patchelf python3-dev python3-protobuf python3-pytest python3-pytest-xdist
         libopenmpi-dev openmpi-bin redis-tools libfaketime iproute2 openssl elfutils python3-yaml
         clang cmake groff-base libboost-context-dev libclang-rt-dev protobuf-compiler spin strace
+        gfortran
     )
     DEB_PACKAGES=(build-essential debhelper fakeroot libopenmpi-dev systemd)
     GUEST_PACKAGES=(debootstrap e2fsprogs qemu-system-x86)
