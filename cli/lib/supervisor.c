@@ -71,14 +71,20 @@ static int parent_main(pid_t supervisor, int to_supervisor, const sigset_t *awai
         message.number = number;
         message.is_for_whole_group =
             info.si_code == SI_KERNEL && (number == SIGINT || number == SIGQUIT);
-        if (write(to_supervisor, &message, sizeof message) > 0)
-            was_interrupted |= number == SIGINT;
+        was_interrupted |= number == SIGINT;
+        if (write(to_supervisor, &message, sizeof message) < 0)
+            continue; /* The terminal's signal has ended the ranks already. */
     }
+    sigset_t pending;
+    was_interrupted |= sigpending(&pending) == 0 && sigismember(&pending, SIGINT);
 
     int status = child_status(wait_status);
     if (was_interrupted && status == EXIT_SIGNAL_BASE + SIGINT) {
         /* A shell stops its loop or script only if the command died of the interrupt. */
-        sigprocmask(SIG_UNBLOCK, awaited, NULL);
+        sigset_t interrupt;
+        sigemptyset(&interrupt);
+        sigaddset(&interrupt, SIGINT);
+        sigprocmask(SIG_UNBLOCK, &interrupt, NULL);
         raise(SIGINT);
     }
     return status;

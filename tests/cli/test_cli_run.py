@@ -170,7 +170,8 @@ def test_signals_are_passed_on(start, name):
     assert read_rest(run.stdout) == "got\ngot\n"
 
 
-def test_ctrl_c_on_a_terminal_ends_the_ranks_and_the_command(cleanup):
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_ctrl_c_on_a_terminal_ends_the_ranks_and_the_command(cleanup, is_slow):
     screen, terminal = pty.openpty()
     shown = cleanup.enter_context(open(screen, "r+b", buffering=0))  # noqa: SIM115
     script = "read line; echo rank read $line; exec sleep 600"
@@ -181,7 +182,13 @@ def test_ctrl_c_on_a_terminal_ends_the_ranks_and_the_command(cleanup):
     shown.write(b"this\n")
     while "rank read this" not in read_line(shown):
         pass
+    supervisor = int(Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text())
+    if is_slow:  # The job is over before the command sees the signal.
+        run.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, run.pid, os.WSTOPPED)
     shown.write(b"\003")
+    wait_until(lambda: is_gone(supervisor))
+    run.send_signal(signal.SIGCONT)
     assert run.wait(DEADLINE_S) == -signal.SIGINT
 
 
