@@ -119,7 +119,7 @@ static bool fits_list(const char *path, const char *separators, const char *what
 
 static bool is_mpi_launch(const char *command)
 {
-    const char *name = strrchr(command, '/') ? strrchr(command, '/') + 1 : command;
+    const char *name = basename(command);
     return !strncmp(name, "mpirun", 6) || !strncmp(name, "mpiexec", 7) ||
            getenv("OMPI_COMM_WORLD_RANK") || getenv("PMI_RANK");
 }

@@ -115,18 +115,12 @@ void frames_of_python(const json_t *threads, pid_t pid, char out[FRAMES_SIZE])
 
 /* Native code */
 
-static const char *base_name(const char *path)
-{
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
 static bool module_is_library(const char *module, const char *program, bool has_source)
 {
     static const char *const names[] = { "python",  "libpython", "libmuster", "libmpi", "libopen-",
                                          "libnccl", "librccl",   "libtorch",  "libc." };
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
-        if (strncmp(base_name(module), names[i], strlen(names[i])) == 0)
+        if (strncmp(basename(module), names[i], strlen(names[i])) == 0)
             return true;
     return strcmp(module, program) != 0 &&
            (!has_source || strncmp(module, "/usr/lib", 8) == 0 || strncmp(module, "/lib", 4) == 0 ||
@@ -159,7 +153,7 @@ static void native_frame_add(struct thread *thread, char *line, char *source, co
     if (source)
         column_cut(source);
     thread_add(thread, *function ? function : "?", is_library,
-               source && !is_library ? source : base_name(module));
+               source && !is_library ? source : basename(module));
 }
 
 void frames_of_native(const char *output, const char *program, char out[FRAMES_SIZE])

@@ -28,7 +28,7 @@ static const char *variable_text(const char *name)
 
 static bool is_torchrun(const char *word)
 {
-    const char *name = strrchr(word, '/') ? strrchr(word, '/') + 1 : word;
+    const char *name = basename(word);
     return !strcmp(name, "torchrun") || !strcmp(name, "torch.distributed.run") ||
            !strcmp(name, "torch.distributed.launch");
 }

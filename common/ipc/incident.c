@@ -17,24 +17,25 @@ struct head {
     uint64_t checksum;
 };
 
+/* `name` in the folder that the variable gives, or else in `usual` under the home. */
+static bool xdg_path(const char *variable, const char *usual, const char *name, char path[PATH_MAX])
+{
+    const char *folder = getenv(variable);
+    const char *home = getenv("HOME");
+    if (folder && folder[0] == '/')
+        return snprintf(path, PATH_MAX, "%s/%s", folder, name) < PATH_MAX;
+    return home && home[0] == '/' &&
+           snprintf(path, PATH_MAX, "%s/%s/%s", home, usual, name) < PATH_MAX;
+}
+
 bool incident_user_state(char path[PATH_MAX])
 {
-    const char *state = getenv("XDG_STATE_HOME");
-    const char *home = getenv("HOME");
-    if (state && state[0] == '/')
-        return snprintf(path, PATH_MAX, "%s/muster", state) < PATH_MAX;
-    return home && home[0] == '/' &&
-           snprintf(path, PATH_MAX, "%s/.local/state/muster", home) < PATH_MAX;
+    return xdg_path("XDG_STATE_HOME", ".local/state", "muster", path);
 }
 
 bool user_settings_path(char path[PATH_MAX])
 {
-    const char *folder = getenv("XDG_CONFIG_HOME");
-    const char *home = getenv("HOME");
-    if (folder && folder[0] == '/')
-        return snprintf(path, PATH_MAX, "%s/muster/musterd.yaml", folder) < PATH_MAX;
-    return home && home[0] == '/' &&
-           snprintf(path, PATH_MAX, "%s/.config/muster/musterd.yaml", home) < PATH_MAX;
+    return xdg_path("XDG_CONFIG_HOME", ".config", "muster/musterd.yaml", path);
 }
 
 bool incident_is_file_name(const char *name)

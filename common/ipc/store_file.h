@@ -11,9 +11,9 @@
 #include "proto/muster.pb-c.h"
 
 /* The writer renews the file's time this often. A file that is much older was left by a kill. */
-#define STORE_ENDED "the job's first host has ended its store, since its command has ended"
 #define STORE_FILE_RENEW_S 30
 
+#define STORE_ENDED "the job's first host has ended its store, since its command has ended"
 #define STORE_INSTALL_LINE "conda install -c conda-forge valkey-server"
 
 /* False if the user has no home. */
